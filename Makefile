@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/uv pip install --quiet --python $(BIN)/python
+
+.PHONY: install demo test test-fast lint bench check-install
+
+install: .venv/installed
+
+# The tests also use an older plugin, and the jax of Tenstorrent's own stack.
+.venv/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(PIP) --compile-bytecode --editable '.[dev]'
+	$(PIP) --no-deps --target .venv/old-plugin jax-tt-plugin==0.1.2
+	$(PIP) --no-deps --compile-bytecode --target .venv/old-jax jax==0.7.1 jaxlib==0.7.1
+	touch $@
+
+# The model has a failure on purpose, which is exit code 1.
+demo: install
+	$(BIN)/ttchop build examples/running_max.py --depth compile --dir out/demo; test $$? -eq 1
+
+test: install
+	$(BIN)/pytest -rs
+
+test-fast: install
+	$(BIN)/pytest -m 'not slow'
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python -m compileall -q ttchop cache
+	$(BIN)/python -m benchmarks
+
+check-install: install
+	$(BIN)/python tests/check_install.py
