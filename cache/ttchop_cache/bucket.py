@@ -1,0 +1,97 @@
+"""A shared cache's objects, in a folder or on S3. Only this file knows obstore."""
+
+import os
+import re
+from contextlib import suppress
+from datetime import timedelta
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from ttchop_cache.errors import StoreError
+from ttchop_cache.layout import FORMAT
+from ttchop_cache.link import Link
+
+if TYPE_CHECKING:
+    from obstore.store import LocalStore, S3Store
+
+# Each format has a folder of its own, so releases of different formats can share a bucket.
+_PREFIX = f"v{FORMAT}/"
+
+
+def locate(text: str) -> str:
+    """A shared cache's address in one spelling: an absolute path, or s3://bucket/prefix."""
+    if text.startswith("file:///"):
+        address = os.path.abspath(unquote(text.removeprefix("file://")))
+    elif re.fullmatch(r"s3://[\w.-]+(/[^?#]*)?", text, re.ASCII):
+        address = text.rstrip("/")
+    elif re.match(r"[\w+.-]+:/", text):
+        shown = re.sub(r"//.*@|\?.*", lambda secret: "//" if secret[0][0] == "/" else "", text)
+        raise ValueError(f"{shown} is not a shared cache: give a folder, or s3://bucket/prefix")
+    else:
+        address = os.path.abspath(os.path.expanduser(text))
+    if find_spec("obstore") is None:
+        raise StoreError("a shared cache needs obstore. Install it with: pip install 'ttchop[remote]'")
+    return address
+
+
+class Bucket:
+    """Every call can block, so it belongs in a job of `link`."""
+
+    def __init__(self, address: str, link: Link, *, writable: bool) -> None:
+        self._address = address
+        self._link = link
+        self._writable = writable
+
+    @cached_property
+    def _objects(self) -> "LocalStore | S3Store":
+        from obstore.store import LocalStore, S3Store
+
+        if not self._address.startswith("s3://"):
+            if self._writable and not os.path.lexists(self._address):
+                os.makedirs(self._address, exist_ok=True)
+            if not os.path.isdir(self._address):
+                raise StoreError("there is no such folder")
+            return LocalStore(self._address)
+        endpoints = (value for name, value in os.environ.items() if name.startswith("AWS_ENDPOINT"))
+        return S3Store.from_url(
+            self._address,
+            client_options={
+                "allow_http": any(endpoint.startswith("http://") for endpoint in endpoints),
+                "connect_timeout": timedelta(seconds=3),
+                "timeout": timedelta(minutes=10),  # the link decides how long anyone waits
+            },
+            retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=3)},
+        )
+
+    def get(self, name: str) -> bytes | None:
+        with self._link.transfer():
+            try:
+                answer = self._objects.get(_PREFIX + name)
+            except FileNotFoundError as error:
+                if "NoSuchBucket" in str(error):
+                    raise StoreError("there is no such bucket") from error
+                return None
+        with self._link.transfer(answer.meta["size"]):
+            return bytes(answer.bytes())
+
+    def size(self, name: str) -> int | None:
+        with self._link.transfer(), suppress(FileNotFoundError):
+            return self._objects.head(_PREFIX + name)["size"]
+        return None
+
+    def put(self, name: str, data: bytes, *, replace: bool) -> bool:
+        """Write an object at one stroke, and say whether it was written."""
+        from obstore.exceptions import AlreadyExistsError
+
+        with self._link.transfer(), self._link.transfer(len(data)), suppress(AlreadyExistsError):
+            mode = "overwrite" if replace else "create"
+            self._objects.put(_PREFIX + name, data, mode=mode, use_multipart=False)  # type: ignore[arg-type]
+            return True
+        return False
+
+    def names(self, folder: str) -> list[str]:
+        with self._link.transfer():
+            found = self._objects.list_with_delimiter(_PREFIX + folder)["objects"]
+        return sorted(item["path"].rpartition("/")[2] for item in found)

@@ -1,0 +1,31 @@
+"""xxh3-128 digests. They catch accidents, and are no defence against a crafted collision."""
+
+import os
+import re
+from collections.abc import Mapping
+
+import xxhash
+
+_DIGEST = re.compile(r"[0-9a-f]{32}")
+
+
+def digest(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def digest_file(path: str | os.PathLike[str]) -> str:
+    state = xxhash.xxh3_128()
+    with open(path, "rb", buffering=0) as file:
+        while chunk := file.read(1 << 18):
+            state.update(chunk)
+    return state.hexdigest()
+
+
+def key_of(parts: Mapping[str, str]) -> str:
+    """One key for named parts, in any order. Length prefixes keep text from sliding between parts."""
+    fields = (text.encode("utf-8", "surrogatepass") for part in sorted(parts.items()) for text in part)
+    return digest(b"".join(len(field).to_bytes(8, "little") + field for field in fields))
+
+
+def is_digest(text: str) -> bool:
+    return _DIGEST.fullmatch(text) is not None

@@ -1,0 +1,252 @@
+"""The store's public face."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from ttchop_cache import errors, files, folders, layout, usage
+from ttchop_cache.entries import Entry, entry_name
+from ttchop_cache.errors import StoreError, explained
+from ttchop_cache.leases import gc_lock
+from ttchop_cache.local import RUN, Local
+from ttchop_cache.runs import RunInfo, SavedRun
+from ttchop_cache.sealed import blob_list
+
+# These load when they are first used: a build that changes nothing needs none of them.
+if TYPE_CHECKING:
+    from ttchop_cache.collect import Collected
+    from ttchop_cache.remote import Remote, Transferred
+    from ttchop_cache.survey import Stats
+    from ttchop_cache.verify import Verified
+
+
+class Store:
+    """Blobs, entries, saved runs and tags in one folder, with an optional shared cache behind it.
+
+    Any number of processes and threads may use one store on a local disk, and be killed at any point. They
+    may repeat work, but a read gives exactly what was written or nothing. A forked child may call `put_blob`
+    and `get_blob`. A fault of the local disk raises StoreError; one of the shared cache costs a warning.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        remote: str | None = None,
+        *,
+        read_only: bool = False,
+        max_size: int = usage.DEFAULT_MAX_SIZE,
+        kernel_dir: str | os.PathLike[str] | None = None,
+        warn: Callable[[str], None] = errors.warn,
+    ) -> None:
+        """`read_only` is about the shared cache. An address that cannot be one raises ValueError."""
+        self.root = Path(os.path.abspath(root))
+        self.max_size = max_size
+        self.read_only = read_only
+        self._local = Local(str(self.root), os.path.abspath(kernel_dir or self.root / "kernels"), warn)
+        self._remote: Remote | None = None
+        if remote:
+            from ttchop_cache import remote as sharing
+
+            self._remote = sharing.Remote(remote, self._local, read_only=read_only)
+        with explained(self.root):
+            layout.prepare(str(self.root), warn)
+
+    @property
+    def remote(self) -> str | None:
+        """The shared cache's address."""
+        return self._remote.address if self._remote else None
+
+    # Blobs and entries
+
+    def put_blob(self, data: bytes) -> str:
+        with explained(self.root):
+            return self._local.put_blob(data)
+
+    def get_blob(self, digest: str) -> bytes | None:
+        """A blob from the local store. Those of the shared cache arrive with their entry or run."""
+        with explained(self.root):
+            return self._local.get_blob(digest)
+
+    def put(
+        self, kind: str, key: str, value: bytes, blobs: Iterable[str] = (), *, share: bool = True
+    ) -> None:
+        """Store a value that needs `blobs`, which were put before. With `share`, also upload it."""
+        entry = Entry(entry_name(kind, key), share, blob_list(blobs), value)
+        with explained(self.root):
+            self._local.put_entry(entry)
+            if self._remote:
+                self._remote.send_entry(entry, fresh=True)
+
+    def get(self, kind: str, key: str, *, share: bool = True) -> bytes | None:
+        """A value, if it and all its blobs are sound. With `share`, a local miss asks the shared cache."""
+        name = entry_name(kind, key)
+        with explained(self.root):
+            entry = self._local.get_entry(name)
+            if share and self._remote:
+                with self._remote.optional():
+                    if entry:
+                        self._remote.send_entry(entry, fresh=False)
+                    else:
+                        entry = self._remote.fetch_entry(name)
+        return entry.value if entry else None
+
+    # Runs and tags
+
+    def save_run(self, run_id: str, data: bytes, blobs: Iterable[str], label: str) -> None:
+        """Save a run for good. `label` is a short text that `runs` gives back."""
+        listed = blob_list(blobs)
+        with self.in_use(), explained(self.root):
+            self._local.lease.pin([RUN + run_id, *listed])
+            self._local.runs.save(run_id, data, listed, label)
+
+    def load_run(self, run_id: str) -> bytes | None:
+        """A run's data, or None if there is no such run. Damage raises StoreError: no build can mend it."""
+        with explained(self.root):
+            self._local.pin_run(run_id)
+            return self._local.runs.load(run_id)
+
+    def runs(self) -> list[RunInfo]:
+        """All saved runs, oldest first. Only the head of each file is read."""
+        with explained(self.root):
+            return self._local.runs.listing()
+
+    def fetched_runs(self) -> set[str]:
+        """The ids of the runs that were saved elsewhere, and came from a shared cache."""
+        with explained(self.root):
+            return self._local.runs.fetched()
+
+    def tags(self) -> dict[str, str]:
+        with explained(self.root):
+            return {name: tag.run_id for name, tag in self._local.runs.tags().items()}
+
+    def set_tag(self, tag: str, run_id: str) -> None:
+        with self.in_use(), explained(self.root):
+            self._saved(run_id)
+            self._local.runs.move_tag(tag, run_id)
+
+    def _saved(self, run_id: str) -> SavedRun:
+        run = self._local.pin_run(run_id)
+        if run is None:
+            raise StoreError(f"the store at {self.root} has no sound run {run_id}")
+        return run
+
+    # Folders and clean-up
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Meanwhile, gc spares all that this process reads or writes."""
+        with ExitStack() as stack:
+            with explained(self.root):
+                stack.enter_context(self._local.lease.held())
+            yield
+
+    def scratch(self) -> AbstractContextManager[Path]:
+        """A private folder, removed at the end. If the process is killed, the next call or gc removes it."""
+        return folders.scratch(str(self.root))
+
+    def kernels(self, name: str) -> AbstractContextManager[Path]:
+        """A lasting folder with a stable path, shared by processes. gc removes it only whole and unused."""
+        return folders.kernels(str(self.root), self._local.kernel_dir, name)
+
+    def stats(self) -> "Stats":
+        from ttchop_cache.survey import stats
+
+        with explained(self.root):
+            return stats(self._local)
+
+    def verify(self) -> "Verified":
+        from ttchop_cache.verify import verify
+
+        with explained(self.root), files.lock(gc_lock(str(self.root))):
+            return verify(self._local)
+
+    def gc(self, max_size: int | None = None, *, forget_runs_after: float | None = None) -> "Collected":
+        """Shrink the store. Runs are removed only with `forget_runs_after`, an age in seconds."""
+        from ttchop_cache.collect import collect
+
+        limit = self.max_size if max_size is None else max_size
+        before = None if forget_runs_after is None else time.time() - forget_runs_after
+        with explained(self.root), files.lock(gc_lock(str(self.root))):
+            return collect(self._local, limit=limit, target=limit, forget_before=before)
+
+    def maybe_gc(self) -> None:
+        """Keep the size limit. Unless the store has outgrown it, this reads two small files."""
+        with explained(self.root):
+            if not usage.gc_is_due(str(self.root), self.max_size):
+                return
+            from ttchop_cache.collect import collect
+
+            with files.lock(gc_lock(str(self.root)), wait=False) as free:
+                if free:  # The headroom saves the next build from doing this again.
+                    collect(self._local, limit=self.max_size, target=self.max_size * 9 // 10)
+
+    # The shared cache
+
+    def push_run(self, run_id: str) -> None:
+        """Upload a run with its blobs and tags in the background, if there is a writable shared cache."""
+        if self._remote and not self.read_only:
+            with explained(self.root):
+                self._send_run(self._remote, run_id)
+
+    def fetch_run(self, ref: str) -> str | None:
+        """Bring a tag or a run up to date from the shared cache, and give the run's id if it can."""
+        if self._remote:
+            with self.in_use(), explained(self.root), self._remote.optional():
+                return self._remote.fetch_ref(ref)
+        return None
+
+    def remote_tags(self) -> dict[str, str]:
+        remote = self._need_remote()
+        with remote.required():
+            return remote.tags()
+
+    def push(self, run_ids: Sequence[str] | None = None) -> "Transferred":
+        """Upload these runs, or else every shareable entry and every run. Waits, and raises on a fault."""
+        remote = self._need_remote()
+        if self.read_only:
+            raise StoreError(f"the shared cache {remote.address} is read-only here")
+        with self.in_use(), explained(self.root), remote.required():
+            if run_ids is None:
+                run_ids = [run.id for run in self.runs() if self._local.runs.get(run.id)]
+                for _, _, entry in self._local.entries():
+                    if entry:
+                        remote.send_entry(entry, fresh=True)
+            for run_id in run_ids:
+                self._send_run(remote, run_id)
+            remote.flush()
+            return remote.transferred(
+                run_ids, {tag: run for tag, run in self.tags().items() if run in run_ids}
+            )
+
+    def fetch(self, refs: Sequence[str] | None = None) -> "Transferred":
+        """Download these tags or runs, or else every tag. The answer leaves out those that nobody has."""
+        remote = self._need_remote()
+        with self.in_use(), explained(self.root), remote.required():
+            found = {ref: run for ref in refs or remote.tags() if (run := remote.fetch_ref(ref))}
+            return remote.transferred(
+                found.values(), {tag: run for tag, run in self.tags().items() if tag in found}
+            )
+
+    def _send_run(self, remote: "Remote", run_id: str) -> None:
+        tags = {name: tag for name, tag in self._local.runs.tags().items() if tag.run_id == run_id}
+        remote.send_run(self._saved(run_id), tags)
+
+    def _need_remote(self) -> "Remote":
+        if self._remote is None:
+            raise StoreError("no shared cache is set")
+        return self._remote
+
+    def close(self) -> None:
+        """Wait a bounded time for uploads, and let go of the index."""
+        if self._remote:
+            self._remote.close()
+        self._local.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
