@@ -1,0 +1,17 @@
+"""The two ways a command ends without an answer. Each has its own exit code."""
+
+
+class TtchopError(Exception):
+    """A failure whose message is complete: it is shown without a traceback."""
+
+    exit_code = 3
+
+
+class InputError(TtchopError):
+    """Bad usage or bad input, which the user can mend."""
+
+    exit_code = 2
+
+
+class ToolError(TtchopError):
+    """ttchop, the toolchain or the machine could not do the job. It says nothing about the model."""

@@ -1,0 +1,1 @@
+"""What a build read from outside, and whether it still reads the same."""

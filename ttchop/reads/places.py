@@ -1,0 +1,43 @@
+"""Whose file is this?"""
+
+import os
+import site
+import sysconfig
+from functools import cache
+from typing import Literal
+
+from ttchop.own_code import PACKAGE
+
+Owner = Literal["user", "library", "torch", "python", "ttchop"]
+
+_TORCH = ("torch", "torch_xla", "torchgen", "functorch", "tt_torch")
+
+
+def _roots(*folders: str) -> tuple[str, ...]:
+    return tuple({form(folder) + os.sep: None for folder in folders for form in (str, os.path.realpath)})
+
+
+SITE_ROOTS = _roots(*site.getsitepackages(), site.getusersitepackages())
+_PYTHON_ROOTS = _roots(sysconfig.get_path("stdlib"))
+
+
+def site_relative(path: str) -> str | None:
+    return next((path[len(root) :] for root in SITE_ROOTS if path.startswith(root)), None)
+
+
+@cache
+def owner(path: str) -> Owner:
+    """An editable install, or a folder on PYTHONPATH, is the user's."""
+    if path.startswith(PACKAGE + os.sep) or f"{os.sep}ttchop_cache{os.sep}" in path:
+        return "ttchop"
+    inside = site_relative(path + os.sep)
+    if inside is not None:
+        return "torch" if inside.partition(os.sep)[0] in _TORCH else "library"
+    if path.startswith("<frozen") or (path + os.sep).startswith(_PYTHON_ROOTS):
+        return "python"
+    return "library" if path.startswith("<") else "user"  # <string> is generated code
+
+
+def display(path: str, folder: str) -> str:
+    """A path as reports show it: from site-packages for a library, else from the model's folder."""
+    return path if path.startswith("<") else site_relative(path) or os.path.relpath(path, folder)

@@ -1,0 +1,51 @@
+"""What one pass over the model showed."""
+
+from msgspec import Struct
+
+from ttchop.records.manifest import Manifest
+from ttchop.records.run import Provenance, Signature
+
+
+class Node(Struct, frozen=True, omit_defaults=True):
+    """One path of the module tree."""
+
+    path: str
+    parent: str | None
+    class_name: str
+    container: bool = False  # it has no code of its own
+    twin: str | None = None  # an earlier path of the same object
+    parameters: dict[str, object] = {}
+
+
+class Call(Struct, frozen=True, array_like=True):
+    path: str
+    key: str
+    caller: int | None  # an index into Capture.calls, which lists callers first
+    source: str | None = None  # the line that made the call
+
+
+class Group(Struct, frozen=True):
+    """The calls that share a key."""
+
+    parts: dict[str, str]  # what the key was made of, to explain a miss
+    signature: Signature
+    aten: bytes = b""  # the listing whose digest is the part "aten"
+
+
+class Imports(Struct, frozen=True):
+    """What `watch` may keep warm for a model."""
+
+    libraries: str = ""  # the installed modules that it imported, with spaces between
+    statements: str = ""  # a digest of its import statements: the libraries hold while this does
+
+
+class Capture(Struct, frozen=True, kw_only=True):
+    nodes: tuple[Node, ...]
+    calls: tuple[Call, ...]
+    groups: dict[str, Group]
+    manifest: Manifest
+    provenance: Provenance = Provenance()
+    large_files: tuple[str, ...] = ()  # the model's files that the provenance still lacks
+    weightless: bool = False  # it has no real values
+    imports: Imports = Imports()
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,251 @@
+"""The saved run: every report and diff is a function of this record and the blobs it names.
+
+A saved run must open in every later release. Add fields with defaults; for any other change raise
+RUN_FORMAT and migrate.
+"""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from ttchop.records.options import KnownFailure, Options
+from ttchop.records.verdict import AtenCall, Comparison, Evidence, Kind, Stage, Test, weakest
+
+RUN_FORMAT = 1
+ROOT = "full_model"
+
+Status = Literal["success", "inherited_success", "failed", "ir_export_failed", "skipped"]
+PASSING: tuple[Status, ...] = ("success", "inherited_success")
+FAILING: tuple[Status, ...] = ("failed", "ir_export_failed")
+
+
+class Toolchain(Struct, frozen=True, kw_only=True):
+    """Who judged."""
+
+    front_end: str  # torch-xla, tt, or ir for ready-made StableHLO
+    target: str  # never "auto"
+    arch: str  # blackhole, wormhole or cpu; "unknown" where a card does not say
+    plugin: str  # for people: "jax-tt-plugin 0.1.3 (community build)"
+    parts: dict[str, str]  # each part's version or digest; a variable is "$NAME", with a digest
+
+
+class Origin(Struct, frozen=True, omit_defaults=True):
+    """Where an op came from."""
+
+    module: str  # the deepest module that was running
+    torch_op: str | None = None  # aten::cummax
+    source: str | None = None  # model.py:14
+
+
+class OpUse(Struct, frozen=True):
+    """One unique op of a graph."""
+
+    test: str | None  # a key of Analysis.tests; None if the time budget ran out first
+    op: str
+    origins: tuple[Origin, ...]  # one for each occurrence
+    lines: tuple[int, ...]  # the same occurrences' lines in the graph's text, from 1
+
+
+class Graph(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One graph of a module. A host fallback or `.item()` starts another."""
+
+    text: str  # blob: canonical StableHLO
+    test: str | None  # the whole graph's key in Analysis.tests
+    ops: tuple[OpUse, ...]
+    backward: bool = False
+    numbers: tuple[Comparison, ...] = ()  # on the module's real inputs and weights, one per level
+
+
+class Signature(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A module call as unique_modules.json shows it: shapes like 1x3x224x224, dtypes like float32."""
+
+    input_shapes: tuple[str, ...] = ()
+    input_dtypes: tuple[str, ...] = ()
+    output_shapes: tuple[str, ...] = ()
+    output_dtypes: tuple[str, ...] = ()
+    parameters: dict[str, object] = {}  # kernel_size, bias and the like, as JSON values
+
+
+class Unit(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A unique module: all the calls that behave alike. Modules never called have units too."""
+
+    id: str  # mod_004_conv1; safe as a file name
+    key: str  # the module key, which holds no path of the module's own; "" if never called
+    class_name: str
+    occurrences: tuple[str, ...]  # module paths; origins below are those of the first
+    signature: Signature
+    status: Status
+    evidence: Evidence | None = None
+    graphs: tuple[Graph, ...] = ()  # empty unless this unit itself was exported
+    fallbacks: tuple[Origin, ...] = ()
+    aten: str | None = None  # blob: the ATen calls, one a line: "%2, %3 = aten.op.overload(%0, 1) : types"
+    log: str | None = None  # blob: what the export printed
+    error: str | None = None  # the trace of a failed export
+
+
+class Module(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One path of the module tree."""
+
+    path: str
+    parent: str | None
+    class_name: str
+    container: bool = False
+    status: Status
+    evidence: Evidence | None = None
+    units: tuple[str, ...] = ()  # Unit ids; several if it was called in several ways
+    note: str = ""  # why it was skipped
+
+
+class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One cause, with every place it shows."""
+
+    id: str  # from the cause alone, so it is stable across runs; safe as a file name
+    kind: Kind
+    fails: bool  # False for inconclusive, isolated_only and an allowed cpu_fallback
+    op: str | None  # stablehlo.reduce_window, WHOLE_GRAPH, or None where there is no IR
+    torch_op: str | None
+    modules: tuple[str, ...]  # the deepest modules that own it
+    source: str | None  # that of the first origin
+    origins: tuple[Origin, ...]
+    message: str
+    trace: str = ""
+    stage: Stage | None = None
+    backward: bool = False
+    tests: tuple[str, ...] = ()  # keys of Analysis.tests; the first is the one to reproduce
+    shrunk: str | None = None  # a key of Analysis.tests: a short chain that fails like the whole graph
+    aten: AtenCall | None = None
+    ttnn_script: str | None = None  # blob: Python from the plugin's code generator
+    numbers: Comparison | None = None
+
+
+class Snippet(Struct, frozen=True):
+    """A source line with its neighbours."""
+
+    first_line: int
+    lines: tuple[str, ...]
+
+
+class Provenance(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the model was made of, so that a diff can name a cause. Comments and layout do not count."""
+
+    files: dict[str, str] = {}  # source and data files, relative to the model's folder -> digest
+    functions: dict[str, str] = {}  # "model.py::Block.forward" -> digest
+    packages: dict[str, str] = {}  # imported distributions other than the toolchain -> version
+    variables: dict[str, str] = {}  # those the model's own code read -> digest
+
+
+class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One model's result. A build that changes nothing reuses it whole."""
+
+    model_class: str
+    model: str  # model.py::load_model without its folder, or the names of the IR inputs
+    command: tuple[str, ...]  # the `ttchop build` that gives this result, from the model's folder
+    analysed_at: str  # ISO 8601, with its zone
+    hostname: str
+    options: Options
+    toolchain: Toolchain
+    provenance: Provenance
+    modules: tuple[Module, ...]  # parents first; the first is ROOT
+    units: tuple[Unit, ...]
+    tests: dict[str, Test]  # by test key
+    findings: tuple[Finding, ...]  # those that fail come first
+    snippets: dict[str, Snippet] = {}  # by source
+    seconds: dict[str, float] = {}  # wall time by stage, of the build that did the work
+    notes: tuple[str, ...] = ()  # limits of this result that its reader must know
+    complete: bool = True  # False if the time budget ran out
+
+    @property
+    def tested(self) -> bool:
+        """Whether every part that was asked for got a verdict, and there was such a part."""
+        return self.complete and any(module.status != "skipped" for module in self.modules)
+
+    @property
+    def passed(self) -> bool:
+        return self.tested and not any(finding.fails for finding in self.findings)
+
+    @property
+    def evidence(self) -> Evidence | None:
+        return weakest([module.evidence for module in self.modules if module.evidence])
+
+    def blobs(self) -> Iterator[str]:
+        """Every blob that a report of this result can need."""
+        named: list[str | None] = [finding.ttnn_script for finding in self.findings]
+        for unit in self.units:
+            named += [unit.aten, unit.log, *(graph.text for graph in unit.graphs)]
+        for test in self.tests.values():
+            named += [test.program.text, test.verdict.ttir, test.verdict.ttnn, test.verdict.log]
+        return filter(None, dict.fromkeys(named))
+
+
+class Work(Struct, kw_only=True):
+    """What a build did and what it reused. Ops count programs, whole graphs included."""
+
+    captured: bool = False
+    modules_exported: int = 0
+    modules_reused: int = 0
+    ops_tested: int = 0
+    ops_reused: int = 0
+
+
+class KnownOutcome(Struct, frozen=True, omit_defaults=True):
+    """What became of a known failure in this run."""
+
+    entry: KnownFailure
+    state: Literal["fails", "passes", "differs", "not_tested"]
+    findings: tuple[str, ...] = ()  # Finding ids: those it excuses, or those that it now fails as
+
+
+class ModelRun(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One model in one run. Without an analysis, `error` says why."""
+
+    name: str  # its name in ttchop.toml, else its class
+    analysis: Analysis | None
+    work: Work
+    seconds: dict[str, float] = {}  # wall time by stage, in this build
+    known: tuple[KnownOutcome, ...] = ()
+    error: str | None = None
+    exit_code: int = 0  # with `error`: 2 for bad input, 3 for the tool, 0 if the time budget ran out
+
+    @property
+    def blocking(self) -> list[Finding]:
+        """The findings that fail the run: those that no known failure excuses."""
+        excused = {name for known in self.known if known.state == "fails" for name in known.findings}
+        findings = self.analysis.findings if self.analysis else ()
+        return [finding for finding in findings if finding.fails and finding.id not in excused]
+
+    @property
+    def passed(self) -> bool:
+        return self.analysis is not None and self.analysis.tested and not self.blocking
+
+
+class Git(Struct, frozen=True):
+    """The checkout that holds the model."""
+
+    commit: str
+    dirty: bool
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    """One build, immutable."""
+
+    format: int = RUN_FORMAT
+    id: str  # 20261225-063000-1a2b3c, in UTC
+    created: str  # ISO 8601 in UTC, to the microsecond: the order of runs
+    version: str  # ttchop's
+    subject: str  # what `latest` ranges over: the absolute file.py::function, IR paths or ttchop.toml
+    suite: bool = False
+    git: Git | None = None
+    models: tuple[ModelRun, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(model.passed for model in self.models)
+
+    @property
+    def evidence(self) -> Evidence | None:
+        found = [model.analysis.evidence for model in self.models if model.analysis]
+        return weakest([evidence for evidence in found if evidence])
+
+    def blobs(self) -> set[str]:
+        return {blob for model in self.models if model.analysis for blob in model.analysis.blobs()}

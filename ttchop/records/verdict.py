@@ -1,0 +1,131 @@
+"""A program, and what the toolchain made of it. Fields marked "blob" hold a digest in the store."""
+
+import math
+import re
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+Kind = Literal[
+    "unsupported",
+    "runtime_error",
+    "out_of_memory",
+    "crash",
+    "timeout",
+    "mismatch",
+    "cpu_fallback",
+    "trace_error",
+    "inconclusive",
+    "isolated_only",
+]
+# `export_matched` involves no Tenstorrent code, so it is never ranked against the other three.
+Evidence = Literal["compiled", "ran", "matched", "export_matched"]
+# The last step that a program completed.
+Stage = Literal["stablehlo", "ttir", "ttnn", "compiled", "ran"]
+
+EVIDENCE_ORDER: tuple[Evidence, ...] = ("compiled", "ran", "matched")
+STAGE_ORDER: tuple[Stage, ...] = get_args(Stage)
+# The `op` of a program that is a module's whole graph.
+WHOLE_GRAPH = "graph"
+
+
+class Tensor(Struct, frozen=True, omit_defaults=True):
+    """A program's argument or result. An argument also says how to make values for it."""
+
+    shape: tuple[int, ...]  # -1 is a dynamic size
+    dtype: str  # as MLIR spells it: f32, bf16, i64, i1
+    role: Literal["input", "parameter", "constant"] = "input"
+    # Seeded values are uniform in [low, high); without bounds, floats are standard normal.
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        return "x".join([*("?" if size < 0 else str(size) for size in self.shape), self.dtype])
+
+
+class Program(Struct, frozen=True, omit_defaults=True):
+    """Stand-alone StableHLO in canonical form: one op with its constants, or a whole graph."""
+
+    text: str  # blob
+    op: str  # stablehlo.add, or WHOLE_GRAPH
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    attributes: str = ""  # the op's attributes on one line, for display
+    random: bool = False  # it draws random numbers, so its values cannot be compared
+    conv_weight_bytes: int = 0  # its largest convolution weight; the mock card has a limit
+
+
+class Comparison(Struct, frozen=True, omit_defaults=True):
+    """Numbers set against a reference. The figures are those of the worst result."""
+
+    level: Literal["export", "device"]  # PyTorch -> StableHLO, or StableHLO -> device
+    passed: bool
+    pcc: float | None = None
+    max_error: float | None = None  # as a share of the largest expected value
+    detail: str = ""  # why it failed
+    weak: str = ""  # why a pass shows little: a random op, or a near-constant result
+
+
+class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The outcome of one test. `kind` is None for a pass."""
+
+    stage: Stage
+    kind: Kind | None = None
+    evidence: Evidence | None = None  # set for a pass, and `compiled` for an inconclusive run
+    message: str = ""  # the toolchain's own words, on one line
+    trace: str = ""  # the whole diagnostic
+    bytes_wanted: int | None = None
+    bytes_available: int | None = None
+    numbers: Comparison | None = None
+    levels: tuple[Comparison, ...] = ()  # every comparison made; `numbers` is the one that decided
+    first_bad_line: int | None = None  # in a whole graph with wrong numbers: the first op at fault
+    ttir: str | None = None  # blob; its loc("-":LINE:COL) point into the program's text
+    ttnn: str | None = None  # blob
+    log: str | None = None  # blob: all that the toolchain printed
+    script: str | None = None  # blob: for an op that failed at run time, Python from the code generator
+    seconds: dict[str, float] = {}  # by "compile", "run", "compare"
+
+    def blobs(self) -> list[str]:
+        return [blob for blob in (self.ttir, self.ttnn, self.log, self.script) if blob]
+
+
+class Test(Struct, frozen=True):
+    """A program with its verdict."""
+
+    __test__ = False  # not a class for pytest to collect
+
+    program: Program
+    verdict: Verdict
+
+
+class Argument(Struct, frozen=True, omit_defaults=True):
+    """One argument of an ATen call, as data: stored records never hold code."""
+
+    # "torch" is a dtype, layout or memory format, with its name in `value`: float32, strided.
+    # "float" has its repr in `value`, as JSON has no inf or nan. "other" cannot be written again.
+    kind: Literal["tensor", "list", "plain", "float", "torch", "device", "other"]
+    value: bool | int | str | None = None
+    shape: tuple[int, ...] = ()
+    dtype: str = ""  # as torch spells it, without "torch."
+    items: "tuple[Argument, ...]" = ()
+
+
+class AtenCall(Struct, frozen=True, omit_defaults=True):
+    """A call that PyTorch made, with enough detail to make it again."""
+
+    name: str  # aten::cummax
+    overload: str  # default
+    args: tuple[Argument, ...] = ()
+    kwargs: dict[str, Argument] = {}
+
+
+def weakest(evidence: list[Evidence]) -> Evidence | None:
+    """The most that can be said of several passes together."""
+    ranked = [level for level in EVIDENCE_ORDER if level in evidence]
+    return ranked[0] if ranked else next(iter(evidence), None)
+
+
+def byte_size(tensor: Tensor) -> int:
+    bits = re.search(r"\d+", tensor.dtype)
+    each = max(1, int(bits[0]) // 8 if bits else 0) * (2 if tensor.dtype.startswith("complex") else 1)
+    return abs(math.prod(tensor.shape)) * each

@@ -1,0 +1,42 @@
+"""Typed messages over a socket: a length, then MessagePack."""
+
+import socket
+import time
+from typing import Any
+
+import msgspec
+
+_HEADER_BYTES = 8
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+
+    def send(self, message: object) -> None:
+        data = msgspec.msgpack.encode(message)
+        self.connection.settimeout(None)
+        self.connection.sendall(len(data).to_bytes(_HEADER_BYTES) + data)
+
+    def receive(self, expected: object, timeout: float | None = None) -> Any:
+        """The next message, as `expected`. Raises EOFError if the other side is gone, or TimeoutError."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        size = int.from_bytes(self._read(_HEADER_BYTES, deadline))
+        return msgspec.msgpack.decode(self._read(size, deadline), type=expected)
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def _read(self, size: int, deadline: float | None) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            self.connection.settimeout(None if deadline is None else max(deadline - time.monotonic(), 1e-6))
+            try:
+                count = self.connection.recv_into(rest)
+            except ConnectionError:
+                count = 0
+            if not count:
+                raise EOFError
+            rest = rest[count:]
+        return data

@@ -1,0 +1,150 @@
+"""The command's side of a fork server and its workers."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ttchop.errors import ToolError
+from ttchop.workers.channel import Channel
+from ttchop.workers.server import End, Extend, Spawn
+
+
+class WorkerDiedError(Exception):
+    def __init__(self, code: int) -> None:
+        super().__init__(describe_exit(code))
+        self.code = code
+
+    @property
+    def killed(self) -> bool:
+        """Someone outside ended it, most often the kernel for lack of memory. That is no verdict."""
+        return self.code in (-signal.SIGKILL, -signal.SIGTERM)
+
+
+def describe_exit(code: int) -> str:
+    return f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
+
+
+def tail(text: str, lines: int = 15) -> str:
+    return "\n".join(text.strip().splitlines()[-lines:])
+
+
+class ForkServer:
+    """Starts at once and gets ready in the background. Safe to use from several threads."""
+
+    def __init__(
+        self, role: str, setup: object, folder: Path, env: Mapping[str, str], cwd: Path | None = None
+    ) -> None:
+        self._folder = folder
+        self._name = role.split(".")[1]
+        self._lock = threading.Lock()
+        self._ready = False
+        self._spawned = 0
+        folder.mkdir(parents=True, exist_ok=True)
+        ours, theirs = socket.socketpair()
+        start = "from ttchop.workers.server import main; main()"
+        # The worker may run elsewhere than here, where a relative entry would mean another folder.
+        paths = [os.path.abspath(path) for path in env.get("PYTHONPATH", "").split(os.pathsep) if path]
+        with theirs, (folder / "server.log").open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", start, role, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**env, "PYTHONPATH": os.pathsep.join(paths)},
+                cwd=cwd,
+                start_new_session=True,  # Ctrl-C reaches the command alone, which then ends us in order
+            )
+        self._channel = Channel(ours)
+        with contextlib.suppress(OSError):  # `spawn` reports a server that died
+            self._channel.send(setup)
+
+    def spawn(self) -> "Worker":
+        ours, theirs = socket.socketpair()
+        with self._lock, theirs:
+            self._spawned += 1
+            log = self._folder / f"worker-{self._spawned}.log"
+            log.touch()
+            try:
+                self._ready = self._ready or self._channel.receive(bool)
+                self._channel.send(Spawn(str(log)))
+                socket.send_fds(self._channel.connection, [b"s"], [theirs.fileno()])
+                return Worker(self, self._channel.receive(int), Channel(ours), log)
+            except (EOFError, OSError):
+                ours.close()
+                said = tail((self._folder / "server.log").read_text(errors="replace"))
+                ending = describe_exit(self._process.wait())
+                raise ToolError(
+                    f"the {self._name} worker could not start ({ending}). Try `ttchop doctor`.\n{said}"
+                ) from None
+
+    def extend(self, message: bytes) -> None:
+        """The next `spawn` waits for this, and reports a server that died of it."""
+        with self._lock, contextlib.suppress(OSError):
+            self._channel.send(Extend(message))
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def end(self, pid: int, grace: float) -> int:
+        with self._lock:
+            try:
+                self._channel.send(End(pid, grace))
+                return int(self._channel.receive(int))
+            except (EOFError, OSError):
+                return -signal.SIGKILL  # a worker dies with its server
+
+    def close(self) -> None:
+        """End the server and all its workers, and wake any thread that waits on one."""
+        with contextlib.suppress(OSError):
+            self._channel.connection.shutdown(socket.SHUT_RDWR)
+        try:
+            self._process.wait(5 if self._ready else 0)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        self._channel.close()
+
+
+class Worker:
+    def __init__(self, server: ForkServer, pid: int, channel: Channel, log: Path) -> None:
+        self._server = server
+        self._pid = pid
+        self._channel = channel
+        self._log = log
+        self._log_read = 0
+        self._code: int | None = None
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # `receive` reports a worker that died
+            self._channel.send(message)
+
+    def receive(self, expected: object, timeout: float | None = None) -> Any:
+        """Raises WorkerDiedError, or TimeoutError with the worker still running."""
+        try:
+            return self._channel.receive(expected, timeout)
+        except EOFError:
+            raise WorkerDiedError(self.stop(grace=10)) from None
+
+    def new_output(self) -> str:
+        """What it printed since this was last asked."""
+        with self._log.open("rb") as log:
+            log.seek(self._log_read)
+            data = log.read()
+        self._log_read += len(data)
+        return data.decode(errors="replace")
+
+    def stop(self, grace: float = 0) -> int:
+        """Hang up, which asks it to exit, and kill it after `grace` seconds. Returns its exit code."""
+        if self._code is None:
+            self._channel.close()
+            self._code = self._server.end(self._pid, grace)
+        return self._code

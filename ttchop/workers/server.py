@@ -1,0 +1,129 @@
+"""The fork server: it pays for a role's imports once, and forks a fresh worker whenever asked.
+
+A role is a module with `prepare(channel)`, run once here, and `serve(channel)`, run in each worker.
+It may also have `extend(message)`, to prepare more for later workers.
+When the command that started the server goes away, for whatever reason, so does every worker.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import importlib
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+
+from msgspec import Struct
+
+from ttchop.workers.channel import Channel
+
+_PR_SET_PDEATHSIG = 1
+_UNBUFFERED = 2
+_libc = ctypes.CDLL(None)
+
+
+class Spawn(Struct, tag=True):
+    """Followed by the worker's socket. The answer is its pid."""
+
+    log: str
+
+
+class End(Struct, tag=True):
+    """The answer is the worker's exit code."""
+
+    pid: int
+    grace: float
+
+
+class Extend(Struct, tag=True):
+    """There is no answer."""
+
+    message: bytes
+
+
+def fork(work: Callable[[], object], log: str) -> int:
+    """Run `work` in a child that writes to `log`, leads a process group, and dies with this process."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the other threads are libraries' idle pools
+        pid = os.fork()
+    if pid:
+        return pid
+    code = 1
+    try:
+        os.setpgid(0, 0)
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        work()
+        code = 0
+    except (EOFError, BrokenPipeError):
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def end(pid: int, grace: float) -> int:
+    """Give a child time to exit, kill what is left of its group, and return its exit code."""
+    deadline = time.monotonic() + grace
+    while time.monotonic() < deadline and not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        time.sleep(0.002)
+    for kill in (os.kill, os.killpg):  # the child is not reaped yet, so its id is still ours
+        with contextlib.suppress(ProcessLookupError):
+            kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _serve(channel: Channel, role: ModuleType) -> None:
+    def run_worker() -> None:
+        channel.close()
+        role.serve(Channel(theirs))
+
+    children: set[int] = set()
+    try:
+        while True:
+            request = channel.receive(Spawn | End | Extend)
+            if isinstance(request, Extend):
+                role.extend(request.message)
+                gc.freeze()
+                continue
+            if isinstance(request, End):
+                children.remove(request.pid)
+                channel.send(end(request.pid, request.grace))
+                continue
+            with socket.socket(fileno=socket.recv_fds(channel.connection, 1, 1)[1][0]) as theirs:
+                theirs.set_inheritable(False)
+                pid = fork(run_worker, request.log)
+            children.add(pid)
+            channel.send(pid)
+    finally:
+        for pid in children:
+            end(pid, 0)
+
+
+def main() -> None:
+    channel = Channel(socket.socket(fileno=int(sys.argv[2])))
+    channel.connection.set_inheritable(False)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and a core is gigabytes
+    faulthandler.enable(all_threads=False)
+    # A crash must not take the last lines of native output with it.
+    _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), None, _UNBUFFERED, 0)
+    gc.disable()  # imports make many objects and little garbage
+    role = importlib.import_module(sys.argv[1])
+    with contextlib.suppress(EOFError, ConnectionError):
+        role.prepare(channel)
+        gc.freeze()
+        gc.enable()
+        channel.send(True)
+        _serve(channel, role)
+    os._exit(0)
