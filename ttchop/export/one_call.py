@@ -1,0 +1,56 @@
+"""Makes one ATen call on the XLA device, for `ttchop replay`. It prints a kind and a message."""
+
+import importlib
+import sys
+import traceback
+from typing import Any
+
+import msgspec
+import torch
+import torch_xla
+from torch.utils._pytree import tree_leaves
+from torch_xla import _XLAC
+
+from ttchop.records.verdict import Argument, AtenCall
+
+
+def _value(argument: Argument) -> Any:
+    if argument.kind == "tensor":
+        dtype = getattr(torch, argument.dtype)
+        # Positive floats suit most ops, and 0 is an index into anything.
+        made = torch.rand(argument.shape) + 1 if dtype.is_floating_point else torch.zeros(argument.shape)
+        return made.to(dtype).to(torch_xla.device())
+    if argument.kind == "list":
+        return [_value(item) for item in argument.items]
+    if argument.kind == "float":
+        return float(str(argument.value))
+    if argument.kind == "torch":
+        return getattr(torch, str(argument.value))
+    return torch_xla.device() if argument.kind == "device" else argument.value
+
+
+def outcome(call: AtenCall) -> tuple[str, str]:
+    """`call` must have passed report.torch_script.written_call, which checks its names."""
+    space, _, name = call.name.partition("::")
+    if space == "torchvision":
+        importlib.import_module(space)  # it registers the op
+    op = getattr(getattr(getattr(torch.ops, space), name), call.overload or "default")
+    torch.manual_seed(0)
+    _XLAC._set_xla_all_numbers_special_scalars(True)
+    args = [_value(argument) for argument in call.args]
+    kwargs = {name: _value(argument) for name, argument in call.kwargs.items()}
+    _XLAC._clear_xla_counters()
+    error = None
+    try:
+        results = [leaf for leaf in tree_leaves(op(*args, **kwargs)) if torch.is_tensor(leaf) and leaf.is_xla]
+        if results:
+            _XLAC._get_xla_tensors_hlo(results)  # some calls fail only when they are lowered
+    except Exception as raised:
+        error = " ".join("".join(traceback.format_exception_only(raised)).split())
+    if names := [name for name in _XLAC._get_executed_fallback_ops() if name != "aten::_local_scalar_dense"]:
+        return "cpu_fallback", f"torch-xla computes {', '.join(names)} on the host"
+    return ("trace_error", error) if error else ("exported", "")
+
+
+if __name__ == "__main__":
+    print(msgspec.json.encode(outcome(msgspec.json.decode(sys.stdin.read(), type=AtenCall))).decode())

@@ -1,0 +1,1 @@
+"""Cut StableHLO into stand-alone programs. Runs in workers only, as it loads jaxlib."""

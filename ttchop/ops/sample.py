@@ -1,0 +1,68 @@
+"""Values for a program's arguments: seeded ones, or a file of the model's real ones."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ttchop.records.verdict import Tensor
+
+Array = NDArray[Any]
+_NAMES = {"i1": "bool", "bf16": "bfloat16", "complex<f32>": "complex64", "complex<f64>": "complex128"}
+_FAMILIES = {"f8E": "float8_e", "f4E": "float4_e", "ui": "uint", "i": "int", "f": "float"}
+
+
+class Packed(msgspec.Struct, array_like=True):
+    dtype: str  # as numpy and torch spell it
+    shape: tuple[int, ...]
+    data: memoryview
+
+    def array(self) -> Array:
+        return np.frombuffer(self.data, _named(self.dtype)).reshape(self.shape)
+
+
+class Sample(msgspec.Struct):
+    """A graph's real inputs, and what PyTorch gave for each result; None where that is not known."""
+
+    inputs: list[Packed]
+    expected: list[Packed | None]
+
+
+def read_sample(path: str) -> Sample:
+    return msgspec.msgpack.decode(Path(path).read_bytes(), type=Sample)
+
+
+def _named(name: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def numpy_dtype(mlir: str) -> np.dtype[Any]:
+    for prefix, family in _FAMILIES.items():
+        if mlir not in _NAMES and mlir.startswith(prefix):
+            return _named(family + mlir.removeprefix(prefix).lower())
+    return _named(_NAMES[mlir])
+
+
+def zeros(tensors: Sequence[Tensor]) -> list[Array]:
+    """For a target that computes nothing. They take no memory until they are read."""
+    return [np.zeros(tensor.shape, numpy_dtype(tensor.dtype)) for tensor in tensors]
+
+
+def seeded(tensors: Sequence[Tensor]) -> list[Array]:
+    """The same values every time, each within the range that is valid for its argument."""
+    random = np.random.default_rng(0)
+    values = []
+    for tensor in tensors:
+        made: Any
+        if tensor.low is None or tensor.high is None:
+            made = random.standard_normal(tensor.shape, np.float32)
+        elif tensor.dtype.startswith(("i", "ui")):
+            made = random.integers(int(tensor.low), int(tensor.high), tensor.shape)
+        else:
+            made = random.uniform(tensor.low, tensor.high, tensor.shape)
+        values.append(np.asarray(made).astype(numpy_dtype(tensor.dtype)))
+    return values
