@@ -1,0 +1,122 @@
+"""Read the real cause of a failure out of the toolchain's output. Python itself sees only an error code."""
+
+import re
+from typing import NamedTuple
+
+from ttchop.records.verdict import Kind, Stage, Verdict
+
+CHIP_IN_USE = re.compile(r"Waiting for lock 'CHIP_IN_USE.*")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_ASSERTION = re.compile(r"(?:^|\| |: )(TT_(?:FATAL|THROW|ASSERT): .*?)(?: \(\w+\.\w+:\d+\))?$", re.M)
+_EXCEPTION = re.compile(
+    r"(TT_(?:FATAL|THROW|ASSERT)) @ [^\n]*?:\d+: ([^\n]*)(?:\ninfo:\n(.+?)(?=\nbacktrace:|\}?\s*\Z))?", re.S
+)
+_DIAGNOSTIC = re.compile(r"^(?:loc\(.*?\): |\S+:\d+:\d+: )?error: (.*)", re.M)
+_LAST_WORDS = re.compile(
+    r"(LLVM ERROR: .*|Assertion .* failed.*|UNREACHABLE executed.*)|what\(\):\s+(.*)|FATL\| (.*)", re.M
+)
+_PLUGIN_ERROR = re.compile(r"ERR\| (?:Exception:\s*\{)?(.+?)\}?$", re.M)
+_RUNTIME_FATAL = re.compile(r"\|\s+FATAL \| (.+)")
+
+_MEMORY = re.compile(
+    r"Out of Memory|beyond max L1 size|clash with L1 buffers"
+    r"|exceeds per-core L1 capacity|requires more memory than available",
+    re.I,
+)
+_LEFT_OUT = re.compile(r"[^\n{|]*not linked in this libtt build")
+_HANG = re.compile(r"device timeout, potential hang")
+_MACHINE = re.compile(
+    r"No space left on device|Disk quota exceeded|Text file busy|Cannot allocate memory|std::bad_alloc"
+    r"|Too many open files|Read-only file system|Resource temporarily unavailable|Killed signal terminated"
+    r"|(?:g\+\+|cc1plus|sfpi)[^\n]*(?:not found|No such file or directory|Permission denied)"
+)
+_KERNEL_BUILD = re.compile(r"build failed|Failed to generate binaries|(?:compile|link) failure")
+_LONGEST_MESSAGE = 1000
+_LONGEST_TRACE = 20_000
+
+
+class Diagnosis(NamedTuple):
+    kind: Kind
+    message: str
+    trace: str
+    bytes_wanted: int | None = None
+    bytes_available: int | None = None
+    reusable: bool = True
+
+    def verdict(self, stage: Stage) -> Verdict:
+        return Verdict(
+            stage=stage,
+            kind=self.kind,
+            message=self.message,
+            trace=self.trace,
+            bytes_wanted=self.bytes_wanted,
+            bytes_available=self.bytes_available,
+        )
+
+
+def plain(output: str) -> str:
+    return _COLOUR.sub("", output)
+
+
+def machine_fault(output: str) -> str | None:
+    """The line that shows the host to be at fault, if there is one."""
+    return next((line.strip() for line in output.splitlines() if _MACHINE.search(line)), None)
+
+
+def diagnose(output: str, error: str, compiled: bool, crashed: bool = False) -> Diagnosis:
+    """`error` is what Python saw: the exception, or how the worker died."""
+    cause = cause_in(f"{output}\n{error}", compiled)
+    message = f"{error}: {cause}" if crashed and cause else cause or error
+    message = " ".join(message.split())[:_LONGEST_MESSAGE]
+    trace = f"{output.strip()}\n{error}".strip()
+    if len(trace) > _LONGEST_TRACE:
+        trace = f"{trace[: _LONGEST_TRACE // 2]}\n[...]\n{trace[-_LONGEST_TRACE // 2 :]}"
+    if _LEFT_OUT.search(message):
+        return Diagnosis("inconclusive", message, trace)
+    if _HANG.search(message):
+        return Diagnosis("timeout", message, trace, reusable=False)
+    if _MEMORY.search(message):
+        return Diagnosis("out_of_memory", message, trace, *_byte_counts(message))
+    kind: Kind = "crash" if crashed else "runtime_error" if compiled else "unsupported"
+    # A kernel that does not build may be the fault of this machine's kernel compiler.
+    return Diagnosis(kind, message, trace, reusable=not _KERNEL_BUILD.search(output))
+
+
+def cause_in(output: str, compiled: bool = True) -> str | None:
+    """The most telling line. While it compiles, the optimiser provokes assertions that it then survives."""
+    finders = (_assertion, _diagnostic) if compiled else (_diagnostic, _assertion)
+    for finder in finders:
+        if found := finder(output):
+            return found
+    for pattern in (_LEFT_OUT, _LAST_WORDS, _RUNTIME_FATAL, _PLUGIN_ERROR):
+        if match := pattern.search(output):
+            return next(filter(None, match.groups()), match[0]).strip()
+    return None
+
+
+def _assertion(output: str) -> str | None:
+    raised, logged = _EXCEPTION.search(output), _ASSERTION.findall(output)
+    if raised and (raised[3] or not logged):  # without its `info`, it has only the condition
+        return f"{raised[1]}: {raised[3] or raised[2]}"
+    return logged[-1] if logged else None
+
+
+def _diagnostic(output: str) -> str | None:
+    return "; ".join(list(dict.fromkeys(_DIAGNOSTIC.findall(output)))[:3]) or None
+
+
+def _byte_counts(message: str) -> tuple[int | None, int | None]:
+    def number(pattern: str) -> int | None:
+        found = re.search(pattern, message)
+        return int(found[1]) if found else None
+
+    if wanted := number(r"allocate (\d+) B"):
+        each = number(r"free: (\d+) B" if "free: " in message else r"bank size is (\d+) B")
+        return wanted, each and each * (number(r"across (\d+) banks") or 1)
+    if wanted := number(r"grow to (\d+) B"):
+        return wanted, number(r"max L1 size of (\d+) B")
+    if wanted := number(r"\((\d+) B\) exceeds"):
+        return wanted, number(r"L1 capacity \((\d+) B")
+    if available := number(r"Available L1: (\d+) bytes"):
+        return None, available
+    return number(r"region ends at (\d+)"), number(r"L1 buffer allocated at (\d+)")

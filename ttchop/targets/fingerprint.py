@@ -1,0 +1,91 @@
+"""Find a toolchain's files, and name all of it that can change a verdict, without loading any of it."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ttchop.installed import Distribution, distribution, package_file
+from ttchop.reads.files import content_digest
+from ttchop_cache import Store, key_of
+
+OFFICIAL, COMMUNITY = "pjrt-plugin-tt", "jax-tt-plugin"
+_PLACES = {OFFICIAL: "pjrt_plugin_tt/pjrt_plugin_tt.so", COMMUNITY: "jax_plugins/libtt/libtt.so"}
+_COMMIT = re.compile(r"(?<![\w-])(?:(tt-mlir|tt-metal)-)?commit=(\w+)")
+_LINKED = re.compile(r"=> (/.*) \(0x")
+_SYSTEM_LIBRARIES = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/")
+
+
+def installed_plugin(name: str) -> str | None:
+    found = package_file(_PLACES[name])
+    # A build from source is installed in editable mode, where only its import hook knows the folder.
+    if (
+        not found
+        and name == OFFICIAL
+        and (spec := importlib.util.find_spec("pjrt_plugin_tt"))
+        and spec.origin
+    ):
+        library = Path(spec.origin).with_name(os.path.basename(_PLACES[name]))
+        return str(library) if library.is_file() else None
+    return found
+
+
+def plugin_label(plugin: str) -> str:
+    for name, remark in ((OFFICIAL, ""), (COMMUNITY, " (community build)")):
+        if found := _owner(plugin, name):
+            return f"{name} {found.version}{remark}"
+    return os.path.basename(plugin)
+
+
+def plugin_parts(plugin: str, store: Store, environ: Mapping[str, str]) -> dict[str, str]:
+    parts = {"plugin": content_digest(plugin, store)}
+    if linked := _linked(plugin, store, environ):
+        parts["libraries"] = files_digest(linked, store)
+    if found := _owner(plugin, OFFICIAL):
+        parts |= {project or "tt-xla": commit for project, commit in _COMMIT.findall(_summary(found))}
+    return parts
+
+
+def files_digest(paths: Iterable[str | Path], store: Store) -> str:
+    """It is the same wherever the files lie."""
+    return key_of({content_digest(str(path), store): os.path.basename(path) for path in paths})
+
+
+def with_libraries(paths: Iterable[Path], store: Store, environ: Mapping[str, str]) -> set[str]:
+    names = set(map(str, paths))
+    return names.union(*(_linked(name, store, environ) for name in names if name.endswith(".so")))
+
+
+def _owner(plugin: str, name: str) -> Distribution | None:
+    if not plugin.endswith(_PLACES[name]):
+        return None
+    return distribution(name, [plugin.removesuffix(_PLACES[name])])
+
+
+def _summary(found: Distribution) -> str:
+    """Tenstorrent's wheel names its commits there."""
+    for name in ("METADATA", "PKG-INFO"):
+        path = Path(found.info, name)
+        if path.is_file() and (line := re.search(r"^Summary: (.*)", path.read_text(errors="replace"), re.M)):
+            return line[1]
+    return ""
+
+
+def _linked(library: str, store: Store, environ: Mapping[str, str]) -> list[str]:
+    """Tenstorrent's compiler and runtime are libraries apart, which can be rebuilt while the plugin stays."""
+    search = environ.get("LD_LIBRARY_PATH", "")
+    key = key_of({"linked by": library, "content": content_digest(library, store), "search": search})
+    known = store.get("file", key, share=False)
+    if known is not None and all(map(os.path.isfile, paths := os.fsdecode(known).splitlines())):
+        return paths
+    import subprocess
+
+    try:
+        listing = os.fsdecode(subprocess.run(["ldd", library], capture_output=True, env=environ).stdout)
+    except OSError:
+        return []
+    paths = [path for path in _LINKED.findall(listing) if not path.startswith(_SYSTEM_LIBRARIES)]
+    if "=> not found" not in listing:
+        store.put("file", key, os.fsencode("\n".join(paths)), share=False)
+    return paths
