@@ -1,0 +1,10 @@
+"""A diff as one page that loads nothing."""
+
+from ttchop.diff import view
+from ttchop.diff.record import Diff
+
+
+def render(diff: Diff) -> str:
+    from ttchop.report.templating import render_page  # only this format pays for Jinja
+
+    return render_page("diff.html", ["diff.css"], diff=diff, view=view, sections=view.sections(diff)).decode()

@@ -1,0 +1,71 @@
+"""A diff as Markdown for a pull request.
+
+Users' text goes in code spans, where `@main` mentions nobody and `#12` links to nothing.
+"""
+
+from ttchop.diff import view
+from ttchop.diff.record import Diff, IrDiff
+from ttchop.report.text import fence, is_url, link, one_line, plain
+from ttchop.report.words import some
+
+# GitHub refuses a comment of more than 65,536 characters. This leaves room for a line of the caller's.
+MOST_BYTES = 60_000
+_MOST_ENTRIES = (100, 50, 25, 12, 6, 3, 1, 0)
+_MOST_BRIEF = 25
+_MOST_PLACES = 5
+_MOST_NOTES = 5
+_LONGEST_TEXT = 300
+_IR_LINES_PER_ENTRY = 4
+
+
+def render(diff: Diff) -> str:
+    """At most MOST_BYTES. Every count is whole, and a list that was cut says so."""
+    sections = view.sections(diff)
+    for most in _MOST_ENTRIES:
+        text = "\n\n".join(_blocks(diff, sections, most)) + "\n"
+        if len(text.encode(errors="replace")) <= MOST_BYTES:
+            break
+    return text
+
+
+def _blocks(diff: Diff, sections: list[view.Section], most: int) -> list[str]:
+    blocks = [
+        f"## ttchop: {view.headline(diff)}",
+        view.verdict(diff, sections),
+        "\n".join(f"- {name}: {_text(said)}" for name, said in view.sides(diff).items()),
+    ]
+    for section in sections:
+        shown = section.entries[: min(most, _MOST_BRIEF) if section.brief else most]
+        lines = [_entry(entry) for entry in shown]
+        if len(shown) < len(section.entries):
+            lines.append(f"- {len(section.entries) - len(shown):,} not shown: `ttchop diff --all` lists them")
+        title, body = f"{section.title} ({len(section.entries):,})", "\n".join(lines)
+        if section.folded:
+            blocks.append(f"<details><summary>{title}</summary>\n\n{body}\n\n</details>")
+        else:
+            blocks += [f"### {title}", body]
+    for ir in diff.ir[:most]:
+        blocks += _ir(ir, most * _IR_LINES_PER_ENTRY)
+    if len(diff.ir) > most:
+        blocks.append(f"IR diffs not shown: {len(diff.ir) - most}")
+    return blocks + [f"Note: {_text(note)}" for note in diff.notes[:_MOST_NOTES]]
+
+
+def _entry(entry: view.Entry) -> str:
+    places = some([_text(place) for place in entry.places], _MOST_PLACES)
+    lines = [f"- {_text(entry.title)}{' in ' if places else ''}{places}"]
+    for label, text in entry.details:
+        lines.append(f"  - {label}: {link(text) if label == 'ticket' and is_url(text) else _text(text)}")
+    return "\n".join(lines)
+
+
+def _ir(ir: IrDiff, most: int) -> list[str]:
+    blocks = [f"### IR of {_text(ir.module)} ({ir.level})", *map(_text, ir.notes)]
+    lines = ir.text.splitlines()
+    shown = [line if len(line) <= _LONGEST_TEXT else f"{line[:_LONGEST_TEXT]}…" for line in lines[:most]]
+    blocks.append(fence("\n".join(shown), "diff") if lines else view.SAME_IR)
+    return blocks + ([f"{len(lines) - most:,} lines not shown."] if len(lines) > most else [])
+
+
+def _text(text: str) -> str:
+    return plain(one_line(text, _LONGEST_TEXT))

@@ -1,0 +1,111 @@
+"""A diff as plain data. Every renderer is a function of it."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from ttchop.records.run import Finding, KnownOutcome, Run
+from ttchop.records.verdict import Comparison
+
+Category = Literal["model", "toolchain", "target", "options"]
+State = Literal["changed", "added", "removed"]
+# The id of the finding that stands for a model that does not load. It has no reproducer.
+BROKEN = "broken-model"
+
+
+class Cause(Struct, frozen=True):
+    """One thing that differs between what the two runs were given."""
+
+    category: Category
+    what: str  # file, function, package, variable, part, option and the like
+    name: str
+    old: str | None = None  # None: it was absent, or is known only by a digest
+    new: str | None = None
+    state: State = "changed"
+
+
+class Change(Struct, frozen=True):
+    """A finding that came, went or changed, with only the modules in which it did."""
+
+    finding: Finding  # the old run's if it went, else the new run's
+    before: Finding | None = None  # what it replaces
+    note: str = ""
+    ticket: str | None = None
+
+
+class Untested(Struct, frozen=True):
+    """Modules of which the new run shows less than the old one did."""
+
+    modules: tuple[str, ...]
+    reason: str
+    finding: Finding | None = None  # a failure that is no longer seen, and not shown to be fixed
+
+
+class Drift(Struct, frozen=True):
+    module: str
+    op: str  # WHOLE_GRAPH for the module itself
+    old: Comparison
+    new: Comparison
+
+
+class Op(Struct, frozen=True):
+    """A unique op of one run that the other lacks."""
+
+    op: str | None  # None for a host fallback
+    types: str
+    attributes: str
+    torch_op: str | None
+    module: str
+
+
+class ModelDiff(Struct, kw_only=True):
+    name: str
+    folder: str = ""  # from the new run's output folder to this model's
+    old_folder: str = ""
+    old_name: str = ""
+    compared: bool = False  # whether both runs have a result for it
+    causes: list[Cause] = []
+    regressed: list[Change] = []
+    fixed: list[Change] = []
+    changed: list[Change] = []
+    known: list[Change] = []  # ticketed failures in modules that the old run did not vouch for
+    unchanged: int = 0  # findings that fail in both
+    untested: list[Untested] = []
+    drifted: list[Drift] = []
+    added: list[str] = []
+    removed: list[str] = []
+    moved: dict[str, str] = {}  # old path -> new path
+    ops_added: list[Op] = []
+    ops_removed: list[Op] = []
+    stale: list[KnownOutcome] = []  # known failures that now pass or fail differently
+    notes: list[str] = []
+
+
+class IrDiff(Struct, frozen=True):
+    module: str
+    level: str
+    text: str  # a unified diff; empty if the two are the same
+    notes: tuple[str, ...] = ()  # why a side is missing, or is cut from its parent's graph
+
+
+class Diff(Struct, frozen=True, kw_only=True):
+    old: Run
+    new: Run
+    old_name: str
+    new_name: str
+    suite: bool  # whether module paths need their model's name
+    models: tuple[ModelDiff, ...]
+    ir: tuple[IrDiff, ...] = ()
+
+    @property
+    def regressed(self) -> list[Change]:
+        return [change for model in self.models for change in model.regressed]
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(note for model in self.models for note in model.notes))
+
+    @property
+    def causes(self) -> list[Category]:
+        found = {cause.category for model in self.models for cause in model.causes}
+        return [category for category in get_args(Category) if category in found]

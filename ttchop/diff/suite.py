@@ -1,0 +1,65 @@
+"""The diff of two runs: their models are paired, then compared one by one."""
+
+from collections.abc import Callable, Hashable
+
+from ttchop.diff.model import compare_model
+from ttchop.diff.pairing import pair_up
+from ttchop.diff.record import Diff, ModelDiff
+from ttchop.errors import InputError
+from ttchop.records.run import ModelRun, Run
+from ttchop.report.layout import model_folders
+from ttchop.runs.opened import OpenRun
+
+
+def compare(old: OpenRun, new: OpenRun) -> Diff:
+    """Two suites diff as a whole. A lone model against a suite diffs against its own part of it."""
+    before, after = ({model.name: model for model in side.run.models} for side in (old, new))
+    suite = old.run.suite and new.run.suite
+    pairs = _pair_models(old.run, new.run)
+    earlier = {name: old_name for old_name, name in pairs.items()}
+    couples: list[tuple[str | None, str | None]] = [
+        (earlier.get(name), name) for name in after if suite or name in earlier
+    ]
+    couples += [(name, None) for name in before if suite and name not in pairs]
+    old_folders, folders = _folders(old.run), _folders(new.run)
+    models = []
+    for old_name, name in couples:
+        model = ModelDiff(
+            name=name or old_name or "",
+            old_name=old_name or "",
+            folder=folders.get(name or "", ""),
+            old_folder=old_folders.get(old_name or "", ""),
+        )
+        compare_model(
+            before.get(old_name or ""), after.get(name or ""), model, (old.run.version, new.run.version)
+        )
+        if suite and old_name and name and old_name != name:
+            model.notes.append(f"The model {old_name} is now named {name}.")
+        models.append(model)
+    return Diff(
+        old=old.run, new=new.run, old_name=old.name, new_name=new.name, suite=suite, models=tuple(models)
+    )
+
+
+def _folders(run: Run) -> dict[str, str]:
+    return dict(zip((model.name for model in run.models), model_folders(run), strict=True))
+
+
+def _pair_models(old: Run, new: Run) -> dict[str, str]:
+    if not old.suite and not new.suite:
+        return {old.models[0].name: new.models[0].name}
+    likenesses: list[Callable[[ModelRun], Hashable]] = [
+        lambda model: model.name,
+        lambda model: model.analysis and tuple(unit.key for unit in model.analysis.units),
+        lambda model: model.analysis and (model.analysis.model, model.analysis.model_class),
+    ]
+    if old.suite != new.suite:
+        likenesses.append(lambda model: model.analysis and model.analysis.model_class)
+    before, after = ({model.name: model for model in run.models} for run in (old, new))
+    pairs = pair_up(before, after, likenesses)
+    if not pairs and old.suite != new.suite:
+        lone, suite = (after, before) if old.suite else (before, after)
+        raise InputError(
+            f"one run is of {next(iter(lone))}, and the other a suite without it: {', '.join(suite)}"
+        )
+    return pairs

@@ -1,0 +1,244 @@
+"""A diff in words: what the terminal, Markdown and HTML all show. No text here is escaped yet."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from ttchop.diff.record import BROKEN, Cause, Change, Diff, ModelDiff, Op
+from ttchop.records.cause import gist
+from ttchop.records.run import ROOT, Finding, Run
+from ttchop.records.verdict import WHOLE_GRAPH, Comparison
+from ttchop.report import words
+from ttchop.report.backtrace import tidy
+from ttchop.report.text import count
+from ttchop.runs.proof import ORIGINAL
+from ttchop.runs.summary import qualified
+
+Tone = Literal["bad", "good", "warn", "plain"]
+SAME_IR = "It is the same in both runs."
+_TALLIED = {
+    "fixed": "fixed",
+    "changed": "failing differently",
+    "drifted": "drifted",
+    "untested": "no longer tested",
+}
+
+
+class Entry(NamedTuple):
+    title: str
+    places: tuple[str, ...] = ()  # module paths, or models' names
+    details: tuple[tuple[str, str], ...] = ()  # label and text
+    trace: str = ""
+
+
+class Section(NamedTuple):
+    key: str
+    title: str
+    tone: Tone
+    entries: list[Entry]
+    brief: bool = False  # background, which may be cut short
+
+    @property
+    def folded(self) -> bool:
+        return self.brief and self.key != "causes"
+
+
+def headline(diff: Diff) -> str:
+    regressions = len(_merged(diff, lambda model: _changes(model.regressed)))
+    text = count(regressions, "regression") if regressions else "No regressions"
+    if regressions and diff.suite:
+        text += (
+            f" in {sum(bool(model.regressed) for model in diff.models)} of {count(len(diff.models), 'model')}"
+        )
+    return text
+
+
+def _cause_line(diff: Diff) -> str:
+    if diff.causes:
+        return f"Cause: {', '.join(diff.causes)}"
+    if any(side.version == ORIGINAL for side in (diff.old, diff.new)):
+        return "Cause: not recorded"
+    if any(model.old_name and not model.compared for model in diff.models):
+        return "Cause: none found"
+    return "Cause: none (same model, toolchain, target and options)"
+
+
+def verdict(diff: Diff, shown: list[Section]) -> str:
+    """What follows the headline: "1 fixed, 2 still failing. Cause: model."."""
+    parts = [
+        f"{len(section.entries)} {_TALLIED[section.key]}" for section in shown if section.key in _TALLIED
+    ]
+    if unchanged := sum(model.unchanged for model in diff.models):
+        parts.append(f"{unchanged} still failing")
+    return f"{', '.join(parts)}. {_cause_line(diff)}." if parts else f"{_cause_line(diff)}."
+
+
+def sides(diff: Diff) -> dict[str, str]:
+    return {"old": _side(diff.old, diff.old_name), "new": _side(diff.new, diff.new_name)}
+
+
+def _side(run: Run, name: str) -> str:
+    """20261225-063000-1a2b3c (nightly), commit 4f0c2d1e, mock, passed (ran)"""
+    parts = [run.id if name in ("", run.id) else f"{run.id} ({name})"]
+    if run.git:
+        parts.append(f"commit {run.git.commit[:8]}{' with edits' if run.git.dirty else ''}")
+    parts += dict.fromkeys(model.analysis.toolchain.target for model in run.models if model.analysis)
+    if run.suite:
+        parts.append(
+            f"{sum(model.passed for model in run.models)} of {count(len(run.models), 'model')} passed"
+        )
+    else:
+        parts.append(words.result(run.models[0]).lower())
+    if run.evidence and any(model.passed for model in run.models):
+        parts.append(f"evidence: {run.evidence}")
+    return ", ".join(parts)
+
+
+def sections(diff: Diff) -> list[Section]:
+    """Those that have entries, the most urgent first."""
+
+    def of(entries: Callable[[ModelDiff], Iterable[Entry]]) -> list[Entry]:
+        return _merged(diff, entries)
+
+    found = [
+        Section("regressed", "Regressed", "bad", of(lambda model: _changes(model.regressed))),
+        Section("causes", "What changed", "plain", _causes(diff), brief=True),
+        Section("fixed", "Fixed", "good", of(lambda model: _changes(model.fixed))),
+        Section("changed", "Fails differently", "warn", of(lambda model: _changes(model.changed))),
+        Section("drifted", "Numbers drifted", "warn", of(_drifts)),
+        Section("untested", "No longer tested", "warn", of(_untested)),
+        Section("stale", "Known failures to review", "warn", of(_stale)),
+        Section("known", "New known failures", "plain", of(lambda model: _changes(model.known))),
+        Section("added", "Added", "plain", _paths(diff, lambda model: model.added), brief=True),
+        Section("removed", "Removed", "plain", _paths(diff, lambda model: model.removed), brief=True),
+        Section("moved", "Moved or renamed", "plain", _moves(diff), brief=True),
+        Section("ops_added", "Ops that came", "plain", of(lambda model: map(_op, model.ops_added)), True),
+        Section("ops_removed", "Ops that went", "plain", of(lambda model: map(_op, model.ops_removed)), True),
+    ]
+    return [section for section in found if section.entries]
+
+
+def _merged(diff: Diff, entries: Callable[[ModelDiff], Iterable[Entry]]) -> list[Entry]:
+    """In a suite, what several models share is one entry, and the most widely shared comes first."""
+    if not diff.suite:
+        return [entry for model in diff.models for entry in entries(model)]
+    groups: dict[object, list[tuple[str, Entry]]] = {}
+    for model in diff.models:
+        for entry in entries(model):
+            said = tuple(
+                (label, gist(text)) if label in ("error", "was") else (label, text)
+                for label, text in entry.details
+                if label != "at"
+            )
+            groups.setdefault((entry.title, said), []).append((model.name, entry))
+    merged = []
+    for group in sorted(groups.values(), key=lambda group: -len({name for name, _ in group})):
+        first = group[0][1]
+        places = tuple(_place(diff, name, path) for name, entry in group for path in entry.places or (ROOT,))
+        shared = all(dict(entry.details).get("at") == dict(first.details).get("at") for _, entry in group)
+        details = tuple(detail for detail in first.details if shared or detail[0] != "at")
+        merged.append(first._replace(places=places, details=details))
+    return merged
+
+
+def _place(diff: Diff, model: str, path: str) -> str:
+    return path if not diff.suite else model if path == ROOT else qualified(model, path)
+
+
+def _title(finding: Finding) -> str:
+    if finding.id == BROKEN:
+        return "the model does not load"
+    torch_op = f" ({finding.torch_op})" if finding.torch_op and finding.op not in (None, WHOLE_GRAPH) else ""
+    return f"{finding.kind}: {words.subject(finding)}{torch_op}"
+
+
+def _entry(finding: Finding, **more: str | None) -> Entry:
+    details = {"at": finding.source, "error": finding.message, **more}
+    said = tuple((label, text) for label, text in details.items() if text)
+    return Entry(_title(finding), finding.modules, said, tidy(finding.trace))
+
+
+def _changes(changes: list[Change]) -> Iterator[Entry]:
+    for change in changes:
+        was = f"{_title(change.before)}: {change.before.message}" if change.before else None
+        yield _entry(change.finding, was=was, note=change.note, ticket=change.ticket)
+
+
+def _untested(model: ModelDiff) -> Iterator[Entry]:
+    for entry in model.untested:
+        if entry.finding:
+            yield _entry(entry.finding, why=f"not shown to be fixed: {entry.reason}")
+        else:
+            yield Entry(entry.reason, entry.modules)
+
+
+def _drifts(model: ModelDiff) -> Iterator[Entry]:
+    for drift in model.drifted:
+        level = "PyTorch → StableHLO" if drift.new.level == "export" else "StableHLO → device"
+        title = f"{'whole graph' if drift.op == WHOLE_GRAPH else drift.op}, {level}"
+        yield Entry(title, (drift.module,), (("old", _figures(drift.old)), ("new", _figures(drift.new))))
+
+
+def _figures(numbers: Comparison) -> str:
+    named = [("PCC", numbers.pcc), ("largest error", numbers.max_error)]
+    return ", ".join(f"{name} {value:.6g}" for name, value in named if value is not None)
+
+
+def _stale(model: ModelDiff) -> Iterator[Entry]:
+    for known in model.stale:
+        yield Entry(
+            f"{words.known_pattern(known)} {words.known(known)}", (), (("ticket", known.entry.ticket),)
+        )
+
+
+def _op(op: Op) -> Entry:
+    if op.op is None:
+        return Entry(f"{op.torch_op} on the host", (op.module,))
+    parts = [op.op, op.types, op.attributes, f"from {op.torch_op}" if op.torch_op else ""]
+    return Entry(" ".join(filter(None, parts)), (op.module,))
+
+
+def _paths(diff: Diff, of: Callable[[ModelDiff], list[str]]) -> list[Entry]:
+    """A module's descendants go without saying."""
+    entries = []
+    for model in diff.models:
+        paths = set(of(model))
+        tops = [path for path in of(model) if path.rpartition(".")[0] not in paths]
+        entries += [Entry(_place(diff, model.name, path)) for path in tops]
+    return entries
+
+
+def _moves(diff: Diff) -> list[Entry]:
+    entries = []
+    for model in diff.models:
+        for old, new in model.moved.items():
+            (old_parent, _, old_leaf), (parent, _, leaf) = old.rpartition("."), new.rpartition(".")
+            if (model.moved.get(old_parent), old_leaf) != (parent, leaf):
+                entries.append(Entry(f"{_place(diff, model.name, old)} → {new}"))
+    return entries
+
+
+def _causes(diff: Diff) -> list[Entry]:
+    models: dict[Cause, list[str]] = {}
+    for model in diff.models:
+        for cause in model.causes:
+            models.setdefault(cause, []).append(model.name)
+    # One toolchain part can explain every model, so it must not drown among edited functions.
+    ranked = sorted(models, key=lambda cause: cause.category == "model")
+    compared = sum(model.compared for model in diff.models)
+    everywhere = {cause for cause in ranked if cause.category != "model" and len(models[cause]) == compared}
+    return [
+        Entry(_cause(cause), tuple(models[cause]) if diff.suite and cause not in everywhere else ())
+        for cause in ranked
+    ]
+
+
+def _cause(cause: Cause) -> str:
+    if cause.what == "model":
+        return f"model: {cause.state}"
+    if cause.what == "loading":
+        return f"model: {cause.name}"
+    name = f"{cause.what} {cause.name}" if cause.what in ("function", "package", "variable") else cause.name
+    if cause.old is None and cause.new is None:
+        return f"{cause.category}: {name} {cause.state}"
+    label = "" if name == cause.category else f"{name} "
+    return f"{cause.category}: {label}{cause.old or 'unset'} → {cause.new or 'unset'}"

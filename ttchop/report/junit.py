@@ -1,0 +1,115 @@
+"""A run as JUnit XML: a test suite for each model, and a test case for each module that was judged."""
+
+import re
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from ttchop.records.run import FAILING, ROOT, Analysis, Finding, ModelRun, Module, Run
+from ttchop.report import words
+from ttchop.report.text import one_line, printable
+from ttchop.runs.proof import within
+from ttchop.runs.summary import tickets
+
+__all__ = ["junit_xml"]
+
+# What `printable` leaves, and XML 1.0 still cannot hold.
+_NOT_XML = re.compile("[\ud800-\udfff\ufffe\uffff]")
+_LONGEST_TRACE = 8000
+
+
+def junit_xml(run: Run) -> bytes:
+    """Each failure counts once, at the module that owns it. What was not tested is never a pass."""
+    root = _element(None, "testsuites", name=f"ttchop {run.id}")
+    for model in run.models:
+        seconds = f"{sum(model.seconds.values()):.3f}"
+        suite = _element(root, "testsuite", name=model.name, timestamp=run.created[:19], time=seconds)
+        if model.analysis:
+            _results(suite, model, model.analysis)
+        else:
+            reason = model.error or "not tested"
+            outcome = "error" if model.exit_code else "skipped"
+            _element(_case(suite, model, ROOT), outcome, reason, message=one_line(reason, 500))
+        _count(suite)
+    _count(root)
+    indent(root)
+    data: bytes = tostring(root, encoding="utf-8", xml_declaration=True)
+    return data + b"\n"
+
+
+def _results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
+    toolchain = analysis.toolchain
+    properties = _element(suite, "properties")
+    for name in ("target", "arch", "front_end", "plugin"):
+        _element(properties, "property", name=name, value=getattr(toolchain, name))
+    _element(properties, "property", name="evidence", value=analysis.evidence or "none")
+    owned: dict[str, list[Finding]] = {}
+    paths = {module.path for module in analysis.modules}
+    for finding in analysis.findings:
+        for path in [path for path in finding.modules if path in paths] or [ROOT]:
+            owned.setdefault(path, []).append(finding)
+    failing = [path for path, found in owned.items() if any(finding.fails for finding in found)]
+    for module in analysis.modules:
+        _outcome(
+            _case(suite, model, module.path), module, owned.get(module.path, []), failing, tickets(model)
+        )
+    if not analysis.tested:
+        reason = "nothing was tested" if analysis.complete else "the time budget ran out"
+        _element(_case(suite, model, "(all of the model)"), "skipped", message=reason)
+    for known in model.known:
+        if known.state in ("passes", "differs"):
+            case = _case(suite, model, f"(known failure) {words.known_pattern(known)}")
+            _element(case, "skipped", message=f"{known.entry.ticket} {words.known(known)}")
+
+
+def _outcome(
+    case: Element, module: Module, found: list[Finding], failing: list[str], excused: dict[str, str]
+) -> None:
+    failures = [finding for finding in found if finding.fails]
+    blocking = [finding for finding in failures if finding.id not in excused]
+    if blocking:
+        message = one_line(f"{words.subject(blocking[0])}: {blocking[0].message}", 500)
+        _element(case, "failure", _describe(blocking), type=blocking[0].kind, message=message)
+    elif failures:
+        links = ", ".join(dict.fromkeys(excused[finding.id] for finding in failures))
+        _element(case, "skipped", _describe(failures), message=f"known failure: {links}")
+    elif module.status in FAILING:
+        below = [path for path in failing if within(path, module.path)]
+        _element(case, "skipped", message=f"blocked by {words.some(below, 3) or 'another module'}")
+    elif module.status == "skipped":
+        _element(case, "skipped", message=module.note or "not tested")
+    else:
+        evidence = f"evidence: {module.evidence or 'none'}"
+        _element(case, "system-out", "\n\n".join(filter(None, [evidence, _describe(found)])))
+
+
+def _describe(findings: list[Finding]) -> str:
+    blocks = []
+    for finding in findings:
+        head = f"{finding.kind}: {words.subject(finding)}"
+        place = " at ".join(filter(None, [finding.torch_op, finding.source]))
+        blocks.append("\n".join(filter(None, [head, place, finding.message, finding.trace[:_LONGEST_TRACE]])))
+    return "\n\n".join(blocks)
+
+
+def _case(suite: Element, model: ModelRun, name: str) -> Element:
+    return _element(suite, "testcase", classname=model.name, name=name, time="0")
+
+
+def _count(element: Element) -> None:
+    for name, tag in {
+        "tests": "testcase",
+        "failures": "failure",
+        "errors": "error",
+        "skipped": "skipped",
+    }.items():
+        element.set(name, str(sum(1 for _ in element.iter(tag))))
+
+
+def _element(parent: Element | None, tag: str, text: str = "", **attributes: str) -> Element:
+    safe = {name: _xml(value) for name, value in attributes.items()}
+    element = Element(tag, safe) if parent is None else SubElement(parent, tag, safe)
+    element.text = _xml(text) or None
+    return element
+
+
+def _xml(text: str) -> str:
+    return _NOT_XML.sub("\ufffd", printable(text))

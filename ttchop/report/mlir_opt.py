@@ -1,0 +1,65 @@
+"""The tt-mlir commands that take a program through the stage at which it failed, with no front end."""
+
+import re
+
+from ttchop.records.run import Analysis
+from ttchop.records.verdict import Test
+
+OPT_INPUT = "stablehlo_unmarked.mlir"
+
+_MARK = re.compile(r"stablehlo\.custom_call @tt\.mark_argument\((%[\w.$#-]+)\).*( : \(.*\) -> .*)")
+_ARCHES = {"blackhole": "blackhole", "wormhole": "wormhole_b0"}
+# The plugin's compile options by the names that tt-mlir's pipeline gives them.
+_OPTIONS = {
+    "optimization_level": "optimization-level",
+    "math_fidelity": "compute-cfg-math-fidelity",
+    "fp32_dest_acc_en": "compute-cfg-fp32-dest-acc-en",
+    "experimental_weight_dtype": "experimental-weight-dtype",
+    "experimental-kv-cache-dtype": "experimental-kv-cache-dtype",
+    "enable_activation_dtype_lowering": "enable-activation-dtype-lowering",
+    "enable_trace": "enable-trace",
+    "enable_create_d2m_subgraphs": "enable-create-d2m-subgraphs",
+    "enable_const_eval": "enable-const-eval",
+    "enable_const_eval_on_cpu": "enable-cpu-hoisted-const-eval",
+    "enable_const_eval_inputs_to_system_memory": "enable-const-eval-inputs-to-system-memory",
+    "experimental_enable_permute_matmul_fusion": "enable-permute-matmul-fusion",
+    "experimental_enable_fusing_conv2d_with_multiply_pattern": "enable-fusing-conv2d-with-multiply-pattern",
+    "experimental-enable-dram-space-saving-optimization": "enable-dram-space-saving-optimization-pass",
+}
+# Where the plugin's default is not the pipeline's.
+_DEFAULTS = {"experimental_enable_permute_matmul_fusion": "true"}
+_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+
+
+def unmarked(stablehlo: str) -> str:
+    """The program without the marks on its parameters, which only the plugin understands. Lines stay."""
+    return _MARK.sub(r"stablehlo.reshape \1\2", stablehlo)
+
+
+def commands(analysis: Analysis, test: Test, files: set[str]) -> list[str]:
+    """Shell lines for a reproducer's folder that holds `files`."""
+    if "ttir.mlir" in files:
+        lines, ttir = [], "ttir.mlir"
+    else:
+        source = OPT_INPUT if OPT_INPUT in files else "stablehlo.mlir"
+        roles = ",".join(tensor.role for tensor in test.program.inputs)
+        types = f'="argument-types=main={roles}"' if OPT_INPUT in files and roles else ""
+        ttir = "out_ttir.mlir"
+        lines = [f"ttmlir-opt --stablehlo-pipeline{types} --stablehlo-to-ttir-pipeline {source} -o {ttir}"]
+    stage = test.verdict.stage
+    if stage == "stablehlo":
+        return lines
+    on_card = stage in ("compiled", "ran")
+    if on_card:
+        lines.append("ttrt query --save-artifacts")
+        options = ["system-desc-path=ttrt-artifacts/system_desc.ttsys"]
+    else:
+        arch = _ARCHES.get(analysis.toolchain.arch)
+        options = [f"mock-system-desc-arch={arch}"] if arch else []
+    for name, value in (_DEFAULTS | analysis.options.compile_options).items():
+        if name in _OPTIONS and re.fullmatch(r"\w+", value, re.ASCII):
+            options.append(f"{_OPTIONS[name]}={_BOOLEANS.get(value.lower(), value.lower())}")
+    lines.append(f'ttmlir-opt --ttir-to-ttnn-runtime-pipeline="{" ".join(options)}" {ttir} -o out_ttnn.mlir')
+    if stage != "ttir":
+        lines.append("ttmlir-translate --ttnn-to-flatbuffer out_ttnn.mlir -o out.ttnn")
+    return [*lines, "ttrt run out.ttnn"] if on_card else lines

@@ -1,0 +1,36 @@
+"""A result as files, by path. Nothing here touches the disk, the clock or the machine's name."""
+
+from collections.abc import Callable
+
+from ttchop.records.run import ModelRun
+from ttchop.report import layout
+from ttchop.report.manifest import pack
+from ttchop.report.modules import unique_modules
+from ttchop.report.page import page
+from ttchop.report.repro import repro_files
+from ttchop.report.summary import no_result, summary
+from ttchop.report.unit_files import unit_files
+from ttchop.report.view import Blobs, View
+
+
+def model_files(
+    model: ModelRun, version: str, blob: Callable[[str], bytes | None]
+) -> tuple[dict[str, bytes], list[str]]:
+    """One model's files, and the blobs that were not to be had."""
+    if model.analysis is None:
+        return {layout.SUMMARY_FILE: no_result(model)}, []
+    view = View(model, model.analysis, Blobs(blob))
+    files: dict[str, bytes] = {}
+    for unit in model.analysis.units:
+        files |= unit_files(view, unit)
+    for finding in model.analysis.findings:
+        folder = layout.repro_folder(finding)
+        files |= {f"{folder}/{name}": data for name, data in repro_files(view, finding, version).items()}
+    # What no file holds as it is goes in an archive, so that the folder stands without its store.
+    shown = set(files.values())
+    found = {name: data for name in model.analysis.blobs() if (data := view.blobs.data(name)) is not None}
+    files[layout.PACK_FILE] = pack({name: data for name, data in found.items() if data not in shown})
+    files[layout.MODULES_FILE] = unique_modules(view)
+    files[layout.SUMMARY_FILE] = summary(view)
+    files[layout.PAGE_FILE] = page(view, files, version)
+    return files, view.blobs.lost

@@ -1,0 +1,145 @@
+"""summary.md for one model."""
+
+from collections import Counter
+
+from ttchop.records.run import FAILING, Finding, ModelRun, Module
+from ttchop.report import layout, words
+from ttchop.report.modules import failed_ops
+from ttchop.report.text import bullets, cell, code, count, cut, document, fence, link, one_line, plain, table
+from ttchop.report.view import View
+
+_LONGEST_FACT = 1000
+
+
+def no_result(model: ModelRun) -> bytes:
+    """The summary of a model that has no analysis."""
+    title = f"# {cell(model.name)} — Analysis Summary"
+    return document([title, f"## Status: {words.result(model)}", fence(model.error or "No result.")])
+
+
+def summary(view: View) -> bytes:
+    analysis, toolchain = view.analysis, view.analysis.toolchain
+    blocks = [
+        f"# {cell(analysis.model_class)} — Analysis Summary",
+        f"**Device:** {cell(words.device(analysis))} | "
+        f"**Modules:** {len(analysis.modules)} total, {len(analysis.units)} unique | "
+        f"**Date:** {cell(words.date(analysis))}",
+        f"**Front end:** {cell(toolchain.front_end)} | **Plugin:** {cell(toolchain.plugin)} | "
+        f"**Target:** {cell(toolchain.target)} | **Depth:** {analysis.options.depth}",
+        f"## Status: {words.result(view.model)}",
+        words.explain_result(view.model, analysis),
+        _statuses(view),
+        bullets([f"**Note:** {cell(note)}" for note in analysis.notes]),
+    ]
+    if analysis.findings:
+        blocks += ["## Findings", _findings(view)]
+    if view.model.known:
+        rows = [
+            [link(known.entry.ticket), code(words.known_pattern(known)), words.known(known)]
+            for known in view.model.known
+        ]
+        blocks += ["## Known Failures", table(["Ticket", "Matches", "Outcome"], rows)]
+    if failed := _failed_modules(view):
+        blocks += ["## Failed Modules", *failed]
+    elif analysis.passed:
+        blocks.append("All tested modules passed.")
+    if analysis.findings:
+        blocks += ["## Detailed Report", *_details(view)]
+    return document(blocks)
+
+
+def _statuses(view: View) -> str:
+    """Unique modules by status, as the original counts them."""
+    groups: dict[str, list[str | None]] = {label: [] for label in words.STATUSES.values()}
+    for unit in view.analysis.units:
+        status = "success" if unit.status == "inherited_success" else unit.status
+        groups[words.STATUSES[status]].append(unit.evidence)
+    rows = []
+    for label, group in groups.items():
+        evidence = ", ".join(f"{name}: {n}" for name, n in Counter(filter(None, group)).items())
+        if group:
+            rows.append([label, str(len(group)), "not tested" if label == "Skipped" else evidence])
+    return table(["Status", "Count", "Evidence"], rows)
+
+
+def _findings(view: View) -> str:
+    rows = []
+    for finding in view.analysis.findings:
+        ticket = view.tickets.get(finding.id)
+        fails = f"known: {link(ticket)}" if ticket else "yes" if finding.fails else "no"
+        rows.append(
+            [
+                finding.kind,
+                fails,
+                code(words.subject(finding)),
+                code(finding.torch_op or ""),
+                words.some([code(words.path(path)) for path in finding.modules], 3),
+                code(finding.source or ""),
+                cell(finding.message, 200),
+                f"[repro]({layout.repro_folder(finding)}/)",
+            ]
+        )
+    return table(["Kind", "Fails", "Op", "Torch op", "Modules", "Source", "Error", "Reproducer"], rows)
+
+
+def _title(module: Module) -> str:
+    return f"{cell(module.class_name)} ({plain(words.path(module.path))})"
+
+
+def _failed_modules(view: View) -> list[str]:
+    blocks = []
+    for unit in view.analysis.units:
+        module = view.modules.get(unit.occurrences[0]) if unit.occurrences else None
+        if unit.status not in FAILING or module is None:
+            continue
+        blocks.append(f"### {_title(module)}")
+        if others := unit.occurrences[1:]:
+            blocks.append(f"Also at {words.some([plain(path) for path in others], 8)}.")
+        errors = Counter((op.op_name, op.error_message) for op in failed_ops(view, unit))
+        rows = [
+            [code(op) + (f" ×{times}" if times > 1 else ""), cell(message, 200)]
+            for (op, message), times in errors.items()
+        ]
+        children = [child for child in view.children.get(module.path, ()) if child.status in FAILING]
+        if children and (module.container or not rows):
+            blocks += ["Failed children:", bullets([_title(child) for child in children])]
+        if rows and not (children and module.container):
+            blocks.append(table(["Op", "Error"], rows))
+    return blocks
+
+
+def _details(view: View) -> list[str]:
+    """Each finding once, under the first module that owns it."""
+    by_module: dict[str, list[Finding]] = {}
+    for finding in view.analysis.findings:
+        by_module.setdefault(next(iter(finding.modules), ""), []).append(finding)
+    blocks = []
+    for path, findings in by_module.items():
+        blocks.append(f"### {_title(view.modules[path]) if path in view.modules else cell(path or 'Model')}")
+        for finding in findings:
+            blocks.append(f"#### {plain(words.subject(finding))}: {finding.kind}")
+            blocks += describe(view, finding)
+            folder = layout.repro_folder(finding)
+            blocks.append(f"Reproducer and issue text: [{cell(folder)}]({folder}/issue.md)")
+    return blocks
+
+
+def describe(view: View, finding: Finding, limit: int | None = None) -> list[str]:
+    """A finding's facts, its source line and its diagnostic, cut to `limit` characters."""
+    facts = [
+        f"{fact.name}: {(plain if fact.is_code else cell)(one_line(fact.value, _LONGEST_FACT))}"
+        for fact in words.facts(finding, view.first_test(finding))
+    ]
+    if finding.stage:
+        facts.append(f"Got as far as: {words.STAGES[finding.stage]}")
+    if finding.modules:
+        paths = words.some([plain(words.path(path)) for path in finding.modules], 8)
+        facts.append(f"In {count(len(finding.modules), 'module')}: {paths}")
+    if finding.source:
+        facts.append(f"Source: {plain(finding.source)}")
+    blocks = [words.KINDS[finding.kind], bullets(facts)]
+    if finding.source and (snippet := view.analysis.snippets.get(finding.source)):
+        lines = words.source_lines(snippet, finding.source)
+        shown = "\n".join(f"{'>' if is_it else ' '}{number:5}  {line}" for number, line, is_it in lines)
+        blocks.append(fence(shown, "python"))
+    return [*blocks, fence(cut(words.diagnostic(finding), limit), "text")]

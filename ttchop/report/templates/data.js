@@ -1,0 +1,54 @@
+// The run, as page_data.py packed it.
+
+async function unpack(script) {
+  const text = atob(script.textContent);
+  const bytes = new Uint8Array(text.length);
+  for (let n = 0; n < text.length; n++) bytes[n] = text.charCodeAt(n);
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).arrayBuffer();
+}
+
+async function loadRun() {
+  const data = JSON.parse(new TextDecoder().decode(await unpack(byId("data"))));
+  const units = new Map(data.units.map((unit) => [unit.id, unit]));
+  const modules = new Map();
+  for (const record of data.modules) {
+    const parent = modules.get(record.parent) ?? data.root;
+    const module = { ...record, parent, children: [], depth: parent ? parent.depth + 1 : 0 };
+    module.units = (record.units ?? []).map((id) => units.get(id)).filter(Boolean);
+    parent?.children.push(module);
+    modules.set(module.path, module);
+    data.root ??= module;
+  }
+  return { ...data, units, modules, findings: new Map(data.findings.map((one) => [one.id, one])) };
+}
+
+const chunks = [];
+
+async function fileText(number) {
+  const [chunk, start, end] = run.files[number];
+  chunks[chunk] ??= unpack(document.querySelectorAll(".chunk")[chunk]);
+  return new TextDecoder().decode(new Uint8Array(await chunks[chunk], start, end - start));
+}
+
+function* ancestors(module) {
+  while ((module = module.parent)) yield module;
+}
+
+// Where the ops of one call of a module are: in its own graphs, or in those of the nearest exported module
+// above it. Each op keeps its number in that unit, and only its uses inside the module.
+function opsOf(module, unit) {
+  const ops = (owner) => owner.ops.map((op, number) => ({ ...op, number }));
+  if (unit?.graphs.length || unit?.error) return { owner: module, unit, ops: ops(unit) };
+  for (const owner of ancestors(module)) {
+    for (const outer of owner.units) {
+      // A unit's uses name the modules under its first occurrence.
+      const path = owner.parent ? outer.occurrences[0] + module.path.slice(owner.path.length) : module.path;
+      const inside = (use) => `${use.module}.`.startsWith(`${path}.`);
+      const found = ops(outer)
+        .map((op) => ({ ...op, uses: op.uses.filter(inside) }))
+        .filter((op) => op.uses.length);
+      if (found.length) return { owner, unit: outer, ops: found };
+    }
+  }
+  return { owner: module, unit, ops: [] };
+}

@@ -1,0 +1,81 @@
+// The table of a module's ops, and the file and lines that each op leads to.
+
+const OUTCOMES = ["failed", "isolated_only", "inconclusive", "not_tested", "passed"]; // worst first
+const ALONE = "op-"; // starts the keys of the files of an op's own one-op program
+
+// The lines of a file that hold one use of an op.
+function opLines(op, use, key) {
+  if (key.startsWith(ALONE)) return run.tests[op.test]?.lines[key.slice(ALONE.length)] ?? [];
+  const [, level, graph] = key.match(/^(stablehlo|ttir|ttnn)(\d+)$/) ?? [];
+  return Number(graph) === op.graph ? (use?.[level] ?? []) : [];
+}
+
+// Its line in the module's TTIR; if the graph never got that far, in its own TTIR; else in the StableHLO.
+function landing(op, use) {
+  return [`ttir${op.graph}`, `${ALONE}ttir`].find((key) => opLines(op, use, key).length) ?? `stablehlo${op.graph}`;
+}
+
+function duration(seconds) {
+  if (!seconds) return "";
+  return seconds < 1 ? `${Math.max(1, Math.round(seconds * 1000))} ms` : `${seconds.toFixed(1)} s`;
+}
+
+function outcomeText(outcome, test) {
+  if (outcome === "passed") return test.evidence;
+  if (outcome === "failed") return test?.kind ?? "mismatch";
+  return outcome === "not_tested" ? "not tested" : outcome;
+}
+
+function opRows({ name, about, types, uses, outcome, test, numbers, place }) {
+  const link = el("a.mono", { href: href(place) }, name);
+  const row = el(
+    "tr.op",
+    el("td", el(`i.dot.${outcome}`), link, about && el("div.soft", about)),
+    el("td", el("code", { title: test?.attributes || null }, types), numbers.map((one) => el("div.soft", one))),
+    el("td", uses),
+    el(`td.outcome.${outcome}`, { title: run.evidence[test?.evidence] }, outcomeText(outcome, test)),
+    el("td.soft", duration(test?.seconds)),
+  );
+  row.addEventListener("click", (event) => {
+    if (event.target !== link && getSelection().isCollapsed) link.click();
+  });
+  const why = test?.kind && el(`tr.why.${outcome}`, el("td", { colspan: 5 }, folded(test.message, test.trace)));
+  return [row, why];
+}
+
+// `here` is the module's place in the address.
+function opTable(here, ops, graphs) {
+  const ranked = [...ops].sort((a, b) => OUTCOMES.indexOf(a.outcome) - OUTCOMES.indexOf(b.outcome));
+  const opEntries = ranked.map((op) => ({
+    name: op.op,
+    about: [...new Set(op.uses.map((use) => use.torch_op).filter(Boolean))].join(", "),
+    types: run.tests[op.test]?.types,
+    uses: op.uses.length.toLocaleString("en"),
+    outcome: op.outcome,
+    test: run.tests[op.test],
+    numbers: [run.tests[op.test]?.numbers].filter(Boolean),
+    place: { ...here, op: op.number, file: landing(op, op.uses[0]) },
+  }));
+  const graphEntries = graphs.map((graph, number) => ({
+    name: `whole graph${graphs.length > 1 ? ` ${number}` : ""}`,
+    about: graph.backward && "backward",
+    types: run.tests[graph.test]?.types,
+    outcome: graph.outcome,
+    test: run.tests[graph.test],
+    numbers: graph.numbers,
+    place: { ...here, file: `stablehlo${number}` },
+  }));
+  // An op that fails explains its graph's failure, so it comes first.
+  const flawed = opEntries.filter((entry) => entry.outcome !== "passed");
+  // A graph of one op shares that op's test.
+  const wholes = graphEntries.filter((whole) => whole.numbers.length || !opEntries.some((op) => op.test && op.test === whole.test));
+  const entries = [...flawed, ...wholes, ...opEntries.slice(flawed.length)];
+  const head = el("tr", ["Op", "Types", "Uses", "Result", "Time"].map((name) => el("th", name)));
+  return el("table.ops", head, entries.map(opRows));
+}
+
+function opTotals(ops) {
+  const tally = OUTCOMES.map((outcome) => [ops.filter((op) => op.outcome === outcome).length, outcome]);
+  const parts = tally.filter(([number]) => number).map(([number, outcome]) => `${number} ${outcome.replace("_", " ")}`);
+  return [`${ops.length} unique`, ...parts].join(" · ");
+}
