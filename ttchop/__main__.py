@@ -1,0 +1,3 @@
+from ttchop.cli import main
+
+main()

@@ -1,0 +1,182 @@
+"""Build, load a run, and diff, from Python. Each result has the fields of the command's `--json`."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from ttchop.errors import InputError, ToolError, TtchopError
+from ttchop.records import run as records
+from ttchop.records.options import Depth, ModelSpec, TargetName
+from ttchop.records.verdict import Evidence, Kind
+from ttchop.runs.summary import run_json
+from ttchop_cache import StoreError
+
+__all__ = [
+    "Diff",
+    "Finding",
+    "InputError",
+    "Run",
+    "ToolError",
+    "TtchopError",
+    "Work",
+    "build",
+    "diff",
+    "load_run",
+]
+
+_Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    id: str  # the same in every run that has this cause
+    kind: Kind
+    fails: bool  # False for one that is only reported, such as `inconclusive`
+    op: str | None
+    torch_op: str | None
+    modules: tuple[str, ...]  # the deepest that own it
+    source: str | None  # file:line
+    message: str
+    repro: str | None  # a folder within the output folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    captured: bool
+    modules_exported: int
+    modules_reused: int
+    ops_tested: int
+    ops_reused: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    id: str
+    passed: bool
+    evidence: Evidence | None  # the weakest of its passes
+    complete: bool
+    modules: dict[str, records.Status]  # every path
+    findings: tuple[Finding, ...]
+    work: Work
+    folder: Path | None  # the output folder that it was written to, or loaded from
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diff:
+    causes: tuple[Literal["model", "toolchain", "target", "options"], ...]
+    regressed: tuple[Finding, ...]
+    fixed: tuple[Finding, ...]
+    changed: tuple[Finding, ...]
+    added: tuple[str, ...]  # module paths
+    removed: tuple[str, ...]
+
+
+@contextmanager
+def _store_faults() -> Iterator[None]:
+    """The store is a package of its own, with its own error."""
+    try:
+        yield
+    except StoreError as error:
+        raise ToolError(str(error)) from error
+
+
+@_store_faults()
+def build(
+    model: _Path | None = None,
+    *,
+    inputs: _Path | None = None,
+    ir: _Path | Sequence[_Path] = (),
+    dir: _Path | None = None,
+    target: TargetName = "auto",
+    depth: Depth = "run",
+    tags: Sequence[str] = (),
+    cache_dir: _Path | None = None,
+    **options: object,
+) -> Run:
+    """Do what `ttchop build` does. A model's failures are in the result, and raise nothing.
+
+    `model` and `inputs` are "file.py" or "file.py::function". `options` are named as in ttchop.toml.
+    Without `dir`, the run is only saved in the store.
+    """
+    from ttchop.build.run import Plan, build_run
+    from ttchop.build.session import Session
+    from ttchop.build.specs import with_options
+    from ttchop.runs.storage import open_store
+
+    if "ttchop.export.model_role" in sys.modules:  # this is the worker, importing the caller's own file
+        raise InputError(
+            'the model\'s file starts a build itself: put that under `if __name__ == "__main__":`'
+        )
+    spec = _spec(model, inputs, [ir] if isinstance(ir, str | os.PathLike) else ir)
+    chosen = with_options(spec.options, options | {"target": target, "depth": depth})
+    plan = Plan(
+        specs=(msgspec.structs.replace(spec, options=chosen),),
+        folder=_absolute(dir),
+        tags=(tags,) if isinstance(tags, str) else tuple(tags),
+        write_output=dir is not None,
+    )
+    with open_store(_absolute(cache_dir)) as store, Session(store) as session:
+        built = build_run(session, plan)
+    return _run(built.run, built.folder)
+
+
+@_store_faults()
+def load_run(run: _Path = "latest", *, cache_dir: _Path | None = None) -> Run:
+    """`run` is an id, a tag, `latest`, `latest~N` or an output folder."""
+    from ttchop.runs.history import is_latest
+    from ttchop.runs.scope import opened_runs
+
+    name = _name(run)
+    with opened_runs([name], _absolute(cache_dir), None) as (opened,):
+        path = Path(name).absolute()
+        on_disk = path.exists() and not is_latest(name)
+        return _run(opened.run, (path if path.is_dir() else path.parent) if on_disk else None)
+
+
+@_store_faults()
+def diff(old: Run | _Path, new: Run | _Path, *, cache_dir: _Path | None = None) -> Diff:
+    """Each is a Run, or anything that `load_run` takes."""
+    from ttchop.diff import compare
+    from ttchop.diff.json import as_json
+    from ttchop.runs.scope import opened_runs
+
+    with opened_runs([_name(old), _name(new)], _absolute(cache_dir), None) as (before, after):
+        return msgspec.convert(as_json(compare(before, after)), Diff)
+
+
+def _spec(model: _Path | None, inputs: _Path | None, ir: Sequence[_Path]) -> ModelSpec:
+    from ttchop.build.specs import model_spec
+
+    for given in (model, inputs):
+        if not isinstance(given, str | os.PathLike | None):
+            kind = type(given).__name__
+            raise InputError(f'a model loads in a process of its own: give "file.py::function", not a {kind}')
+    if model is not None and not ir:
+        return model_spec(os.fspath(model), None if inputs is None else os.fspath(inputs))
+    if ir and model is None and inputs is None:
+        return ModelSpec(ir=tuple(str(_absolute(path)) for path in ir))
+    raise InputError("give either a model or ir")
+
+
+def _absolute(path: _Path | None) -> Path | None:
+    return None if path is None else Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _name(run: Run | _Path) -> str:
+    from ttchop.runs.folders import open_folder
+
+    if not isinstance(run, Run):
+        return run if isinstance(run, str) else os.path.abspath(run)
+    # A later build may have written over its folder. A folder from another machine is in no store here.
+    held = open_folder(str(run.folder)) if run.folder else None
+    return str(run.folder) if held and held.run.id == run.id else run.id
+
+
+def _run(run: records.Run, folder: Path | None) -> Run:
+    return msgspec.convert(run_json(run) | {"id": run.id, "folder": folder}, Run)

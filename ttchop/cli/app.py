@@ -1,0 +1,45 @@
+"""The list of commands."""
+
+import importlib
+from typing import Annotated
+
+import typer
+
+from ttchop import __version__
+from ttchop.cli.common import for_typer
+
+# Each is a function, or for a group `app`, in the module of its name.
+COMMANDS = ("build", "watch", "diff", "runs", "ops", "report", "ir", "replay", "doctor", "cache")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ttchop {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Find what stops a PyTorch model from running on Tenstorrent hardware.
+
+    \b
+    Examples:
+      ttchop build model.py
+      ttchop diff latest~1 latest
+    """
+
+
+def make_app(first_word: str = "") -> typer.Typer:
+    """With that command alone, if the word names one: setting up the rest would only cost time."""
+    app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for name in [first_word] if first_word in COMMANDS else COMMANDS:
+        module = importlib.import_module(f"ttchop.cli.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command()(for_typer(getattr(module, name)))
+    return app

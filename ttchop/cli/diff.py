@@ -1,0 +1,81 @@
+"""`ttchop diff`: what changed between two runs, and why."""
+
+import sys
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ttchop.cli.common import CacheDir, Json, RemoteCache
+from ttchop.cli.ir import Level
+from ttchop.cli.output import show, show_json, wants_colour
+
+if TYPE_CHECKING:
+    from ttchop.diff import Diff
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+    markdown = "markdown"
+    html = "html"
+
+
+def diff(
+    old: Annotated[str, typer.Argument(help="A run id, tag, latest~N or output folder.")] = "latest~1",
+    new: Annotated[str, typer.Argument(help="The same.")] = "latest",
+    form: Annotated[Format, typer.Option("--format", help="Markdown fits a pull request.")] = Format.text,
+    json: Json = False,
+    everything: Annotated[bool, typer.Option("--all", help="Cut no list or line of the text short.")] = False,
+    modules: Annotated[
+        list[str] | None,
+        typer.Option("--ir", help="Also diff this module's IR: PATH, or MODEL/PATH.", metavar="MODULE"),
+    ] = None,
+    level: Annotated[Level, typer.Option(help="Which IR --ir shows.")] = Level.stablehlo,
+    model: Annotated[
+        str | None,
+        typer.Option(help="Whose runs `latest` counts: a file or a name. In a suite, diff this model alone."),
+    ] = None,
+    cache_dir: CacheDir = None,
+    remote_cache: RemoteCache = None,
+) -> None:
+    """Say what regressed and what was fixed between two runs, and name the cause.
+
+    Exits 1 only if something regressed. It needs neither the model nor torch.
+
+    \b
+    Examples:
+      ttchop diff latest~1 latest
+      ttchop diff nightly out --format markdown > comment.md
+      ttchop diff --ir encoder.layer.0 --level ttir
+    """
+    import gc
+
+    from msgspec.structs import replace
+
+    from ttchop.diff import compare
+    from ttchop.runs.scope import only_model, opened_runs
+
+    gc.disable()  # two suites are millions of objects that live to the end: looking them over finds nothing
+    with opened_runs([old, new], cache_dir, remote_cache, model) as runs:
+        before, after = only_model(runs, model)
+        found = compare(before, after)
+        if modules:
+            from ttchop.diff.ir import ir_diff
+
+            found = replace(
+                found, ir=tuple(ir_diff(found, before, after, one, level.value) for one in modules)
+            )
+    _print(found, Format.json if json else form, everything)
+    raise typer.Exit(1 if found.regressed else 0)
+
+
+def _print(found: "Diff", form: Format, everything: bool) -> None:
+    from ttchop.diff import html, json, markdown, terminal
+
+    if form is Format.json:
+        show_json(json.as_json(found))
+    elif form is Format.text:
+        show(terminal.render(found, wants_colour(sys.stdout), everything))
+    else:
+        show((html if form is Format.html else markdown).render(found))

@@ -1,0 +1,87 @@
+"""`ttchop replay`: test a program again, without its model."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ttchop.cli.build_flags import ArchFlag, DepthFlag, OptionFlag, PluginFlag, SimulatorFlag, TargetFlag
+from ttchop.cli.common import CacheDir, Json
+from ttchop.cli.output import show, show_json
+from ttchop.errors import ToolError
+
+if TYPE_CHECKING:
+    from ttchop.build.replay import Replayed
+
+
+def replay(
+    what: Annotated[
+        str, typer.Argument(help="A reproducer's folder, a line that TTCHOP_VERBOSE=1 logged, a log, or -.")
+    ],
+    dump: Annotated[
+        Path | None, typer.Option(help="Where the build dumped its programs.", metavar="DIR")
+    ] = None,
+    target: TargetFlag = None,
+    depth: DepthFlag = None,
+    arch: ArchFlag = None,
+    plugin: PluginFlag = None,
+    simulator: SimulatorFlag = None,
+    option: OptionFlag = None,
+    json: Json = False,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Run a reproducer or logged ops again, and say whether each goes the same way.
+
+    Exits 1 while something fails, 0 when all passes, and 3 if a failure did not show in a test that was
+    too weak to show it. It never answers from the cache.
+
+    \b
+    Examples:
+      ttchop replay Net/repro/unsupported-reduce_window-1a2b3c4d
+      ttchop replay build.log --plugin new/libtt.so
+    """
+    from functools import partial
+
+    from ttchop.build import replay as engine
+    from ttchop.build.session import Session
+    from ttchop.build.settings import Settings
+    from ttchop.build.specs import with_options
+    from ttchop.cli.planning import option_changes
+    from ttchop.runs.storage import open_store
+
+    flags = {"target": target, "depth": depth, "arch": arch, "plugin": plugin, "simulator": simulator}
+    adjust = partial(with_options, changes=option_changes(flags | {"option": option}))
+    results = []
+    with (
+        open_store(cache_dir, "") as store,
+        store.in_use(),
+        Session(store, Settings(use_cache=False)) as session,
+    ):
+        for one in engine.replay(session, what, dump, adjust):
+            results.append(one)
+            if not json:
+                show(_words(one))
+    if json:
+        show_json({"format": 1, "same": all(one.same for one in results), "programs": results})
+    elif len(results) > 1:
+        failing, changed = sum(one.fails for one in results), sum(not one.same for one in results)
+        show(f"\n{len(results):,} programs: {failing:,} failing, {changed or 'none'} changed")
+    if any(one.fails for one in results):
+        raise typer.Exit(1)
+    raise typer.Exit(ToolError.exit_code if any(one.doubt for one in results) else 0)
+
+
+def _words(one: "Replayed") -> str:
+    from ttchop.report import words
+    from ttchop.report.text import one_line
+
+    if one.same:
+        how = "fails the same way" if one.fails else "as before"
+    elif one.fails:
+        how = f"{'fails differently' if one.failed_before else 'fails now'} (before: {one.before})"
+    elif one.doubt:
+        how = f"which cannot show that {one.before} is gone: {one.doubt}"
+    else:
+        how = f"{'no longer fails' if one.failed_before else 'no failure'} (before: {one.before})"
+    details = filter(None, [one.message, *(f"note: {note}" for note in one.notes)])
+    return "\n  ".join(map(one_line, [f"{words.op(one.op)}: {one.now}, {how}", *details]))

@@ -1,0 +1,82 @@
+"""The original's first step: a build's capture, made in this process on live objects."""
+
+import json
+import os
+import random
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+import torch
+
+from ttchop.build.statuses import Statuses
+from ttchop.capture.calls import Pass
+from ttchop.capture.source import Sources
+from ttchop.capture.subject import load_subject
+from ttchop.records.capture import Capture
+from ttchop.records.manifest import Manifest
+from ttchop.records.options import Options
+from ttchop.records.run import Analysis, ModelRun, Provenance, Toolchain, Work
+from ttchop.report.modules import unique_modules
+from ttchop.report.view import Blobs, View
+from ttchop.runs.storage import open_store
+from ttchop.targets.resolve import resolve
+
+_UNKNOWN = "unknown"
+_RESULTS = ("status", "failed_ops", "op_by_op_report_path", "evidence", "findings", "complete", "notes")
+
+
+def list_modules(load: Callable[[], Any], get_inputs: Callable[[], Any], name_device: bool) -> dict[str, Any]:
+    """What unique_modules.json holds before anything is tested."""
+    with _random_state_kept():
+        made = Pass(load_subject(load, get_inputs, None), Sources(os.getcwd(), {}), {}, numbers=False)
+        made.run()
+    capture = Capture(
+        nodes=tuple(made.tree.nodes), calls=tuple(made.calls), groups=made.groups, manifest=Manifest()
+    )
+    modules, units = Statuses(capture, [], [], Options()).records()
+    analysis = Analysis(
+        model_class=modules[0].class_name,
+        model=getattr(load, "__name__", _UNKNOWN),
+        command=(),
+        analysed_at=datetime.now().isoformat(timespec="microseconds"),
+        hostname=socket.gethostname() if name_device else _UNKNOWN,
+        options=Options(),
+        toolchain=_toolchain(name_device),
+        provenance=Provenance(),
+        modules=modules,
+        units=units,
+        tests={},
+        findings=(),
+    )
+    model = ModelRun(name=analysis.model_class, analysis=analysis, work=Work())
+    listed: dict[str, Any] = json.loads(unique_modules(View(model, analysis, Blobs(lambda _: None))))
+    for part in (listed["metadata"], *listed["modules"]):
+        for name in _RESULTS:
+            part.pop(name, None)
+    if not name_device:
+        listed["metadata"]["device_mesh"] = _UNKNOWN
+    return listed
+
+
+def _toolchain(name_device: bool) -> Toolchain:
+    if not name_device:
+        return Toolchain(front_end=_UNKNOWN, target=_UNKNOWN, arch=_UNKNOWN, plugin=_UNKNOWN, parts={})
+    with open_store() as store:
+        target = resolve(Options(), store)
+    return Toolchain(front_end=_UNKNOWN, target=target.name, arch=target.arch, plugin=target.label, parts={})
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """Capture seeds every generator, and they are the caller's."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

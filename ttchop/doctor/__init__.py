@@ -1,0 +1,1 @@
+"""Say what is installed, what works, and how to mend the rest."""

@@ -1,0 +1,12 @@
+"""One line of the doctor's answer."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Check(Struct, frozen=True):
+    name: str
+    state: Literal["ok", "note", "problem"]  # only a problem stands in the way of a build
+    detail: str
+    remedy: str | None = None

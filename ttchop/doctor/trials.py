@@ -1,0 +1,86 @@
+"""Try each part of the toolchain once."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+
+from msgspec.structs import replace
+
+from ttchop.doctor.check import Check
+from ttchop.doctor.installation import reinstall
+from ttchop.errors import ToolError
+from ttchop.export.toolchain import worker_environment
+from ttchop.records.target import Machine, Target
+from ttchop.targets.cards import visible_cards
+from ttchop.targets.pool import open_pool
+from ttchop.targets.tester import CANARY, CANARY_TOLERANCE
+from ttchop.workers.process import describe_exit, tail
+from ttchop_cache import Store, StoreError, format_size
+
+_EXPORT = """
+import torch, torch_xla, torch_xla.core.xla_model as xm
+assert "stablehlo.tanh" in xm.get_stablehlo([torch.ones(2).to("xla").tanh()])
+"""
+_LOAD_BACKEND = """
+import os
+os.environ["PJRT_DEVICE"] = "TT"  # or tt_torch would complain that the CPU is open
+import torch_plugin_tt
+assert "tt" in torch.compiler.list_backends(), "tt_torch registers no backend named tt"
+"""
+_EXPORT_TIMEOUT = 300.0
+# A plugin's runtime, twice over while it is unpacked, and the kernels of a few models.
+_ROOM = 2 * 1024**3
+ANOTHER_STORE = "make room, or name another folder in TTCHOP_CACHE_DIR"
+
+
+def try_store(store: Store) -> Check:
+    try:
+        with store.scratch() as folder:
+            (folder / "probe").write_bytes(b"probe")
+        size, free = store.stats().size, shutil.disk_usage(store.root).free
+    except (StoreError, OSError) as error:
+        return Check("store", "problem", str(error), ANOTHER_STORE)
+    detail = f"{store.root}: {format_size(size)} of {format_size(store.max_size)}, {format_size(free)} free"
+    return Check("store", "ok", detail) if free >= _ROOM else Check("store", "note", detail, ANOTHER_STORE)
+
+
+def try_export(front_end: str) -> Check:
+    tt = front_end == "tt"
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-c", _EXPORT + _LOAD_BACKEND * tt],
+            env=worker_environment(),
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_EXPORT_TIMEOUT,
+        )
+    except subprocess.TimeoutExpired:
+        return Check("export", "problem", f"torch-xla gave no answer in {_EXPORT_TIMEOUT:g} s", reinstall())
+    if done.returncode:
+        return Check("export", "problem", tail(done.stderr, 1) or describe_exit(done.returncode), reinstall())
+    return Check("export", "ok", "torch-xla exports StableHLO" + ", and the front end tt loads" * tt)
+
+
+def try_target(target: Target, machine: Machine, store: Store) -> list[Check]:
+    """Raises InputError for a bad choice of cards."""
+    machines: dict[str, Machine] = {target.name: replace(machine, jobs=1)}
+    if target.name == "device":  # a pool would pass over a card that does not work
+        names = machine.devices or [str(card.number) for card in visible_cards(os.environ, target.arch)]
+        machines = {f"card {name}": replace(machine, devices=(name,)) for name in names}
+    return [_try_canary(name, target, each, store) for name, each in machines.items()]
+
+
+def _try_canary(name: str, target: Target, machine: Machine, store: Store) -> Check:
+    try:
+        with contextlib.closing(open_pool(target, machine, store, runs=True)) as pool:
+            verdict = pool.submit(replace(CANARY, tolerance=CANARY_TOLERANCE)).result().verdict
+    except (ToolError, StoreError) as error:
+        return Check(name, "problem", str(error), None if target.name in ("device", "sim") else reinstall())
+    if verdict.kind:
+        return Check(name, "problem", f"an addition ends in {verdict.kind}: {verdict.message}")
+    return Check(
+        name, "ok", f"an addition {'ran, with the right numbers' if verdict.numbers else verdict.stage}"
+    )
