@@ -1,0 +1,157 @@
+"""Measure every speed target, and print a Markdown table. Exits 1 if one is missed."""
+
+import argparse
+import os
+import platform
+import random
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from benchmarks.subject import HERE, SAMPLED_OPS, Subject, Timed, timed
+from ttchop.records.options import Depth
+from ttchop_cache import Store, key_of
+
+MODELS = ("resnet18", "bert", "llama")
+STORED_RESULTS = 100_000
+# Each ratio's bound: at most this, or, if negative, at least its opposite.
+TARGETS = {
+    "No change ÷ `import torch`": 0.15,
+    "Cold build ÷ no change, `compile`": -100,
+    "Cold build ÷ no change, `run`": -100,
+    "One module edited ÷ floor": 1.5,
+    "The same under `watch` ÷ floor": 0.4,
+    "Cold build ÷ (floor + plugin), `compile`": 1.2,
+    "Cold build ÷ (floor + plugin), `run`": 1.2,
+    "Original's method ÷ cold build, `compile`": -15,
+    "Original's method ÷ cold build, `run`": -4,
+    "No change, 100,000 results stored ÷ none": 1.2,
+    "Peak memory less the weights, GB": 3,
+    "10 × the layers: programs tested": 1,
+    "10 × the layers: own time": 10,
+    "10 × the layers: peak memory less the weights": 10,
+}
+Samples = dict[str, list[float]]
+
+
+def measure(subject: Subject, repeats: int) -> Samples:
+    """Both sides of a ratio are taken within one round, so that the machine's drift cancels."""
+    found: Samples = defaultdict(list)
+    chance = random.Random(0)
+    weights = int(subject.floor().output)
+    peak = subject.cold("run", memory=True).peak_bytes  # this also fills the kernel cache
+    found["Peak memory less the weights, GB"].append((peak - weights) / 1e9)
+    for _ in range(repeats):
+        floor, exporting = subject.floor().seconds, subject.floor("--export").seconds
+        found["Floor, s"].append(floor)
+        for depth in ("run", "compile"):
+            cold = subject.cold(depth).seconds
+            found[f"Cold build, `{depth}`, s"].append(cold)
+            found[f"Cold build ÷ (floor + plugin), `{depth}`"].append(
+                cold / (floor + subject.plugin_seconds())
+            )
+            unchanged = no_change(subject, depth)
+            found[f"Cold build ÷ no change, `{depth}`"].append(cold / unchanged)
+            original = subject.originals_method(depth, exporting, chance)
+            found[f"Original's method ÷ cold build, `{depth}`"].append(original / cold)
+        importing = timed([sys.executable, "-c", "import torch"], subject.folder).seconds
+        subject.edit()
+        edited = checked(subject.build(), (True, 1, 2))
+        found["`import torch`, s"].append(importing)
+        found["No change, s"].append(unchanged)
+        found["One module edited, s"].append(edited)
+        found["No change ÷ `import torch`"].append(unchanged / importing)
+        found["One module edited ÷ floor"].append(edited / floor)
+    with subject.watching() as save:
+        for floor in found["Floor, s"]:
+            found["The same under `watch`, s"].append(watched := checked(save(), (True, 1, 2)))
+            found["The same under `watch` ÷ floor"].append(watched / floor)
+    return found
+
+
+def checked(done: Timed, expected: tuple[bool, int, int]) -> float:
+    """A time counts only if the build did the work that its case is about."""
+    work = tuple(done.result["work"][name] for name in ("captured", "modules_exported", "ops_tested"))
+    if work != expected:
+        raise SystemExit(f"the build did {work}, not {expected}: {done.result['explain']}")
+    return done.seconds
+
+
+def no_change(subject: Subject, depth: Depth = "compile") -> float:
+    return statistics.median(checked(subject.build(depth), (False, 0, 0)) for _ in range(7))
+
+
+def full_store(subject: Subject, twin: Subject, repeats: int) -> Samples:
+    twin.cold()
+    with Store(twin.store) as store:
+        for number in range(STORED_RESULTS):
+            store.put("verdict", key_of({"filler": str(number)}), random.randbytes(200))
+    subject.build()
+    ratios = [no_change(twin) / no_change(subject) for _ in range(repeats)]
+    return {"No change, 100,000 results stored ÷ none": ratios}
+
+
+def more_layers(small: Subject, large: Subject, repeats: int) -> Samples:
+    """Own time is that of the export and the reports, where no start-up hides how it grows."""
+
+    def own(subject: Subject) -> tuple[float, int]:
+        result = subject.cold().result
+        return result["seconds"]["export"] + result["seconds"]["report"], result["work"]["ops_tested"]
+
+    def memory(subject: Subject) -> int:
+        return subject.cold(memory=True).peak_bytes - int(subject.floor().output)
+
+    pairs = [(own(small), own(large)) for _ in range(repeats)]
+    return {
+        "10 × the layers: own time": [many[0] / few[0] for few, many in pairs],
+        "10 × the layers: programs tested": [many[1] / few[1] for few, many in pairs],
+        "10 × the layers: peak memory less the weights": [memory(large) / memory(small)],
+    }
+
+
+def cell(samples: list[float], bound: float | None) -> str:
+    if not samples:
+        return ""
+    middle = statistics.median(samples)
+    spread = f" ({min(samples):.3g}–{max(samples):.3g})" if len(set(samples)) > 1 else ""
+    missed = bound is not None and (middle > bound if bound > 0 else middle < -bound)
+    return f"{middle:.3g}{spread}" + " **missed**" * missed
+
+
+def table(results: dict[str, Samples]) -> str:
+    times = dict.fromkeys(name for found in results.values() for name in found if name not in TARGETS)
+    rows = [["Median (range)", "Target", *results], ["---"] * (2 + len(results))]
+    for name in (*times, *TARGETS):
+        bound = TARGETS.get(name)
+        target = "" if bound is None else f"≤ {bound}" if bound > 0 else f"≥ {-bound}"
+        rows.append([name, target, *(cell(found.get(name, []), bound) for found in results.values())])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS, help=f"any of {', '.join(MODELS)}")
+    parser.add_argument("--repeats", type=int, default=3)
+    given = parser.parse_args()
+    os.environ.setdefault("TTCHOP_KERNEL_DIR", str(HERE.parent / ".pytest_cache/kernels"))
+    os.environ["TTCHOP_REMOTE_CACHE"] = ""
+    results = {}
+    with tempfile.TemporaryDirectory() as work:
+        for name in given.models:
+            print(f"measuring {name}", file=sys.stderr)
+            source = (HERE.parent / f"examples/{name}.py").read_text()
+            subject = Subject(Path(work, name), source)
+            results[name] = measure(subject, given.repeats)
+            if name == "llama":
+                results[name] |= full_store(subject, Subject(Path(work, "twin"), source), given.repeats)
+                deep = Subject(Path(work, "deep"), source.replace("layers=4", "layers=40"))
+                results[name] |= more_layers(subject, deep, given.repeats)
+    print(text := table(results))
+    print(f"\n{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}.", end=" ")
+    print(f"{given.repeats} rounds; the original's method samples {SAMPLED_OPS} ops in each.")
+    sys.exit(int("missed" in text))
+
+
+main()
