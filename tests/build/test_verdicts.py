@@ -1,0 +1,138 @@
+"""One model for each kind of fault, run on the mock card."""
+
+import pytest
+
+from tests.build.project import BAD, net
+
+pytestmark = pytest.mark.slow
+
+ONES = "torch.ones({}, dtype=torch.{}, device=x.device)"
+# name -> model, and each kind of finding with words that its message must hold
+CASES = {
+    "sound": (net("-x"), {}),
+    "no_lowering": (net(BAD), {"unsupported": "failed to legalize operation 'stablehlo.reduce_window'"}),
+    "fallback": (net("torch.fmax(x, -x)"), {"cpu_fallback": "aten::fmax"}),
+    "behind_a_fallback": (
+        net(f"-torch.fmax({BAD}, x)"),
+        {"unsupported": "stablehlo.reduce_window", "cpu_fallback": "aten::fmax"},
+    ),
+    "tuples": (net("torch.linalg.inv(x[:3, :3])"), {"unsupported": "stablehlo.triangular_solve"}),
+    "dynamic_shape": (
+        net("x.masked_scatter(x > 0, -x)"),
+        {"unsupported": "Dynamic dimensions not supported"},
+    ),
+    "trace_error": (net("-x[:1][-2:]"), {"trace_error": "Value out of range"}),
+    "raises_in_a_generator": (
+        net(
+            "torch.utils.checkpoint.checkpoint(torch.neg, x, use_reentrant=False)",
+            "import torch.utils.checkpoint",
+        ),
+        {"trace_error": "has no attribute 'xla'"},
+    ),
+    "export_aborts": (net("x.index_select(0, x[0].topk(3).indices)"), {"trace_error": "SIGABRT"}),
+    "padded_beyond_dram": (
+        net(
+            "self.flags.cumsum(0, dtype=torch.int32)",
+            init="self.register_buffer('flags', torch.ones(10_862_592).int())",
+        ),
+        {"out_of_memory": "44493176832 B"},
+    ),
+    "beyond_the_host": (
+        net(
+            "v = x.flatten()\nreturn (v.view(-1, 1, 1) * v.view(1, -1, 1) * v.repeat(16)).sum(2)",
+            load="model.to('meta')",
+        ),
+        {"out_of_memory": "68719476736 B", "inconclusive": "beyond the host budget"},
+    ),
+    "not_in_this_plugin": (
+        net("self.conv(x.view(1, 2, 2, 16, 16))", init="self.conv = nn.Conv3d(2, 32, 2, 2, bias=False)"),
+        {"inconclusive": "is not linked in this libtt build"},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def results(shared):
+    for name, (source, _) in CASES.items():
+        shared.add(name, source)
+    return shared.build(flags=("--target", "mock"))["models"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_fault_gets_its_kind_module_line_and_real_message(results, name):
+    source, expected = CASES[name]
+    findings = results[name]["findings"]
+    assert {one["kind"] for one in findings} == set(expected)
+    for kind, words in expected.items():
+        assert any(words in one["message"] for one in findings if one["kind"] == kind)
+    line = source[: source.index("class Block")].rstrip().count("\n") + 1
+    for one in findings:
+        assert [path.removesuffix(".conv") for path in one["modules"]] == ["block.suspect"]
+        assert one["source"] == f"model.py:{line}"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_healthy_siblings_pass(results, name):
+    statuses = results[name]["modules"]
+    assert {statuses["stem"], statuses["block.before"]} <= {"success", "inherited_success"}
+
+
+def test_evidence_is_never_stronger_than_the_test(results):
+    shown = {
+        name: (results[name]["passed"], results[name]["evidence"]) for name in ("sound", "not_in_this_plugin")
+    }
+    assert shown == {"sound": (True, "ran"), "not_in_this_plugin": (True, "compiled")}
+
+
+def test_a_failed_export_has_its_own_status(results):
+    assert results["trace_error"]["modules"]["block.suspect"] == "ir_export_failed"
+
+
+def test_running_out_of_memory_shows_at_depth_run_only(shared, results):
+    assert shared.build("padded_beyond_dram", "beyond_the_host", code=0)["evidence"] == "compiled"
+
+
+def test_backward_findings_are_marked_as_such(project):
+    top = f"""
+        class Twisted(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return -x
+
+            @staticmethod
+            def backward(ctx, x):
+                return {BAD}
+    """
+    project.add("forward", net("Twisted.apply(x)", top))
+    project.add("backward", net("Twisted.apply(x)", top), backward=True)
+    project.add("sound", net("x.tanh()"), backward=True)
+    results = project.build()["models"]
+    assert results["forward"]["passed"] and results["sound"]["passed"]
+    found = [(one["kind"], one["modules"], one["backward"]) for one in results["backward"]["findings"]]
+    assert found == [("unsupported", ["block.suspect"], True)]
+    graphs = project.analysis(name="sound")["units"][0]["graphs"]
+    assert [graph.get("backward", False) for graph in graphs] == [False, True]
+
+
+def test_the_cpu_target_catches_an_export_that_differs_from_pytorch(project):
+    project.add("sound", net("x.tanh()"))
+    project.add("differs", net("x.tanh() if x.device.type == 'xla' else x.cos()"))
+    done = project.ttchop("build", "--target", "cpu", "--json", code=1)
+    sound, differs = done.json()["models"].values()
+    assert (sound["passed"], sound["evidence"]) == (True, "export_matched")
+    assert [(one["kind"], one["modules"]) for one in differs["findings"]] == [("mismatch", ["block.suspect"])]
+    assert "no Tenstorrent code ran" in done.err
+
+
+def test_an_op_that_fails_only_alone_fails_nothing(project):
+    unused = """
+        func.func @main(%x: tensor<32x32xf32>) -> tensor<32x32xf32> {
+          %unused = stablehlo.cholesky %x : tensor<32x32xf32>
+          %0 = stablehlo.negate %x : tensor<32x32xf32>
+          return %0 : tensor<32x32xf32>
+        }
+    """
+    project.write("graph.mlir", unused)
+    result = project.build("--ir", "graph.mlir", code=0)
+    found = [(one["kind"], one["op"], one["fails"]) for one in result["findings"]]
+    assert (found, result["evidence"]) == ([("isolated_only", "stablehlo.cholesky", False)], "compiled")

@@ -1,0 +1,128 @@
+"""A real Ray cluster on loopback, whose nodes can be killed."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+import ttchop
+from tests.store.builds import wait_for
+
+
+class Lab:
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="lab"))  # short, for Ray's socket paths
+        self.address = None
+        self.nodes = {}
+        self.frozen = []  # these cannot notice that their node is gone
+        # What every process that loads Ray needs, the build included.
+        self.variables = {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes loopback a node's address
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "nowhere",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_gcs_rpc_server_reconnect_timeout_s": "20",  # a lost head is given up sooner
+            "RAY_worker_niceness": "0",  # or a busy machine starves the cards
+            "RAY_TMPDIR": str(self.folder),
+        }
+        # Without this file a head asks three clouds' metadata servers where it is, even with statistics off.
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
+        (self.folder / "absent").mkdir()
+        for name in ("torch", "torch_xla"):
+            (self.folder / "absent" / f"{name}.py").write_text("raise ImportError('not on a node')")
+
+    def start(self, name, cards, path=(), **variables):
+        """The first node is the head. `path` leads its PYTHONPATH."""
+        log = self.folder / f"{name}.log"
+        for _ in range(3):  # Ray gives a node 30 s to start, which a busy machine can miss
+            if address := self._launch(name, cards, path, variables, log):
+                break
+            self._forget(name)
+            if "timed out during startup" not in log.read_text():
+                break
+        assert address.startswith("127.0.0.1:"), log.read_text()
+        self.address = address
+
+    def _launch(self, name, cards, path, variables, log):
+        path = [*path, self.folder / "absent", Path(ttchop.__file__).parent.parent]
+        inherited = {
+            key: value
+            for key, value in os.environ.items()
+            if not key.startswith("RAY_") and not key.lower().endswith("_proxy")
+        }
+        own = {
+            "HOME": str(self.folder),
+            "PYTHONPATH": os.pathsep.join(map(str, path)),
+            "TTCHOP_CACHE_DIR": str(self.folder / name),
+        }
+        script = Path(__file__).with_name("node.py")
+        head = [self.address] if self.nodes else []
+        with log.open("w") as errors:
+            self.nodes[name] = process = subprocess.Popen(
+                [sys.executable, "-P", script, name, str(cards), self.folder, *head],
+                env=inherited | self.variables | own | variables,
+                cwd=self.folder,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+            )
+        with process.stdout:
+            return process.stdout.readline().strip()
+
+    def processes(self, name):
+        root = psutil.Process(self.nodes[name].pid)
+        return [root, *root.children(recursive=True)]
+
+    def actors(self, name):
+        return self._running(name, "ray::Card")
+
+    def toolchains(self, name):
+        return self._running(name, "ttchop.targets.judge")
+
+    def wait_for_cards(self):
+        wait_for(lambda: self.toolchains("one") and self.toolchains("two"))
+
+    def freeze_in_a_job(self, name):
+        """Once the node has begun testing, stop its toolchain, so that it is left holding a job."""
+        wait_for(lambda: any((self.folder / name).glob("scratch/*/station-*/job")))
+        for process in self.toolchains(name):
+            process.suspend()
+            self.frozen.append(process)
+
+    def _running(self, name, text):
+        found = []
+        for process in self.processes(name):
+            with contextlib.suppress(psutil.Error):
+                if text in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def kill(self, name):
+        """As a power cut would: nothing gets to say goodbye."""
+        processes = self.processes(name)
+        for act in (psutil.Process.suspend, psutil.Process.kill):
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    act(process)
+        self._forget(name)
+
+    def _forget(self, name):
+        process = self.nodes.pop(name)
+        process.stdin.close()
+        process.wait()
+
+    def close(self):
+        for name in reversed(list(self.nodes)):
+            self.kill(name)
+        for process in self.frozen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,3 @@
+from tests.runs.conftest import store
+
+__all__ = ["store"]

@@ -1,0 +1,57 @@
+"""A machine with stand-in cards: the driver's files, and a CPU behind each (stand_ins/device)."""
+
+import os
+import time
+from pathlib import Path
+
+STAND_INS = Path(__file__).with_name("stand_ins")
+FIRST, SECOND = "0000:01:00.0", "0000:41:00.0"
+
+
+class FakeMachine:
+    def __init__(self, root):
+        self.root = root
+        for folder in ("dev/tenstorrent", "dev/shm", "sys/module/tenstorrent"):
+            (root / folder).mkdir(parents=True)
+        (root / "sys/module/tenstorrent/version").write_text("2.4.1\n")
+        (root / "journal").touch()
+        self.plugin = root / "plugin.so"
+        self.plugin.write_text("a plugin")
+
+    def add_card(self, node, address, pci_id="0xb140", board="p150a", firmware="19.1.0.0"):
+        (self.root / f"dev/tenstorrent/{node}").touch()
+        device = self.root / "sys/devices" / address
+        folder = self.root / f"sys/class/tenstorrent/tenstorrent!{node}"
+        for made in (device, folder):
+            made.mkdir(parents=True)
+        (folder / "device").symlink_to(device)
+        (device / "device").write_text(f"{pci_id}\n")
+        (folder / "tt_card_type").write_text(f"{board}\n")
+        (folder / "tt_fw_bundle_ver").write_text(f"{firmware}\n")
+
+    def switch(self, name, on=True):
+        (self.root / name).touch() if on else (self.root / name).unlink()
+
+    def journal(self, *events):
+        """Each event and its card, since this was last asked."""
+        path = self.root / "journal"
+        lines = [tuple(line.split()) for line in path.read_text().splitlines()]
+        path.write_text("")
+        return [line for line in lines if not events or line[0] in events]
+
+    def events(self, *events):
+        return [event for event, _ in self.journal(*events)]
+
+    def has(self, event, times=1):
+        return (self.root / "journal").read_text().count(f"{event} ") >= times
+
+    def environ(self):
+        path = os.pathsep.join(filter(None, [str(STAND_INS / "device"), os.environ.get("PYTHONPATH")]))
+        return {"STAND_IN_MACHINE": str(self.root), "PYTHONPATH": path}
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

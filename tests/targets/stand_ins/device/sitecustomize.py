@@ -1,0 +1,112 @@
+"""Puts a CPU with chosen faults in the place of a card, in each process that has this folder on its path.
+
+$STAND_IN_MACHINE holds the machine's dev/ and sys/, a journal of the cards' work, and switches (empty files).
+"""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+MACHINE = Path(os.environ["STAND_IN_MACHINE"])
+
+
+def card():
+    return os.environ.get("TT_VISIBLE_DEVICES", "none")
+
+
+def note(event):
+    with (MACHINE / "journal").open("a") as journal:
+        journal.write(f"{event} {card()}\n")
+
+
+def on(switch):
+    return (MACHINE / switch).exists()
+
+
+def fatal(message):
+    print(f"2026-01-01 00:00:00.000 | critical |          Always | TT_FATAL: {message} (assert.hpp:104)")
+    raise RuntimeError("INTERNAL: Error code: 13")
+
+
+def misbehave(text):
+    wedged = MACHINE / f"wedged-{card()}"
+    if wedged.exists():
+        fatal("Read 0xffffffff from the chip")
+    if "stablehlo.sine" in text:
+        if on("hangs-wedge"):
+            wedged.touch()
+        time.sleep(600)
+    if "stablehlo.cosine" in text:
+        os.kill(os.getpid(), signal.SIGSEGV)
+    if "stablehlo.cbrt" in text:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if "stablehlo.floor" in text:
+        fatal("Failed to write kernel.elf: No space left on device")
+    if "stablehlo.ceil" in text:
+        fatal("Activation tensor must have batch size 1. got 2204")
+    if "stablehlo.sqrt" in text:  # passes, and leaves the card broken
+        wedged.touch()
+    while "stablehlo.abs" in text and on("busy"):
+        time.sleep(0.01)
+
+
+def install():
+    import ml_dtypes
+
+    from ttchop.targets import pjrt, plugin
+
+    class Device(pjrt.Host):
+        arch = "Blackhole"
+
+        def compile(self, text, options):
+            if options.get("backend") == "codegen_py":
+                note("codegen")
+                if not on("code-generator"):
+                    raise RuntimeError("INTERNAL: Error code: 13")
+                script = Path(options["export_path"], "graph_0/main.py")
+                script.parent.mkdir(parents=True)
+                script.write_text("import ttnn\n")
+            if on("drops-sigmoid"):
+                text = text.replace("stablehlo.logistic", "stablehlo.convert")
+            return text, super().compile(text, options)
+
+        def run(self, executable, inputs, fetch):
+            text, compiled = executable
+            note("check" if text.count("stablehlo.") == text.count("stablehlo.add %arg0, %arg1") else "run")
+            misbehave(text)
+            results = super().run(compiled, inputs, fetch)
+            if on("rounds-integers"):
+                return [
+                    each.astype(ml_dtypes.bfloat16).astype(each.dtype) if each.dtype.kind == "i" else each
+                    for each in results
+                ]
+            return results
+
+    def open_device():
+        if on("held-by-another"):
+            print("| warning | UMD | Waiting for lock 'CHIP_IN_USE_0_PCIe' which is held by PID: 4242")
+        while on("held-by-another"):
+            time.sleep(0.01)
+        note("open")
+        return Device()
+
+    def evaluate(host, text, inputs, real=pjrt.Host.evaluate):
+        whole = text.count("stablehlo.") > 1
+        if on("reference-crashes" if whole else "search-crashes") and "stablehlo.add %arg0" not in text:
+            os.abort()
+        return real(host, text, inputs)
+
+    pjrt.Host.evaluate = evaluate
+    pjrt.open_device = open_device
+    plugin.load = lambda target, kernels: None
+    plugin.shut_down = lambda target: note("close")
+
+
+if "ttchop.targets.judge" in sys.orig_argv:
+    install()
+elif "ttchop" in sys.orig_argv:
+    from ttchop.targets import cards
+
+    cards.ROOT = MACHINE

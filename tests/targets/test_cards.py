@@ -1,0 +1,195 @@
+"""`--target device`, on stand-in cards."""
+
+import pytest
+
+from tests.targets.machine import FIRST, SECOND, wait_for
+from tests.targets.programs import elementwise, job
+from ttchop.errors import InputError, ToolError
+from ttchop.records.job import Tolerance
+from ttchop.targets.card_lock import CardLock
+from ttchop.targets.cards import visible_cards
+
+pytestmark = pytest.mark.slow
+
+
+def unary(op, **fields):
+    return job(elementwise(op, "4x8xf32"), tolerance=Tolerance(0.99, None), **fields)
+
+
+GOOD, CRASH, REFUSED = unary("negate"), unary("cosine"), unary("ceil")
+HANG, WRECKER, BUSY = unary("sine", timeout=2), unary("sqrt"), unary("abs")
+RESET = 'cd "$STAND_IN_MACHINE"; rm "wedged-$TTCHOP_CARD_ADDRESS"; echo "reset $TTCHOP_CARD" >> journal'
+
+
+@pytest.fixture
+def cards_of(machine, pool_of):
+    machine.add_card(1, FIRST)  # the driver's numbers need not follow the addresses
+    machine.add_card(0, SECOND)
+    return lambda **fields: pool_of(plugin=str(machine.plugin), **{"devices": ("0",)} | fields)
+
+
+def is_free(number):
+    lock = CardLock(visible_cards({})[number])
+    try:
+        return lock.take()
+    finally:
+        lock.release()
+
+
+def test_a_card_is_checked_once_and_closed_in_order(machine, cards_of):
+    pool = cards_of(devices=("1",))
+    assert [pool.submit(GOOD).result().verdict.evidence for _ in range(2)] == ["matched"] * 2
+    assert (is_free(0), is_free(1)) == (True, False)
+    pool.close()
+    assert machine.journal() == [(event, SECOND) for event in ("open", "check", "run", "run", "close")]
+    assert is_free(1)
+
+
+def test_each_card_has_one_worker(machine, cards_of):
+    machine.switch("busy")
+    pool = cards_of(devices=(), jobs=8)
+    futures = [pool.submit(BUSY) for _ in range(5)]
+    wait_for(lambda: machine.has("run", 2))
+    machine.switch("busy", on=False)
+    assert [future.result().verdict.kind for future in futures] == [None] * 5
+    assert sorted(machine.journal("open")) == [("open", FIRST), ("open", SECOND)]
+
+
+def test_a_crash_or_a_hang_costs_one_verdict(machine, cards_of):
+    pool = cards_of()
+    crashed, hung, passed = (pool.submit(each).result() for each in (CRASH, HANG, GOOD))
+    assert (crashed.verdict.kind, crashed.reusable) == ("crash", True)
+    assert crashed.verdict.message == "the worker died of signal SIGSEGV while running"
+    assert (hung.verdict.kind, hung.verdict.stage, hung.reusable) == ("timeout", "compiled", False)
+    assert passed.verdict.evidence == "matched"
+    # The crash is repeated in a fresh worker, the hang is not, and a check follows each.
+    assert machine.events("run", "check") == ["check", "run"] * 4
+
+
+@pytest.mark.parametrize(("op", "said"), [("cbrt", "killed"), ("floor", "No space left on device")])
+def test_a_fault_of_the_machine_is_tried_twice_and_is_no_verdict(machine, cards_of, op, said):
+    pool = cards_of()
+    with pytest.raises(ToolError, match=said):
+        pool.submit(unary(op)).result()
+    assert machine.events("run") == ["run"] * 2
+    assert pool.submit(GOOD).result().verdict.kind is None
+
+
+def test_a_card_that_a_hang_wedged_gives_no_more_verdicts(machine, cards_of):
+    machine.switch("hangs-wedge")
+    pool = cards_of()
+    for each in (HANG, GOOD):
+        with pytest.raises(
+            ToolError, match=r"card 0 .* after stablehlo.sine ended in `timeout`(?s:.*)tt-smi -r"
+        ):
+            pool.submit(each).result()
+    assert machine.events("run") == ["run"]
+
+
+def test_a_hang_counts_if_it_repeats_after_the_reset(machine, cards_of, capsys):
+    machine.switch("hangs-wedge")
+    pool = cards_of(reset_command=RESET)
+    assert [pool.submit(each).result().verdict.kind for each in (HANG, GOOD)] == ["timeout", None]
+    assert machine.events("run", "reset") == ["run", "reset", "run", "reset", "run"]
+    assert capsys.readouterr().err.count("Resetting it") == 2
+
+
+def test_the_next_op_is_not_blamed_for_a_broken_card(machine, cards_of):
+    pool = cards_of(reset_command=RESET)
+    pool.submit(WRECKER).result()
+    assert pool.submit(GOOD).result().verdict.evidence == "matched"
+    assert machine.journal("reset") == [("reset", "0")]
+
+
+@pytest.mark.parametrize(
+    ("command", "said"),
+    [("echo no board; exit 4", "failed: exit code 4 no board"), ("true", "after a reset too")],
+)
+def test_a_reset_that_does_not_help(machine, cards_of, command, said):
+    machine.switch(f"wedged-{FIRST}")
+    with pytest.raises(ToolError, match=said):
+        cards_of(reset_command=command).submit(GOOD).result()
+    assert machine.events("run") == []
+
+
+def test_a_wedged_card_is_passed_over(machine, cards_of, capsys):
+    machine.switch(f"wedged-{FIRST}")
+    assert cards_of(devices=()).submit(GOOD).result().verdict.kind is None
+    assert machine.journal("run") == [("run", SECOND)]
+    assert "Going on without that card" in capsys.readouterr().err
+
+
+def test_a_second_build_waits_visibly(machine, cards_of, capsys):
+    first, second = cards_of(), cards_of()
+    first.submit(GOOD).result()
+    waiting = second.submit(GOOD)
+    wait_for(lambda: f"Waiting for card 0 ({FIRST})" in capsys.readouterr().err)
+    assert machine.events("open") == ["open"]
+    assert cards_of(devices=()).submit(GOOD).result().verdict.kind is None  # it takes the free card
+    first.close()
+    assert waiting.result().verdict.kind is None
+    assert machine.journal("open") == [("open", SECOND), ("open", FIRST)]
+
+
+def test_closing_ends_the_wait_for_a_lock(cards_of, capsys):
+    pool = cards_of()
+    lock = CardLock(visible_cards({})[0])
+    assert lock.take()
+    waiting = pool.submit(GOOD)
+    wait_for(lambda: "Waiting" in capsys.readouterr().err)
+    pool.close()
+    lock.release()
+    with pytest.raises(ToolError, match="stopped"):
+        waiting.result()
+
+
+def test_the_wait_for_another_program_is_shown(machine, cards_of, capsys):
+    machine.switch("held-by-another")
+    waiting = cards_of().submit(GOOD)
+    wait_for(lambda: "held by PID: 4242" in capsys.readouterr().err)
+    machine.switch("held-by-another", on=False)
+    assert waiting.result().verdict.kind is None
+
+
+def test_a_lent_card_is_closed_and_stays_locked(machine, cards_of):
+    pool = cards_of()
+    pool.submit(GOOD).result()
+    with pool.lend() as environ:
+        waiting = pool.submit(GOOD)
+        assert environ["TT_VISIBLE_DEVICES"] == FIRST
+        assert "JAX_ENABLE_X64" not in environ
+        assert not is_free(0)
+        with pytest.raises(TimeoutError):
+            waiting.result(0.5)
+        assert machine.events()[-1] == "close"
+    assert waiting.result().verdict.kind is None
+    assert machine.events() == ["open", "check", "run"]  # the borrower may have wedged it
+
+
+def test_a_failed_op_comes_with_its_script(machine, cards_of):
+    machine.switch("code-generator")
+    result = cards_of().submit(REFUSED).result()
+    assert result.verdict.kind == "runtime_error"
+    assert result.verdict.message == "TT_FATAL: Activation tensor must have batch size 1. got 2204"
+    assert result.blobs[result.verdict.script] == b"import ttnn\n"
+
+
+def test_a_plugin_without_a_code_generator_is_not_asked_again(machine, cards_of):
+    for asked in (2, 0):  # for the op, then for a program that is sure to compile
+        pool = cards_of()
+        assert pool.submit(REFUSED).result().verdict.script is None
+        pool.close()
+        assert len(machine.events("codegen")) == asked
+
+
+def test_bad_choices_of_cards(cards_of):
+    with pytest.raises(InputError, match=rf"--devices names the card '7'.* card 1 \({SECOND}\)"):
+        cards_of(devices=("7",))
+    with pytest.raises(InputError, match="the target is mock"):
+        cards_of(target="mock")
+
+
+def test_a_chip_of_another_kind_gives_no_verdict(machine, pool_of):
+    pool = pool_of(plugin=str(machine.plugin), target="mock", arch="wormhole")
+    with pytest.raises(InputError, match="a Blackhole chip, not wormhole"):
+        pool.submit(GOOD).result()

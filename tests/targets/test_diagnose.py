@@ -1,0 +1,68 @@
+"""Messages from Tenstorrent's trackers and from libtt that are slow or impossible to provoke on the mock."""
+
+import pytest
+
+from tests.targets.test_log_parser import assertion, diagnostic
+from ttchop.targets.diagnose import diagnose, machine_fault
+
+CODE = "INTERNAL: Error code: 13"
+
+
+def found(lines, compiled=True):
+    return diagnose("\n".join(lines), CODE, compiled)
+
+
+@pytest.mark.parametrize(
+    ("message", "wanted", "available"),
+    [
+        (
+            "Out of Memory: Not enough space to allocate 3294625792 B DRAM buffer across 12 banks, where each"
+            " bank needs to store 274686208 B, but bank size is 1071821792 B"
+            " (allocated: 1071821792 B, free: 0 B)",
+            3294625792,
+            0,
+        ),
+        (
+            "Statically allocated circular buffers on core range [(x=0,y=0) - (x=12,y=9)] grow to 2101768 B"
+            " which is beyond max L1 size of 1572864 B",
+            2101768,
+            1572864,
+        ),
+        (
+            "Statically allocated circular buffers in program 350188 clash with L1 buffers on core range"
+            " [0-0 - 7-7]. L1 buffer allocated at 104448 and static circular buffer region ends at 107936",
+            107936,
+            104448,
+        ),
+        ("Available L1: 1330048 bytes. Operation requires more memory than available", None, 1330048),
+    ],
+)
+def test_byte_counts(message, wanted, available):
+    cause = found(assertion(message, "TT_THROW"))
+    assert (cause.kind, cause.message) == ("out_of_memory", f"TT_THROW: {message}")
+    assert (cause.bytes_wanted, cause.bytes_available) == (wanted, available)
+
+
+def test_the_runtimes_own_timeout_is_never_reused():
+    cause = found(assertion("TIMEOUT: device timeout, potential hang detected, the device is unrecoverable"))
+    assert (cause.kind, cause.reusable) == ("timeout", False)
+
+
+def test_an_assertion_that_the_compiler_survived_is_not_the_cause():
+    cause = found([assertion("Out of Memory")[0], *diagnostic("failed to legalize")], compiled=False)
+    assert (cause.kind, cause.message) == ("unsupported", "failed to legalize")
+
+
+def test_a_kernel_that_does_not_build_is_not_reused():
+    assert not found(assertion("trisc1 build failed")).reusable
+
+
+def test_a_crash_keeps_its_last_words():
+    cause = diagnose("LLVM ERROR: out of rules\nStack dump:", "the worker died", False, crashed=True)
+    assert (cause.kind, cause.message) == ("crash", "the worker died: LLVM ERROR: out of rules")
+
+
+def test_faults_of_the_machine():
+    for line in ("sh: 1: /sfpi/bin/riscv-tt-elf-g++: Text file busy", "what():  std::bad_alloc"):
+        assert machine_fault(f"before\n{line}\nafter") == line
+    assert machine_fault("\n".join(assertion("Out of Memory: Not enough space"))) is None

@@ -1,0 +1,195 @@
+"""`--harness`, on a stand-in checkout of tt-xla."""
+
+import re
+import shutil
+
+import psutil
+import pytest
+from msgspec.structs import replace
+
+from tests.targets.machine import FIRST, STAND_INS, wait_for
+from tests.targets.programs import ADD, CHOLESKY, elementwise, job, module
+from tests.workspace import QUICK, Workspace
+from ttchop.errors import InputError, ToolError
+from ttchop.records.options import Options
+from ttchop.targets.harness import without_markers
+from ttchop.targets.resolve import resolve
+
+BUILD = "third_party/tt-mlir/src/tt-mlir/build"
+INFRA = f"{BUILD}/python_packages/op_by_op_infra/__init__.py"
+TTRT = """#!/bin/sh
+[ "$*" = "query --save-artifacts" ] || exit 2
+echo "query $TT_VISIBLE_DEVICES" >> "$STAND_IN_MACHINE/journal"
+mkdir ttrt-artifacts && echo chip > ttrt-artifacts/system_desc.ttsys
+"""
+TTIR = """#loc1 = loc("stablehlo.OP")
+module @SyncTensorsGraph.3 attributes {ttcore.meshes = #ttcore.meshes<[<"mesh" = 1x1>]>} {
+  ttcore.device_module {
+    builtin.module {
+      func.func @main(%arg0: tensor<4xf32>) -> tensor<4xf32> {
+        %0 = "ttir.OP"(%arg0) : (tensor<4xf32>) -> tensor<4xf32> loc(#loc1)
+        return %0 : tensor<4xf32>
+      }
+    }
+  }
+}
+"""
+WEIGHTED = ADD.replace(
+    "%a1: tensor<32x32xf32>", '%a1: tensor<32x32xf32> {ttcore.argument_type = "parameter"}'
+)
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch, machine):
+    root = tmp_path / "tt xla"
+    places = {
+        "options": "tests/op_by_op/conftest.py",
+        "op_by_op": "tests/op_by_op/op_by_op_test.py",
+        "infra": INFRA,
+    }
+    for name, place in places.items():
+        (root / place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(STAND_INS / f"harness/{name}.py", root / place)
+    (root / BUILD / "bin").mkdir()
+    (root / BUILD / "bin/ttrt").write_text(TTRT)
+    (root / BUILD / "bin/ttrt").chmod(0o755)
+    (root / "chip.ttsys").write_text("chip")
+    # The other plugins of this environment take seconds to load.
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("PYTEST_PLUGINS", "pytest_jsonreport.plugin")
+    return root
+
+
+@pytest.fixture
+def on_card(machine, checkout, pool_of):
+    machine.add_card(0, FIRST)
+    pool = pool_of(harness=str(checkout))
+    return lambda each: pool.submit(each).result()
+
+
+@pytest.fixture
+def compiling(checkout, pool_of):
+    pool = pool_of(harness=str(checkout), system_desc=str(checkout / "chip.ttsys"), depth="compile")
+    return lambda each: pool.submit(each).result()
+
+
+def chain(*ops):
+    names = ["%a0", *(f"%v{n}" for n in range(len(ops) - 1)), "%r"]
+    lines = (f"{names[n + 1]} = stablehlo.{op} {names[n]} : tensor<4xf32>" for n, op in enumerate(ops))
+    return job(module(["4xf32"], "4xf32", *lines))
+
+
+@pytest.mark.slow
+def test_a_pass_ran_and_the_descriptor_is_asked_for_once(machine, on_card):
+    result = on_card(job(WEIGHTED))
+    assert (result.verdict.evidence, result.reusable) == ("ran", True)
+    assert b"ttnn.add" in result.blobs[result.verdict.log]
+    assert on_card(chain("abs", "sqrt")).verdict.message == "the harness tests a graph op by op, never whole"
+    assert machine.journal() == [("query", FIRST)]
+
+
+@pytest.mark.slow
+def test_a_trace_goes_to_its_op_or_to_none(on_card):
+    one = on_card(chain("abs", "ceil", "sqrt")).verdict
+    assert (one.kind, one.stage, one.message) == (
+        "runtime_error",
+        "compiled",
+        "stablehlo.ceil: TT_FATAL: no ceil",
+    )
+    two = on_card(chain("ceil", "floor")).verdict
+    assert two.message.startswith("stablehlo.ceil (and 1 more): Last step")
+    assert "TT_FATAL" not in two.trace
+
+
+@pytest.mark.slow
+def test_compiling_needs_no_card_and_never_gives_ran(compiling):
+    assert compiling(job(ADD, "run")).verdict.evidence == "compiled"
+    refused = compiling(job(CHOLESKY)).verdict
+    assert (refused.kind, refused.stage) == ("unsupported", "stablehlo")
+    ttir = replace(job(ADD), text='%0 = "ttir.cosine"(%arg0) : (tensor<4xf32>) -> tensor<4xf32>')
+    crashed = compiling(ttir).verdict
+    assert (crashed.kind, crashed.stage) == ("crash", "ttir")
+
+
+@pytest.mark.slow
+def test_what_the_harness_left_out_does_not_pass(compiling):
+    for each, said in (
+        (chain("tanh"), "cannot split it: Unable to parse"),
+        (chain("abs", "negate"), "1 of 2 ops"),
+    ):
+        verdict = compiling(each).verdict
+        assert (verdict.kind, verdict.evidence) == ("inconclusive", None)
+        assert said in verdict.message
+
+
+@pytest.mark.slow
+def test_a_timeout_keeps_the_output_and_leaves_no_process(compiling):
+    result = compiling(job(elementwise("sine", "4xf32"), timeout=10))
+    assert (result.verdict.kind, result.reusable) == ("timeout", False)
+    pid = int(re.search(r"hanging in process (\d+)", result.verdict.trace)[1])
+    wait_for(
+        lambda: (
+            not any(p.pid == pid and p.info["status"] != "zombie" for p in psutil.process_iter(["status"]))
+        )
+    )
+
+
+@pytest.mark.slow
+def test_a_checkout_that_is_not_built_gives_no_verdict(checkout, compiling):
+    (checkout / INFRA).write_text("import ttmlir")
+    with pytest.raises(ToolError, match=r"tested nothing(?s:.*)No module named 'ttmlir'"):
+        compiling(job(ADD))
+
+
+@pytest.mark.slow
+def test_a_missing_ttrt_is_named(checkout, on_card):
+    (checkout / BUILD / "bin/ttrt").unlink()
+    with pytest.raises(ToolError, match=r"ttrt is not installed.*--system-desc"):
+        on_card(job(ADD))
+
+
+def test_the_key_follows_the_build_and_the_descriptor(machine, checkout, store):
+    machine.add_card(0, FIRST)
+    options = Options(harness=str(checkout))
+    before = resolve(options, store, {})
+    assert (before.name, before.system_desc, before.computes) == ("device", None, False)
+    (checkout / INFRA).write_text("# rebuilt")
+    assert resolve(options, store, {}).parts["harness"] != before.parts["harness"]
+    assert "system_desc" in resolve(options, store, {"SYSTEM_DESC_PATH": str(checkout / "chip.ttsys")}).parts
+
+
+def test_bad_uses(checkout, store, tmp_path):
+    with pytest.raises(InputError, match=r"op_by_op_test\.py is missing"):
+        resolve(Options(harness=str(tmp_path)), store, {})
+    with pytest.raises(InputError, match="takes no --option"):
+        resolve(Options(harness=str(checkout), compile_options={"optimization_level": "1"}), store, {})
+    with pytest.raises(ToolError, match=r"no card.*--system-desc"):
+        resolve(Options(harness=str(checkout)), store, {})
+
+
+def test_markers_are_taken_out():
+    marked = job(WEIGHTED).text
+    assert "tt.mark_argument" in marked
+    assert job(without_markers(marked)).text == job(ADD).text
+
+
+@pytest.mark.slow
+def test_ready_made_ttir_needs_the_harness_and_goes_to_it(machine, checkout, tmp_path):
+    machine.add_card(0, FIRST)
+    space = Workspace(tmp_path)
+    (irs := space.path / "dump/irs").mkdir(parents=True)
+    for number, op in enumerate(("abs", "ceil")):
+        (irs / f"ttir_{op}_g{number}_1700000000000.mlir").write_text(TTIR.replace("OP", op))
+    command = ("build", "--ir=dump", "--json")
+    assert "only with --harness" in space.ttchop(*command, *QUICK, code=2).err
+
+    (space.path / "dump/add.mlir").write_text(ADD)  # among other files, each is a finding
+    findings = space.ttchop(*command, *QUICK, code=1).json()["findings"]
+    assert [(one["kind"], "--harness" in one["message"]) for one in findings] == [("trace_error", True)] * 2
+
+    (space.path / "dump/add.mlir").unlink()
+    run = space.ttchop(*command, f"--harness={checkout}", code=1).json()
+    (found,) = run["findings"]
+    assert (found["kind"], found["message"]) == ("runtime_error", "ttir.ceil: TT_FATAL: no ceil")
+    assert (run["modules"]["irs.ttir_abs_g0"], run["work"]["ops_tested"]) == ("success", 2)
+    assert space.ttchop(*command, f"--harness={checkout}", code=1).json()["work"]["ops_tested"] == 0

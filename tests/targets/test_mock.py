@@ -1,0 +1,140 @@
+"""Tenstorrent's real compiler and runtime, on the mock card."""
+
+import contextlib
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.targets import programs
+from tests.targets.programs import ADD, CHOLESKY, job
+from ttchop.compat.log_parser import parse_lines
+from ttchop.errors import InputError, ToolError
+from ttchop.records.job import Tolerance
+from ttchop.records.options import Options
+from ttchop.records.target import Machine
+from ttchop.targets.pool import open_pool
+from ttchop.targets.resolve import resolve
+from ttchop_cache import Store
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    with Store(tmp_path_factory.mktemp("store"), kernel_dir=os.environ.get("TTCHOP_KERNEL_DIR")) as store:
+        target = resolve(Options(target="mock"), store)
+        with contextlib.closing(open_pool(target, Machine(jobs=1), store, runs=True)) as opened:
+            yield opened
+
+
+@pytest.fixture
+def store(store):
+    yield store
+    shutil.rmtree(store.root / "kernels", ignore_errors=True)  # each target has 400 MB there
+
+
+def verdict(pool, source, **fields):
+    return pool.submit(job(source, **fields)).result().verdict
+
+
+def test_a_pass_has_its_evidence_and_its_ir(pool):
+    assert verdict(pool, ADD, depth="compile").evidence == "compiled"
+    result = pool.submit(job(ADD, tolerance=Tolerance(0.99, None))).result()
+    assert (result.verdict.evidence, result.verdict.numbers, result.reusable) == ("ran", None, True)
+    assert b"ttir.add" in result.blobs[result.verdict.ttir]
+    assert b"ttnn.add" in result.blobs[result.verdict.ttnn]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (CHOLESKY, "failed to legalize operation 'stablehlo.cholesky'"),
+        (
+            programs.elementwise("add", "?x3xf32", 2),
+            "TT_FATAL: Dynamic dimensions not supported: result_index=0",
+        ),
+    ],
+    ids=["diagnostic", "assertion"],
+)
+def test_unsupported(pool, source, message):
+    found = verdict(pool, source)
+    assert (found.kind, found.stage, found.evidence, found.message) == (
+        "unsupported",
+        "stablehlo",
+        None,
+        message,
+    )
+    assert [block.error_message for block in parse_lines(found.trace.splitlines())] == [message]
+
+
+def test_a_runtime_error(pool):
+    assert verdict(pool, programs.INTEGER_ATTENTION, depth="compile").kind is None
+    found = verdict(pool, programs.INTEGER_ATTENTION)
+    assert (found.kind, found.stage, found.script) == ("runtime_error", "compiled", None)
+    assert found.message == "TT_FATAL: Unsupported data format for input A: DataType::INT32"
+    assert [block.error_message for block in parse_lines(found.trace.splitlines())] == [found.message]
+
+
+@pytest.mark.parametrize(
+    ("source", "wanted", "available"),
+    [(programs.OUTER_PRODUCT, 64 * 1024**3, 34170993664), (programs.WIDE_CONCATENATION, 12000128, 1395584)],
+    ids=["DRAM", "L1"],
+)
+def test_out_of_memory(pool, source, wanted, available):
+    result = pool.submit(job(source)).result()
+    assert (result.verdict.kind, result.reusable) == ("out_of_memory", True)
+    assert (result.verdict.bytes_wanted, result.verdict.bytes_available) == (wanted, available)
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        (programs.LARGE_CONVOLUTION, "1 MiB or more"),
+        (programs.CONVOLUTION_3D, "not linked in this libtt build"),
+    ],
+    ids=["crash", "left out"],
+)
+def test_a_limit_of_the_mock_is_no_failure(pool, source, said):
+    found = verdict(pool, source)
+    assert (found.kind, found.evidence) == ("inconclusive", "compiled")
+    assert said in found.message
+    assert verdict(pool, ADD).evidence == "ran"
+
+
+def test_a_timeout_costs_one_verdict(pool):
+    result = pool.submit(job(ADD, timeout=1e-4)).result()
+    assert (result.verdict.kind, result.reusable) == ("timeout", False)
+    assert verdict(pool, ADD).evidence == "ran"
+
+
+def test_a_bad_compile_option_is_not_laid_to_an_op(pool):
+    with pytest.raises(InputError, match="Unknown boolean option value: maybe"):
+        verdict(pool, ADD, compile_options={"enable_trace": "maybe"})
+
+
+def test_a_system_descriptor_only_compiles(pool, pool_of, tmp_path):
+    verdict(pool, ADD, depth="compile")
+    saved = tmp_path / "p150.ttsys"
+    with pool.lend() as environ:
+        assert Path(environ["TT_METAL_MOCK_CLUSTER_DESC_PATH"]).is_file()
+        shutil.copy(Path(environ["TMPDIR"], "tt_pjrt_system_descriptor"), saved)
+    described = pool_of(system_desc=str(saved), depth="compile")
+    assert verdict(described, ADD, depth="run").evidence == "compiled"
+    assert verdict(described, CHOLESKY).kind == "unsupported"
+
+    # As if another release had saved it: its schema's hash differs.
+    data = saved.read_bytes()
+    schema = re.search(rb"[0-9a-f]{64}", data)[0]
+    (other := tmp_path / "other.ttsys").write_bytes(data.replace(schema, schema[::-1]))
+    with pytest.raises(ToolError, match=r"cannot even compile an addition: .*schema mismatch"):
+        verdict(pool_of(system_desc=str(other), depth="compile"), ADD)
+
+
+def test_libtt_has_no_simulator(pool_of, tmp_path):
+    (tmp_path / "libttsim.so").touch()
+    (tmp_path / "soc_descriptor.yaml").write_text("arch_name: BLACKHOLE")
+    with pytest.raises(ToolError, match="built without simulator support"):
+        verdict(pool_of(simulator=str(tmp_path / "libttsim.so")), ADD)

@@ -1,0 +1,157 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.targets.machine import FIRST, SECOND
+from ttchop.errors import InputError, ToolError
+from ttchop.records.options import Options
+from ttchop.targets.environment import after_loading, before_loading
+from ttchop.targets.resolve import resolve
+
+SUMMARY = "commit=95c1c1ce, tt-mlir-commit=19c86fca, tt-metal-commit=0a1b2c3d, build-type=release"
+
+
+@pytest.fixture
+def target(machine, store):
+    def resolved(environ=None, **fields):
+        return resolve(Options(**{"plugin": str(machine.plugin)} | fields), store, environ or {})
+
+    return resolved
+
+
+@pytest.fixture
+def wheel(tmp_path, monkeypatch, machine):
+    """Tenstorrent's wheel as its setup.py lays it out."""
+    site = tmp_path / "site"
+    (site / "pjrt_plugin_tt/tt-metal").mkdir(parents=True)
+    (site / "pjrt_plugin_tt/pjrt_plugin_tt.so").write_text("the official plugin")
+    (site / "pjrt_plugin_tt-1.5.0.dist-info").mkdir()
+    (site / "pjrt_plugin_tt-1.5.0.dist-info/METADATA").write_text(
+        f"Name: pjrt-plugin-tt\nSummary: {SUMMARY}\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    return site / "pjrt_plugin_tt"
+
+
+@pytest.fixture
+def simulator(tmp_path):
+    (tmp_path / "libttsim.so").write_text("a simulator")
+    (tmp_path / "soc_descriptor.yaml").write_text("# unlike blackhole\narch_name: WORMHOLE_B0\n")
+    return str(tmp_path / "libttsim.so")
+
+
+def test_the_official_plugin_comes_first_with_its_three_commits(wheel, target):
+    found = target(plugin=None)
+    assert (found.plugin, found.label) == (str(wheel / "pjrt_plugin_tt.so"), "pjrt-plugin-tt 1.5.0")
+    assert [found.parts[name] for name in ("tt-xla", "tt-mlir", "tt-metal")] == [
+        "95c1c1ce",
+        "19c86fca",
+        "0a1b2c3d",
+    ]
+
+
+def test_the_official_plugin_gets_its_loaders_variables(wheel, target, tmp_path):
+    found = target(plugin=None, arch="wormhole")
+    environ = before_loading(found, tmp_path)
+    assert (environ["TT_PJRT_PLUGIN_DIR"], environ["TT_METAL_RUNTIME_ROOT"]) == (
+        str(wheel),
+        f"{wheel}/tt-metal",
+    )
+    with pytest.raises(ToolError, match=r"no mock wormhole card: .*wormhole_N150\.yaml"):
+        after_loading(found, tmp_path, environ)
+
+
+def test_a_rebuilt_library_beside_the_plugin_changes_the_key(target, tmp_path):
+    library = tmp_path / "libTTMLIRCompiler.so"
+    ldd = tmp_path / "ldd"
+    ldd.write_text(f"#!/bin/sh\necho 'libc.so.6 => /lib/libc.so.6 (0x1)'; echo 'x.so => {library} (0x2)'\n")
+    ldd.chmod(0o755)
+    library.write_text("old")
+    before = target({"PATH": str(tmp_path)}).parts
+    ldd.unlink()  # the list is kept
+    library.write_text("new")
+    after = target({"PATH": str(tmp_path)}).parts
+    assert {name for name in before if before[name] != after[name]} == {"libraries"}
+
+
+def test_auto_takes_a_card_if_there_is_one(machine, target):
+    assert target().name == "mock"
+    machine.add_card(0, FIRST, "0x401e", "n150", "18.12.0.0")
+    found = target()
+    assert (found.name, found.arch) == ("device", "wormhole")
+    assert [found.parts[name] for name in ("board", "firmware", "driver")] == ["n150", "18.12.0.0", "2.4.1"]
+    assert target(arch="blackhole").name == "mock"
+    assert "firmware" not in target(target="mock").parts
+
+
+def test_cards_of_two_kinds_need_a_choice(machine, target):
+    machine.add_card(1, FIRST, "0x401e", "n150")
+    machine.add_card(0, SECOND)
+    with pytest.raises(InputError, match="cards of one kind"):
+        target()
+    assert target(arch="blackhole").parts["board"] == "p150a"
+    assert [target({"TT_VISIBLE_DEVICES": name}).arch for name in ("0", SECOND)] == ["wormhole", "blackhole"]
+
+
+def test_variables_count_unless_harmless(target):
+    harmless = {"TT_LOGGER_LEVEL": "debug", "TTCHOP_VERBOSE": "1", "HOME": "/x"}
+    assert target(harmless).parts == target().parts
+    assert target({"TT_METAL_WATCHER": "1"}).parts.keys() - target().parts.keys() == {"$TT_METAL_WATCHER"}
+
+
+def test_a_simulator_names_its_chip(target, simulator, tmp_path):
+    found = target(simulator=simulator)
+    assert (found.name, found.arch, found.computes) == ("sim", "wormhole", True)
+    assert target({"TT_METAL_SIMULATOR": simulator}, target="sim") == found
+    environ = before_loading(found, tmp_path)
+    assert (environ["TT_METAL_SIMULATOR"], environ["TT_METAL_SLOW_DISPATCH_MODE"]) == (simulator, "1")
+    with pytest.raises(InputError, match="describes a wormhole chip"):
+        target(simulator=simulator, arch="blackhole")
+    (tmp_path / "soc_descriptor.yaml").unlink()
+    with pytest.raises(InputError, match=r"soc_descriptor\.yaml"):
+        target(simulator=simulator)
+
+
+def test_a_system_descriptor_takes_the_place_of_any_card(machine, target, tmp_path):
+    machine.add_card(0, FIRST)
+    (descriptor := tmp_path / "n150.ttsys").write_text("one")
+    found = target(system_desc=str(descriptor), depth="compile")
+    assert (found.name, found.arch) == ("mock", "unknown")
+    assert before_loading(found, tmp_path)["TT_COMPILE_ONLY_SYSTEM_DESC"] == str(descriptor)
+    descriptor.write_text("two")
+    assert target(system_desc=str(descriptor), depth="compile").parts != found.parts
+
+
+def test_the_users_variables_cannot_turn_a_card_into_a_mock(machine, target, tmp_path, monkeypatch):
+    machine.add_card(0, FIRST)
+    names = {"TT_METAL_MOCK_CLUSTER_DESC_PATH", "TT_COMPILE_ONLY_SYSTEM_DESC", "TT_METAL_SIMULATOR"}
+    for name in names:
+        monkeypatch.setenv(name, "x")
+    assert not names & before_loading(target(), tmp_path).keys()
+
+
+@pytest.mark.parametrize(
+    ("fields", "error", "said"),
+    [
+        ({"target": "device"}, ToolError, "no card.*--target mock"),
+        ({"target": "sim"}, InputError, "needs --simulator"),
+        ({"simulator": "/none.so"}, InputError, "no simulator at /none.so"),
+        ({"target": "mock", "simulator": "x"}, InputError, "--simulator does not go with the target mock"),
+        ({"target": "device", "system_desc": "x"}, InputError, "--system-desc does not go"),
+        ({"system_desc": "x"}, InputError, "needs --depth compile"),
+        ({"system_desc": "/none", "depth": "compile"}, InputError, "no system descriptor at"),
+        ({"plugin": "/none.so"}, InputError, "no plugin at"),
+        ({"target": "cpu", "depth": "compile"}, InputError, "needs --depth run"),
+        ({"compile_options": {"dry_run": "1"}}, InputError, "ttchop's own"),
+    ],
+)
+def test_bad_options(target, fields, error, said):
+    with pytest.raises(error, match=said):
+        target(**fields)
+
+
+def test_nothing_heavy_is_imported():
+    code = "import sys, ttchop.targets.resolve; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"numpy", "jax", "jaxlib", "torch", "ttchop.targets.pool"} & set(loaded.split())
