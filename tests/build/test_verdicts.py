@@ -124,6 +124,14 @@ def test_the_cpu_target_catches_an_export_that_differs_from_pytorch(project):
     assert "no Tenstorrent code ran" in done.err
 
 
+def test_the_narrower_types_that_torch_xla_can_be_told_to_use(project):
+    project.env |= {"XLA_USE_BF16": "1", "XLA_USE_32BIT_LONG": "1"}
+    project.write("model.py", net("x + self.steps", init="self.register_buffer('steps', torch.arange(32))"))
+    assert project.build("model.py", flags=("--target", "cpu"), code=0)["evidence"] == "export_matched"
+    (test,) = project.analysis("Net")["tests"].values()
+    assert {tensor["dtype"] for tensor in test["program"]["inputs"]} == {"bf16", "i32"}
+
+
 def test_an_op_that_fails_only_alone_fails_nothing(project):
     unused = """
         func.func @main(%x: tensor<32x32xf32>) -> tensor<32x32xf32> {

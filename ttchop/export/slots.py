@@ -11,10 +11,11 @@ import torch
 from torch_xla import _XLAC
 from torch_xla.core import xla_builder, xla_model
 
-from ttchop.ops import mlir
+from ttchop.ops import mlir, recipe
 from ttchop.ops.graph import Graph, Value
 from ttchop.ops.printer import generic_text
 from ttchop.ops.reader import RESULT_MARKER, SLOT_MARKER, read_graphs
+from ttchop.ops.sample import numpy_dtype
 
 Later = Callable[[], Any]  # gives a tensor on the CPU, or None where a model has no weights
 _SEED_TYPE = "tensor<i64>"
@@ -60,6 +61,13 @@ class Traced:
                 argument.role = "constant"  # the forward pass moved it to the device
 
     def argument(self, value: Value) -> Any:
+        """In the graph's type, which under XLA_USE_BF16 and its like is narrower than the model's."""
+        given = self._given(value)
+        if given is None:
+            return None
+        return given.to(getattr(torch, numpy_dtype(recipe.tensor(value).dtype).name, given.dtype))
+
+    def _given(self, value: Value) -> Any:
         if value.slot is not None:
             return self._slots.values[value.slot]()
         assert value.position is not None
@@ -67,7 +75,7 @@ class Traced:
 
     def result(self, index: int) -> Any:
         value = self.graph.results[index]
-        return self.argument(value) if value.producer is None else self._results[index]
+        return self._given(value) if value.producer is None else self._results[index]
 
     @cached_property
     def _results(self) -> list[Any]:

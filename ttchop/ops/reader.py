@@ -111,6 +111,8 @@ class _Reader:
         if target.startswith(SLOT_MARKER):
             role, slot = target.split(".")[-2:]
             op.operands[0].role, op.operands[0].slot = cast(Role, role), int(slot)
+            # Under XLA_USE_BF16 and its like, the device holds a narrower type than the placeholder has.
+            op.operands[0].type = str(source.results[0].type)
             return op.operands
         if target == "tt.mark_argument" or (
             op.name == "func.call" and "ttcore.argument_type" in op.attributes
