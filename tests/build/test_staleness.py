@@ -19,6 +19,19 @@ library = torch.library.Library("mine", "DEF")
 library.define("apply(Tensor x) -> Tensor")
 library.impl("apply", lambda x: {}, "CompositeImplicitAutograd")
 """
+XLA_KERNEL = f"""
+import torch
+library = torch.library.Library("mine", "DEF")
+library.define("apply(Tensor x) -> Tensor")
+def good(x):
+    return {GOOD}
+def bad(x):
+    return {BAD}
+library.impl("apply", good, "CompositeImplicitAutograd")
+"""
+WITH_KERNEL = XLA_KERNEL + 'library.impl("apply", {}, "AutogradXLA")'
+HOOK = f"def hook(on):\n    return lambda module, given, x: {ON_XLA.format(BY_FLAG.format('on'))}"
+REMEMBERS = "from functools import cache\n@cache\ndef mode():\n    return (HERE / 'mode').read_text()"
 
 
 def helper(expression):
@@ -87,6 +100,68 @@ CHANGES = {
         {},
         {"$ON_DEVICE": "1"},
         "variable ON_DEVICE is now set",
+    ),
+    "xla_variable_that_the_model_sets": Change(
+        net(ON_XLA.format(BY_FLAG.format("os.environ['OWN_MODE'] == 'b'")), "import settings"),
+        {"settings.py": "import os\nos.environ['OWN_MODE'] = 'a'"},
+        {"settings.py": "import os\nos.environ['OWN_MODE'] = 'b'"},
+        "variable OWN_MODE changed",
+    ),
+    "xla_class_constant": Change(
+        net(ON_XLA.format(BY_FLAG.format("self.config.on")), "import settings", "self.config = settings.C()"),
+        {"settings.py": "class C:\n    on = 0"},
+        {"settings.py": "class C:\n    on = 1"},
+        "attribute C.on changed",
+    ),
+    "xla_class_constant_of_a_global": Change(
+        net(ON_XLA.format(BY_FLAG.format("CONFIGS[0].on")), "from settings import CONFIGS"),
+        {"settings.py": "class C:\n    on = 0\nCONFIGS = [C]"},
+        {"settings.py": "class C:\n    on = 1\nCONFIGS = [C]"},
+        "attribute C.on changed",
+    ),
+    "xla_getattr": Change(
+        net(ON_XLA.format(BY_FLAG.format("getattr(settings, 'on'.upper())")), "import settings"),
+        {"settings.py": "ON = 0"},
+        {"settings.py": "ON = 1"},
+        "global model.settings.ON changed",
+    ),
+    "xla_default": Change(
+        net(ON_XLA.format(BY_FLAG.format("on")), "import settings").replace(
+            "(self, x):", "(self, x, on=settings.ON):", 1
+        ),
+        {"settings.py": "ON = 0"},
+        {"settings.py": "ON = 1"},
+        "file settings.py changed",
+    ),
+    "xla_hook": Change(
+        net("x", f"import settings\n{HOOK}", "self.register_forward_hook(hook(settings.ON))"),
+        {"settings.py": "ON = 0"},
+        {"settings.py": "ON = 1"},
+        "file settings.py changed",
+    ),
+    "xla_remembered_result": Change(
+        net(ON_XLA.format(BY_FLAG.format("mode() == 'b'")), f"{HERE}\n{REMEMBERS}", "mode()"),
+        {"mode": "a"},
+        {"mode": "b"},
+        "what the model is made of changed",
+    ),
+    "xla_tensor_method": Change(
+        net(ON_XLA.format("x.neg()"), "import patches"),
+        {"patches.py": ""},
+        {"patches.py": f"import torch\ntorch.Tensor.neg = lambda x: {BAD}"},
+        "attribute Tensor.neg changed",
+    ),
+    "xla_new_kernel": Change(
+        net("torch.ops.mine.apply(x)", "import ops"),
+        {"ops.py": XLA_KERNEL},
+        {"ops.py": WITH_KERNEL.format("bad")},
+        "file ops.py changed",
+    ),
+    "xla_other_kernel": Change(
+        net("torch.ops.mine.apply(x)", "import ops"),
+        {"ops.py": WITH_KERNEL.format("lambda x: good(x)")},
+        {"ops.py": WITH_KERNEL.format("bad") + "\nunused = lambda x: good(x)"},
+        "file ops.py changed",
     ),
     "monkeypatch": Change(
         net("torch.nn.functional.softsign(x)", "import patches"),
@@ -211,6 +286,25 @@ def test_no_variables_value_is_stored(shared, after):
     ]
     assert len(stored) > 100
     assert not [path for path in stored if b"first-secret" in path.read_bytes()]
+
+
+# torch and torch-xla keep these in native code. Each changes the graph, and nothing on the CPU.
+SETTINGS = {
+    "variable": "os.environ['XLA_USE_BF16'] = '1'",
+    "precision": "import torch_xla.backends; torch_xla.backends.set_mat_mul_precision('highest')",
+    "attention": "torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)",
+}
+
+
+def test_a_setting_that_the_models_file_makes(project):
+    body = "nn.functional.scaled_dot_product_attention(*[x.bfloat16()[None, None]] * 3)"
+    graphs = []
+    for changed in (False, True):
+        for name, setting in SETTINGS.items():
+            project.add(name, net(body, setting if changed else ""))
+        project.build(code=0)
+        graphs.append([project.analysis(name=name)["units"][0]["graphs"][0]["text"] for name in SETTINGS])
+    assert [before != after for before, after in zip(*graphs, strict=True)] == [True] * 3
 
 
 def test_a_package_that_is_upgraded_or_editable(project):

@@ -80,6 +80,17 @@ def test_an_edit_exports_the_module_and_its_ancestors(built):
     assert work(built.build(*BUILD)) == (True, 0, 0)
 
 
+def test_a_branch_for_the_device_does_not_make_other_edits_cost_more(project):
+    top = "class Config:\n    scale = 2\n    unread = 1\ndef shift(x):\n    return x + 1"
+    body = "shift(x) * self.config.scale if x.is_xla else x"
+    source = net(body, top, "self.config = Config()")
+    project.write("model.py", source)
+    project.build(*BUILD, code=0)
+    edited = source.replace("unread = 1", "unread = 2").replace("self.stem(x))", "-self.stem(x))")
+    project.write("model.py", edited.replace("return model", "torch.manual_seed(1)\n    return Net()"))
+    assert work(project.build(*BUILD, code=0)) == (True, 1, 2)  # the root, its new op and its graph
+
+
 def test_new_weights_cost_no_export_and_no_test(built):
     built.write("model.py", net(BAD, load="nn.init.constant_(model.block.before.weight, 3)"))
     assert work(built.build(*BUILD)) == (True, 0, 0)

@@ -12,6 +12,7 @@ from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Analysis
 from ttchop.records.target import Target
+from ttchop.targets.variables import EXPORT_PREFIXES, variable_parts
 from ttchop_cache import Store, key_of
 
 # Python reads these before any of our hooks are in place.
@@ -39,7 +40,7 @@ def build_parts(spec: ModelSpec, target: Target) -> dict[str, str]:
     options["compile_options"] = sorted(spec.options.compile_options.items())
     parts = {f"option {name}": str(value) for name, value in options.items()}
     parts |= {f"variable {name}": files.variable(name, os.environ) for name in _START_VARIABLES}
-    for name, value in target.parts.items():
+    for name, value in (variable_parts(os.environ, EXPORT_PREFIXES) | target.parts).items():
         parts[f"variable {name[1:]}" if name.startswith("$") else f"toolchain {name}"] = value
     relative = any(
         path and not os.path.isabs(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep)

@@ -57,6 +57,7 @@ class Pass:
         self.shadows = Shadows()
         self.calls: list[Call] = []
         self.groups: dict[str, Group] = {}
+        self.ran: Ran = {}
         self.roles: dict[int, str] = {id(tensor): "constant" for tensor in subject.model.buffers()}
         self.roles |= {id(tensor): "parameter" for tensor in subject.model.parameters()}
         self._recordings: dict[int | str, Recording] = {}
@@ -115,6 +116,7 @@ class Pass:
             raise
         finally:
             self._open.pop()
+            self.ran |= own.ran
         with log.paused():
             outputs = describe.listed_tensors(result)
             aten, outer = self._aten(start, given, outputs)
@@ -158,8 +160,7 @@ class Pass:
         parts = {label: digest("".join(sorted(digests)).encode()) for label, digests in found.items()}
         if any(one.asks_device for code, _ in ran.values() for one in self.sources.functions(code)):
             # The branch for the XLA device did not run, so anything that it could read must count.
-            below = [(type(one), describe.own_attributes(one)) for one in module.modules()]
-            parts["state"] = describe.fingerprint((below, arguments), self.sources)
+            parts["state"] = describe.fingerprint(describe.within_reach(module, arguments), self.sources)
         return parts
 
     def _source(self, place: Place | None) -> str | None:

@@ -81,8 +81,11 @@ def listed_tensors(value: Any, depth: int = 0) -> list[Any]:
     return [tensor for _, item in parts or () for tensor in listed_tensors(item, depth + 1)]
 
 
-def fingerprint(value: Any, sources: Sources) -> str:
-    """A digest of all that a value holds: objects by their attributes, and functions by their code."""
+def fingerprint(value: Any, sources: Sources, met: dict[int, Any] | None = None) -> str:
+    """A digest of all that a value holds: objects by their attributes, and functions by their code.
+
+    A class or a Python module counts by its name alone. All but plain data is added to `met`, by id.
+    """
     seen: dict[int, Any] = {}
 
     def text(value: Any, depth: int) -> str:
@@ -91,6 +94,8 @@ def fingerprint(value: Any, sources: Sources) -> str:
             return tensor_type(value) + (repr(value.item()) if scalar else "")
         if isinstance(value, (*PLAIN, slice, torch.device, os.PathLike)):
             return repr(value)
+        if met is not None:
+            met[id(value)] = value
         if isinstance(value, types.ModuleType):
             return value.__name__
         if isinstance(value, type):
@@ -132,6 +137,16 @@ def _insides(value: Any, sources: Sources) -> list[tuple[str, Any]]:
 
 def own_attributes(module: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _MODULE_PLUMBING}
+
+
+def within_reach(module: Any, arguments: object) -> object:
+    """All that a call is handed: its arguments, and the state, forward and hooks of each module in it."""
+    below = [(type(one), type(one).forward, own_attributes(one), _hooks(one)) for one in module.modules()]
+    return below, arguments
+
+
+def _hooks(module: Any) -> list[list[Any]]:
+    return [list(hooks.values()) for hooks in (module._forward_pre_hooks, module._forward_hooks)]
 
 
 def listed_attributes(module: Any) -> dict[str, object]:

@@ -20,11 +20,13 @@ from ttchop.export import messages, reads
 from ttchop.export.lazy import LazyExport
 from ttchop.export.messages import Exported
 from ttchop.export.serving import Card, export_apart
+from ttchop.export.state import library_paths, state_of, values_digest
+from ttchop.export.switches import switches
 from ttchop.reads import files
 from ttchop.reads.places import SITE_ROOTS, display, owner
 from ttchop.reads.recorder import Recorder
 from ttchop.records.capture import Capture, Imports
-from ttchop.records.export import Export, Site, Step
+from ttchop.records.export import Export, Reads, Site, Step
 
 
 class Model:
@@ -85,7 +87,7 @@ class Model:
             made = export_apart(work, self._scratch, self._options.export_timeout, card)
             export = made.export
             if export.reads:
-                state = reads.state_of(export.reads, self._pass, request.call)
+                state = self._state(export.reads, request.call)
                 export = replace(export, reads=replace(export.reads, state=state))
             elif export.error and (site := self._crash_site(export.error.trace)):
                 export = replace(export, steps=(Step(site=site),))
@@ -93,15 +95,19 @@ class Model:
         if isinstance(request, messages.CheckExport):
             assert request.export.reads
             before = request.export.reads.state
-            now = reads.state_of(request.export.reads, self._pass, request.call)
+            now = self._state(request.export.reads, request.call)
             stale = sorted(
                 f"{label} changed" for label in before | now if before.get(label) != now.get(label)
             )
             return Exported(Export(), stale=tuple(stale)) if stale else self._locate(request.export)
         if isinstance(request, messages.HashValues):
-            return reads.values_digest(self._pass, request.call)
+            return values_digest(self._pass, request.call)
         assert isinstance(request, messages.Quote)
         return {one: found for one in request.sources if (found := self._sources.snippet(one, SITE_ROOTS))}
+
+    def _state(self, read: Reads, call: int) -> dict[str, str]:
+        with self._recorder.paused():
+            return state_of(read, self._pass, call, self.capture) | switches()
 
     def _crash_site(self, trace: str) -> Site | None:
         """From the stack that Python prints as it dies. Such an export is never stored, so a line will do."""
@@ -111,16 +117,17 @@ class Model:
 
     def _locate(self, export: Export) -> Exported:
         sources = tuple(self._sources.locate(step.site) if step.site else None for step in export.steps)
-        paths = reads.library_paths(export.reads).values() if export.reads else ()
+        paths = library_paths(export.reads).values() if export.reads else ()
         return Exported(export, sources=sources, installed={path: files.stamp(path) for path in paths})
 
     def _export(self, request: messages.MakeExport) -> Exported:
         self._recorder.restart()
         lazy = self._export_kind(self._pass, request.call, Path(request.samples) if request.samples else None)
         export = lazy.run(self._options.backward)
-        asks = any(one.asks_device for code, _ in lazy.ran.values() for one in self._sources.functions(code))
+        diverges = reads.diverges(lazy.ran, self._pass)
         seen = self._pass.recording(request.call).host_reads * (2 if self._options.backward else 1)
-        values = lazy.tracer.scalar_reads > seen or (asks and lazy.tracer.other_reads > 0)
+        values = lazy.tracer.scalar_reads > seen or (diverges and lazy.tracer.other_reads > 0)
         manifest = self._recorder.manifest()
-        found = reads.reads_of(lazy.ran, self._pass, replace(manifest, stamps={}), values)
+        found = reads.reads_of(lazy.ran, self._pass, replace(manifest, stamps={}))
+        found = replace(found, diverges=diverges, values=values)
         return Exported(replace(export, reads=found), lazy.blobs, read=manifest)

@@ -9,7 +9,7 @@ from ttchop.errors import ToolError
 from ttchop.installed import INSTALL_COMMAND, distribution
 from ttchop.own_code import code_digest
 from ttchop.reads.files import content_digest
-from ttchop.targets.variables import variable_parts
+from ttchop.targets.variables import EXPORT_PREFIXES, variable_parts
 from ttchop_cache import Store, digest
 
 
@@ -39,7 +39,7 @@ def key_parts(ready_made: bool, store: Store) -> dict[str, str]:
         native = glob.glob(os.path.join(glob.escape(site), "_XLAC.*so")) if name == "torch-xla" else []
         digests = [content_digest(path, store) for path in native]
         parts[name] = " ".join([version, *digests, _listing_digest(listing)])
-    return parts | variable_parts(os.environ, ("XLA_",))
+    return parts | variable_parts(os.environ, EXPORT_PREFIXES)
 
 
 def _listing_digest(path: str) -> str:

@@ -61,6 +61,7 @@ class Reads(Struct, frozen=True, kw_only=True, omit_defaults=True):
     names: dict[str, tuple[str, ...]] = {}  # Python module -> the names in its functions that ran
     functions: tuple[str, ...] = ()  # the user's functions that ran, as "module::Class.name"
     libraries: tuple[str, ...] = ()  # installed files whose code ran, relative to site-packages
+    diverges: bool = False  # the user's code may have acted otherwise than on the CPU
     values: bool = False  # it read tensor values that the CPU pass did not
     state: dict[str, str] = {}  # what all those stood for: label -> digest
     manifest: Manifest
