@@ -86,6 +86,9 @@ PASSING = {
         "self.layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)",
         inputs="torch.randn(1, 32, 32)",
     ),
+    "gru": model("x: self.layer(x)", "self.layer = nn.GRU(32, 32)", inputs="torch.randn(2, 1, 32)"),
+    "own_gradient": model("x: torch.func.grad(lambda one: one.sin().sum())(x)"),
+    "branch_not_taken": model(f"x: torch.cond(x.abs().sum() > 0, torch.neg, lambda x: {BAD}, (x,))"),
     "pooling": model(
         "x: torch.einsum('bchw->bc', self.pool(x))",
         "self.pool = nn.MaxPool2d(2)",
@@ -128,6 +131,17 @@ FAILING = {
             "x: self.act(x)", f"self.act = nn.ReLU()\nself.act.register_forward_hook(lambda m, i, x: {BAD})"
         ),
         ["act"],
+    ),
+    "branch_taken": (
+        model("x: torch.cond(x.abs().sum() > 0, self.m, torch.neg, (x,))", "self.m = Bad()"),
+        ["m"],
+    ),
+    "loop_body": (
+        model(
+            "x: torch.while_loop(lambda n, x: n < 2, lambda n, x: (n + 1, self.m(x)), (x.new_zeros(()), x))",
+            "self.m = Bad()",
+        ),
+        ["m"],
     ),
     "only_on_xla": (model(f"x: {BAD} if x.device.type == 'xla' else -x"), ["full_model"]),
 }

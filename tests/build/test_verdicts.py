@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.build.project import BAD, net
+from tests.build.project import BAD, failures, net
 
 pytestmark = pytest.mark.slow
 
@@ -29,6 +29,7 @@ CASES = {
         ),
         {"trace_error": "has no attribute 'xla'"},
     ),
+    "sparse": (net("x.to_sparse() @ x"), {"trace_error": "no sparse", "cpu_fallback": "aten::_to_sparse"}),
     "export_aborts": (net("x.index_select(0, x[0].topk(3).indices)"), {"trace_error": "SIGABRT"}),
     "padded_beyond_dram": (
         net(
@@ -86,6 +87,14 @@ def test_evidence_is_never_stronger_than_the_test(results):
 
 def test_a_failed_export_has_its_own_status(results):
     assert results["trace_error"]["modules"]["block.suspect"] == "ir_export_failed"
+
+
+def test_a_graph_that_torch_xla_cannot_write_fails_its_module_and_the_build_goes_on(project):
+    project.write("model.py", net("x[torch.randperm(32, device=x.device)]"))
+    result = project.build("model.py")
+    assert failures(result) == [("trace_error", "block.suspect")]
+    assert "cannot write the graph as StableHLO" in result["findings"][0]["message"]
+    assert result["modules"]["block.before"] == "success"
 
 
 def test_running_out_of_memory_shows_at_depth_run_only(shared, results):

@@ -80,6 +80,7 @@ class Pass:
             user_code("the model's forward pass"),
             eager(),
             torch.no_grad(),
+            torch.autograd.set_multithreading_enabled(False),  # a forward pass may take gradients itself
             watching as self._boundary,
             self._log,
         ):

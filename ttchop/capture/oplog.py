@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ttchop.capture.describe import tensor_bytes, tensor_type
+from ttchop.capture.modes import OpMode
 from ttchop.capture.snapshot import Held, Snapshot
 from ttchop.capture.tree import noting_code
 from ttchop.capture.weightless import Shadows
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     outputs: tuple[int, ...]
 
 
-class OpLog(TorchDispatchMode):  # type: ignore[misc]
+class OpLog(OpMode):
     def __init__(self, shadows: Shadows | None) -> None:
         super().__init__()
         self.entries: list[Entry] = []
@@ -59,10 +59,7 @@ class OpLog(TorchDispatchMode):  # type: ignore[misc]
             self._held.setdefault(_storage(held.tensor), weakref.WeakSet()).add(held)
         return snapshot
 
-    def __torch_dispatch__(
-        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def on_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._paused:
             return func(*args, **kwargs)
         inputs: list[Any] = []

@@ -17,7 +17,6 @@ import torch
 from torch._dynamo import convert_frame, trace_rules
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch_xla.core import dynamo_bridge
 
@@ -25,7 +24,7 @@ from ttchop.capture.source import Place, calling_place
 from ttchop.capture.tree import Ran, Tree, noting_code
 from ttchop.export.slots import Slots
 from ttchop.export.steps import Note, Steps
-from ttchop.export.tracer import Tracer
+from ttchop.export.tracer import Ops, Tracer
 from ttchop.reads.places import owner
 from ttchop.records.export import is_within
 from ttchop.records.verdict import Argument, AtenCall
@@ -188,11 +187,7 @@ def _place(code: CodeType, line: int) -> Place | None:
     return next(((code, offset) for offset, _, number in code.co_lines() if number == line), None)
 
 
-class _Ops(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self._tracer = tracer
-
+class _Ops(Ops):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # else dynamo would compile nothing
@@ -201,4 +196,4 @@ class _Ops(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return self._tracer.on_op(func, args, kwargs or {})
+        return super().__torch_dispatch__(func, types, args, kwargs)

@@ -16,7 +16,7 @@ from ttchop.capture.describe import dtype_name, listed_tensors, tensor_bytes
 from ttchop.capture.snapshot import Held, tensors_in
 from ttchop.capture.tree import Ran, noting_code
 from ttchop.capture.weightless import ASSUMED_NOTE
-from ttchop.export.slots import Slots, Traced
+from ttchop.export.slots import Slots, Traced, fits_xla
 from ttchop.export.steps import Steps
 from ttchop.export.tracer import Tracer
 from ttchop.ops.graph import Graph
@@ -25,6 +25,9 @@ from ttchop.ops.split import Splitter
 from ttchop.records.export import Export, ExportError, Fallback, SplitGraph
 
 _LONGEST_MESSAGE = 1000
+
+# Importing torch-xla puts a GRU of its own into torch, and that one cannot run on the CPU.
+nn.GRU = getattr(nn.GRU, "_orig", nn.GRU)
 
 
 class _ModelError(Exception):
@@ -50,6 +53,7 @@ class LazyExport:
 
     def run(self, backward: bool) -> Export:
         torch.set_num_threads(1)  # a thread pool does not survive a fork
+        torch.autograd.set_multithreading_enabled(False)
         _XLAC._set_xla_all_numbers_special_scalars(True)  # as Tenstorrent's loader does
         _XLAC._set_allow_execution(False)
         _XLAC._xla_step_marker = _XLAC._xla_sync_multi = lambda *args, **kwargs: None  # for torch_xla.sync()
@@ -82,7 +86,7 @@ class LazyExport:
             after = self._recording.after
             known = [after.tensors[id(one)].value for one in after.root] if after else []
             expected = dict(zip(map(id, listed), known, strict=True)) if len(known) == len(listed) else {}
-            self._add(Traced(changed, self._slots), False, [expected.get(id(one)) for one in changed])
+            self._add(self._graph_of(changed, False), False, [expected.get(id(one)) for one in changed])
 
     def _backward(self) -> None:
         """The forward pass again, now with gradients, so that its own graphs stay those of inference."""
@@ -104,14 +108,19 @@ class LazyExport:
             if not outputs or not leaves:
                 return []
             seeds = [self._slots.new(one, "input", partial(_seeded, one.shape, one.dtype)) for one in outputs]
-            with torch.autograd.set_multithreading_enabled(False):
-                found = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+            found = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
             return [one for one in found if one is not None]
 
         with torch.enable_grad():
             found = self._trace(gradients, backward=True)
         if found:
-            self._add(Traced(found, self._slots), True, [])
+            self._add(self._graph_of(found, True), True, [])
+
+    def _graph_of(self, tensors: list[Any], backward: bool) -> Traced:
+        try:
+            return Traced(tensors, self._slots)
+        except RuntimeError as error:
+            raise self._failure(error, backward) from None
 
     def _restore(self, gradients: bool) -> Any:
         self._given.clear()
@@ -121,8 +130,8 @@ class LazyExport:
 
         def slot(held: Held) -> Any:
             tensor = held.tensor
-            if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-                return tensor  # XLA has no such tensors, and torch-xla says so if it is used
+            if not fits_xla(tensor):
+                return tensor  # torch-xla says so if it is used
             known_role = self._captured.roles.get(id(tensor))
             role = known_role or ("input" if id(tensor) in arguments else "constant")
             made = self._slots.new(held.value, role, partial(self._captured.shadows.value, held.value))
@@ -152,11 +161,7 @@ class LazyExport:
         except (Exception, SystemExit) as error:
             if isinstance(error, MemoryError):
                 raise
-            # No stack: its paths and lines would go stale, and the step says where it was.
-            trace = "".join(traceback.format_exception_only(error)).strip()
-            message = " ".join(trace.partition("\nException raised from")[0].split())[:_LONGEST_MESSAGE]
-            step = self._steps.keep(self.tracer.blame(error))
-            raise _ModelError(ExportError(message, trace, step, backward=backward)) from None
+            raise self._failure(error, backward) from None
         finally:
             for cut in self.tracer.cuts:
                 self._add(cut, backward, [])
@@ -165,6 +170,13 @@ class LazyExport:
             ]
             self.tracer.cuts.clear()
             self.tracer.fallbacks.clear()
+
+    def _failure(self, error: BaseException, backward: bool) -> _ModelError:
+        # No stack: its paths and lines would go stale, and the step says where it was.
+        trace = "".join(traceback.format_exception_only(error)).strip()
+        message = " ".join(trace.partition("\nException raised from")[0].split())[:_LONGEST_MESSAGE]
+        step = self._steps.keep(self.tracer.blame(error))
+        return _ModelError(ExportError(message, trace, step, backward=backward))
 
     def _add(self, traced: Traced, backward: bool, expected: list[Any]) -> None:
         """Split a graph, less the results that it only hands on."""

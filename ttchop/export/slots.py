@@ -3,6 +3,7 @@
 Tracing needs no values. One is worked out only when the model reads it on the host.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any
@@ -25,12 +26,27 @@ def _marked(tensor: Any, name: str, shape: Sequence[int], dtype: Any) -> Any:
     return _XLAC._xla_custom_call([tensor], name, [list(shape)], [dtype], False, "", 0, {})[0]
 
 
+def fits_xla(tensor: Any) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+
+
+def _stablehlo(tensors: list[Any]) -> Any:
+    try:
+        return xla_model.get_stablehlo_bytecode(tensors)
+    except RuntimeError as error:
+        print(error, file=sys.stderr)  # for the export's log: it quotes the whole graph
+        cause = str(error).strip().partition("\n")[0]
+        raise RuntimeError(f"torch-xla cannot write the graph as StableHLO: {cause}") from None
+
+
 class Slots:
     def __init__(self) -> None:
         self.values: list[Later] = []
 
     def new(self, like: Any, role: str, value: Later) -> Any:
         """The marker tells the splitter what the argument is, and keeps a fallback off the missing data."""
+        if not fits_xla(like):
+            raise NotImplementedError("XLA has no sparse, quantized or nested tensors")
         self.values.append(cache(value))
         empty = xla_builder.create_placeholder_tensor(tuple(like.shape), like.dtype)
         marked = _marked(empty, f"{SLOT_MARKER}.{role}.{len(self.values) - 1}", like.shape, like.dtype)
@@ -52,7 +68,7 @@ class Traced:
 
     def __init__(self, tensors: Sequence[Any], slots: Slots) -> None:
         marked = [_marked(tensor, RESULT_MARKER, tensor.shape, tensor.dtype) for tensor in tensors]
-        self.graph: Graph = read_graphs(mlir.parse(xla_model.get_stablehlo_bytecode(marked)))["main"]
+        self.graph: Graph = read_graphs(mlir.parse(_stablehlo(marked)))["main"]
         self._data = _XLAC._get_tensors_xla_device_data_node(marked)[1]
         self._dtypes = [tensor.dtype for tensor in tensors]
         self._slots = slots

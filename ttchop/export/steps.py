@@ -31,7 +31,7 @@ class Steps:
         self.kept = [Step()]
         self._base = base
         self._sources = sources
-        self._indexes: dict[bytes, int] = {}
+        self._indexes = {msgspec.msgpack.encode(Step()): 0}
 
     def add(self, note: Note) -> str:
         """Returns the name of the scope that puts the note into the locations of ops."""

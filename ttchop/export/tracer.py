@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_xla import _XLAC
 
+from ttchop.capture.modes import OpMode
 from ttchop.capture.source import calling_place, raising_place
 from ttchop.capture.tree import Tree
 from ttchop.export.slots import Slots, Traced
@@ -51,7 +51,7 @@ class Tracer:
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        with self._tree.watching(self._around, self._base) as self._boundary, _Calls(self), _Ops(self):
+        with self._tree.watching(self._around, self._base) as self._boundary, _Calls(self), Ops(self):
             yield
 
     def blame(self, error: BaseException) -> Note:
@@ -221,12 +221,10 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc]
         return self._tracer.on_call(func, args, kwargs or {})
 
 
-class _Ops(TorchDispatchMode):  # type: ignore[misc]
+class Ops(OpMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
 
-    def __torch_dispatch__(
-        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return self._tracer.on_op(func, args, kwargs or {})
+    def on_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._tracer.on_op(func, args, kwargs)
