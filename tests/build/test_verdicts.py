@@ -133,6 +133,24 @@ def test_the_cpu_target_catches_an_export_that_differs_from_pytorch(project):
     assert "no Tenstorrent code ran" in done.err
 
 
+MADE_IN_FORWARD = {
+    "moved": "torch.arange(2048.0).view(2, 32, 32).to(x.device).permute(1, 2, 0).split([1, 1], 2)[1] * x",
+    "made": "torch.arange(1024.0, device=x.device).view(32, 32).t().split([1, 31], 1)[0] * x",
+    "written": "y = torch.zeros(32, 32, device=x.device)\ny.t()[1:3] += x[:2]\nreturn y",
+    "by_way_of_the_host": "x.new_ones(32, device='cpu').to(x.device) + x",
+    "attribute_on_the_host": "torch.stack([self.sizes * 2, torch.ones(32)]).sum(0).to(x.device) * x",
+}
+
+
+def test_tensors_that_a_forward_pass_makes_are_exported_truly(project):
+    for name, body in MADE_IN_FORWARD.items():
+        project.add(name, net(body, init="self.sizes = torch.arange(32.0)"))
+    results = project.build(flags=("--target", "cpu"), code=0)["models"]
+    assert {name: one["evidence"] for name, one in results.items()} == dict.fromkeys(
+        MADE_IN_FORWARD, "export_matched"
+    )
+
+
 def test_the_narrower_types_that_torch_xla_can_be_told_to_use(project):
     project.env |= {"XLA_USE_BF16": "1", "XLA_USE_32BIT_LONG": "1"}
     project.write("model.py", net("x + self.steps", init="self.register_buffer('steps', torch.arange(32))"))

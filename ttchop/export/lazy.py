@@ -1,5 +1,6 @@
 """Export one recorded call with torch-xla. It rewrites the model in place, so it runs in a forked process."""
 
+import re
 import traceback
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from ttchop.ops.split import Splitter
 from ttchop.records.export import Export, ExportError, Fallback, SplitGraph
 
 _LONGEST_MESSAGE = 1000
+_MIXED_DEVICES = re.compile("XLA tensor|two different devices")  # from torch-xla, and from dynamo
 
 # Importing torch-xla puts a GRU of its own into torch, and that one cannot run on the CPU.
 nn.GRU = getattr(nn.GRU, "_orig", nn.GRU)
@@ -50,6 +52,7 @@ class LazyExport:
         self._graphs: list[SplitGraph] = []
         self._fallbacks: list[Fallback] = []
         self._given: dict[int, tuple[Any, int]] = {}  # each slot of the call, with its version
+        self._attributes_stay = False
 
     def run(self, backward: bool) -> Export:
         torch.set_num_threads(1)  # a thread pool does not survive a fork
@@ -59,7 +62,7 @@ class LazyExport:
         _XLAC._xla_step_marker = _XLAC._xla_sync_multi = lambda *args, **kwargs: None  # for torch_xla.sync()
         error = None
         try:
-            self._forward()
+            self._forward_either_way()
             if backward:
                 self._backward()
         except _ModelError as failure:
@@ -74,6 +77,20 @@ class LazyExport:
 
     def _caller(self, module: Any) -> Any:
         return module._call_impl
+
+    def _forward_either_way(self) -> None:
+        """A tensor that is a plain attribute goes to the device, as many models see to that themselves. One
+        that the model mixes with the host's tensors is meant to stay there, as it does under `.to`."""
+        try:
+            self._forward()
+        except _ModelError as failure:
+            if not self.tracer.host_tensors or not _MIXED_DEVICES.search(failure.error.message):
+                raise
+            self._attributes_stay = True
+            self._graphs.clear()
+            self._fallbacks.clear()
+            self.tracer.other_reads += 1  # we cannot see their values being read
+            self._forward()
 
     def _forward(self) -> None:
         args, kwargs, module = root = self._restore(gradients=False)
@@ -124,6 +141,7 @@ class LazyExport:
 
     def _restore(self, gradients: bool) -> Any:
         self._given.clear()
+        self.tracer.host_tensors.clear()
         arguments = {
             id(one) for one in tensors_in(self._recording.before.restore(lambda held: held.tensor)[:2])
         }
@@ -134,6 +152,9 @@ class LazyExport:
                 return tensor  # torch-xla says so if it is used
             known_role = self._captured.roles.get(id(tensor))
             role = known_role or ("input" if id(tensor) in arguments else "constant")
+            attribute = role == "constant" and not known_role and held.value.is_cpu
+            if attribute and self._attributes_stay:
+                return held.value
             made = self._slots.new(held.value, role, partial(self._captured.shadows.value, held.value))
             trained = gradients and tensor.is_floating_point() and role != "constant"
             if isinstance(tensor, nn.Parameter):
@@ -141,7 +162,7 @@ class LazyExport:
             else:
                 made.requires_grad_(trained)
                 vars(made).update(vars(tensor))
-            if role == "constant" and not known_role and held.value.is_cpu:
+            if attribute:
                 self.tracer.host_tensors[id(made)] = held.value
             self._given[id(made)] = made, made._version
             return made

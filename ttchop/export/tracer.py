@@ -7,7 +7,7 @@ Here the attempt raises. We keep the graph, and stand in for what the host would
 import bisect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Any
@@ -97,13 +97,17 @@ class Tracer:
         with self._scope(note):
             if func in _TO_TEXT and _on_device(args[0]):  # printing turns dispatch modes off
                 args = (args[0].cpu(), *args[1:])
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+        # As from `x.new_zeros(2, device="cpu")`. `_as_without_a_mode` counts on host tensors being plain.
+        if "device" in kwargs and getattr(result, "is_cpu", False) and torch._is_functional_tensor(result):
+            return torch._from_functional_tensor(result)
+        return result
 
     def on_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch._C.DisableTorchFunction():
             note = self._here(sys._getframe())._replace(aten=aten_call(func, args, kwargs))
             self.random |= torch.Tag.nondeterministic_seeded in func.tags
-            with self._scope(note):
+            with self._scope(note), _as_without_a_mode(args, kwargs):
                 if _copies_to_host(func, args, kwargs):  # a refused copy would leave its source unusable
                     return self._on_host(func, args, kwargs, False)
                 try:
@@ -196,6 +200,14 @@ class Tracer:
         return tree_map_only(
             torch.Tensor, lambda leaf: self._slots.new(leaf, "input", partial(value, places[id(leaf)])), like
         )
+
+
+def _as_without_a_mode(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """torch-xla wraps a tensor that is new on the device for functionalization, which is off in a dispatch
+    mode. Views of an unwrapped tensor are lowered in another way, and some of them wrongly."""
+    if getattr(kwargs.get("device"), "type", None) != "xla" or any(map(_on_device, args)):
+        return nullcontext()
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False)
 
 
 def _copies_to_host(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
