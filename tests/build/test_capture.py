@@ -80,6 +80,14 @@ PASSING = {
     "hooked": model(
         "x: self.act(x)", "self.act = nn.ReLU()\nself.act.register_forward_hook(lambda m, i, o: -o)"
     ),
+    "hooks_itself_once": model(
+        """x:
+        if self.fresh:
+            self.act.register_forward_hook(lambda m, i, out: out[:, 16:])
+        self.fresh = False
+        return self.act(x) + x[:, :16]""",
+        "self.act = nn.ReLU()\nself.fresh = True",
+    ),
     "compiled": model("x: x + 1", load="return torch.compile(Net())"),
     "encoder": model(
         "x: self.layer(x)",

@@ -18,6 +18,7 @@ PLAIN = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, 
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger, torch.device)
 _PLAIN_TYPES = frozenset(PLAIN)
 _MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
+_HOOKS = tuple(name for name in sorted(_MODULE_PLUMBING) if name.startswith("_forward_"))
 # A larger container is a vocabulary or a data set, which no forward pass changes.
 _LARGEST = 4096
 
@@ -58,6 +59,11 @@ class Snapshot:
         if isinstance(value, nn.Module):
             state = vars(value)
             self._contents.append((state, list(state.items())))
+            # A pass may add hooks, as transformers does. A lazy module's has done its work for good.
+            if not isinstance(value, nn.modules.lazy.LazyModuleMixin):
+                self._contents += [
+                    (state[name], list(state[name].items())) for name in _HOOKS if name in state
+                ]
             for name in [name for name in state if name not in _MODULE_PLUMBING]:
                 self._visit(state[name])
             return
