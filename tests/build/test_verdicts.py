@@ -151,6 +151,17 @@ def test_tensors_that_a_forward_pass_makes_are_exported_truly(project):
     )
 
 
+def test_a_result_in_an_object_of_the_users_own_is_compared_and_differentiated(project):
+    top = "from types import SimpleNamespace"
+    project.add("wrapped", net("SimpleNamespace(y=x.tanh())", top), backward=True)
+    project.add("random", net("torch.rand_like(x)"), root_only=True)
+    results = project.build(flags=("--target", "cpu"), code=2)["models"]
+    assert results["wrapped"]["evidence"] == "export_matched"
+    graphs = project.analysis(name="wrapped")["units"][0]["graphs"]
+    assert [graph.get("backward", False) for graph in graphs] == [False, True]
+    assert "nothing to compare" in results["random"]["error"]
+
+
 def test_the_narrower_types_that_torch_xla_can_be_told_to_use(project):
     project.env |= {"XLA_USE_BF16": "1", "XLA_USE_32BIT_LONG": "1"}
     project.write("model.py", net("x + self.steps", init="self.register_buffer('steps', torch.arange(32))"))

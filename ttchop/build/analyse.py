@@ -91,6 +91,10 @@ def analyse(
         complete=account.complete,
     )
     if analysis.complete and not analysis.tested and not found:
+        if tests and target.name == "cpu":
+            raise InputError(
+                "there was nothing to compare: the model's results are random, or it returns none"
+            )
         raise InputError("there was nothing to test: no op of the model would run on the device")
     if before:
         account.causes += explain.changed_code(before.analysis.provenance, analysis.provenance)

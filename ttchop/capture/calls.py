@@ -119,7 +119,7 @@ class Pass:
             self._open.pop()
             self.ran |= own.ran
         with log.paused():
-            outputs = describe.listed_tensors(result)
+            outputs = describe.returned_tensors(result)
             aten, outer = self._aten(start, given, outputs)
             parts |= {"outputs": describe.outline(result), "aten": digest(aten.encode())}
             parts |= {"children": digest(" ".join(own.children).encode())}

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ttchop.capture.snapshot import PLAIN, slots_of
+from ttchop.capture.snapshot import PLAIN, slots_of, tensors_in
 from ttchop.capture.source import Sources
 from ttchop.records.run import Signature
 from ttchop_cache import digest
@@ -79,6 +79,11 @@ def listed_tensors(value: Any, depth: int = 0) -> list[Any]:
         return [value]
     parts = _parts(value) if depth < _DEEPEST else None
     return [tensor for _, item in parts or () for tensor in listed_tensors(item, depth + 1)]
+
+
+def returned_tensors(result: Any) -> list[Any]:
+    """The listed ones, which leaves out a cache beside them. Else all, as in an object of the user's."""
+    return listed_tensors(result) or tensors_in(result)
 
 
 def fingerprint(value: Any, sources: Sources, met: dict[int, Any] | None = None) -> str:

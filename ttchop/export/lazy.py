@@ -13,7 +13,7 @@ from torch import nn
 from torch_xla import _XLAC
 
 from ttchop.capture.calls import Pass, eager
-from ttchop.capture.describe import dtype_name, listed_tensors, tensor_bytes
+from ttchop.capture.describe import dtype_name, returned_tensors, tensor_bytes
 from ttchop.capture.snapshot import Held, tensors_in
 from ttchop.capture.tree import Ran, noting_code
 from ttchop.capture.weightless import ASSUMED_NOTE
@@ -96,7 +96,7 @@ class LazyExport:
         args, kwargs, module = root = self._restore(gradients=False)
         with torch.no_grad():
             result = self._trace(lambda: self._caller(module)(*args, **kwargs), backward=False)
-        listed = listed_tensors(result)
+        listed = returned_tensors(result)
         wanted = [*listed, *tensors_in((result, root))]
         changed = [one for one in {id(one): one for one in wanted}.values() if self._is_new(one)]
         if changed:
@@ -117,7 +117,7 @@ class LazyExport:
             )  # it may write to them
             outputs = [
                 one
-                for one in listed_tensors(self._caller(module)(*inputs[0], **inputs[1]))
+                for one in returned_tensors(self._caller(module)(*inputs[0], **inputs[1]))
                 if one.requires_grad
             ]
             self.tracer.cuts.clear()
