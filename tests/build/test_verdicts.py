@@ -12,6 +12,7 @@ CASES = {
     "sound": (net("-x"), {}),
     "no_lowering": (net(BAD), {"unsupported": "failed to legalize operation 'stablehlo.reduce_window'"}),
     "fallback": (net("torch.fmax(x, -x)"), {"cpu_fallback": "aten::fmax"}),
+    "overload": (net("x.round(decimals=1)"), {"cpu_fallback": "aten::round.decimals"}),
     "behind_a_fallback": (
         net(f"-torch.fmax({BAD}, x)"),
         {"unsupported": "stablehlo.reduce_window", "cpu_fallback": "aten::fmax"},
@@ -83,6 +84,10 @@ def test_evidence_is_never_stronger_than_the_test(results):
         name: (results[name]["passed"], results[name]["evidence"]) for name in ("sound", "not_in_this_plugin")
     }
     assert shown == {"sound": (True, "ran"), "not_in_this_plugin": (True, "compiled")}
+
+
+def test_a_finding_is_named_for_its_op_and_not_the_overload(results):
+    assert results["overload"]["findings"][0]["id"].startswith("cpu_fallback-round-")
 
 
 def test_a_failed_export_has_its_own_status(results):

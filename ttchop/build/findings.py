@@ -128,7 +128,8 @@ def merge(faults: list[Fault], options: Options, ready_made: bool) -> list[tuple
 def _finding(key: str, faults: list[Fault], options: Options, ready_made: bool) -> Finding:
     first, verdict = faults[0], faults[0].verdict
     origins = tuple(dict.fromkeys(fault.origin for fault in faults))
-    name = re.split(r"\.|::", first.op or origins[0].torch_op or "export")[-1]
+    without_overload = (origins[0].torch_op or "export").partition(".")[0]
+    name = re.split(r"\.|::", first.op or without_overload)[-1]
     unreadable = ready_made and first.kind == "trace_error"
     return Finding(
         id=f"{first.kind}-{re.sub(r'[^A-Za-z0-9_]', '', name)[:40]}-{key[:8]}",
