@@ -15,7 +15,7 @@ from ttchop.build.session import Session
 from ttchop.build.settings import Account, OutOfTimeError
 from ttchop.errors import TtchopError
 from ttchop.records.options import ModelSpec
-from ttchop.records.run import Git, ModelRun, Run
+from ttchop.records.run import Git, KnownOutcome, ModelRun, Run
 from ttchop.report.folder import check_folder, write_folder
 from ttchop.runs.history import check_tag, save_run
 
@@ -99,11 +99,11 @@ def _model_run(session: Session, spec: ModelSpec, plan: Plan, accounts: list[Acc
         message, code = str(error), error.exit_code
     if not account.complete:
         session.close_pool()
-    known = ()
+    known: tuple[KnownOutcome, ...] = ()
     if spec.known:
         from ttchop.runs.known import match_known
 
-        known = match_known(analysis, spec.known)  # type: ignore[assignment]
+        known = match_known(analysis, spec.known)
     return ModelRun(
         name=spec.name or (analysis.model_class if analysis else "model"),
         analysis=analysis,

@@ -1,6 +1,5 @@
 """`ttchop cache`: look at the store, check it, shrink it, and share it."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -210,12 +209,11 @@ def _local_store(cache_dir: Path | None) -> "Store":
 
 
 def _shared_store(cache_dir: Path | None, remote: str | None, read_only: bool = False) -> "Store":
-    from ttchop.config import CONFIG_FILE, load_config
-    from ttchop.runs.storage import open_store
+    from ttchop.records.options import CONFIG_FILE
+    from ttchop.runs.storage import chosen_remote, config_here, open_store
 
-    config = load_config(Path(CONFIG_FILE)) if os.path.isfile(CONFIG_FILE) else None
-    if remote is None:
-        remote = os.environ.get("TTCHOP_REMOTE_CACHE", config.remote_cache if config else None)
+    config = config_here()
+    remote = chosen_remote(remote, lambda: config)
     if not remote:
         raise InputError(
             f"no shared cache: set --remote-cache, TTCHOP_REMOTE_CACHE or remote_cache in {CONFIG_FILE}"

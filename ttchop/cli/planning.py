@@ -2,8 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from difflib import get_close_matches
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
@@ -15,7 +13,7 @@ from ttchop.cli.build_flags import BuildFlags
 from ttchop.errors import InputError
 from ttchop.records.options import CONFIG_FILE, ModelSpec, Options, range_problem
 from ttchop.records.target import Machine
-from ttchop.runs.storage import open_store
+from ttchop.runs.storage import chosen_remote, config_here, open_store
 from ttchop_cache import Store, parse_size
 
 if TYPE_CHECKING:
@@ -29,11 +27,7 @@ class Planned(NamedTuple):
 
 
 def planned(flags: BuildFlags) -> Planned:
-    config = None
-    if os.path.isfile(CONFIG_FILE):
-        from ttchop.config import load_config
-
-        config = load_config(Path(CONFIG_FILE))
+    config = config_here()
     lone = _lone_model(flags)
     suite = None if lone else config
     changes = option_changes(vars(flags))
@@ -60,9 +54,7 @@ def planned(flags: BuildFlags) -> Planned:
 
 
 def store_for(flags: BuildFlags, config: "Config | None") -> Store:
-    remote = flags.remote_cache
-    if remote is None and config and "TTCHOP_REMOTE_CACHE" not in os.environ:
-        remote = config.remote_cache
+    remote = chosen_remote(flags.remote_cache, lambda: config)
     return open_store(
         flags.cache_dir, remote, flags.remote_read_only or bool(config and config.remote_read_only)
     )
@@ -115,6 +107,8 @@ def _suite_models(names: list[str], config: "Config | None") -> list[ModelSpec]:
     listed = {spec.name or "": spec for spec in config.models}
     for name in names:
         if name not in listed:
+            from difflib import get_close_matches
+
             nearest = get_close_matches(name, list(listed), n=1, cutoff=0)[0]
             raise InputError(f"{CONFIG_FILE} has no model {name!r}. The nearest is {nearest}.")
     return [listed[name] for name in dict.fromkeys(names or listed)]

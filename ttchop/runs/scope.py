@@ -7,7 +7,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ttchop.config import CONFIG_FILE, load_config
 from ttchop.errors import InputError
 from ttchop.records.run import Run
 from ttchop.report.words import some
@@ -15,15 +14,12 @@ from ttchop.runs.folders import open_folder
 from ttchop.runs.history import is_latest, open_run
 from ttchop.runs.label import Label, list_runs
 from ttchop.runs.opened import OpenRun
-from ttchop.runs.storage import open_store
+from ttchop.runs.storage import chosen_remote, open_store
 from ttchop_cache import Store
 
 
 def reading_store(cache_dir: Path | None, remote: str | None) -> Store:
-    """The store, with the shared cache of the flag, else of the environment, else of ./ttchop.toml."""
-    if remote is None and "TTCHOP_REMOTE_CACHE" not in os.environ and os.path.isfile(CONFIG_FILE):
-        remote = load_config(Path(CONFIG_FILE)).remote_cache
-    return open_store(cache_dir, remote, read_only=True)
+    return open_store(cache_dir, chosen_remote(remote), read_only=True)
 
 
 @contextmanager

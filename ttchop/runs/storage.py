@@ -1,10 +1,16 @@
-"""Where the store is, by flags and the environment."""
+"""Where the store is, by flags, the environment and ttchop.toml."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ttchop.errors import InputError
+from ttchop.records.options import CONFIG_FILE
 from ttchop_cache import DEFAULT_MAX_SIZE, Store, parse_size
+
+if TYPE_CHECKING:
+    from ttchop.config import Config
 
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
@@ -27,6 +33,20 @@ def open_store(cache_dir: Path | None = None, remote: str | None = None, read_on
         )
     except ValueError as error:
         raise InputError(str(error)) from None
+
+
+def config_here() -> "Config | None":
+    if not os.path.isfile(CONFIG_FILE):
+        return None
+    from ttchop.config import load_config
+
+    return load_config(Path(CONFIG_FILE))
+
+
+def chosen_remote(flag: str | None, config: "Callable[[], Config | None]" = config_here) -> str | None:
+    """The shared cache of the flag, else of the environment, else of ttchop.toml, which is read only then."""
+    remote = os.environ.get("TTCHOP_REMOTE_CACHE") if flag is None else flag
+    return found.remote_cache if remote is None and (found := config()) else remote
 
 
 def _default_root() -> str:
