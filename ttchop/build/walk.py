@@ -161,6 +161,8 @@ class Walk:
         exported = self._exporter.export(index)
         graphs = []
         for graph in exported.export.graphs:
+            if self._options.depth == "compile":  # it takes longest, and at this depth waits for no op
+                self._tester.ask(graph.program, "compile")
             ops = () if self._target.name == "cpu" else graph.ops  # PyTorch has no result for a lone op
             graphs.append(
                 TestedGraph(graph, [self._tester.ask(op.program, self._options.depth) for op in ops])

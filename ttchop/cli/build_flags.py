@@ -78,7 +78,7 @@ class BuildFlags:
     shrink_budget: Annotated[float | None, Flag("For shrinking a failing graph. Default: 60.", "SECONDS")]
     depends: Annotated[list[str] | None, Flag("A file or folder that the model reads unseen.", "PATH")]
     budget: Annotated[float | None, Flag("Stop then, and mark the rest as not tested.", "SECONDS")]
-    jobs: Annotated[int | None, Flag("Tests at once.", "N", short="-j")]
+    jobs: Annotated[int | None, Flag("Tests at once. Default: by the cores or cards.", "N", short="-j")]
     devices: Annotated[str | None, Flag("Only these cards, like 0,2.", "LIST")]
     reset_command: Annotated[str | None, Flag("Run this if a card stays wedged after a hang.", "COMMAND")]
     ray: Annotated[str | None, Flag("Spread the tests over this Ray cluster.", "ADDRESS")]

@@ -16,7 +16,7 @@ from ttchop.ops import mlir, recipe
 from ttchop.ops.graph import Graph, Value
 from ttchop.ops.printer import generic_text
 from ttchop.ops.reader import RESULT_MARKER, SLOT_MARKER, read_graphs
-from ttchop.ops.sample import numpy_dtype
+from ttchop.ops.sample import spelling
 
 Later = Callable[[], Any]  # gives a tensor on the CPU, or None where a model has no weights
 _SEED_TYPE = "tensor<i64>"
@@ -81,7 +81,7 @@ class Traced:
         given = self._given(value)
         if given is None:
             return None
-        return given.to(getattr(torch, numpy_dtype(recipe.tensor(value).dtype).name, given.dtype))
+        return given.to(getattr(torch, spelling(recipe.tensor(value).dtype), given.dtype))
 
     def _given(self, value: Value) -> Any:
         if value.slot is not None:

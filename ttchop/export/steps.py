@@ -12,7 +12,8 @@ from ttchop.ops.graph import Op
 from ttchop.records.export import Step, relative_path
 from ttchop.records.verdict import Argument, AtenCall
 
-_TAG = re.compile(r"\bstep(\d+)\.\d+/")
+# Locations are long, and a search that starts with a letter is many times quicker than one with \b.
+_TAG = re.compile(r"step(?<!\wstep)(\d+)\.\d+/")
 _LOWERED = re.compile(r"\b(?:aten|xla)__(\w+)")
 
 

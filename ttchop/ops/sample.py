@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -37,14 +36,21 @@ def read_sample(path: str) -> Sample:
 
 
 def _named(name: str) -> np.dtype[Any]:
+    import ml_dtypes  # it takes a second to load, which an export has no need to spend
+
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-def numpy_dtype(mlir: str) -> np.dtype[Any]:
+def spelling(mlir: str) -> str:
+    """An element type as numpy and torch spell it."""
     for prefix, family in _FAMILIES.items():
         if mlir not in _NAMES and mlir.startswith(prefix):
-            return _named(family + mlir.removeprefix(prefix).lower())
-    return _named(_NAMES[mlir])
+            return family + mlir.removeprefix(prefix).lower()
+    return _NAMES[mlir]
+
+
+def numpy_dtype(mlir: str) -> np.dtype[Any]:
+    return _named(spelling(mlir))
 
 
 def zeros(tensors: Sequence[Tensor]) -> list[Array]:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
@@ -53,14 +53,14 @@ def open_pool(target: Target, machine: Machine, store: Store, runs: bool) -> Poo
     return LocalPool(target, machine, store, runs)
 
 
-def default_jobs() -> int:
-    # The runtime compiles each op's kernels on several cores by itself.
-    return max(1, min(4, len(os.sched_getaffinity(0)) // 4))
+def default_jobs(runs: bool) -> int:
+    # The runtime builds each op's kernels on several cores by itself. The compiler uses one.
+    return max(1, min(4, len(os.sched_getaffinity(0)) // (4 if runs else 1)))
 
 
 class LocalPool:
     def __init__(self, target: Target, machine: Machine, store: Store, runs: bool) -> None:
-        cards = _cards(target, machine)
+        cards = _cards(target, machine, runs)
         self._target = target
         self._resets = Resets(machine.reset_command)
         with contextlib.ExitStack() as stack:
@@ -80,8 +80,9 @@ class LocalPool:
             self._threads = ThreadPoolExecutor(len(stations))
             self._folders = stack.pop_all()
         # The first opening builds firmware, which can overlap the capture.
+        self._warming: list[Future[None]] = []
         if cold and target.name == "mock" and not target.system_desc and not store.remote:
-            self._threads.submit(self._warm_up)
+            self._warming.append(self._threads.submit(self._warm_up))
 
     def submit(self, job: Job) -> Future[Result]:
         if self._target.name == "mock" and self._target.system_desc:  # a run would be skipped, and "succeed"
@@ -127,6 +128,7 @@ class LocalPool:
             station.tester.prepare(CANARY)
 
     def _test(self, job: Job) -> Result:
+        wait(self._warming)  # or a second station would build the firmware too
         with self._ready(job) as station:
             return station.test(job)
 
@@ -148,12 +150,12 @@ class LocalPool:
                 tell(f"{error}\nGoing on without that card.")
 
 
-def _cards(target: Target, machine: Machine) -> list[Card | None]:
+def _cards(target: Target, machine: Machine, runs: bool) -> list[Card | None]:
     """One entry for each station."""
     if target.name != "device":
         if machine.devices:
             raise InputError(f"--devices chooses cards, but the target is {target.name}")
-        return [None] * (machine.jobs or default_jobs())
+        return [None] * (machine.jobs or default_jobs(runs))
     cards = visible_cards(os.environ, target.arch)
     if machine.devices:
         cards = choose(cards, machine.devices, "--devices")
