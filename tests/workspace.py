@@ -36,6 +36,7 @@ def get_inputs():
 """
 GOOD = "x.abs()"
 BAD = "x.cummax(-1).values"
+ONE_AT_A_TIME = ("--jobs", "1")  # for a test that catches a build midway, however many cores there are
 QUICK = ("--target", "mock", "--depth", "compile")
 
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tests.build.project import BAD, GOOD, failures, module, net, work
-from tests.workspace import QUICK
+from tests.workspace import ONE_AT_A_TIME, QUICK
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,7 @@ def read_until(stream, words):
 def test_an_interrupted_build_leaves_no_worker_and_resumes(project, ending):
     project.env["TTCHOP_VERBOSE"] = "1"
     project.write("model.py", module("x: [x * scale for scale in range(2, 62)]"))
-    with started(project, "build", "model.py") as process:
+    with started(project, "build", "model.py", *ONE_AT_A_TIME) as process:
         for _ in range(3):
             read_until(process.stderr, "ttchop_op")
         workers = psutil.Process(process.pid).children(recursive=True)

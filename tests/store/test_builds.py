@@ -6,6 +6,7 @@ import pytest
 
 from tests.store.builds import answer, ir_files, programs, wait_for, warnings_in, work
 from tests.store.helpers import age, database, hits, put, snapshot, verdicts
+from tests.workspace import ONE_AT_A_TIME
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +36,7 @@ def test_two_builds_at_once(cold, site, store):
 
 def test_gc_during_a_build_takes_all_but_what_the_build_needs(cold, site, store, command):
     put(store, 0)
-    build = site.start()
+    build = site.start(*ONE_AT_A_TIME)
     wait_for(lambda: verdicts(store))
     store.gc(0)  # the command could take longer to start than the build to end
     assert build.poll() is None
@@ -61,7 +62,7 @@ def test_a_build_keeps_the_size_limit(cold, warm, store):
 
 
 def test_a_killed_build_resumes_where_it_stopped(cold, site, store):
-    with site.start() as build:
+    with site.start(*ONE_AT_A_TIME) as build:
         wait_for(lambda: verdicts(store) >= 3)
         build.kill()
     kept = verdicts(store)

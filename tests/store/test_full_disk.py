@@ -13,6 +13,7 @@ import pytest
 
 from tests.store.builds import Site, answer, wait_for
 from tests.store.helpers import content, finish, has, hits, put, save, start, value, verdicts
+from tests.workspace import ONE_AT_A_TIME
 from ttchop_cache import Store, StoreError
 
 FULL = "the disk is full.*ttchop cache gc"
@@ -81,7 +82,7 @@ def build_while_the_disk_fills(disk, moment):
                     while rest.write(bytes(size)):
                         pass
 
-        build = site.start()
+        build = site.start(*ONE_AT_A_TIME)
         wait_for(reached)
         build.send_signal(signal.SIGSTOP)
         fill()
