@@ -114,7 +114,14 @@ def test_nodes_that_differ_are_refused_also_when_they_join_late(lab, new_pool, c
         lab.start("tuned", 2, TT_METAL_WATCHER="1")
         lab.start("stale", 1, path=[copy.parent])
         said = []
-        wait_for(lambda: said.extend(capfd.readouterr().err.splitlines()) or len(said) == 2)
+
+        def both_refused():
+            # Ray can still list a node that an earlier test killed, which earns a warning of its own.
+            lines = capfd.readouterr().err.splitlines()
+            said.extend(line for line in lines if "node stale " in line or "node tuned " in line)
+            return len(said) >= 2
+
+        wait_for(both_refused)
         assert outcomes([pool.submit(one) for one in compiles(6)]) == [COMPILED] * 6
         assert not lab.toolchains("tuned") + lab.toolchains("stale")
     stale, tuned = sorted(said)
