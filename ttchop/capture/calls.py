@@ -80,7 +80,6 @@ class Pass:
             user_code("the model's forward pass"),
             eager(),
             torch.no_grad(),
-            torch.autograd.set_multithreading_enabled(False),  # a forward pass may take gradients itself
             watching as self._boundary,
             self._log,
         ):
@@ -188,7 +187,8 @@ def eager() -> Iterator[None]:
     torch.backends.mha.set_fastpath_enabled(False)
     seed()
     try:
-        with torch.compiler.set_stance("force_eager"):
+        # Autograd's threads do not survive a fork, and a forward pass too may take gradients.
+        with torch.compiler.set_stance("force_eager"), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)

@@ -56,7 +56,6 @@ class LazyExport:
 
     def run(self, backward: bool) -> Export:
         torch.set_num_threads(1)  # a thread pool does not survive a fork
-        torch.autograd.set_multithreading_enabled(False)
         _XLAC._set_xla_all_numbers_special_scalars(True)  # as Tenstorrent's loader does
         _XLAC._set_allow_execution(False)
         _XLAC._xla_step_marker = _XLAC._xla_sync_multi = lambda *args, **kwargs: None  # for torch_xla.sync()
