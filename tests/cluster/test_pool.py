@@ -116,7 +116,7 @@ def test_nodes_that_differ_are_refused_also_when_they_join_late(lab, new_pool, c
         said = []
 
         def both_refused():
-            # Ray can still list a node that an earlier test killed, which earns a warning of its own.
+            # The lab is shared, so there may be a warning about a node that another test killed.
             lines = capfd.readouterr().err.splitlines()
             said.extend(line for line in lines if "node stale " in line or "node tuned " in line)
             return len(said) >= 2
