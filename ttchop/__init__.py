@@ -37,8 +37,10 @@ else:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from ttchop.compat import names, tree
+        from importlib import import_module
 
+        # By name, or the digest of every worker's code would follow this import into all of ttchop.
+        tree, names = import_module("ttchop.compat.tree"), import_module("ttchop.compat.names")
         return getattr(tree, name, None) or getattr(names, name)
 
     def __dir__():

@@ -52,9 +52,13 @@ def other(value):
     return {dict: {"a": "b"}, tuple: ("a",), int: 7, float: 0.5}.get(type(value), "other")
 
 
-def test_each_option_and_each_part_of_the_target_is_in_the_builds_key():
+def test_each_option_and_each_part_of_the_target_is_in_the_builds_key(tmp_path):
+    store = Store(tmp_path)
+
     def key(options, target=TARGET):
-        return key_of(build_parts(ModelSpec(model="/m.py::a", inputs="/m.py::b", options=options), target))
+        return key_of(
+            build_parts(ModelSpec(model="/m.py::a", inputs="/m.py::b", options=options), target, store)
+        )
 
     plain = Options()
     assert key(replace(plain, target="mock")) == key(plain)  # `auto` counts as what it chose

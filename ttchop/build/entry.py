@@ -17,7 +17,7 @@ from ttchop_cache import Store, key_of
 
 # Python reads these before any of our hooks are in place.
 _START_VARIABLES = ("PYTHONPATH", "PYTHONHASHSEED", "PYTHONOPTIMIZE", "PYTHONNOUSERSITE", "PYTHONUSERBASE")
-_STEPS = ("build", "capture", "export", "ops", "reads", "records", "targets")
+_CODE = ("ttchop.build.model", "ttchop.export", "ttchop.targets")
 
 
 class Entry(msgspec.Struct):
@@ -34,7 +34,7 @@ def subject_of(spec: ModelSpec) -> str:
     return spec.model or os.pathsep.join(spec.ir)
 
 
-def build_parts(spec: ModelSpec, target: Target) -> dict[str, str]:
+def build_parts(spec: ModelSpec, target: Target, store: Store) -> dict[str, str]:
     """Every option counts, also one that is added later."""
     options = msgspec.structs.asdict(spec.options) | {"target": target.name}
     options["compile_options"] = sorted(spec.options.compile_options.items())
@@ -50,7 +50,7 @@ def build_parts(spec: ModelSpec, target: Target) -> dict[str, str]:
         "inputs": spec.inputs or "",
         "toolchain arch": target.arch,
         "toolchain python": f"{sys.version.split()[0]} in {sys.prefix}",
-        "ttchop": code_digest(*_STEPS),
+        "ttchop": code_digest(_CODE, store),
         "the working folder": os.getcwd() if relative else "",
     }
 

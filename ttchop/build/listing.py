@@ -49,7 +49,7 @@ class Listing(Struct, frozen=True):
 def list_ops(session: Session, spec: ModelSpec, target: Target) -> Listing:
     """Like a build's result, it is reused with no worker while all that it read is unchanged."""
     store, folder, account = session.store, folder_of(spec), Account()
-    key = key_of(build_parts(spec, target) | front_end.build_parts(spec, target, store))
+    key = key_of(build_parts(spec, target, store) | front_end.build_parts(spec, target, store))
     with suppress(msgspec.DecodeError):
         known = msgspec.msgpack.decode(store.get("listing", key, share=False) or b"", type=Listing)
         if not any(changes(known.manifest, store, folder)):

@@ -57,7 +57,7 @@ class Tester:
         self._parts = target.parts | {
             "target": f"{target.name} {target.arch}",
             "options": repr(sorted(options.compile_options.items())),
-            "ttchop": code_digest("targets", "ops"),
+            "ttchop": code_digest(["ttchop.targets"], session.store),
         }
 
     def ask(self, program: Program, depth: Depth, real: RealValues | None = None) -> str:

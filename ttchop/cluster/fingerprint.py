@@ -12,7 +12,7 @@ from ttchop_cache import Store
 
 
 def own_code() -> str:
-    return code_digest("cluster", "ops", "records", "targets", "workers")
+    return code_digest(["ttchop.cluster", "ttchop.targets"])
 
 
 def fingerprint(target: Target) -> dict[str, str]:

@@ -29,7 +29,7 @@ def versions(ready_made: bool) -> dict[str, str]:
 def key_parts(ready_made: bool, store: Store) -> dict[str, str]:
     """The toolchain's share of a module key. A build from source keeps its version, so content counts too."""
     parts = {
-        "ttchop": code_digest("capture", "export", "ops", "records"),
+        "ttchop": code_digest(["ttchop.export"], store),
         "python": platform.python_version(),
     }
     for name, version in versions(ready_made).items():

@@ -1,7 +1,6 @@
 """Writes a run's output folder. All but run.json follows from the models' results, so it is often kept."""
 
 import errno
-import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Protocol
 import msgspec
 
 from ttchop.errors import InputError, ToolError
+from ttchop.own_code import files_digest
 from ttchop.records.run import Run
 from ttchop.report import layout
 from ttchop.report.manifest import read_blob
@@ -102,12 +102,4 @@ def _fill(update: Update, run: Run, blob: Callable[[str], bytes | None]) -> None
 
 
 def _key(*parts: object) -> str:
-    return digest(msgspec.json.encode([_own_code(), parts]))
-
-
-@functools.cache
-def _own_code() -> str:
-    """A digest of the code and templates that decide what the files say."""
-    here = Path(__file__).parent
-    files = [*here.glob("*.py"), *here.glob("templates/*"), *here.parent.glob("records/*.py")]
-    return digest(b"\0".join(path.read_bytes() for path in sorted(files, key=str) if path.is_file()))
+    return digest(msgspec.json.encode([files_digest(), parts]))
