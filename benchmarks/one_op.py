@@ -11,15 +11,16 @@ from pathlib import Path
 
 import msgspec
 
-from ttchop.ops.sample import zeros
+from ttchop.ir.worker.input_values import zeros
 from ttchop.records.job import Job
 from ttchop.records.target import Target
-from ttchop.targets import environment, pjrt, plugin
+from ttchop.targets import environment
+from ttchop.targets.pjrt.worker import client, plugin
 
 job, target, kernels = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=tuple[Job, Target, str])
 os.environ.update(environment.before_loading(target, Path(kernels)), JAX_PLATFORMS="cpu", JAX_ENABLE_X64="1")
 plugin.load(target, Path(kernels))
-device = pjrt.open_device()
+device = client.open_device()
 executable = device.compile(job.text, {})
 if job.depth == "run":
     device.run(executable, zeros(job.program.inputs), fetch=False)

@@ -19,15 +19,16 @@ import psutil
 from msgspec.structs import replace
 
 from tests.cluster.lab import Lab
-from ttchop.build.session import Session
-from ttchop.build.settings import Account, Settings
-from ttchop.build.tester import Tester
+from ttchop.engine.session import Session
+from ttchop.engine.settings import Settings
+from ttchop.engine.state import BuildState
+from ttchop.engine.verdict_cache import VerdictCache
 from ttchop.records.options import Depth, Options
 from ttchop.records.target import Machine
 from ttchop.records.verdict import WHOLE_GRAPH, Program
 from ttchop.runs.history import open_run
 from ttchop.targets.resolve import resolve
-from ttchop.targets.tester import CANARY
+from ttchop.targets.runner import CANARY
 from ttchop_cache import Store
 
 BERT = Path(__file__).parents[1] / "examples" / "bert.py"
@@ -59,7 +60,7 @@ def measure(name: str, ops: list[Program], depth: Depth, recheck: bool, store: S
 
     options = Options(target="mock", depth=depth)
     with Session(store, Settings(recheck=recheck, machine=Machine(ray=lab.address))) as session:
-        tester = Tester(session, resolve(options, store), options, Account())
+        tester = VerdictCache(session, resolve(options, store), options, BuildState())
         first = replace(CANARY.program, text=store.put_blob(CANARY.text.encode()))
         start = spent()
         tester.verdict(tester.ask(first, depth))

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import msgspec
 import psutil
 
-from ttchop.export.toolchain import worker_environment
+from ttchop.frontends.toolchain import worker_environment
 from ttchop.records.job import Job
 from ttchop.records.options import Depth, Options
 from ttchop.records.run import Analysis

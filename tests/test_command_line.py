@@ -8,10 +8,9 @@ import typer
 
 from ttchop import __version__
 from ttchop.cli.app import COMMANDS, make_app
-from ttchop.cli.build_flags import BuildFlags
-from ttchop.cli.common import for_typer
+from ttchop.cli.flags import BuildFlags, quick_flags
 from ttchop.cli.planning import option_changes
-from ttchop.cli.quick import quick_flags
+from ttchop.cli.typer_flags import for_typer
 from ttchop.records.options import Options
 
 

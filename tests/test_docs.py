@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import typer
 
-from tests.build.project import BAD, Project, net
+from tests.engine.project import BAD, Project, net
 from ttchop.cli.app import make_app
-from ttchop.installed import package_file
+from ttchop.deps.installed import package_file
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

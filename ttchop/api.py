@@ -14,7 +14,7 @@ from ttchop.errors import InputError, ToolError, TtchopError
 from ttchop.records import run as records
 from ttchop.records.options import Depth, ModelSpec, TargetName
 from ttchop.records.verdict import Evidence, Kind
-from ttchop.runs.summary import run_json
+from ttchop.report.json import run_json
 from ttchop_cache import StoreError
 
 __all__ = [
@@ -104,12 +104,12 @@ def build(
     `model` and `inputs` are "file.py" or "file.py::function". `options` are named as in ttchop.toml.
     Without `dir`, the run is only saved in the store.
     """
-    from ttchop.build.run import Plan, build_run
-    from ttchop.build.session import Session
-    from ttchop.build.specs import with_options
-    from ttchop.runs.storage import open_store
+    from ttchop.config.specs import with_options
+    from ttchop.config.store import open_store
+    from ttchop.engine.session import Session
+    from ttchop.engine.suite import Plan, build_run
 
-    if "ttchop.export.model_role" in sys.modules:  # this is the worker, importing the caller's own file
+    if "ttchop.frontends.worker.main" in sys.modules:  # this is the worker, importing the caller's own file
         raise InputError(
             'the model\'s file starts a build itself: put that under `if __name__ == "__main__":`'
         )
@@ -130,7 +130,7 @@ def build(
 def load_run(run: _Path = "latest", *, cache_dir: _Path | None = None) -> Run:
     """`run` is an id, a tag, `latest`, `latest~N` or an output folder."""
     from ttchop.runs.history import is_latest
-    from ttchop.runs.scope import opened_runs
+    from ttchop.runs.refs import opened_runs
 
     name = _name(run)
     with opened_runs([name], _absolute(cache_dir), None) as (opened,):
@@ -144,14 +144,14 @@ def diff(old: Run | _Path, new: Run | _Path, *, cache_dir: _Path | None = None) 
     """Each is a Run, or anything that `load_run` takes."""
     from ttchop.diff import compare
     from ttchop.diff.json import as_json
-    from ttchop.runs.scope import opened_runs
+    from ttchop.runs.refs import opened_runs
 
     with opened_runs([_name(old), _name(new)], _absolute(cache_dir), None) as (before, after):
         return msgspec.convert(as_json(compare(before, after)), Diff)
 
 
 def _spec(model: _Path | None, inputs: _Path | None, ir: Sequence[_Path]) -> ModelSpec:
-    from ttchop.build.specs import model_spec
+    from ttchop.config.specs import model_spec
 
     for given in (model, inputs):
         if not isinstance(given, str | os.PathLike | None):

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from ttchop_cache.errors import StoreError
 from ttchop_cache.layout import FORMAT
-from ttchop_cache.link import Link
+from ttchop_cache.remote_io import Link
 
 if TYPE_CHECKING:
     from obstore.store import LocalStore, S3Store

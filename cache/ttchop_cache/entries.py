@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from ttchop_cache.digests import digest, is_digest
-from ttchop_cache.sealed import seal, unseal
+from ttchop_cache.envelope import seal, unseal
 
 _KIND = re.compile(r"[\w-]{1,64}", re.ASCII)
 

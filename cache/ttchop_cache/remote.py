@@ -16,8 +16,8 @@ from ttchop_cache.digests import digest
 from ttchop_cache.entries import Entry
 from ttchop_cache.errors import StoreError
 from ttchop_cache.leases import batches
-from ttchop_cache.link import Link, RemoteDownError
 from ttchop_cache.local import SENT, SENT_FOR, Local
+from ttchop_cache.remote_io import Link, RemoteDownError
 from ttchop_cache.runs import SavedRun, Tag
 
 CLOSING_WAIT = 60.0

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from ttchop_cache import files, usage
+from ttchop_cache.envelope import seal, unseal
 from ttchop_cache.errors import StoreError
-from ttchop_cache.sealed import seal, unseal
 
 _RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Self
 
 from ttchop_cache import errors, files, folders, layout, usage
 from ttchop_cache.entries import Entry, entry_name
+from ttchop_cache.envelope import blob_list
 from ttchop_cache.errors import StoreError, explained
 from ttchop_cache.leases import gc_lock
 from ttchop_cache.local import RUN, Local
 from ttchop_cache.runs import RunInfo, SavedRun
-from ttchop_cache.sealed import blob_list
 
 # These load when they are first used: a build that changes nothing needs none of them.
 if TYPE_CHECKING:
-    from ttchop_cache.collect import Collected
+    from ttchop_cache.gc import Collected
     from ttchop_cache.remote import Remote, Transferred
-    from ttchop_cache.survey import Stats
+    from ttchop_cache.scan import Stats
     from ttchop_cache.verify import Verified
 
 
@@ -152,7 +152,7 @@ class Store:
         return folders.kernels(str(self.root), self._local.kernel_dir, name)
 
     def stats(self) -> "Stats":
-        from ttchop_cache.survey import stats
+        from ttchop_cache.scan import stats
 
         with explained(self.root):
             return stats(self._local)
@@ -165,7 +165,7 @@ class Store:
 
     def gc(self, max_size: int | None = None, *, forget_runs_after: float | None = None) -> "Collected":
         """Shrink the store. Runs are removed only with `forget_runs_after`, an age in seconds."""
-        from ttchop_cache.collect import collect
+        from ttchop_cache.gc import collect
 
         limit = self.max_size if max_size is None else max_size
         before = None if forget_runs_after is None else time.time() - forget_runs_after
@@ -177,7 +177,7 @@ class Store:
         with explained(self.root):
             if not usage.gc_is_due(str(self.root), self.max_size):
                 return
-            from ttchop_cache.collect import collect
+            from ttchop_cache.gc import collect
 
             with files.lock(gc_lock(str(self.root)), wait=False) as free:
                 if free:  # The headroom saves the next build from doing this again.

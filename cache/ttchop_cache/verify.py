@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from ttchop_cache import files, survey
+from ttchop_cache import files, scan
 from ttchop_cache.leases import Pins, batches
 from ttchop_cache.local import ENTRY, Local
 
@@ -47,7 +47,7 @@ def verify(local: Local) -> Verified:
             local.index.delete([ENTRY + name for name in batch if name not in pins.names])
         damage += [Damage("entry", name, entries[name], name not in pins.names) for name in batch]
 
-    run_ids, kept = local.runs.ids(), survey.kept_runs(local)
+    run_ids, kept = local.runs.ids(), scan.kept_runs(local)
     for run_id in run_ids:
         run = local.runs.get(run_id)
         if run is None:

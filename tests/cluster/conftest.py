@@ -1,7 +1,7 @@
 import pytest
 
 from tests.cluster.lab import Lab
-from ttchop.runs.storage import open_store
+from ttchop.config.store import open_store
 
 
 @pytest.fixture

@@ -7,13 +7,13 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from ttchop.cluster import link
-from ttchop.cluster.fingerprint import differences, fingerprint
-from ttchop.cluster.messages import Offer
-from ttchop.cluster.target import choose
 from ttchop.errors import InputError, ToolError
+from ttchop.pools.local import open_pool
+from ttchop.pools.ray import connection
+from ttchop.pools.ray.fingerprint import differences, fingerprint
+from ttchop.pools.ray.messages import NodeTarget
+from ttchop.pools.ray.target import choose
 from ttchop.records.target import Machine, Target
-from ttchop.targets.pool import open_pool
 
 OURS = Target(
     name="mock", arch="blackhole", plugin="/ours.so", label="", parts={"plugin": "p", "descriptor": "d"}
@@ -22,7 +22,7 @@ OURS = Target(
 
 def offer(node, arch="blackhole", **parts):
     parts = {"plugin": "p", "firmware": "19"} | parts
-    return Offer(node, replace(OURS, name="device", arch=arch, plugin="/theirs.so", parts=parts))
+    return NodeTarget(node, replace(OURS, name="device", arch=arch, plugin="/theirs.so", parts=parts))
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_an_address_where_nothing_listens(store, deaf):
 
 
 def test_without_ray_the_error_names_the_extra(store, deaf, monkeypatch):
-    monkeypatch.setattr(link, "distribution", lambda name: None)
+    monkeypatch.setattr(connection, "distribution", lambda name: None)
     with pytest.raises(ToolError, match=r"pip install 'ttchop\[ray\]'"):
         open_pool(OURS, Machine(ray=deaf), store, True)
 
@@ -58,7 +58,8 @@ def test_cards_cannot_be_named(store, deaf):
 
 
 def test_the_command_loads_no_ray_and_a_card_no_torch():
-    code = "import sys, ttchop.cluster.pool, ttchop.cluster.target, ttchop.cluster.card; print(*sys.modules)"
+    modules = "ttchop.pools.ray.pool, ttchop.pools.ray.target, ttchop.pools.ray.worker.actor"
+    code = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"ray", "torch", "jax"} & set(loaded.split())
 
@@ -83,7 +84,10 @@ def test_an_architecture_that_is_asked_for_wins_over_numbers():
 
 
 def test_each_unusable_node_is_explained():
-    offers = [offer("a", plugin="old")] * 2 + [offer("b", **{"$TT_X": "1"}), Offer("c", problem="no card")]
+    offers = [offer("a", plugin="old")] * 2 + [
+        offer("b", **{"$TT_X": "1"}),
+        NodeTarget("c", problem="no card"),
+    ]
     with pytest.raises(ToolError) as caught:
         choose(OURS, offers, None)
     assert str(caught.value).splitlines()[1:] == [

@@ -16,14 +16,14 @@ import ttchop
 from tests.store.builds import wait_for
 from tests.targets.machine import FIRST, SECOND, STAND_INS, FakeMachine
 from tests.targets.programs import ADD, CHOLESKY, elementwise, job
-from ttchop.cluster import link
-from ttchop.cluster.target import resolve_on_cluster
 from ttchop.errors import InputError, ToolError
-from ttchop.ops.sample import Packed, Sample
+from ttchop.ir.worker.input_values import Packed, Sample
+from ttchop.pools.local import open_pool
+from ttchop.pools.ray import connection
+from ttchop.pools.ray.target import resolve_on_cluster
 from ttchop.records.job import Tolerance
 from ttchop.records.options import Options
 from ttchop.records.target import Machine
-from ttchop.targets.pool import open_pool
 from ttchop.targets.resolve import has_card, resolve
 
 pytestmark = pytest.mark.slow
@@ -223,7 +223,7 @@ def test_a_wrong_token_is_explained(lab, new_pool, monkeypatch):
 
 
 def test_a_port_that_is_not_ray_s_costs_a_bounded_wait(lab, new_pool, monkeypatch):
-    monkeypatch.setattr(link, "_CONNECT_TIMEOUT", 4)
+    monkeypatch.setattr(connection, "_CONNECT_TIMEOUT", 4)
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         new_pool(f"127.0.0.1:{silent.getsockname()[1]}") as pool,

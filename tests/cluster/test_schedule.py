@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from ttchop.cluster.messages import Asked, Done, Failed, Gone, Ready, Roll
-from ttchop.cluster.schedule import Schedule, Task
 from ttchop.errors import InputError, ToolError
+from ttchop.pools.ray.messages import CardLost, CardRequested, Done, Failed, Heartbeat, Ready
+from ttchop.pools.ray.scheduler import ClusterScheduler, QueuedJob
+from ttchop.pools.retry import CANARY
 from ttchop.records.job import Result
 from ttchop.records.verdict import Verdict
-from ttchop.targets.station import CANARY
 
 PASSED = Result(verdict=Verdict(stage="ran", evidence="ran"))
 
@@ -17,10 +17,10 @@ PASSED = Result(verdict=Verdict(stage="ran", evidence="ran"))
 class Bench:
     def __init__(self, ready, opening=0):
         self.sent, self.warnings, self.now = [], [], 0
-        self.schedule = Schedule(
+        self.schedule = ClusterScheduler(
             lambda test: self.sent.append(test.card), self.warnings.append, lambda: self.now
         )
-        self.tell(*(Asked(card, f"n{card}") for card in range(ready + opening)), Roll())
+        self.tell(*(CardRequested(card, f"n{card}") for card in range(ready + opening)), Heartbeat())
         self.tell(*map(Ready, range(ready)))
 
     def tell(self, *events):
@@ -28,13 +28,13 @@ class Bench:
             self.schedule.notice(event)
 
     def add(self):
-        task = Task(CANARY)
+        task = QueuedJob(CANARY)
         self.schedule.add(task)
         return task.future
 
     def wait(self, seconds):
         self.now += seconds
-        self.tell(Roll())
+        self.tell(Heartbeat())
 
 
 def test_a_card_has_one_job_at_a_time_and_a_cancelled_job_is_never_sent():
@@ -47,7 +47,9 @@ def test_a_card_has_one_job_at_a_time_and_a_cancelled_job_is_never_sent():
     assert [future.done() for future in futures] == [False, True, True, True]
 
 
-@pytest.mark.parametrize("event", [Gone(0, "lost", working=True), Gone(0, "lost"), Failed(0, "disk full")])
+@pytest.mark.parametrize(
+    "event", [CardLost(0, "lost", working=True), CardLost(0, "lost"), Failed(0, "disk full")]
+)
 def test_a_job_without_a_verdict_goes_elsewhere_before_new_ones(event):
     bench = Bench(2)
     first, _, _, last = (bench.add() for _ in range(4))
@@ -59,7 +61,7 @@ def test_a_job_without_a_verdict_goes_elsewhere_before_new_ones(event):
 def test_a_job_that_ends_three_cards_is_not_given_a_fourth():
     bench = Bench(4)
     future = bench.add()
-    bench.tell(*(Gone(card, "out of memory", working=True) for card in range(3)))
+    bench.tell(*(CardLost(card, "out of memory", working=True) for card in range(3)))
     with pytest.raises(ToolError, match=r"3 cards in turn gave no verdict on stablehlo\.add.*out of memory"):
         future.result(0)
     assert bench.sent == [0, 1, 2]
@@ -68,7 +70,7 @@ def test_a_job_that_ends_three_cards_is_not_given_a_fourth():
 def test_cards_that_were_lost_while_idle_do_not_count_against_a_job():
     bench = Bench(9)
     future = bench.add()
-    bench.tell(*(Gone(card, "lost") for card in range(8)), Done(8, PASSED))
+    bench.tell(*(CardLost(card, "lost") for card in range(8)), Done(8, PASSED))
     assert future.result(0) == PASSED
 
 
@@ -103,7 +105,12 @@ def test_a_card_that_fails_where_others_do_not_is_dropped():
 def test_with_every_card_gone_the_error_gives_each_node_s_reason():
     bench = Bench(1, opening=1)
     futures = [bench.add(), bench.add()]
-    bench.tell(Gone(1, "n1 is refused"), Asked(2, "n0"), Gone(0, "n0 was lost", True), Gone(2, "n0 is dead"))
+    bench.tell(
+        CardLost(1, "n1 is refused"),
+        CardRequested(2, "n0"),
+        CardLost(0, "n0 was lost", True),
+        CardLost(2, "n0 is dead"),
+    )
     expected = "no card of the Ray cluster can be used:\n  n1 is refused\n  n0 was lost"
     assert [str(future.exception(0)) for future in futures] == [expected] * 2
     assert bench.warnings == ["n1 is refused", "n0 was lost"]
@@ -131,7 +138,7 @@ def test_every_job_ends_whatever_the_cards_do(seed):
     while bench.sent:
         assert len(set(bench.sent)) == len(bench.sent)
         card = bench.sent.pop(chance.randrange(len(bench.sent)))
-        events = [Done(card, PASSED), Failed(card, "fault"), Gone(card, "lost", chance.random() < 0.5)]
+        events = [Done(card, PASSED), Failed(card, "fault"), CardLost(card, "lost", chance.random() < 0.5)]
         [event] = chance.choices(events, [6, 3, 1])
         verdicts += isinstance(event, Done)
         bench.tell(event)

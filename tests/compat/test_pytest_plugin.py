@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.ir.dumps import shlo, ttir, write_dump
+from tests.ir_files.dumps import shlo, ttir, write_dump
 from tests.workspace import BAD, Workspace
 from ttchop.compat.harness_files import choose_files
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tests.report import records
 from tests.runs.samples import CBRT, net, save, ttchop
 from ttchop.diff.markdown import MOST_BYTES
-from ttchop.records.run import ROOT
+from ttchop.records.module_paths import ROOT
 from ttchop.runs.codec import encode_run
 
 HOSTILE = "<script>alert(1)</script> `x` | [a](b) @main \x1b[31m\n# title"

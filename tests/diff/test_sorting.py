@@ -10,11 +10,12 @@ from tests.runs.samples import CBRT, EXPORT, FALLBACK, MEMORY, TICKET, net, reto
 from ttchop.diff import compare
 from ttchop.diff.json import as_json
 from ttchop.errors import InputError
+from ttchop.records.module_paths import ROOT
 from ttchop.records.options import KnownFailure, Options
-from ttchop.records.run import ROOT, Run
+from ttchop.records.run import Run
 from ttchop.records.verdict import Comparison
+from ttchop.runs import OpenRun
 from ttchop.runs.known import match_known
-from ttchop.runs.opened import OpenRun
 
 BROKEN = {"error": "ImportError: no module named timm", "exit_code": 2}
 GOOD, BAD = net({"a": "A", "b": "B"}), net({"a": "A", "b": ("B2", CBRT)})

@@ -2,15 +2,15 @@
 
 from msgspec.structs import replace
 
+from ttchop.records.module_paths import ROOT
 from ttchop.records.options import KnownFailure, Options
 from ttchop.records.run import (
-    ROOT,
     Analysis,
     Finding,
-    Graph,
     KnownOutcome,
     ModelRun,
     Module,
+    ModuleGraph,
     OpUse,
     Origin,
     Provenance,
@@ -18,7 +18,7 @@ from ttchop.records.run import (
     Signature,
     Snippet,
     Toolchain,
-    Unit,
+    UniqueModule,
     Work,
 )
 from ttchop.records.verdict import Argument, AtenCall, Program, Tensor, Test, Verdict
@@ -78,7 +78,7 @@ def graph(key, *ops):
         places = [(line, module) for line, (name, module) in enumerate(ops, 3) if name == op]
         origins = tuple(Origin(module, f"aten::{op}", "model.py:14") for _, module in places)
         uses.append(OpUse(op, f"stablehlo.{op}", origins, tuple(line for line, _ in places)))
-    return Graph(text=blob(stablehlo(*(name for name, _ in ops))), test=key, ops=tuple(uses))
+    return ModuleGraph(text=blob(stablehlo(*(name for name, _ in ops))), test=key, ops=tuple(uses))
 
 
 def unit(name, path, class_name, status, *graphs, **fields):
@@ -93,7 +93,7 @@ def unit(name, path, class_name, status, *graphs, **fields):
     log = blob(f"exported {name}\n") if graphs else None
     aten = blob("%1 = aten.abs.default(%0) : f32[4]\n%2 = aten.neg.default(%1) : f32[4]\n")
     defaults = {"occurrences": (path,), "evidence": evidence, "log": log, "aten": aten if graphs else None}
-    return Unit(
+    return UniqueModule(
         id=name,
         key=name,
         class_name=class_name,

@@ -5,7 +5,8 @@ import json
 from msgspec.structs import replace
 
 from tests.report.records import MESSAGE, failing, finding, graph, run_of, tested, unit, write
-from ttchop.records.run import ROOT, Origin
+from ttchop.records.module_paths import ROOT
+from ttchop.records.run import Origin
 
 DESC = "[TensorDesc(shape=[4], data_type='f32', buffer_type=None, layout=None, grid_shape=None)]"
 TOP = "module_irs/mod_000_full_model"

@@ -12,8 +12,8 @@ import pytest
 
 from tests.report.records import BLOBS, contents, failing, finding, model, passing, run_of, write
 from ttchop.errors import InputError, ToolError
+from ttchop.outdir.manifest import read_blob
 from ttchop.report.folder import check_folder, write_run
-from ttchop.report.manifest import read_blob
 from ttchop.runs.codec import encode_run
 
 IR = "module_irs/mod_001_stem/irs/ttir_mod_001_stem_g0.mlir"

@@ -5,9 +5,10 @@ from msgspec.structs import replace
 
 from tests.report.records import BLOBS, HOSTILE, failing, lowered, model, stablehlo
 from ttchop.errors import InputError
-from ttchop.report.graph import graph_dot, graph_json, parse_graph
+from ttchop.ir.locations import lowered_lines, op_line
+from ttchop.ir.op_graph import parse_graph
+from ttchop.report.graph import graph_dot, graph_json
 from ttchop.report.ir import module_ir
-from ttchop.report.locations import lowered_lines, op_line
 from ttchop.report.view import Blobs, View
 
 REGIONS = """module {

@@ -21,8 +21,8 @@ from tests.report.records import (
     unit,
     write,
 )
-from ttchop.records.run import ROOT
-from ttchop.report.text import printable
+from ttchop.records.module_paths import ROOT
+from ttchop.text import printable
 
 playwright = pytest.importorskip("playwright.sync_api", reason="the page tests need playwright")
 expect = playwright.expect

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.workspace import BAD, MODEL, Workspace
-from ttchop.build.oplines import PREFIX, read_lines
+from ttchop.engine.op_log import PREFIX, read_lines
 
 pytestmark = pytest.mark.slow
 

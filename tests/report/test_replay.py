@@ -8,10 +8,10 @@ import pytest
 
 from tests.runs.conftest import store
 from tests.runs.samples import ttchop
-from ttchop.build.oplines import PREFIX, portable, read_lines
-from ttchop.build.replay import read_case
-from ttchop.build.shrink import minimise
+from ttchop.engine.op_log import PREFIX, portable, read_lines
+from ttchop.engine.shrink import minimise
 from ttchop.records.options import Options
+from ttchop.replay import read_case
 from ttchop_cache import digest
 
 __all__ = ["store"]

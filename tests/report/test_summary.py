@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tests.report.records import HOSTILE, MESSAGE, failing, finding, hostile, model, passing, run_of, write
 from ttchop.records.options import KnownFailure
 from ttchop.records.run import KnownOutcome
-from ttchop.report import text
+from ttchop.report import markdown
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 EXCUSED = (KnownOutcome(KnownFailure(ticket="https://example.com/7"), "fails", ("unsupported-cbrt",)),)
@@ -120,13 +120,13 @@ def test_hostile_text_adds_no_markup(tmp_path):
         assert not re.search("[\x00\x1b\u202e]", written)
 
 
-@pytest.mark.parametrize("escape", [text.cell, text.code])
+@pytest.mark.parametrize("escape", [markdown.cell, markdown.code])
 def test_any_text_stays_in_its_cell(escape):
     choose = random.Random(1)
     for _ in range(300):
         name = "".join(choose.choices("a_*`|\\[]()<>&;#!~ \n-", k=choose.randint(1, 9)))
-        written = text.table(["a", "b"], [[escape(name), "end"]])
+        written = markdown.table(["a", "b"], [[escape(name), "end"]])
         ((row,),) = tables(written)
         # No spelling gives exactly the backslashes before a bar in a table's code.
-        seen, meant = (re.sub(r"\\+\|", "|", one) for one in (row[0], text.one_line(name)))
+        seen, meant = (re.sub(r"\\+\|", "|", one) for one in (row[0], markdown.one_line(name)))
         assert (seen, row[1]) == (meant, "end"), name

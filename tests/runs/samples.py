@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from tests.report import records
 from ttchop.cli import main
-from ttchop.records.run import ROOT, Origin
+from ttchop.records.module_paths import ROOT
+from ttchop.records.run import Origin
+from ttchop.runs.evidence import within
 from ttchop.runs.history import save_run
-from ttchop.runs.proof import within
 from ttchop_cache import Store
 
 TICKET = "https://example.com/issues/7"

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ttchop.config import load_config
+from ttchop.config.toml import load_config
 from ttchop.errors import InputError
 from ttchop.records.options import KnownFailure, ModelSpec, Options
 

@@ -6,7 +6,7 @@ The folder lacks its page and scripts, which nothing reads back.
 from pathlib import Path
 
 from tests.runs.samples import ttchop
-from ttchop.config import load_config
+from ttchop.config.toml import load_config
 from ttchop.runs.codec import decode_run
 
 ROOT = Path(__file__).parents[2]

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from tests.report.records import model, run_of
 from tests.runs.samples import CBRT, EXPORT, MEMORY, TICKET, net
 from ttchop.records.options import KnownFailure, Options
+from ttchop.report.json import run_json
 from ttchop.runs.known import match_known
-from ttchop.runs.summary import run_json
 
 FAILING = net({"block": "Block", "block.0": ("B", CBRT), "head": "Head"})
 

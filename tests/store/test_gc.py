@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from tests.store.helpers import BLOB_SIZE, age, blob_path, content, finish, has, hits, put, save, start, value
-from ttchop_cache import Store, collect, digest
+from ttchop_cache import Store, digest, gc
 
 
 def test_under_the_limit_only_blobs_that_nothing_names_go(store):
@@ -66,7 +66,7 @@ def test_a_store_that_cannot_shrink_is_not_walked_after_every_build(new_store, m
         save(store, number)
     store.maybe_gc()
     walks = []
-    monkeypatch.setattr(collect, "collect", lambda *_, **__: walks.append(1))
+    monkeypatch.setattr(gc, "collect", lambda *_, **__: walks.append(1))
     store.save_run("small", b"", [], "")
     store.maybe_gc()
     assert not walks
@@ -96,7 +96,7 @@ def test_a_build_that_starts_and_ends_during_gc_loses_nothing(store, new_store, 
     put(store, 0)
     put(store, 1)
     age(store)
-    remove_blobs = collect._Sweep.remove_blobs
+    remove_blobs = gc._Sweep.remove_blobs
 
     def build_first(sweep):
         with (other := new_store()).in_use():
@@ -104,7 +104,7 @@ def test_a_build_that_starts_and_ends_during_gc_loses_nothing(store, new_store, 
             other.save_run("late", b"", [digest(content(0))], "")
         remove_blobs(sweep)
 
-    monkeypatch.setattr(collect._Sweep, "remove_blobs", build_first)
+    monkeypatch.setattr(gc._Sweep, "remove_blobs", build_first)
     store.gc(0)
     assert hits(store, 2) == [0]
     assert store.verify().damage == ()

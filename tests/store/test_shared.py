@@ -6,7 +6,7 @@ import pytest
 
 from tests.store.helpers import blob_path, content, has, hits, put, save, snapshot, value
 from ttchop_cache import StoreError, digest, runs
-from ttchop_cache.sealed import seal
+from ttchop_cache.envelope import seal
 
 
 def test_an_empty_store_gets_what_another_made_and_keeps_it(new_store, shared, warnings):

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.store.helpers import has, hits, put, save
-from ttchop_cache import StoreError, link
+from ttchop_cache import StoreError, remote_io
 
 pytestmark = pytest.mark.slow
 ADDRESS = "s3://team/ttchop"
@@ -83,7 +83,7 @@ def build(store):
 
 @pytest.mark.parametrize("fault", ["silent", "trickling", "sluggish", "cut_short", "broken", "forbidden"])
 def test_a_bad_server_is_soon_left_alone(new_store, server, warnings, monkeypatch, fault):
-    monkeypatch.setattr(link, "PATIENCE", 1.5)
+    monkeypatch.setattr(remote_io, "PATIENCE", 1.5)
     server.fault = fault
     build(new_store(remote=ADDRESS))
     assert [ADDRESS in warning and "\n" not in warning for warning in warnings] == [True]

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import ttchop_cache
 from tests.store.helpers import age, content, has, hits, put, save, snapshot, sql, value
+from ttchop.config.store import open_store
 from ttchop.errors import InputError
-from ttchop.runs.storage import open_store
 from ttchop_cache import Store, StoreError, digest, digest_file, format_size, key_of, layout, parse_size
 
 

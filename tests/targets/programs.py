@@ -1,8 +1,8 @@
 """Small StableHLO programs, each with a known fate on the mock card."""
 
-from ttchop.ops import mlir
-from ttchop.ops.reader import read_graphs
-from ttchop.ops.split import Splitter
+from ttchop.ir.worker import mlir
+from ttchop.ir.worker.reader import read_graphs
+from ttchop.ir.worker.split import Splitter
 from ttchop.records.job import Job
 
 

@@ -6,14 +6,14 @@ import sys
 
 import jaxlib.version
 
-from ttchop.ops import mlir
-from ttchop.ops.reader import read_graphs
-from ttchop.ops.split import Splitter
+from ttchop.config.store import open_store
+from ttchop.ir.worker import mlir
+from ttchop.ir.worker.reader import read_graphs
+from ttchop.ir.worker.split import Splitter
+from ttchop.pools.local import open_pool
 from ttchop.records.job import Job, Tolerance
 from ttchop.records.options import Options
 from ttchop.records.target import Machine
-from ttchop.runs.storage import open_store
-from ttchop.targets.pool import open_pool
 from ttchop.targets.resolve import resolve
 
 blobs = {}

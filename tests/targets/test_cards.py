@@ -5,8 +5,8 @@ import pytest
 from tests.targets.machine import FIRST, SECOND, wait_for
 from tests.targets.programs import elementwise, job
 from ttchop.errors import InputError, ToolError
+from ttchop.pools.card_lock import CardLock
 from ttchop.records.job import Tolerance
-from ttchop.targets.card_lock import CardLock
 from ttchop.targets.cards import visible_cards
 
 pytestmark = pytest.mark.slow

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from ttchop.records.job import Tolerance
-from ttchop.targets.compare import compare
+from ttchop.targets.worker.compare import compare
 
 X = np.random.default_rng(0).standard_normal(4096).astype(np.float32)
 INF, NAN = np.inf, np.nan

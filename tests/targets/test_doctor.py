@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from tests.targets.machine import FIRST, SECOND, STAND_INS
-from ttchop import installed
+from ttchop.deps import installed
+from ttchop.deps.installed import INSTALL_COMMAND
 from ttchop.doctor import installation
-from ttchop.installed import INSTALL_COMMAND
 
 STANDALONE = {
     "torch": "2.9.0",

@@ -11,8 +11,8 @@ from tests.targets.machine import FIRST, STAND_INS, wait_for
 from tests.targets.programs import ADD, CHOLESKY, elementwise, job, module
 from tests.workspace import QUICK, Workspace
 from ttchop.errors import InputError, ToolError
+from ttchop.ir.text import without_markers
 from ttchop.records.options import Options
-from ttchop.targets.harness import without_markers
 from ttchop.targets.resolve import resolve
 
 BUILD = "third_party/tt-mlir/src/tt-mlir/build"

@@ -10,12 +10,12 @@ import pytest
 
 from tests.targets import programs
 from tests.targets.programs import ADD, CHOLESKY, job
-from ttchop.compat.log_parser import parse_lines
 from ttchop.errors import InputError, ToolError
+from ttchop.pools.local import open_pool
 from ttchop.records.job import Tolerance
 from ttchop.records.options import Options
 from ttchop.records.target import Machine
-from ttchop.targets.pool import open_pool
+from ttchop.targets.log_parser import parse_lines
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.targets.machine import FIRST
 from tests.targets.programs import elementwise, job, module
-from ttchop.ops.sample import Packed, Sample
+from ttchop.ir.worker.input_values import Packed, Sample
 from ttchop.records.job import Tolerance
 
 pytestmark = pytest.mark.slow

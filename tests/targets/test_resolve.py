@@ -154,4 +154,4 @@ def test_bad_options(target, fields, error, said):
 def test_nothing_heavy_is_imported():
     code = "import sys, ttchop.targets.resolve; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"numpy", "jax", "jaxlib", "torch", "ttchop.targets.pool"} & set(loaded.split())
+    assert not {"numpy", "jax", "jaxlib", "torch", "ttchop.pools.local"} & set(loaded.split())

@@ -37,7 +37,7 @@ def _with_fraction(words: list[str]) -> list[str]:
 
 def _dispatch(words: list[str]) -> None:
     from ttchop.cli.build import build
-    from ttchop.cli.quick import quick_flags
+    from ttchop.cli.flags import quick_flags
 
     if words[:1] == ["build"] and (flags := quick_flags(words[1:])):
         build(flags)

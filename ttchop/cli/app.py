@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ttchop import __version__
-from ttchop.cli.common import for_typer
+from ttchop.cli.typer_flags import for_typer
 
 # Each is a function, or for a group `app`, in the module of its name.
 COMMANDS = ("build", "watch", "diff", "runs", "ops", "report", "ir", "replay", "doctor", "cache")

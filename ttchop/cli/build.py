@@ -2,7 +2,7 @@
 
 import sys
 
-from ttchop.cli.build_flags import BuildFlags
+from ttchop.cli.flags import BuildFlags
 
 
 def build(flags: BuildFlags) -> None:
@@ -18,10 +18,10 @@ def build(flags: BuildFlags) -> None:
       ttchop build --model-path net.py::make --inputs-path net.py::sample --dir out
       ttchop build --ir collected_irs
     """
-    from ttchop.build.session import Session
     from ttchop.cli.building import build_once
     from ttchop.cli.planning import planned, store_for
     from ttchop.cli.progress import Progress
+    from ttchop.engine.session import Session
 
     plan, settings, config = planned(flags)
     with (

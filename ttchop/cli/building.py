@@ -5,24 +5,24 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ttchop.build.run import Built, Plan, build_run, exit_code
-from ttchop.build.session import Session
-from ttchop.build.settings import Account
-from ttchop.cli.build_flags import BuildFlags
+from ttchop.cli.flags import BuildFlags
 from ttchop.cli.output import show, show_json, wants_colour
 from ttchop.cli.progress import Progress
+from ttchop.engine.session import Session
+from ttchop.engine.state import BuildState
+from ttchop.engine.suite import Built, Plan, build_run, exit_code
 from ttchop.errors import InputError, ToolError
 from ttchop.report import terminal
-from ttchop.report.text import count, one_line
-from ttchop.runs.opened import OpenRun
-from ttchop.runs.summary import run_json
+from ttchop.report.json import run_json
+from ttchop.runs import OpenRun
+from ttchop.text import count, one_line
 
 if TYPE_CHECKING:
     from ttchop.diff import Diff
 
 
 def build_once(
-    flags: BuildFlags, plan: Plan, session: Session, progress: Progress, accounts: list[Account]
+    flags: BuildFlags, plan: Plan, session: Session, progress: Progress, accounts: list[BuildState]
 ) -> tuple[Built, int]:
     """Also gives the exit code."""
     if flags.junit:
@@ -66,7 +66,7 @@ def _write_extras(flags: BuildFlags, built: Built, session: Session) -> None:
         except OSError as error:
             raise InputError(f"cannot write {flags.junit}: {error.strerror}") from None
     if flags.dump:
-        from ttchop.build.oplines import dump
+        from ttchop.report.graph import dump
 
         dump(built.run, session.store, flags.dump)
 

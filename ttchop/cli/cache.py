@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ttchop.cli.common import CacheDir, Json, RemoteCache
+from ttchop.cli.typer_flags import CacheDir, Json, RemoteCache
 from ttchop.errors import InputError
-from ttchop.report.text import count, one_line
+from ttchop.text import count, one_line
 
 if TYPE_CHECKING:
     from ttchop_cache import Store
@@ -203,14 +203,14 @@ def fetch(
 
 
 def _local_store(cache_dir: Path | None) -> "Store":
-    from ttchop.runs.storage import open_store
+    from ttchop.config.store import open_store
 
     return open_store(cache_dir, remote="")
 
 
 def _shared_store(cache_dir: Path | None, remote: str | None, read_only: bool = False) -> "Store":
+    from ttchop.config.store import chosen_remote, config_here, open_store
     from ttchop.records.options import CONFIG_FILE
-    from ttchop.runs.storage import chosen_remote, config_here, open_store
 
     config = config_here()
     remote = chosen_remote(remote, lambda: config)

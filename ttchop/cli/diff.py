@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ttchop.cli.common import CacheDir, Json, RemoteCache
 from ttchop.cli.ir import Level
 from ttchop.cli.output import show, show_json, wants_colour
+from ttchop.cli.typer_flags import CacheDir, Json, RemoteCache
 
 if TYPE_CHECKING:
     from ttchop.diff import Diff
@@ -54,7 +54,7 @@ def diff(
     from msgspec.structs import replace
 
     from ttchop.diff import compare
-    from ttchop.runs.scope import only_model, opened_runs
+    from ttchop.runs.refs import only_model, opened_runs
 
     gc.disable()  # two suites are millions of objects that live to the end: looking them over finds nothing
     with opened_runs([old, new], cache_dir, remote_cache, model) as runs:

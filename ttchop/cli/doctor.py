@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from ttchop.cli.common import CacheDir, Json
 from ttchop.cli.output import show, show_json
+from ttchop.cli.typer_flags import CacheDir, Json
 from ttchop.errors import ToolError
 
 if TYPE_CHECKING:
-    from ttchop.doctor.check import Check
+    from ttchop.doctor import Check
 
 _INDENT = " " * 20
 
@@ -46,7 +46,7 @@ def doctor(
     from ttchop.doctor.examine import examine
     from ttchop.records.options import Options
     from ttchop.records.target import Machine
-    from ttchop.report.text import count
+    from ttchop.text import count
 
     options = Options(
         target=target,
@@ -75,7 +75,7 @@ def _absolute(path: Path | None) -> str | None:
 
 
 def _text(check: "Check") -> str:
-    from ttchop.report.text import printable
+    from ttchop.text import printable
 
     lines = printable(check.detail).splitlines() + ([f"To mend it: {check.remedy}"] if check.remedy else [])
     return f"{check.state:<9}{check.name:<10} " + f"\n{_INDENT}".join(lines)

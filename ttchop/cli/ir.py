@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ttchop.cli.common import CacheDir, RemoteCache
 from ttchop.cli.output import show
+from ttchop.cli.typer_flags import CacheDir, RemoteCache
 from ttchop.errors import InputError
 
 if TYPE_CHECKING:
@@ -52,12 +52,12 @@ def ir(
 
     import msgspec
 
+    from ttchop.config.store import open_store
     from ttchop.report.graph import graph_dot
     from ttchop.report.ir import module_ir
-    from ttchop.report.text import one_line, printable
     from ttchop.report.view import Blobs, View
     from ttchop.runs.history import open_run
-    from ttchop.runs.storage import open_store
+    from ttchop.text import one_line, printable
 
     with closing(open_store(cache_dir, remote_cache, read_only=True)) as store:
         opened = open_run(run, store)

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ttchop.cli.common import CacheDir, Json, RemoteCache
 from ttchop.cli.output import show, show_json, show_table
+from ttchop.cli.typer_flags import CacheDir, Json, RemoteCache
 
 
 class Format(StrEnum):
@@ -54,9 +54,9 @@ def ops(
       ttchop ops nightly other/out --op conv --dtype bf16 --format csv
     """
     from ttchop.report.coverage import as_csv, coverage, select
-    from ttchop.report.text import one_line
-    from ttchop.runs.scope import only_model, opened_runs
-    from ttchop.runs.summary import JSON_FORMAT
+    from ttchop.report.json import JSON_FORMAT
+    from ttchop.runs.refs import only_model, opened_runs
+    from ttchop.text import one_line
 
     with opened_runs(refs or ["latest"], cache_dir, remote_cache, model) as opened:
         runs = [one.run for one in only_model(opened, model)]

@@ -23,7 +23,7 @@ def show_json(value: object) -> None:
 
 
 def show_table(header: list[str], rows: list[list[str]]) -> None:
-    from ttchop.report.text import one_line
+    from ttchop.text import one_line
 
     lines = [[one_line(cell) or "-" for cell in row] for row in [header, *rows]]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ttchop.build.run import Plan
-from ttchop.build.settings import Settings
-from ttchop.build.specs import model_spec, with_options
-from ttchop.cli.build_flags import BuildFlags
+from ttchop.cli.flags import BuildFlags
+from ttchop.config.specs import model_spec, with_options
+from ttchop.config.store import chosen_remote, config_here, open_store
+from ttchop.engine.settings import Settings
+from ttchop.engine.suite import Plan
 from ttchop.errors import InputError
 from ttchop.records.options import CONFIG_FILE, ModelSpec, Options, range_problem
 from ttchop.records.target import Machine
-from ttchop.runs.storage import chosen_remote, config_here, open_store
 from ttchop_cache import Store, parse_size
 
 if TYPE_CHECKING:
-    from ttchop.config import Config
+    from ttchop.config.toml import Config
 
 
 class Planned(NamedTuple):

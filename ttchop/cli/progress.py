@@ -6,8 +6,8 @@ import threading
 import time
 from typing import Self
 
-from ttchop.build.settings import Listener
-from ttchop.report.text import count, one_line
+from ttchop.engine.settings import Listener
+from ttchop.text import count, one_line
 
 _REDRAW_SECONDS, _PIPE_SECONDS = 0.25, 10.0
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ttchop.cli.build_flags import ArchFlag, DepthFlag, OptionFlag, PluginFlag, SimulatorFlag, TargetFlag
-from ttchop.cli.common import CacheDir, Json
+from ttchop.cli.flags import ArchFlag, DepthFlag, OptionFlag, PluginFlag, SimulatorFlag, TargetFlag
 from ttchop.cli.output import show, show_json
+from ttchop.cli.typer_flags import CacheDir, Json
 from ttchop.errors import ToolError
 
 if TYPE_CHECKING:
-    from ttchop.build.replay import Replayed
+    from ttchop.replay import Replayed
 
 
 def replay(
@@ -42,12 +42,12 @@ def replay(
     """
     from functools import partial
 
-    from ttchop.build import replay as engine
-    from ttchop.build.session import Session
-    from ttchop.build.settings import Settings
-    from ttchop.build.specs import with_options
+    from ttchop import replay as engine
     from ttchop.cli.planning import option_changes
-    from ttchop.runs.storage import open_store
+    from ttchop.config.specs import with_options
+    from ttchop.config.store import open_store
+    from ttchop.engine.session import Session
+    from ttchop.engine.settings import Settings
 
     flags = {"target": target, "depth": depth, "arch": arch, "plugin": plugin, "simulator": simulator}
     adjust = partial(with_options, changes=option_changes(flags | {"option": option}))
@@ -72,8 +72,8 @@ def replay(
 
 
 def _words(one: "Replayed") -> str:
-    from ttchop.report import words
-    from ttchop.report.text import one_line
+    from ttchop.report import labels
+    from ttchop.text import one_line
 
     if one.same:
         how = "fails the same way" if one.fails else "as before"
@@ -84,4 +84,4 @@ def _words(one: "Replayed") -> str:
     else:
         how = f"{'no longer fails' if one.failed_before else 'no failure'} (before: {one.before})"
     details = filter(None, [one.message, *(f"note: {note}" for note in one.notes)])
-    return "\n  ".join(map(one_line, [f"{words.op(one.op)}: {one.now}, {how}", *details]))
+    return "\n  ".join(map(one_line, [f"{labels.op(one.op)}: {one.now}, {how}", *details]))

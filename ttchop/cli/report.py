@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ttchop.cli.common import CacheDir, RemoteCache
+from ttchop.cli.typer_flags import CacheDir, RemoteCache
 
 
 def report(
@@ -24,10 +24,10 @@ def report(
     """
     from contextlib import closing
 
-    from ttchop.report import layout
+    from ttchop.config.store import open_store
+    from ttchop.outdir import layout
     from ttchop.report.folder import check_folder, write_run
     from ttchop.runs.history import open_run
-    from ttchop.runs.storage import open_store
 
     check_folder(folder)
     with closing(open_store(cache_dir, remote_cache, read_only=True)) as store, store.in_use():

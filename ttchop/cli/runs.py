@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ttchop.cli.common import CacheDir, Json, RemoteCache
 from ttchop.cli.output import show_json, show_table
+from ttchop.cli.typer_flags import CacheDir, Json, RemoteCache
 from ttchop.errors import InputError
 
 if TYPE_CHECKING:
-    from ttchop.runs.label import Label
+    from ttchop.runs.index import RunSummary
 
 
 def runs(
@@ -34,10 +34,10 @@ def runs(
     """
     import msgspec
 
+    from ttchop.report.json import JSON_FORMAT
     from ttchop.runs.history import check_tag, open_run
-    from ttchop.runs.label import list_runs
-    from ttchop.runs.scope import labels_of, reading_store
-    from ttchop.runs.summary import JSON_FORMAT
+    from ttchop.runs.index import list_runs
+    from ttchop.runs.refs import labels_of, reading_store
 
     if tag is not None:
         check_tag(tag)
@@ -66,8 +66,8 @@ def runs(
             print(f"and {len(labels) - len(shown):,} more: `--limit 0` lists all", file=sys.stderr)
 
 
-def _row(label: "Label", tags: list[str]) -> list[str]:
-    from ttchop.report.text import count
+def _row(label: "RunSummary", tags: list[str]) -> list[str]:
+    from ttchop.text import count
 
     file = os.path.basename(label.subject.partition("::")[0])
     what = count(len(label.models), "model") if label.suite else ", ".join(label.models)

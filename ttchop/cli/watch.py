@@ -3,7 +3,7 @@
 import os
 import sys
 
-from ttchop.cli.build_flags import BuildFlags
+from ttchop.cli.flags import BuildFlags
 
 
 def watch(flags: BuildFlags) -> None:
@@ -17,14 +17,14 @@ def watch(flags: BuildFlags) -> None:
     """
     from dataclasses import replace
 
-    from ttchop.build.session import Session
-    from ttchop.build.settings import Account
-    from ttchop.build.watch import wait_for_change
     from ttchop.cli.building import build_once
     from ttchop.cli.planning import planned, store_for
     from ttchop.cli.progress import Progress
+    from ttchop.deps import files
+    from ttchop.deps.watch import wait_for_change
+    from ttchop.engine.session import Session
+    from ttchop.engine.state import BuildState
     from ttchop.errors import TtchopError
-    from ttchop.reads import files
     from ttchop.records.manifest import Manifest
 
     plan, settings, config = planned(flags)
@@ -37,7 +37,7 @@ def watch(flags: BuildFlags) -> None:
             named = [str(plan.config)] if plan.config else []
             named += [file for spec in plan.specs for file in spec.files]
             roots = Manifest(files={os.path.abspath(path): files.state(path) for path in named})
-            accounts: list[Account] = []
+            accounts: list[BuildState] = []
             try:
                 plan = planned(flags).plan
                 build_once(flags, plan, session, progress, accounts)

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ttchop.build.statuses import Statuses
-from ttchop.capture.calls import Pass
-from ttchop.capture.source import Sources
-from ttchop.capture.subject import load_subject
+from ttchop.config.store import open_store
+from ttchop.engine.statuses import Statuses
+from ttchop.frontends.worker.capture.forward import ForwardCapture
+from ttchop.frontends.worker.capture.load import load_model_and_inputs
+from ttchop.frontends.worker.capture.source import Sources
 from ttchop.records.capture import Capture
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import Options
 from ttchop.records.run import Analysis, ModelRun, Provenance, Toolchain, Work
-from ttchop.report.modules import unique_modules
+from ttchop.report.original.unique_modules import unique_modules
 from ttchop.report.view import Blobs, View
-from ttchop.runs.storage import open_store
 from ttchop.targets.resolve import resolve
 
 _UNKNOWN = "unknown"
@@ -32,7 +32,9 @@ _RESULTS = ("status", "failed_ops", "op_by_op_report_path", "evidence", "finding
 def list_modules(load: Callable[[], Any], get_inputs: Callable[[], Any], name_device: bool) -> dict[str, Any]:
     """What unique_modules.json holds before anything is tested."""
     with _random_state_kept():
-        made = Pass(load_subject(load, get_inputs, None), Sources(os.getcwd(), {}), {}, numbers=False)
+        made = ForwardCapture(
+            load_model_and_inputs(load, get_inputs, None), Sources(os.getcwd(), {}), {}, numbers=False
+        )
         made.run()
     capture = Capture(
         nodes=tuple(made.tree.nodes), calls=tuple(made.calls), groups=made.groups, manifest=Manifest()

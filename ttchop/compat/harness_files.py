@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from ttchop.errors import InputError
-from ttchop.export.ir_files import LATE_STAGES, ir_folders, one_stage, stage_of
+from ttchop.frontends.ir_files.files import LATE_STAGES, ir_folders, one_stage, stage_of
 from ttchop.records.manifest import Manifest
 
 

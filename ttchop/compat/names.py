@@ -49,7 +49,8 @@ def run_hierarchical_op_by_op(
     `project_root` and `modules_json_path` are not needed.
     """
     from ttchop import api
-    from ttchop.report import layout, terminal
+    from ttchop.outdir import layout
+    from ttchop.report import terminal
     from ttchop.runs.codec import decode_run
 
     folder, irs = Path(output_dir), Path(module_irs_base)
@@ -75,7 +76,7 @@ def run_hierarchical_op_by_op(
 def generate_summary(modules_json_path: Path) -> Path:
     """Write summary.md beside the file."""
     from ttchop.compat.reports import write_report
-    from ttchop.report.layout import SUMMARY_FILE
+    from ttchop.outdir.layout import SUMMARY_FILE
 
     return write_report(Path(modules_json_path), SUMMARY_FILE, None)
 
@@ -83,7 +84,7 @@ def generate_summary(modules_json_path: Path) -> Path:
 def generate_visualization(modules_json_path: Path, output_path: Path | None = None) -> Path:
     """Write the HTML report, by default as analysis_report.html beside the file."""
     from ttchop.compat.reports import write_report
-    from ttchop.report.layout import PAGE_FILE
+    from ttchop.outdir.layout import PAGE_FILE
 
     return write_report(Path(modules_json_path), PAGE_FILE, Path(output_path) if output_path else None)
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ttchop.build.listing import Gap, ListedOp
+from ttchop.engine.op_list import Gap, ListedOp
+from ttchop.outdir.layout import safe_name
 from ttchop.records.run import Origin
 from ttchop.records.verdict import Test
-from ttchop.report.layout import safe_name
 from ttchop.report.optest import op_properties, op_property
-from ttchop.report.words import some
+from ttchop.text import some
 from ttchop_cache import digest
 
 if TYPE_CHECKING:

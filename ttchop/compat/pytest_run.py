@@ -9,19 +9,19 @@ from typing import Any
 import pytest
 from msgspec.structs import replace
 
-from ttchop.build.listing import Gap, ListedOp, Listing, list_ops
-from ttchop.build.model import check_spec, folder_of
-from ttchop.build.session import Session
-from ttchop.build.settings import Account
-from ttchop.build.specs import model_spec, with_options
-from ttchop.build.tester import Tester
 from ttchop.compat.harness_files import choose_files
 from ttchop.compat.pytest_items import GapItem, NothingItem, OpItem, Ops
+from ttchop.config.specs import model_spec, with_options
+from ttchop.config.store import open_store
+from ttchop.engine.model import check_spec, folder_of
+from ttchop.engine.op_list import Gap, ListedOp, OpList, list_ops
+from ttchop.engine.session import Session
+from ttchop.engine.state import BuildState
+from ttchop.engine.verdict_cache import VerdictCache
 from ttchop.errors import InputError, TtchopError
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Origin
 from ttchop.records.verdict import WHOLE_GRAPH, Test
-from ttchop.runs.storage import open_store
 from ttchop.targets.resolve import resolve
 from ttchop_cache import StoreError
 
@@ -43,9 +43,9 @@ class OpRun:
         self._folder = self.flags.folder or "./collected_irs"
         self._whitelist, self._blacklist = _names(self.flags.whitelist), _names(self.flags.blacklist)
         self._stack = ExitStack()
-        self._account = Account()
+        self._account = BuildState()
         self._files: dict[str, str] = {}  # path -> model
-        self._listing: Listing | None = None
+        self._listing: OpList | None = None
         self._unasked: list[ListedOp] = []
         self._chosen: list[ListedOp] = []
         config.add_cleanup(self._stack.close)
@@ -81,7 +81,7 @@ class OpRun:
         session = self._stack.enter_context(Session(store))
         self._spec_folder, self._depth = folder_of(spec), spec.options.depth
         self._target = resolve(spec.options, store)
-        self._tester = Tester(session, self._target, spec.options, self._account)
+        self._tester = VerdictCache(session, self._target, spec.options, self._account)
         self._listing = list_ops(session, spec, self._target)
         self._chosen = [op for op in self._listing.ops if self._wanted(op.program.op)]
 

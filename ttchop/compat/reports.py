@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from ttchop import __version__
 from ttchop.errors import InputError
+from ttchop.outdir.layout import RUN_FILE
 from ttchop.records.run import ModelRun
-from ttchop.report.layout import RUN_FILE
 from ttchop.report.render import model_files
 from ttchop.runs.folders import open_folder
 from ttchop.runs.original import convert

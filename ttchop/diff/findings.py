@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ttchop.diff.doubts import Witness
 from ttchop.diff.record import Change, ModelDiff, Untested
-from ttchop.records.cause import gist
-from ttchop.records.run import ROOT, Analysis, Finding
+from ttchop.records.cause import normalize_message
+from ttchop.records.module_paths import ROOT
+from ttchop.records.run import Analysis, Finding
 from ttchop.records.verdict import WHOLE_GRAPH
-from ttchop.runs.proof import ORIGINAL, within
+from ttchop.runs.evidence import ORIGINAL, Witness, within
 
-_gist = cache(gist)
+_gist = cache(normalize_message)
 
 
 class Site(NamedTuple):

@@ -5,6 +5,6 @@ from ttchop.diff.record import Diff
 
 
 def render(diff: Diff) -> str:
-    from ttchop.report.templating import render_page  # only this format pays for Jinja
+    from ttchop.report.html.templating import render_page
 
     return render_page("diff.html", ["diff.css"], diff=diff, view=view, sections=view.sections(diff)).decode()

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from ttchop.diff.record import Diff, IrDiff, ModelDiff
 from ttchop.errors import InputError
-from ttchop.records.run import ROOT
-from ttchop.report.ir import Level, Listing, module_ir
+from ttchop.records.module_paths import ROOT
+from ttchop.report.ir import IrListing, Level, module_ir
 from ttchop.report.view import Blobs, View
-from ttchop.report.words import some
-from ttchop.runs.opened import OpenRun
+from ttchop.runs import OpenRun
+from ttchop.text import some
 
 _VALUE = re.compile(r"%\w+")
 _DEFINED = re.compile(r"\s*%[\w%:, ]+(?= = )")
@@ -53,17 +53,17 @@ def _locate(diff: Diff, name: str) -> tuple[ModelDiff, str]:
     return diff.models[0], name
 
 
-def _listing(opened: OpenRun, owner: str, path: str, level: Level) -> Listing:
+def _listing(opened: OpenRun, owner: str, path: str, level: Level) -> IrListing:
     model = next((model for model in opened.run.models if model.name == owner), None)
     if model is None or model.analysis is None:
-        return Listing(path, notes=["the model has no result"])
+        return IrListing(path, notes=["the model has no result"])
     try:
         return module_ir(View(model, model.analysis, Blobs(opened.blob)), path, level)
     except InputError as missing:
-        return Listing(path, notes=[str(missing)])
+        return IrListing(path, notes=[str(missing)])
 
 
-def _lines(listing: Listing, ops_only: bool) -> list[str]:
+def _lines(listing: IrListing, ops_only: bool) -> list[str]:
     if ops_only:
         listing.pieces = [
             replace(piece, lines=piece.lines or frozenset(range(piece.text.count("\n") + 2)))

@@ -7,7 +7,7 @@ import msgspec
 
 from ttchop.diff.record import BROKEN, Change, Diff, ModelDiff
 from ttchop.records.run import Finding, Run
-from ttchop.runs.summary import JSON_FORMAT, finding_json, qualified
+from ttchop.report.json import JSON_FORMAT, finding_json, qualified
 
 Json = dict[str, Any]
 

@@ -5,8 +5,8 @@ Users' text goes in code spans, where `@main` mentions nobody and `#12` links to
 
 from ttchop.diff import view
 from ttchop.diff.record import Diff, IrDiff
-from ttchop.report.text import fence, is_url, link, one_line, plain
-from ttchop.report.words import some
+from ttchop.report.markdown import fence, is_url, link, plain
+from ttchop.text import one_line, some
 
 # GitHub refuses a comment of more than 65,536 characters. This leaves room for a line of the caller's.
 MOST_BYTES = 60_000

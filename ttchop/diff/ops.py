@@ -3,9 +3,10 @@
 from collections.abc import Hashable, Iterator
 
 from ttchop.diff.record import Drift, Op
-from ttchop.records.run import ROOT, Analysis, Unit
+from ttchop.records.module_paths import ROOT
+from ttchop.records.run import Analysis, UniqueModule
 from ttchop.records.verdict import WHOLE_GRAPH, Comparison
-from ttchop.report import words
+from ttchop.report import labels
 
 # Below these, a change is what another order of summation gives.
 PCC_STEP = 1e-4
@@ -13,11 +14,11 @@ ERROR_STEP = 1e-4
 ERROR_FACTOR = 2.0
 
 
-def top_units(analysis: Analysis) -> list[Unit]:
+def top_units(analysis: Analysis) -> list[UniqueModule]:
     """The exported units that lie in no other. Between them they hold each op of the model once."""
     exported = {unit.id: unit for unit in analysis.units if unit.graphs or unit.fallbacks}
     covered: set[str | None] = set()
-    tops: dict[str, Unit] = {}
+    tops: dict[str, UniqueModule] = {}
     for module in analysis.modules:
         own = {name: exported[name] for name in module.units if name in exported}
         if module.parent not in covered:
@@ -47,7 +48,7 @@ def _ops(analysis: Analysis) -> dict[Hashable, Op]:
             ops.setdefault(origin.torch_op, Op(None, "", "", origin.torch_op, origin.module))
         for use in (use for graph in unit.graphs for use in graph.ops):
             if (test := analysis.tests.get(use.test or "")) and use.origins:
-                types, origin = words.types(test.program), use.origins[0]
+                types, origin = labels.types(test.program), use.origins[0]
                 op = Op(use.op, types, test.program.attributes, origin.torch_op, origin.module)
                 ops.setdefault((op.op, op.types, op.attributes), op)
     return ops

@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
-from ttchop.records.run import ROOT, Analysis
+from ttchop.records.module_paths import ROOT
+from ttchop.records.run import Analysis
 
 T = TypeVar("T")
 

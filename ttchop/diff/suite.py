@@ -6,9 +6,9 @@ from ttchop.diff.model import compare_model
 from ttchop.diff.pairing import pair_up
 from ttchop.diff.record import Diff, ModelDiff
 from ttchop.errors import InputError
+from ttchop.outdir.layout import model_folders
 from ttchop.records.run import ModelRun, Run
-from ttchop.report.layout import model_folders
-from ttchop.runs.opened import OpenRun
+from ttchop.runs import OpenRun
 
 
 def compare(old: OpenRun, new: OpenRun) -> Diff:

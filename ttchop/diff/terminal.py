@@ -2,8 +2,7 @@
 
 from ttchop.diff import view
 from ttchop.diff.record import Diff, IrDiff
-from ttchop.report.text import one_line, printable
-from ttchop.report.words import some
+from ttchop.text import one_line, printable, some
 
 _COLOURS = {"bad": "1;31", "good": "1;32", "warn": "1;33", "plain": "1", "+": "32", "-": "31", "@": "36"}
 _MOST_BRIEF = 12

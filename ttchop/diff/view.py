@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from ttchop.diff.record import BROKEN, Cause, Change, Diff, ModelDiff, Op
-from ttchop.records.cause import gist
-from ttchop.records.run import ROOT, Finding, Run
+from ttchop.records.cause import normalize_message
+from ttchop.records.module_paths import ROOT
+from ttchop.records.run import Finding, Run
 from ttchop.records.verdict import WHOLE_GRAPH, Comparison
-from ttchop.report import words
+from ttchop.report import labels
 from ttchop.report.backtrace import tidy
-from ttchop.report.text import count
-from ttchop.runs.proof import ORIGINAL
-from ttchop.runs.summary import qualified
+from ttchop.report.json import qualified
+from ttchop.runs.evidence import ORIGINAL
+from ttchop.text import count
 
 Tone = Literal["bad", "good", "warn", "plain"]
 SAME_IR = "It is the same in both runs."
@@ -87,7 +88,7 @@ def _side(run: Run, name: str) -> str:
             f"{sum(model.passed for model in run.models)} of {count(len(run.models), 'model')} passed"
         )
     else:
-        parts.append(words.result(run.models[0]).lower())
+        parts.append(labels.result(run.models[0]).lower())
     if run.evidence and any(model.passed for model in run.models):
         parts.append(f"evidence: {run.evidence}")
     return ", ".join(parts)
@@ -125,7 +126,7 @@ def _merged(diff: Diff, entries: Callable[[ModelDiff], Iterable[Entry]]) -> list
     for model in diff.models:
         for entry in entries(model):
             said = tuple(
-                (label, gist(text)) if label in ("error", "was") else (label, text)
+                (label, normalize_message(text)) if label in ("error", "was") else (label, text)
                 for label, text in entry.details
                 if label != "at"
             )
@@ -148,7 +149,7 @@ def _title(finding: Finding) -> str:
     if finding.id == BROKEN:
         return "the model does not load"
     torch_op = f" ({finding.torch_op})" if finding.torch_op and finding.op not in (None, WHOLE_GRAPH) else ""
-    return f"{finding.kind}: {words.subject(finding)}{torch_op}"
+    return f"{finding.kind}: {labels.finding_title(finding)}{torch_op}"
 
 
 def _entry(finding: Finding, **more: str | None) -> Entry:
@@ -186,7 +187,7 @@ def _figures(numbers: Comparison) -> str:
 def _stale(model: ModelDiff) -> Iterator[Entry]:
     for known in model.stale:
         yield Entry(
-            f"{words.known_pattern(known)} {words.known(known)}", (), (("ticket", known.entry.ticket),)
+            f"{labels.known_pattern(known)} {labels.known(known)}", (), (("ticket", known.entry.ticket),)
         )
 
 

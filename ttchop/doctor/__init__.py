@@ -1,1 +1,12 @@
 """Say what is installed, what works, and how to mend the rest."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Check(Struct, frozen=True):
+    name: str
+    state: Literal["ok", "note", "problem"]  # only a problem stands in the way of a build
+    detail: str
+    remedy: str | None = None

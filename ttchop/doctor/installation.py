@@ -8,10 +8,10 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 
-from ttchop.doctor.check import Check
+from ttchop.deps.installed import INSTALL_COMMAND, distribution
+from ttchop.doctor import Check
 from ttchop.errors import InputError
-from ttchop.export.toolchain import worker_environment
-from ttchop.installed import INSTALL_COMMAND, distribution
+from ttchop.frontends.toolchain import worker_environment
 from ttchop.targets import cards
 from ttchop.targets.fingerprint import COMMUNITY, OFFICIAL
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ttchop.doctor.check import Check
+from ttchop.doctor import Check
 from ttchop.records.options import Options
 from ttchop.records.target import Machine, Target
 from ttchop.workers.process import describe_exit, tail

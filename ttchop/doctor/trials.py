@@ -8,14 +8,14 @@ import sys
 
 from msgspec.structs import replace
 
-from ttchop.doctor.check import Check
+from ttchop.doctor import Check
 from ttchop.doctor.installation import reinstall
 from ttchop.errors import ToolError
-from ttchop.export.toolchain import worker_environment
+from ttchop.frontends.toolchain import worker_environment
+from ttchop.pools.local import open_pool
 from ttchop.records.target import Machine, Target
 from ttchop.targets.cards import visible_cards
-from ttchop.targets.pool import open_pool
-from ttchop.targets.tester import CANARY, CANARY_TOLERANCE
+from ttchop.targets.runner import CANARY, CANARY_TOLERANCE
 from ttchop.workers.process import describe_exit, tail
 from ttchop_cache import Store, StoreError, format_size
 

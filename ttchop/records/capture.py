@@ -6,7 +6,7 @@ from ttchop.records.manifest import Manifest
 from ttchop.records.run import Provenance, Signature
 
 
-class Node(Struct, frozen=True, omit_defaults=True):
+class TreeNode(Struct, frozen=True, omit_defaults=True):
     """One path of the module tree."""
 
     path: str
@@ -40,7 +40,7 @@ class Imports(Struct, frozen=True):
 
 
 class Capture(Struct, frozen=True, kw_only=True):
-    nodes: tuple[Node, ...]
+    nodes: tuple[TreeNode, ...]
     calls: tuple[Call, ...]
     groups: dict[str, Group]
     manifest: Manifest

@@ -13,7 +13,7 @@ _NOISE = [
 ]
 
 
-def gist(message: str) -> str:
+def normalize_message(message: str) -> str:
     """A message without what varies between layers and runs: sizes, ids, addresses and folders."""
     for pattern, replacement in _NOISE:
         message = pattern.sub(replacement, message)

@@ -5,7 +5,6 @@ from typing import Literal
 from msgspec import Struct
 
 from ttchop.records.manifest import Manifest
-from ttchop.records.run import ROOT
 from ttchop.records.verdict import AtenCall, Program
 
 
@@ -82,24 +81,3 @@ class Export(Struct, frozen=True, kw_only=True, omit_defaults=True):
         for graph in self.graphs:
             named += [graph.program.text, *(op.program.text for op in graph.ops)]
         return list(filter(None, dict.fromkeys(named)))
-
-
-def is_within(path: str, ancestor: str) -> bool:
-    return ancestor in (ROOT, path) or path.startswith(ancestor + ".")
-
-
-def relative_path(path: str, base: str) -> str:
-    """`path` as seen from `base`: "" is itself, "a.b" is below it, and "/a.b" lies outside."""
-    if path == base:
-        return ""
-    if not is_within(path, base):
-        return "/" + path
-    return path if base == ROOT else path[len(base) + 1 :]
-
-
-def absolute_path(relative: str, base: str) -> str:
-    if relative.startswith("/"):
-        return relative[1:]
-    if not relative:
-        return base
-    return relative if base == ROOT else f"{base}.{relative}"

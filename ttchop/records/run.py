@@ -13,7 +13,6 @@ from ttchop.records.options import KnownFailure, Options
 from ttchop.records.verdict import AtenCall, Comparison, Evidence, Kind, Stage, Test, weakest
 
 RUN_FORMAT = 1
-ROOT = "full_model"
 
 Status = Literal["success", "inherited_success", "failed", "ir_export_failed", "skipped"]
 PASSING: tuple[Status, ...] = ("success", "inherited_success")
@@ -47,7 +46,7 @@ class OpUse(Struct, frozen=True):
     lines: tuple[int, ...]  # the same occurrences' lines in the graph's text, from 1
 
 
-class Graph(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ModuleGraph(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One graph of a module. A host fallback or `.item()` starts another."""
 
     text: str  # blob: canonical StableHLO
@@ -67,7 +66,7 @@ class Signature(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parameters: dict[str, object] = {}  # kernel_size, bias and the like, as JSON values
 
 
-class Unit(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class UniqueModule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A unique module: all the calls that behave alike. Modules never called have units too."""
 
     id: str  # mod_004_conv1; safe as a file name
@@ -77,7 +76,7 @@ class Unit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     signature: Signature
     status: Status
     evidence: Evidence | None = None
-    graphs: tuple[Graph, ...] = ()  # empty unless this unit itself was exported
+    graphs: tuple[ModuleGraph, ...] = ()  # empty unless this unit itself was exported
     fallbacks: tuple[Origin, ...] = ()
     aten: str | None = None  # blob: the ATen calls, one a line: "%2, %3 = aten.op.overload(%0, 1) : types"
     log: str | None = None  # blob: what the export printed
@@ -147,7 +146,7 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     toolchain: Toolchain
     provenance: Provenance
     modules: tuple[Module, ...]  # parents first; the first is ROOT
-    units: tuple[Unit, ...]
+    units: tuple[UniqueModule, ...]
     tests: dict[str, Test]  # by test key
     findings: tuple[Finding, ...]  # those that fail come first
     snippets: dict[str, Snippet] = {}  # by source

@@ -9,11 +9,11 @@ from typing import Protocol
 import msgspec
 
 from ttchop.errors import InputError, ToolError
+from ttchop.outdir import layout
+from ttchop.outdir.manifest import read_blob
+from ttchop.outdir.writer import FolderWriter, locked, warn
 from ttchop.own_code import files_digest
 from ttchop.records.run import Run
-from ttchop.report import layout
-from ttchop.report.manifest import read_blob
-from ttchop.report.update import Update, locked, warn
 from ttchop.runs.codec import decode_run, encode_run
 from ttchop_cache import digest
 
@@ -38,7 +38,7 @@ def check_folder(folder: Path) -> None:
             raise InputError(f"cannot write to {folder}: its name is too long")
         if nearest == folder:
             with locked(folder):
-                update = Update(folder)
+                update = FolderWriter(folder)
                 for name in (layout.RUN_FILE, layout.SUMMARY_FILE, layout.MODULES_FILE, layout.PAGE_FILE):
                     update.check(name)
                 update.check("module_irs", folder=True)
@@ -56,7 +56,7 @@ def write_run(run: Run, blob: Callable[[str], bytes | None], folder: Path) -> No
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
-            update = Update(folder)
+            update = FolderWriter(folder)
             try:
                 _fill(update, run, lambda name: _either(blob(name), folder, name))
             finally:
@@ -70,7 +70,7 @@ def _either(data: bytes | None, folder: Path, name: str) -> bytes | None:
     return read_blob(folder, name) if data is None else data
 
 
-def _fill(update: Update, run: Run, blob: Callable[[str], bytes | None]) -> None:
+def _fill(update: FolderWriter, run: Run, blob: Callable[[str], bytes | None]) -> None:
     encoded = encode_run(run)
     folders = layout.model_folders(run)
     keys = {

@@ -1,47 +1,17 @@
 """IR text as a graph of ops. It reads MLIR as MLIR prints it, and ttchop's list of ATen calls."""
 
-import re
-from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
-from ttchop.report.text import one_line
+from ttchop.errors import InputError
+from ttchop.ir.op_graph import OpGraph, OpNode, parse_graph
+from ttchop.records.run import Run
+from ttchop.text import one_line
+from ttchop_cache import Store
 
 __all__ = ["graph_json"]
-
-GRAPH_FORMAT = 1
-
-_STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
-_VALUE = re.compile(r"%[\w.$-]+")
-_FUNCTION = re.compile(r'\s*func\.func\s+(?:\w+\s+)?@("[^"]*"|[\w.$-]+)')
-_ARGUMENT = re.compile(r"(%[\w.$-]+): ([\w.!]+(?:<(?:[^<>]|<[^<>]*>)*>)?)")
-_STATEMENT = re.compile(r'\s*(?:(%[\w.$:%, -]*?) = )?"?(return\b|call\b|[A-Za-z_]\w*\.[\w.]+)')
-_CALLEE = re.compile(r"@([\w.$-]+)")
-
-
-class Node(Struct, kw_only=True):
-    id: str
-    op: str  # "input" for an argument, or for a value from outside the chosen lines
-    function: str
-    line: int
-    last_line: int  # an op's regions belong to it
-    results: list[str]
-    type: str
-    symbol: str | None = None  # the function or custom call that it names
-
-
-class Edge(Struct, rename={"source": "from", "target": "to"}):
-    source: str
-    target: str
-    value: str
-
-
-class OpGraph(Struct, kw_only=True):
-    format: int = GRAPH_FORMAT
-    nodes: list[Node]
-    edges: list[Edge]
 
 
 def graph_json(text: str) -> dict[str, Any]:
@@ -50,96 +20,9 @@ def graph_json(text: str) -> dict[str, Any]:
     return graph
 
 
-def parse_graph(text: str, prefix: str = "") -> OpGraph:
-    """Node ids start with `prefix`, so that several graphs can be put side by side."""
-    graph = OpGraph(nodes=[], edges=[])
-    makers: dict[tuple[str, str], str] = {}
-
-    def add(node: Node) -> None:
-        node.id = f"{prefix}n{len(graph.nodes)}"
-        graph.nodes.append(node)
-        makers.update({(node.function, value): node.id for value in node.results})
-
-    for node, operands in _statements(text):
-        for value in operands:
-            if not node.function and ("", value) not in makers:  # ATen calls declare no arguments
-                add(_input("", node.line, value, ""))
-        # A value that the function never defined belongs to one of the op's own regions.
-        sources = [(makers[node.function, v], v) for v in operands if (node.function, v) in makers]
-        add(node)
-        graph.edges += [Edge(source, node.id, value) for source, value in sources]
-    return graph
-
-
-def _input(function: str, line: int, value: str, kind: str) -> Node:
-    return Node(id="", op="input", function=function, line=line, last_line=line, results=[value], type=kind)
-
-
-def _statements(text: str) -> Iterator[tuple[Node, list[str]]]:
-    """Each argument and op of each function, with the values that it reads."""
-    lines = text.split("\n")
-    bare = not any(map(_FUNCTION.match, lines))
-    function, depth = "", 0
-    pending: tuple[Node, list[str]] | None = None
-    for number, line in enumerate(lines, 1):
-        code = _STRING.sub('""', line).partition("//")[0]
-        change = 0 if bare else code.count("{") - code.count("}")
-        if not bare and depth <= 0:
-            if header := _FUNCTION.match(line):
-                function, depth = header[1].strip('"'), change
-                yield from ((_input(function, number, *found), []) for found in _ARGUMENT.findall(code))
-            continue
-        start = _STATEMENT.match(line) if bare or depth == 1 else None
-        depth += change
-        if pending and (start or bare or depth <= 0):
-            yield pending
-            pending = None
-        if start:
-            results = _VALUE.findall(start[1] or "")
-            code = code.partition(" = ")[2] if results else code
-            symbol = None if bare else _CALLEE.search(code)
-            node = Node(
-                id="",
-                op=start[2],
-                function=function,
-                line=number,
-                last_line=number,
-                results=results,
-                type=_result_type(code) if results else "",
-                symbol=symbol[1] if symbol else None,
-            )
-            pending = node, _VALUE.findall(code)
-        elif pending:
-            node, operands = pending
-            node.last_line = number
-            operands += [value for value in dict.fromkeys(_VALUE.findall(code)) if value not in operands]
-            if depth == 1 and node.results:
-                node.type = _result_type(code) or node.type
-    if pending:
-        yield pending
-
-
-def _result_type(code: str) -> str:
-    _, colon, types = code.partition(" loc(")[0].rpartition(" : ")
-    return types.rpartition(" -> ")[2].strip() if colon and "}" not in types else ""
-
-
-def part_of(graph: OpGraph, lines: Collection[int]) -> OpGraph:
-    """The ops that start on `lines`, with an input node for each op that feeds them from outside."""
-    inside = {node.id for node in graph.nodes if node.line in lines and node.op != "input"}
-    edges = [edge for edge in graph.edges if edge.target in inside]
-    feeding = {edge.source for edge in edges}
-    nodes = [
-        node if node.id in inside else msgspec.structs.replace(node, op="input", symbol=None)
-        for node in graph.nodes
-        if node.id in inside or node.id in feeding
-    ]
-    return OpGraph(nodes=nodes, edges=edges)
-
-
 def graph_dot(graph: OpGraph, title: str) -> str:
     """Graphviz source, with a box around each function."""
-    functions: dict[tuple[str, str], list[Node]] = {}
+    functions: dict[tuple[str, str], list[OpNode]] = {}
     for node in graph.nodes:
         functions.setdefault((node.id.rpartition("n")[0], node.function), []).append(node)
     lines = [f"digraph {_quote(title)} {{", '  node [shape=box, style=rounded, fontname="monospace"];']
@@ -158,3 +41,17 @@ def graph_dot(graph: OpGraph, title: str) -> str:
 def _quote(*lines: str) -> str:
     escaped = (one_line(line, 120).replace("\\", "\\\\").replace('"', '\\"') for line in lines if line)
     return '"' + "\\n".join(escaped) + '"'
+
+
+def dump(run: Run, store: Store, folder: Path) -> None:
+    """Each program as HASH.mlir, with its graph as HASH.json."""
+
+    tests = [test for model in run.models if model.analysis for test in model.analysis.tests.values()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in {test.program.text for test in tests}:
+            if text := store.get_blob(name):
+                (folder / f"{name}.mlir").write_bytes(text)
+                (folder / f"{name}.json").write_bytes(msgspec.json.encode(graph_json(text.decode())))
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None

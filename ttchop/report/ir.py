@@ -7,12 +7,13 @@ from typing import Literal
 from msgspec import Struct
 
 from ttchop.errors import InputError
-from ttchop.records.run import ROOT, Graph, Module, Unit
-from ttchop.report import words
-from ttchop.report.graph import OpGraph, parse_graph, part_of
-from ttchop.report.locations import lowered_lines
-from ttchop.report.text import one_line
+from ttchop.ir.locations import lowered_lines
+from ttchop.ir.op_graph import OpGraph, parse_graph, part_of
+from ttchop.records.module_paths import ROOT
+from ttchop.records.run import Module, ModuleGraph, UniqueModule
+from ttchop.report import labels
 from ttchop.report.view import View
+from ttchop.text import one_line, some
 
 Level = Literal["aten", "stablehlo", "ttir", "ttnn"]
 
@@ -25,7 +26,7 @@ class Piece(Struct, frozen=True):
     lines: frozenset[int] | None = None  # where the module is only a part of the text: its ops' lines
 
 
-class Listing(Struct):
+class IrListing(Struct):
     module: str
     pieces: list[Piece] = []
     notes: list[str] = []  # what is missing, or is not the module's own
@@ -56,10 +57,10 @@ def _graph(piece: Piece, prefix: str) -> OpGraph:
     return whole if piece.lines is None else part_of(whole, piece.lines)
 
 
-def module_ir(view: View, name: str, level: Level) -> Listing:
+def module_ir(view: View, name: str, level: Level) -> IrListing:
     """The IR of the module with this path or id, or an InputError that says why there is none."""
     module, units = _find(view, name)
-    listing = Listing(module.path)
+    listing = IrListing(module.path)
     if level == "aten":
         for unit in units:
             if unit.aten and (text := _read(view, listing, unit.aten)) is not None:
@@ -87,7 +88,7 @@ def module_ir(view: View, name: str, level: Level) -> Listing:
     return listing
 
 
-def _find(view: View, name: str) -> tuple[Module, list[Unit]]:
+def _find(view: View, name: str) -> tuple[Module, list[UniqueModule]]:
     if name not in view.modules and name in ("", "root", "(root)"):
         name = ROOT
     if module := view.modules.get(name):
@@ -97,11 +98,11 @@ def _find(view: View, name: str) -> tuple[Module, list[Unit]]:
         return view.modules[unit.occurrences[0]], [unit]
     near = [path for path in view.modules if path.endswith(f".{name}")][:5]
     near = near or get_close_matches(name, view.modules, n=5)
-    hint = f"Did you mean {' or '.join(near)}?" if near else f"It has {words.some(list(view.modules), 8)}."
+    hint = f"Did you mean {' or '.join(near)}?" if near else f"It has {some(list(view.modules), 8)}."
     raise InputError(one_line(f"{view.model.name} has no module {name!r}. {hint}"))
 
 
-def _title(unit: Unit, number: int) -> str:
+def _title(unit: UniqueModule, number: int) -> str:
     return f"{unit.id}, {'backward ' if unit.graphs[number].backward else ''}graph {number}"
 
 
@@ -110,14 +111,14 @@ def _how(view: View, module: Module) -> str:
     return one_line(f"To export it alone, run: {command}")
 
 
-def _read(view: View, listing: Listing, blob: str) -> str | None:
+def _read(view: View, listing: IrListing, blob: str) -> str | None:
     text = view.blobs.text(blob)
     if text is None:
         listing.notes.append("its text is gone from the store or folder; build the model again")
     return text
 
 
-def _text(view: View, listing: Listing, graph: Graph, level: Level, title: str) -> str | None:
+def _text(view: View, listing: IrListing, graph: ModuleGraph, level: Level, title: str) -> str | None:
     if level == "stablehlo":
         return _read(view, listing, graph.text)
     test = view.test(graph.test)
@@ -127,14 +128,14 @@ def _text(view: View, listing: Listing, graph: Graph, level: Level, title: str) 
         listing.notes.append(f"{title} was not tested")
     elif test.verdict.kind:
         listing.notes.append(
-            f"{title} got as far as {words.STAGES[test.verdict.stage]}: {test.verdict.message}"
+            f"{title} got as far as {labels.STAGES[test.verdict.stage]}: {test.verdict.message}"
         )
     else:
         listing.notes.append(f"target {view.analysis.toolchain.target} wrote no {level} for {title}")
     return None
 
 
-def _from_ancestor(view: View, listing: Listing, module: Module, level: Level) -> None:
+def _from_ancestor(view: View, listing: IrListing, module: Module, level: Level) -> None:
     """The module's ops, cut from the graphs of the nearest module above it that was exported."""
     for ancestor in view.ancestors(module):
         units = [view.units[one] for one in ancestor.units if one in view.units and view.units[one].graphs]

@@ -3,11 +3,12 @@
 import re
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from ttchop.records.run import FAILING, ROOT, Analysis, Finding, ModelRun, Module, Run
-from ttchop.report import words
-from ttchop.report.text import one_line, printable
-from ttchop.runs.proof import within
-from ttchop.runs.summary import tickets
+from ttchop.records.module_paths import ROOT
+from ttchop.records.run import FAILING, Analysis, Finding, ModelRun, Module, Run
+from ttchop.report import labels
+from ttchop.report.json import tickets
+from ttchop.runs.evidence import within
+from ttchop.text import one_line, printable, some
 
 __all__ = ["junit_xml"]
 
@@ -56,8 +57,8 @@ def _results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
         _element(_case(suite, model, "(all of the model)"), "skipped", message=reason)
     for known in model.known:
         if known.state in ("passes", "differs"):
-            case = _case(suite, model, f"(known failure) {words.known_pattern(known)}")
-            _element(case, "skipped", message=f"{known.entry.ticket} {words.known(known)}")
+            case = _case(suite, model, f"(known failure) {labels.known_pattern(known)}")
+            _element(case, "skipped", message=f"{known.entry.ticket} {labels.known(known)}")
 
 
 def _outcome(
@@ -66,14 +67,14 @@ def _outcome(
     failures = [finding for finding in found if finding.fails]
     blocking = [finding for finding in failures if finding.id not in excused]
     if blocking:
-        message = one_line(f"{words.subject(blocking[0])}: {blocking[0].message}", 500)
+        message = one_line(f"{labels.finding_title(blocking[0])}: {blocking[0].message}", 500)
         _element(case, "failure", _describe(blocking), type=blocking[0].kind, message=message)
     elif failures:
         links = ", ".join(dict.fromkeys(excused[finding.id] for finding in failures))
         _element(case, "skipped", _describe(failures), message=f"known failure: {links}")
     elif module.status in FAILING:
         below = [path for path in failing if within(path, module.path)]
-        _element(case, "skipped", message=f"blocked by {words.some(below, 3) or 'another module'}")
+        _element(case, "skipped", message=f"blocked by {some(below, 3) or 'another module'}")
     elif module.status == "skipped":
         _element(case, "skipped", message=module.note or "not tested")
     else:
@@ -84,7 +85,7 @@ def _outcome(
 def _describe(findings: list[Finding]) -> str:
     blocks = []
     for finding in findings:
-        head = f"{finding.kind}: {words.subject(finding)}"
+        head = f"{finding.kind}: {labels.finding_title(finding)}"
         place = " at ".join(filter(None, [finding.torch_op, finding.source]))
         blocks.append("\n".join(filter(None, [head, place, finding.message, finding.trace[:_LONGEST_TRACE]])))
     return "\n\n".join(blocks)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
+from ttchop.outdir import layout
+from ttchop.outdir.manifest import pack
 from ttchop.records.run import ModelRun
-from ttchop.report import layout
-from ttchop.report.manifest import pack
-from ttchop.report.modules import unique_modules
-from ttchop.report.page import page
-from ttchop.report.repro import repro_files
+from ttchop.report.html.page import page
+from ttchop.report.original.module_irs import unit_files
+from ttchop.report.original.unique_modules import unique_modules
+from ttchop.report.repro.files import repro_files
 from ttchop.report.summary import no_result, summary
-from ttchop.report.unit_files import unit_files
 from ttchop.report.view import Blobs, View
 
 

@@ -2,11 +2,13 @@
 
 from msgspec import Struct
 
+from ttchop.outdir import layout
 from ttchop.records.run import Finding, KnownOutcome, ModelRun
 from ttchop.records.verdict import WHOLE_GRAPH
-from ttchop.report import layout, words
-from ttchop.report.templating import render_page
-from ttchop.report.text import bullets, cell, code, count, document, fence, link, table
+from ttchop.report import labels
+from ttchop.report.html.templating import render_page
+from ttchop.report.markdown import bullets, cell, code, document, fence, link, table
+from ttchop.text import count, some
 
 # Worst first.
 _RESULTS = ["BROKEN", "FAILED", "INCOMPLETE", "NOT TESTED", "KNOWN FAILURES", "PASSED"]
@@ -43,7 +45,7 @@ class Row(Struct, frozen=True):
     @property
     def explanation(self) -> str:
         analysis = self.model.analysis
-        return words.explain_result(self.model, analysis) if analysis else self.model.error or "No result."
+        return labels.explain_result(self.model, analysis) if analysis else self.model.error or "No result."
 
 
 class Blocker(Struct):
@@ -58,7 +60,7 @@ class Blocker(Struct):
 
 class Suite:
     def __init__(self, models: dict[str, ModelRun]) -> None:
-        rows = [Row(folder, model, words.result(model)) for folder, model in models.items()]
+        rows = [Row(folder, model, labels.result(model)) for folder, model in models.items()]
         self.rows = sorted(rows, key=lambda row: _RESULTS.index(row.result))
         counts = {name: n for name in _RESULTS if (n := sum(row.result == name for row in rows))}
         tally = ", ".join(f"{number} {name.lower()}" for name, number in counts.items())
@@ -90,7 +92,7 @@ def _blockers(rows: list[Row]) -> list[Blocker]:
         for finding in row.failures:
             # Whole graphs and failed exports have no op in common, so they count together only by cause.
             is_op = finding.op != WHOLE_GRAPH and bool(finding.op or finding.torch_op)
-            name = words.subject(finding)
+            name = labels.finding_title(finding)
             blocker = found.setdefault((name, "" if is_op else finding.id), Blocker(name))
             blocker.kinds.setdefault(finding.kind, finding.message)
             if finding.torch_op and finding.op:
@@ -129,7 +131,7 @@ def _summary(suite: Suite) -> bytes:
             [
                 str(len(blocker.models)),
                 code(blocker.name),
-                words.some([code(name) for name in blocker.torch_ops], 3),
+                some([code(name) for name in blocker.torch_ops], 3),
                 ", ".join(blocker.kinds),
                 ", ".join(
                     _name(row) + ("" if folder in blocker.new_in else " (known)")
@@ -154,7 +156,7 @@ def _summary(suite: Suite) -> bytes:
         ]
     if suite.changed:
         rows = [
-            [_name(row), link(known.entry.ticket), code(words.known_pattern(known)), words.known(known)]
+            [_name(row), link(known.entry.ticket), code(labels.known_pattern(known)), labels.known(known)]
             for row, known in suite.changed
         ]
         blocks += ["## Known Failures That Changed", table(["Model", "Ticket", "Matches", "Outcome"], rows)]

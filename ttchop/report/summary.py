@@ -2,11 +2,13 @@
 
 from collections import Counter
 
+from ttchop.outdir import layout
 from ttchop.records.run import FAILING, Finding, ModelRun, Module
-from ttchop.report import layout, words
-from ttchop.report.modules import failed_ops
-from ttchop.report.text import bullets, cell, code, count, cut, document, fence, link, one_line, plain, table
+from ttchop.report import labels
+from ttchop.report.markdown import bullets, cell, code, document, fence, link, plain, table
+from ttchop.report.original.unique_modules import failed_ops
 from ttchop.report.view import View
+from ttchop.text import count, cut, one_line, some
 
 _LONGEST_FACT = 1000
 
@@ -14,20 +16,20 @@ _LONGEST_FACT = 1000
 def no_result(model: ModelRun) -> bytes:
     """The summary of a model that has no analysis."""
     title = f"# {cell(model.name)} — Analysis Summary"
-    return document([title, f"## Status: {words.result(model)}", fence(model.error or "No result.")])
+    return document([title, f"## Status: {labels.result(model)}", fence(model.error or "No result.")])
 
 
 def summary(view: View) -> bytes:
     analysis, toolchain = view.analysis, view.analysis.toolchain
     blocks = [
         f"# {cell(analysis.model_class)} — Analysis Summary",
-        f"**Device:** {cell(words.device(analysis))} | "
+        f"**Device:** {cell(labels.device(analysis))} | "
         f"**Modules:** {len(analysis.modules)} total, {len(analysis.units)} unique | "
-        f"**Date:** {cell(words.date(analysis))}",
+        f"**Date:** {cell(labels.date(analysis))}",
         f"**Front end:** {cell(toolchain.front_end)} | **Plugin:** {cell(toolchain.plugin)} | "
         f"**Target:** {cell(toolchain.target)} | **Depth:** {analysis.options.depth}",
-        f"## Status: {words.result(view.model)}",
-        words.explain_result(view.model, analysis),
+        f"## Status: {labels.result(view.model)}",
+        labels.explain_result(view.model, analysis),
         _statuses(view),
         bullets([f"**Note:** {cell(note)}" for note in analysis.notes]),
     ]
@@ -35,7 +37,7 @@ def summary(view: View) -> bytes:
         blocks += ["## Findings", _findings(view)]
     if view.model.known:
         rows = [
-            [link(known.entry.ticket), code(words.known_pattern(known)), words.known(known)]
+            [link(known.entry.ticket), code(labels.known_pattern(known)), labels.known(known)]
             for known in view.model.known
         ]
         blocks += ["## Known Failures", table(["Ticket", "Matches", "Outcome"], rows)]
@@ -50,10 +52,10 @@ def summary(view: View) -> bytes:
 
 def _statuses(view: View) -> str:
     """Unique modules by status, as the original counts them."""
-    groups: dict[str, list[str | None]] = {label: [] for label in words.STATUSES.values()}
+    groups: dict[str, list[str | None]] = {label: [] for label in labels.STATUSES.values()}
     for unit in view.analysis.units:
         status = "success" if unit.status == "inherited_success" else unit.status
-        groups[words.STATUSES[status]].append(unit.evidence)
+        groups[labels.STATUSES[status]].append(unit.evidence)
     rows = []
     for label, group in groups.items():
         evidence = ", ".join(f"{name}: {n}" for name, n in Counter(filter(None, group)).items())
@@ -71,9 +73,9 @@ def _findings(view: View) -> str:
             [
                 finding.kind,
                 fails,
-                code(words.subject(finding)),
+                code(labels.finding_title(finding)),
                 code(finding.torch_op or ""),
-                words.some([code(words.path(path)) for path in finding.modules], 3),
+                some([code(labels.path(path)) for path in finding.modules], 3),
                 code(finding.source or ""),
                 cell(finding.message, 200),
                 f"[repro]({layout.repro_folder(finding)}/)",
@@ -83,7 +85,7 @@ def _findings(view: View) -> str:
 
 
 def _title(module: Module) -> str:
-    return f"{cell(module.class_name)} ({plain(words.path(module.path))})"
+    return f"{cell(module.class_name)} ({plain(labels.path(module.path))})"
 
 
 def _failed_modules(view: View) -> list[str]:
@@ -94,7 +96,7 @@ def _failed_modules(view: View) -> list[str]:
             continue
         blocks.append(f"### {_title(module)}")
         if others := unit.occurrences[1:]:
-            blocks.append(f"Also at {words.some([plain(path) for path in others], 8)}.")
+            blocks.append(f"Also at {some([plain(path) for path in others], 8)}.")
         errors = Counter((op.op_name, op.error_message) for op in failed_ops(view, unit))
         rows = [
             [code(op) + (f" ×{times}" if times > 1 else ""), cell(message, 200)]
@@ -117,7 +119,7 @@ def _details(view: View) -> list[str]:
     for path, findings in by_module.items():
         blocks.append(f"### {_title(view.modules[path]) if path in view.modules else cell(path or 'Model')}")
         for finding in findings:
-            blocks.append(f"#### {plain(words.subject(finding))}: {finding.kind}")
+            blocks.append(f"#### {plain(labels.finding_title(finding))}: {finding.kind}")
             blocks += describe(view, finding)
             folder = layout.repro_folder(finding)
             blocks.append(f"Reproducer and issue text: [{cell(folder)}]({folder}/issue.md)")
@@ -128,18 +130,18 @@ def describe(view: View, finding: Finding, limit: int | None = None) -> list[str
     """A finding's facts, its source line and its diagnostic, cut to `limit` characters."""
     facts = [
         f"{fact.name}: {(plain if fact.is_code else cell)(one_line(fact.value, _LONGEST_FACT))}"
-        for fact in words.facts(finding, view.first_test(finding))
+        for fact in labels.facts(finding, view.first_test(finding))
     ]
     if finding.stage:
-        facts.append(f"Got as far as: {words.STAGES[finding.stage]}")
+        facts.append(f"Got as far as: {labels.STAGES[finding.stage]}")
     if finding.modules:
-        paths = words.some([plain(words.path(path)) for path in finding.modules], 8)
+        paths = some([plain(labels.path(path)) for path in finding.modules], 8)
         facts.append(f"In {count(len(finding.modules), 'module')}: {paths}")
     if finding.source:
         facts.append(f"Source: {plain(finding.source)}")
-    blocks = [words.KINDS[finding.kind], bullets(facts)]
+    blocks = [labels.KINDS[finding.kind], bullets(facts)]
     if finding.source and (snippet := view.analysis.snippets.get(finding.source)):
-        lines = words.source_lines(snippet, finding.source)
+        lines = labels.source_lines(snippet, finding.source)
         shown = "\n".join(f"{'>' if is_it else ' '}{number:5}  {line}" for number, line, is_it in lines)
         blocks.append(fence(shown, "python"))
-    return [*blocks, fence(cut(words.diagnostic(finding), limit), "text")]
+    return [*blocks, fence(cut(labels.diagnostic(finding), limit), "text")]

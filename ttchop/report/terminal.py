@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from ttchop.outdir import layout
 from ttchop.records.run import Analysis, Finding, ModelRun, Run
-from ttchop.report import layout, words
-from ttchop.report.text import count, one_line, printable
+from ttchop.report import labels
+from ttchop.text import count, one_line, printable, some
 
 _COLOURS = {"FAILED": "1;31", "BROKEN": "1;31", "PASSED": "1;32"}
 _MOST_FINDINGS, _MOST_IN_A_SUITE, _MOST_BLOCKERS = 20, 3, 10
@@ -26,13 +27,13 @@ def render(run: Run, folder: Path | None, colour: bool) -> str:
     if not run.suite:
         model = run.models[0]
         lines += _details(model, _MOST_FINDINGS)
-        last = f"{paint(words.result(model))}  {one_line(model.name)}: {_explanation(model)}"
+        last = f"{paint(labels.result(model))}  {one_line(model.name)}: {_explanation(model)}"
     else:
         from ttchop.report.suite import Suite
 
         suite = Suite(dict(zip(layout.model_folders(run), run.models, strict=True)))
         for model in run.models:
-            lines.append(f"{paint(words.result(model))}  {one_line(model.name)}: {_explanation(model)}")
+            lines.append(f"{paint(labels.result(model))}  {one_line(model.name)}: {_explanation(model)}")
             lines += [f"  {line}" for line in _details(model, _MOST_IN_A_SUITE) if line]
         ranked = [
             (one.name, count(len(one.models), "model"), one_line(next(iter(one.kinds.values())), 70))
@@ -57,15 +58,15 @@ def profile(run: Run, report_seconds: float) -> str:
         for test in model.analysis.tests.values() if model.analysis else ():
             inside.update(test.verdict.seconds)
     seconds["report"] = report_seconds  # type: ignore[assignment]
-    rows = [(stage, words.duration(spent)) for stage, spent in seconds.items()]
+    rows = [(stage, labels.duration(spent)) for stage, spent in seconds.items()]
     rows += [
-        (f"toolchain: {stage}, when first tested", words.duration(spent)) for stage, spent in inside.items()
+        (f"toolchain: {stage}, when first tested", labels.duration(spent)) for stage, spent in inside.items()
     ]
     return "\n".join(_table([("STAGE", "TIME"), *rows]))
 
 
 def _explanation(model: ModelRun) -> str:
-    return words.explain_result(model, model.analysis) if model.analysis else printable(model.error or "")
+    return labels.explain_result(model, model.analysis) if model.analysis else printable(model.error or "")
 
 
 def _details(model: ModelRun, most: int) -> list[str]:
@@ -83,14 +84,14 @@ def _details(model: ModelRun, most: int) -> list[str]:
     lines += [f"Note: {one_line(note)}" for note in model.analysis.notes]
     for known in model.known:
         if known.state != "fails":
-            lines.append(one_line(f"Known failure {known.entry.ticket} {words.known(known)}"))
+            lines.append(one_line(f"Known failure {known.entry.ticket} {labels.known(known)}"))
     return [*lines, ""] if lines else []
 
 
 def _row(finding: Finding, blocking: set[str]) -> tuple[str, ...]:
     kind = finding.kind + ("" if finding.id in blocking else " (known)" if finding.fails else " (no failure)")
-    op = words.subject(finding) + (f" ({finding.torch_op})" if finding.op and finding.torch_op else "")
-    return kind, op, words.some(list(finding.modules), 1), finding.source or "-"
+    op = labels.finding_title(finding) + (f" ({finding.torch_op})" if finding.op and finding.torch_op else "")
+    return kind, op, some(list(finding.modules), 1), finding.source or "-"
 
 
 def _judge(analysis: Analysis) -> str:
@@ -99,7 +100,7 @@ def _judge(analysis: Analysis) -> str:
     if toolchain.target == "cpu":
         return f"{toolchain.front_end} on {target}"
     chosen = "; no card was found" if (analysis.options.target, toolchain.target) == ("auto", "mock") else ""
-    return f"{toolchain.front_end}, {toolchain.plugin}, {words.arch(analysis)} {target}{chosen}"
+    return f"{toolchain.front_end}, {toolchain.plugin}, {labels.arch(analysis)} {target}{chosen}"
 
 
 def _work(run: Run) -> str:

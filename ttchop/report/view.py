@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ttchop.records.run import FAILING, Analysis, Finding, Graph, ModelRun, Module, OpUse, Unit
+from ttchop.records.run import FAILING, Analysis, Finding, ModelRun, Module, ModuleGraph, OpUse, UniqueModule
 from ttchop.records.verdict import Test
 
 # How a program fared, given its finding: a failing verdict does not always fail the module.
@@ -76,7 +76,7 @@ class View:
     def first_test(self, finding: Finding) -> Test | None:
         return self.test(next(iter(finding.tests), None))
 
-    def judge(self, unit: Unit, key: str | None) -> tuple[Outcome, Finding | None]:
+    def judge(self, unit: UniqueModule, key: str | None) -> tuple[Outcome, Finding | None]:
         """How a program fared in a unit. One op can fail one module and be harmless in another."""
         test = self.test(key)
         if key is None or test is None:
@@ -90,13 +90,13 @@ class View:
             return "inconclusive", finding
         return ("isolated_only" if kind == "isolated_only" else "failed"), finding
 
-    def judge_graph(self, unit: Unit, graph: Graph) -> Outcome:
+    def judge_graph(self, unit: UniqueModule, graph: ModuleGraph) -> Outcome:
         """How a whole graph fared, its numbers on the real inputs included."""
         if any(not comparison.passed for comparison in graph.numbers):
             return "failed"
         return self.judge(unit, graph.test)[0]
 
-    def ops(self, unit: Unit) -> list[OpResult]:
+    def ops(self, unit: UniqueModule) -> list[OpResult]:
         """A unit's ops in the one order that all its files share."""
         if unit.id not in self._ops:
             self._ops[unit.id] = [
@@ -106,7 +106,7 @@ class View:
             ]
         return self._ops[unit.id]
 
-    def findings(self, unit: Unit) -> list[Finding]:
+    def findings(self, unit: UniqueModule) -> list[Finding]:
         """The findings that show in a unit: its own, and those of the ops and fallbacks in its graphs."""
         found = [result.finding for result in self.ops(unit)]
         found += [self.judge(unit, graph.test)[1] for graph in unit.graphs]

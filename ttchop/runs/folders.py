@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 
 from ttchop.errors import InputError
+from ttchop.outdir.layout import MODULES_FILE, RUN_FILE, model_folders
 from ttchop.records.run import Run
-from ttchop.report.layout import MODULES_FILE, RUN_FILE, model_folders
+from ttchop.runs import OpenRun
 from ttchop.runs.codec import decode_run
-from ttchop.runs.opened import OpenRun
 
 
 def open_folder(ref: str) -> OpenRun | None:
@@ -60,6 +60,6 @@ def _read(path: Path) -> bytes:
 
 
 def _blob(folders: tuple[Path, ...], digest: str) -> bytes | None:
-    from ttchop.report.manifest import read_blob
+    from ttchop.outdir.manifest import read_blob
 
     return next((data for folder in folders if (data := read_blob(folder, digest)) is not None), None)

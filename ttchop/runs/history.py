@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from ttchop.errors import InputError
 from ttchop.records.run import Run
+from ttchop.runs import OpenRun
 from ttchop.runs.codec import decode_run, encode_run
-from ttchop.runs.label import Label, encode_label, list_runs
-from ttchop.runs.opened import OpenRun
+from ttchop.runs.index import RunSummary, encode_label, list_runs
 from ttchop_cache import Store, StoreError
 
 _TAG = r"[A-Za-z0-9][A-Za-z0-9._+-]{0,99}"
@@ -72,14 +72,14 @@ def open_run(ref: str, store: Store, subject: str | None = None, models: Sequenc
     raise InputError(_unknown(ref, store))
 
 
-def _runs_of(labels: list[Label], subject: str, models: Sequence[str] = ()) -> list[Label]:
+def _runs_of(labels: list[RunSummary], subject: str, models: Sequence[str] = ()) -> list[RunSummary]:
     """The runs of a subject; failing that, of the subject here that is most like it."""
     own = [label for label in labels if label.subject == subject]
     if own:
         return own
     wanted = set(models)
 
-    def likeness(label: Label) -> tuple[float, bool]:
+    def likeness(label: RunSummary) -> tuple[float, bool]:
         shared = len(wanted.intersection(label.models)) / len(wanted.union(label.models))
         return shared, os.path.basename(label.subject) == os.path.basename(subject)
 
@@ -87,7 +87,7 @@ def _runs_of(labels: list[Label], subject: str, models: Sequence[str] = ()) -> l
     return [label for label in labels if twin and label.subject == twin.subject]
 
 
-def _latest(ref: str, labels: list[Label], subject: str | None, models: Sequence[str]) -> str:
+def _latest(ref: str, labels: list[RunSummary], subject: str | None, models: Sequence[str]) -> str:
     back = int(ref.partition("~")[2] or 1) if "~" in ref else 0
     if not labels:
         raise InputError(f"there is no {ref}: the store holds no runs yet. `ttchop build` makes one.")
@@ -151,7 +151,7 @@ def _unknown(ref: str, store: Store) -> str:
     return f"{message} The newest runs are:{_listing(labels)}{tags}"
 
 
-def _listing(labels: list[Label]) -> str:
+def _listing(labels: list[RunSummary]) -> str:
     lines = [f"\n  {label.id}  {label.subject}" for label in labels[:_MOST_LISTED]]
     if len(labels) > _MOST_LISTED:
         lines.append(f"\n  and {len(labels) - _MOST_LISTED} more: see `ttchop runs`")

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from ttchop.records.cause import gist
+from ttchop.records.cause import normalize_message
+from ttchop.records.module_paths import ROOT
 from ttchop.records.options import KnownFailure
-from ttchop.records.run import ROOT, Analysis, Finding, KnownOutcome
+from ttchop.records.run import Analysis, Finding, KnownOutcome
 from ttchop.records.verdict import WHOLE_GRAPH, Evidence
-from ttchop.runs.proof import EXPORT_KINDS, Claim, Proof, within
+from ttchop.runs.evidence import EXPORT_KINDS, Claim, Proof, within
 
 
 def match_known(analysis: Analysis | None, entries: Sequence[KnownFailure]) -> tuple[KnownOutcome, ...]:
@@ -59,8 +60,8 @@ def _says(text: str, finding: Finding) -> bool:
     if text in finding.message:
         return True
     # Sizes and addresses may differ from those in the ticket, but noise alone describes nothing.
-    wanted = gist(text)
-    return wanted.strip("N ") != "" and wanted in gist(finding.message)
+    wanted = normalize_message(text)
+    return wanted.strip("N ") != "" and wanted in normalize_message(finding.message)
 
 
 def _holds(entry: KnownFailure, path: str) -> bool:

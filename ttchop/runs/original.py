@@ -11,12 +11,12 @@ import msgspec
 from msgspec import Struct
 
 from ttchop.errors import InputError
-from ttchop.records.cause import gist
+from ttchop.records.cause import normalize_message
+from ttchop.records.module_paths import ROOT
 from ttchop.records.options import Options
 from ttchop.records.run import (
     FAILING,
     PASSING,
-    ROOT,
     Analysis,
     Finding,
     ModelRun,
@@ -27,11 +27,11 @@ from ttchop.records.run import (
     Signature,
     Status,
     Toolchain,
-    Unit,
+    UniqueModule,
     Work,
 )
 from ttchop.records.verdict import Kind, Stage
-from ttchop.runs.proof import ORIGINAL, within
+from ttchop.runs.evidence import ORIGINAL, within
 from ttchop_cache import digest
 
 _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
@@ -128,9 +128,9 @@ def _status(group: _Group) -> tuple[Status, str]:
     return (status, "") if status else ("skipped", "" if group.status == "skipped" else "it has no status")
 
 
-def _unit(group: _Group) -> Unit:
+def _unit(group: _Group) -> UniqueModule:
     status = _status(group)[0]
-    return Unit(
+    return UniqueModule(
         id=group.id or group.paths[0],
         key="",
         class_name=group.class_name,
@@ -209,7 +209,7 @@ def _op_finding(op: _FailedOp) -> Finding:
 
 
 def _finding(kind: Kind, op: str | None, message: str, stage: Stage | None) -> Finding:
-    cause = digest(f"{op} {gist(message)}".encode())[:8]
+    cause = digest(f"{op} {normalize_message(message)}".encode())[:8]
     return Finding(
         id=f"{kind}-{cause}",
         kind=kind,

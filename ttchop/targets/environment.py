@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from ttchop.deps.variables import MOCK_DESCRIPTOR, SIMULATOR, WITHHELD
 from ttchop.errors import ToolError
 from ttchop.records.target import Target
-from ttchop.targets.variables import MOCK_DESCRIPTOR, SIMULATOR, WITHHELD
 
 RUNTIME_ROOT = "TT_METAL_RUNTIME_ROOT"
 _DESCRIPTORS = "tt_metal/third_party/umd/tests/cluster_descriptor_examples"

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ttchop.installed import Distribution, distribution, package_file
-from ttchop.reads.files import content_digest
+from ttchop.deps.files import content_digest
+from ttchop.deps.installed import Distribution, distribution, package_file
 from ttchop_cache import Store, key_of
 
 OFFICIAL, COMMUNITY = "pjrt-plugin-tt", "jax-tt-plugin"

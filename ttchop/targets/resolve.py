@@ -7,14 +7,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ttchop.deps.files import content_digest
+from ttchop.deps.installed import INSTALL_COMMAND, distribution
+from ttchop.deps.variables import MOCK_DESCRIPTOR, SIMULATOR, variable_parts
 from ttchop.errors import InputError, ToolError
-from ttchop.installed import INSTALL_COMMAND, distribution
-from ttchop.reads.files import content_digest
 from ttchop.records.options import Options
 from ttchop.records.target import Target
-from ttchop.targets import checkout, fingerprint
+from ttchop.targets import fingerprint
 from ttchop.targets.cards import VISIBLE_DEVICES, driver_version, visible_cards
-from ttchop.targets.variables import MOCK_DESCRIPTOR, SIMULATOR, variable_parts
+from ttchop.targets.harness import checkout
 from ttchop_cache import Store
 
 # With these the plugin would skip the run and call it a success, or write its IR elsewhere.

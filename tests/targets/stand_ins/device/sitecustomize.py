@@ -55,9 +55,9 @@ def misbehave(text):
 def install():
     import ml_dtypes
 
-    from ttchop.targets import pjrt, plugin
+    from ttchop.targets.pjrt.worker import client, plugin
 
-    class Device(pjrt.Host):
+    class Device(client.Host):
         arch = "Blackhole"
 
         def compile(self, text, options):
@@ -92,19 +92,19 @@ def install():
         note("open")
         return Device()
 
-    def evaluate(host, text, inputs, real=pjrt.Host.evaluate):
+    def evaluate(host, text, inputs, real=client.Host.evaluate):
         whole = text.count("stablehlo.") > 1
         if on("reference-crashes" if whole else "search-crashes") and "stablehlo.add %arg0" not in text:
             os.abort()
         return real(host, text, inputs)
 
-    pjrt.Host.evaluate = evaluate
-    pjrt.open_device = open_device
+    client.Host.evaluate = evaluate
+    client.open_device = open_device
     plugin.load = lambda target, kernels: None
     plugin.shut_down = lambda target: note("close")
 
 
-if "ttchop.targets.judge" in sys.orig_argv:
+if "ttchop.targets.pjrt.worker.main" in sys.orig_argv:
     install()
 elif "ttchop" in sys.orig_argv:
     from ttchop.targets import cards

@@ -11,7 +11,7 @@ torch._dynamo.config.inline_inbuilt_nn_modules = False
 if "STAND_IN_MACHINE" in os.environ:
     from sitecustomize import note, on
 
-    from ttchop.targets import plugin
+    from ttchop.targets.pjrt.worker import plugin
 
     def open_card(library):
         if on("export-cannot-open"):

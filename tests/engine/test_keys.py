@@ -1,0 +1,96 @@
+"""Seeded properties of the keys: all that matters changes them, and nothing else does."""
+
+import ast
+import os
+import random
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+import ttchop.config.toml
+from ttchop.deps import files
+from ttchop.deps.check import changes
+from ttchop.engine.build_cache import build_parts
+from ttchop.engine.shrink import minimise
+from ttchop.frontends.worker.capture.source import SourceFile
+from ttchop.records.manifest import Manifest
+from ttchop.records.options import ModelSpec, Options
+from ttchop.records.target import Target
+from ttchop_cache import Store, key_of
+
+SOURCE = Path(ttchop.config.toml.__file__).read_text()
+TARGET = Target(name="mock", arch="blackhole", plugin=None, label="", parts={"plugin": "1"})
+
+
+def digests(source):
+    return SourceFile(source.encode()).digests
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_comments_and_layout_change_no_functions_digest(seed):
+    chance = random.Random(seed)
+    lines = ast.unparse(ast.parse(SOURCE)).splitlines()
+    laid_out = [
+        line + chance.choice(["", "  # why", "\n", "\n\n# note"]) * ('"""' not in line) for line in lines
+    ]
+    assert digests("\r\n".join(laid_out)) == digests(SOURCE)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_edit_changes_the_digest_of_its_own_function_alone(seed):
+    chance, tree = random.Random(seed), ast.parse(SOURCE)
+    function = chance.choice([node for node in tree.body if isinstance(node, ast.FunctionDef)])
+    chance.choice([node for node in ast.walk(function) if isinstance(node, ast.Name)]).id += "_"
+    before, after = digests(SOURCE), digests(ast.unparse(tree))
+    assert {name for name in before if before[name] != after[name]} == {function.name}
+
+
+def other(value):
+    if isinstance(value, bool):
+        return not value
+    return {dict: {"a": "b"}, tuple: ("a",), int: 7, float: 0.5}.get(type(value), "other")
+
+
+def test_each_option_and_each_part_of_the_target_is_in_the_builds_key(tmp_path):
+    store = Store(tmp_path)
+
+    def key(options, target=TARGET):
+        return key_of(
+            build_parts(ModelSpec(model="/m.py::a", inputs="/m.py::b", options=options), target, store)
+        )
+
+    plain = Options()
+    assert key(replace(plain, target="mock")) == key(plain)  # `auto` counts as what it chose
+    names = set(Options.__struct_fields__) - {"target"}
+    keys = [key(replace(plain, **{name: other(getattr(plain, name))})) for name in names]
+    keys += [
+        key(plain, replace(TARGET, **change)) for change in ({"name": "sim"}, {"arch": "x"}, {"parts": {}})
+    ]
+    assert len({key(plain), *keys}) == len(keys) + 1
+
+
+def test_a_manifest_notices_exactly_the_files_that_differ(tmp_path):
+    def edit(path):
+        text = chance.choice([None, "", "one", "two"])
+        path.unlink(missing_ok=True)
+        if text is not None:
+            path.write_text(text)
+            os.utime(path, ns=(1, 1))
+        return text
+
+    chance, paths = random.Random(0), [tmp_path / name for name in "abcd"]
+    with Store(tmp_path / "store") as store:
+        for _ in range(50):
+            before = list(map(edit, paths))
+            manifest = Manifest(files={str(path): files.state(str(path)) for path in paths})
+            differing = [path.name for path, old in zip(paths, before, strict=True) if edit(path) != old]
+            assert [line.split()[1] for line in changes(manifest, store, str(tmp_path))] == differing
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_shrinking_keeps_just_what_the_failure_needs(seed):
+    chance = random.Random(seed)
+    items = list(range(chance.randrange(3, 80)))
+    needed = sorted(chance.sample(items, chance.randint(1, 3)))
+    assert minimise(items, lambda rest: set(needed) <= set(rest)) == needed

@@ -1,0 +1,352 @@
+"""Each change here turns a passing model into a failing one without touching the model's own file."""
+
+import os
+import py_compile
+from typing import NamedTuple
+
+import pytest
+
+from tests.engine.project import BAD, GOOD, failures, net, work
+
+pytestmark = pytest.mark.slow
+
+BY_FLAG = f"{BAD} if {{}} else {GOOD}"
+ON_XLA = f"({{}}) if x.device.type == 'xla' else {GOOD}"
+HERE = "from pathlib import Path\nHERE = Path(__file__).parent"
+CUSTOM_OP = """
+import torch
+library = torch.library.Library("mine", "DEF")
+library.define("apply(Tensor x) -> Tensor")
+library.impl("apply", lambda x: {}, "CompositeImplicitAutograd")
+"""
+XLA_KERNEL = f"""
+import torch
+library = torch.library.Library("mine", "DEF")
+library.define("apply(Tensor x) -> Tensor")
+def good(x):
+    return {GOOD}
+def bad(x):
+    return {BAD}
+library.impl("apply", good, "CompositeImplicitAutograd")
+"""
+WITH_KERNEL = XLA_KERNEL + 'library.impl("apply", {}, "AutogradXLA")'
+HOOK = f"def hook(on):\n    return lambda module, given, x: {ON_XLA.format(BY_FLAG.format('on'))}"
+REMEMBERS = "from functools import cache\n@cache\ndef mode():\n    return (HERE / 'mode').read_text()"
+
+
+def helper(expression):
+    return f"def apply(x):\n    return {expression}\n"
+
+
+class Change(NamedTuple):
+    model: str
+    before: dict
+    after: dict  # a file's new text, None to delete it, or "$NAME" for a variable
+    cause: str
+    options: dict = {}  # noqa: RUF012
+
+
+CHANGES = {
+    "constant": Change(
+        net(BY_FLAG.format("settings.ON"), "import settings"),
+        {"settings.py": "ON = 0"},
+        {"settings.py": "ON = 1"},
+        "file settings.py changed",
+    ),
+    "helper": Change(
+        net("ops.apply(x)", "import ops"),
+        {"ops.py": helper(GOOD)},
+        {"ops.py": helper(BAD)},
+        "function ops.py::apply changed",
+    ),
+    "global_of_a_helper": Change(
+        net("ops.apply(x)", "import ops"),
+        {"ops.py": "ON = [0]\n" + helper(BY_FLAG.format("ON[0]"))},
+        {"ops.py": "ON = [1]\n" + helper(BY_FLAG.format("ON[0]"))},
+        "file ops.py changed",
+    ),
+    "xla_helper": Change(
+        net(ON_XLA.format("ops.apply(x)"), "import ops"),
+        {"ops.py": helper(GOOD)},
+        {"ops.py": helper(BAD)},
+        "function ops.apply changed",
+    ),
+    "xla_constant": Change(
+        net(ON_XLA.format(BY_FLAG.format("settings.ON")), "import settings"),
+        {"settings.py": "ON = 0"},
+        {"settings.py": "ON = 1"},
+        "global model.settings.ON changed",
+    ),
+    "xla_attribute": Change(
+        net(ON_XLA.format(BY_FLAG.format("self.on")), "import settings", "self.on = settings.ON"),
+        {"settings.py": "ON = 0"},
+        {"settings.py": "ON = 1"},
+        "file settings.py changed",
+    ),
+    "xla_import": Change(
+        net(ON_XLA.format("__import__('late').apply(x)")),
+        {"late.py": helper(GOOD)},
+        {"late.py": helper(BAD)},
+        "file late.py changed",
+    ),
+    "xla_file": Change(
+        net(ON_XLA.format(BY_FLAG.format("(HERE / 'mode').read_text() == 'b'")), HERE),
+        {"mode": "a"},
+        {"mode": "b"},
+        "file mode changed",
+    ),
+    "xla_variable": Change(
+        net(ON_XLA.format(BY_FLAG.format("os.getenv('ON_DEVICE')"))),
+        {},
+        {"$ON_DEVICE": "1"},
+        "variable ON_DEVICE is now set",
+    ),
+    "xla_variable_that_the_model_sets": Change(
+        net(ON_XLA.format(BY_FLAG.format("os.environ['OWN_MODE'] == 'b'")), "import settings"),
+        {"settings.py": "import os\nos.environ['OWN_MODE'] = 'a'"},
+        {"settings.py": "import os\nos.environ['OWN_MODE'] = 'b'"},
+        "variable OWN_MODE changed",
+    ),
+    "xla_class_constant": Change(
+        net(ON_XLA.format(BY_FLAG.format("self.config.on")), "import settings", "self.config = settings.C()"),
+        {"settings.py": "class C:\n    on = 0"},
+        {"settings.py": "class C:\n    on = 1"},
+        "attribute C.on changed",
+    ),
+    "xla_class_constant_of_a_global": Change(
+        net(ON_XLA.format(BY_FLAG.format("CONFIGS[0].on")), "from settings import CONFIGS"),
+        {"settings.py": "class C:\n    on = 0\nCONFIGS = [C]"},
+        {"settings.py": "class C:\n    on = 1\nCONFIGS = [C]"},
+        "attribute C.on changed",
+    ),
+    "xla_getattr": Change(
+        net(ON_XLA.format(BY_FLAG.format("getattr(settings, 'on'.upper())")), "import settings"),
+        {"settings.py": "ON = 0"},
+        {"settings.py": "ON = 1"},
+        "global model.settings.ON changed",
+    ),
+    "xla_default": Change(
+        net(ON_XLA.format(BY_FLAG.format("on")), "import settings").replace(
+            "(self, x):", "(self, x, on=settings.ON):", 1
+        ),
+        {"settings.py": "ON = 0"},
+        {"settings.py": "ON = 1"},
+        "file settings.py changed",
+    ),
+    "xla_hook": Change(
+        net("x", f"import settings\n{HOOK}", "self.register_forward_hook(hook(settings.ON))"),
+        {"settings.py": "ON = 0"},
+        {"settings.py": "ON = 1"},
+        "file settings.py changed",
+    ),
+    "xla_remembered_result": Change(
+        net(ON_XLA.format(BY_FLAG.format("mode() == 'b'")), f"{HERE}\n{REMEMBERS}", "mode()"),
+        {"mode": "a"},
+        {"mode": "b"},
+        "what the model is made of changed",
+    ),
+    "xla_tensor_method": Change(
+        net(ON_XLA.format("x.neg()"), "import patches"),
+        {"patches.py": ""},
+        {"patches.py": f"import torch\ntorch.Tensor.neg = lambda x: {BAD}"},
+        "attribute Tensor.neg changed",
+    ),
+    "xla_new_kernel": Change(
+        net("torch.ops.mine.apply(x)", "import ops"),
+        {"ops.py": XLA_KERNEL},
+        {"ops.py": WITH_KERNEL.format("bad")},
+        "file ops.py changed",
+    ),
+    "xla_other_kernel": Change(
+        net("torch.ops.mine.apply(x)", "import ops"),
+        {"ops.py": WITH_KERNEL.format("lambda x: good(x)")},
+        {"ops.py": WITH_KERNEL.format("bad") + "\nunused = lambda x: good(x)"},
+        "file ops.py changed",
+    ),
+    "monkeypatch": Change(
+        net("torch.nn.functional.softsign(x)", "import patches"),
+        {"patches.py": ""},
+        {"patches.py": f"import torch\ntorch.nn.functional.softsign = lambda x: {BAD}"},
+        "file patches.py changed",
+    ),
+    "xla_monkeypatch": Change(
+        net(ON_XLA.format("torch.nn.functional.softsign(x)"), "import patches"),
+        {"patches.py": ""},
+        {"patches.py": f"import torch\ntorch.nn.functional.softsign = lambda x: {BAD}"},
+        "file patches.py changed",
+    ),
+    "config": Change(
+        net(BY_FLAG.format("self.on"), f"import json\n{HERE}", "self.on = json.load(open(HERE / 'c.json'))"),
+        {"c.json": "false"},
+        {"c.json": "true"},
+        "file c.json changed",
+    ),
+    "absent_file": Change(
+        net(BY_FLAG.format("(HERE / 'extra').exists()"), HERE), {}, {"extra": ""}, "file extra now exists"
+    ),
+    "deleted_file": Change(
+        net(BY_FLAG.format("not os.path.isfile(HERE / 'extra')"), HERE),
+        {"extra": ""},
+        {"extra": None},
+        "file extra is gone",
+    ),
+    "listing": Change(
+        net(BY_FLAG.format("len(list((HERE / 'parts').glob('*.txt'))) > 1"), HERE),
+        {"parts/a.txt": ""},
+        {"parts/b.txt": ""},
+        "folder parts has other entries",
+    ),
+    "variable": Change(
+        net(BY_FLAG.format("os.environ['MODEL_TOKEN'] == 'second-secret'")),
+        {"$MODEL_TOKEN": "first-secret"},
+        {"$MODEL_TOKEN": "second-secret"},
+        "variable MODEL_TOKEN changed",
+    ),
+    "empty_variable": Change(
+        net(BY_FLAG.format("'MODEL_MARK' in os.environ")),
+        {},
+        {"$MODEL_MARK": ""},
+        "variable MODEL_MARK is now set",
+    ),
+    "optional_import": Change(
+        net(BY_FLAG.format("fast"), "try:\n    import fast\nexcept ImportError:\n    fast = None"),
+        {},
+        {"fast.py": ""},
+        "import fast.py now exists",
+    ),
+    "shadowed_import": Change(
+        net(BY_FLAG.format("hasattr(wave, 'OURS')"), "import wave"),
+        {},
+        {"wave.py": "OURS = 1"},
+        "import wave.py now exists",
+    ),
+    "custom_op": Change(
+        net("torch.ops.mine.apply(x)", "import ops"),
+        {"ops.py": CUSTOM_OP.format(GOOD)},
+        {"ops.py": CUSTOM_OP.format(BAD)},
+        "file ops.py changed",
+    ),
+    "child_process": Change(
+        net(BY_FLAG.format("self.on"), HERE, "self.on = os.system(f'grep -q b {HERE}/mode') == 0"),
+        {"mode": "a"},
+        {"mode": "b"},
+        "file mode changed",
+        {"depends": ["child_process/mode"]},
+    ),
+}
+
+
+def apply(project, name, contents):
+    for file, text in contents.items():
+        if file.startswith("$"):
+            project.env[file[1:]] = text
+        elif text is None:
+            (project.path / name / file).unlink()
+        else:
+            write_unseen(project, f"{name}/{file}", text)
+
+
+def write_unseen(project, name, text):
+    """Keep the old mtime, and leave a .pyc that Python would trust where the size stays too."""
+    path = project.path / name
+    before = path.stat() if path.exists() else None
+    if before and path.suffix == ".py":
+        py_compile.compile(path)
+    project.write(name, text)
+    if before:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.fixture(scope="module")
+def after(shared):
+    shared.add("untouched", net(GOOD, "open('/dev/null').read(), open('/proc/uptime').read()"))
+    for name, change in CHANGES.items():
+        shared.add(name, change.model, **change.options)
+        apply(shared, name, change.before)
+    shared.build(code=0)
+    assert work(shared.build(code=0)) == (False, 0, 0)
+    for name, change in CHANGES.items():
+        apply(shared, name, change.after)
+    return shared.build()
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_change_is_noticed_and_named(after, name):
+    assert failures(after["models"][name]) == [("unsupported", "block.suspect")]
+    assert f"{name}: {CHANGES[name].cause}" in after["explain"]
+
+
+def test_a_model_beside_them_is_not_built_again(after):
+    assert work(after["models"]["untouched"]) == (False, 0, 0)
+
+
+def test_no_variables_value_is_stored(shared, after):
+    stored = [
+        path for path in shared.path.parent.rglob("*") if path.is_file() and "variable" not in path.parts
+    ]
+    assert len(stored) > 100
+    assert not [path for path in stored if b"first-secret" in path.read_bytes()]
+
+
+# torch and torch-xla keep these in native code. Each changes the graph, and nothing on the CPU.
+SETTINGS = {
+    "variable": "os.environ['XLA_USE_BF16'] = '1'",
+    "precision": "import torch_xla.backends; torch_xla.backends.set_mat_mul_precision('highest')",
+    "attention": "torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)",
+}
+
+
+def test_a_setting_that_the_models_file_makes(project):
+    body = "nn.functional.scaled_dot_product_attention(*[x.bfloat16()[None, None]] * 3)"
+    graphs = []
+    for changed in (False, True):
+        for name, setting in SETTINGS.items():
+            project.add(name, net(body, setting if changed else ""))
+        project.build(code=0)
+        graphs.append([project.analysis(name=name)["units"][0]["graphs"][0]["text"] for name in SETTINGS])
+    assert [before != after for before, after in zip(*graphs, strict=True)] == [True] * 3
+
+
+def test_a_package_that_is_upgraded_or_editable(project):
+    import sysconfig
+
+    base = project.path.parent / "user"
+    site = sysconfig.get_path("purelib", "posix_user", {"userbase": str(base)})
+    project.env["PYTHONUSERBASE"] = str(base)
+    paths = [site, str(project.path / "checkout"), project.env.get("PYTHONPATH")]
+    project.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    project.add("installed", net("layers.apply(x)", "import layers"))
+    project.add("installed_for_xla", net(ON_XLA.format("layers.apply(x)"), "import layers"))
+    project.add("editable", net("linked.apply(x)", "import linked"))
+    for expression, code in ((GOOD, 0), (BAD, 1)):
+        project.write(f"{site}/layers/__init__.py", helper(expression))
+        project.write("checkout/linked/__init__.py", helper(expression))
+        result = project.build(code=code)
+    assert [failures(model) for model in result["models"].values()] == [
+        [("unsupported", "block.suspect")]
+    ] * 3
+    assert "installed: package layers changed (layers/__init__.py)" in result["explain"]
+
+
+def test_an_edit_during_the_build_is_not_taken_for_built(project):
+    edit = "(HERE / '{}').write_text('ON = 1')"
+    project.add(
+        "source",
+        net(BY_FLAG.format("settings.ON"), f"import settings\n{HERE}", load=edit.format("settings.py")),
+    )
+    project.add(
+        "data",
+        net(
+            BY_FLAG.format("'1' in self.mode"),
+            HERE,
+            "self.mode = (HERE / 'mode').read_text()",
+            edit.format("mode"),
+        ),
+    )
+    project.write("source/settings.py", "ON = 0")
+    project.write("data/mode", "ON = 0")
+    first = project.build(code=0)["models"]
+    assert all("During the build" in model["notes"][0] for model in first.values())
+    assert [failures(model) for model in project.build()["models"].values()] == [
+        [("unsupported", "block.suspect")]
+    ] * 2

@@ -1,0 +1,65 @@
+"""Hold a manifest against the machine as it is now. The same walk decides a miss and explains it."""
+
+import os
+from collections.abc import Iterator
+
+from ttchop.deps import files
+from ttchop.deps.ownership import display, site_relative
+from ttchop.records.manifest import Manifest
+from ttchop_cache import Store
+
+
+def _how(before: str, now: str) -> str:
+    return "now exists" if before == files.ABSENT else "is gone" if now == files.ABSENT else "changed"
+
+
+def _state_now(path: str, before: str, store: Store) -> str:
+    if before.startswith(files.CONTENT) and os.path.isfile(path):
+        try:
+            return files.CONTENT + files.content_digest(path, store)
+        except OSError:
+            return files.ABSENT
+    return files.stamp(path)
+
+
+def changes(manifest: Manifest, store: Store, folder: str) -> Iterator[str]:
+    """One line for each thing that differs, the likeliest first. Paths are shown from `folder`."""
+    for path, before in manifest.files.items():
+        if (now := _state_now(path, before, store)) != before:
+            yield f"file {display(path, folder)} {_how(before, now)}"
+    for name, before in manifest.variables.items():
+        if (now := files.variable(name, os.environ)) != before:
+            how = "is now set" if before == files.ABSENT else "is unset" if now == files.ABSENT else "changed"
+            yield "the set of variables changed" if name == "*" else f"variable {name} {how}"
+    if manifest.cwd not in (None, os.getcwd()):
+        yield "the working folder changed, and the model uses relative paths"
+    for path, before in manifest.listings.items():
+        if files.listing(path) != before:
+            yield f"folder {display(path, folder)} has other entries"
+    yield from import_changes(manifest, folder)
+
+
+def import_changes(manifest: Manifest, folder: str) -> Iterator[str]:
+    """The changes that a process which has done its imports would not follow."""
+    for path, search in manifest.searches.items():
+        found = files.importable(path, set(search.names))
+        for name in sorted(set(found) ^ set(search.found)):
+            if name.endswith("-info"):
+                yield f"package {name.rpartition('.')[0]} was {'installed' if name in found else 'removed'}"
+            else:
+                how = "now exists" if name in found else "is gone"
+                yield f"import {display(os.path.join(path, name), folder)} {how}"
+    named = set()
+    for path, before in manifest.installed.items():
+        if files.stamp(path) != before:
+            inside = site_relative(path) or path
+            if (package := inside.partition(os.sep)[0]) not in named:
+                named.add(package)
+                yield f"package {package} changed ({inside})"
+
+
+def edited_meanwhile(manifest: Manifest, store: Store, folder: str) -> list[str]:
+    """What changed between being read and now, counting edits that were undone."""
+    touched = [path for path, before in manifest.stamps.items() if files.stamp(path) != before]
+    found = [f"file {display(path, folder)} changed" for path in touched]
+    return list(dict.fromkeys([*found, *changes(manifest, store, folder)]))

@@ -1,0 +1,1 @@
+"""Records dependencies from inside the worker that holds the model."""

@@ -1,0 +1,82 @@
+"""One line for each tested program, which `ttchop replay` can take back, and dumps for the long ones."""
+
+import json
+import re
+from collections.abc import Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from ttchop.errors import InputError
+from ttchop.records.options import Options
+from ttchop.records.target import Target
+from ttchop.records.verdict import Program, Test
+from ttchop_cache import Store
+
+PREFIX = "ttchop_op "
+LINE_FORMAT = 1
+_LONGEST_PROGRAM = 2000
+_TEST_OPTIONS = ("target", "depth", "arch", "pcc", "max_error", "host_budget", "timeout")
+_NAMES_A_PATH = re.compile(r"[_-](file|path|dir)$")
+
+
+class OpLine(msgspec.Struct, kw_only=True):
+    """The line is PREFIX and this as JSON. Add fields, and never change one."""
+
+    format: int = LINE_FORMAT
+    op: str
+    inputs: list[str]  # 1x32xf32
+    outputs: list[str]
+    attributes: str
+    verdict: str  # a finding's kind, or a pass's evidence
+    seconds: float
+    key: str
+    reused: bool
+    message: str
+    options: Options
+    program: Program  # its `text` is the hash that names the dump
+    text: str | None  # None if it is too long for a line
+
+
+def portable(options: Options) -> Options:
+    """What bears on one test. A line or folder may come from anyone, so it names no file to use."""
+    kept = {key: value for key, value in options.compile_options.items() if not _NAMES_A_PATH.search(key)}
+    return Options(compile_options=kept, **{name: getattr(options, name) for name in _TEST_OPTIONS})
+
+
+def op_line(key: str, test: Test, store: Store, target: Target, options: Options, reused: bool) -> str:
+    program, verdict = test.program, test.verdict
+    text = store.get_blob(program.text) or b""
+    # A graph is only compiled if one of its ops cannot be run.
+    depth = "compile" if (verdict.kind, verdict.evidence) == (None, "compiled") else options.depth
+    line = OpLine(
+        op=program.op,
+        inputs=list(map(str, program.inputs)),
+        outputs=list(map(str, program.outputs)),
+        attributes=program.attributes,
+        verdict=verdict.kind or verdict.evidence or verdict.stage,
+        seconds=round(sum(verdict.seconds.values()), 4),
+        key=key,
+        reused=reused,
+        message=verdict.message,
+        options=replace(portable(options), target=target.name, depth=depth),
+        program=program,
+        text=text.decode() if 0 < len(text) <= _LONGEST_PROGRAM else None,
+    )
+    return PREFIX + msgspec.json.encode(line).decode()
+
+
+def read_lines(log: str, name: str) -> Iterator[OpLine]:
+    """Other lines of a log are passed over, and so is whatever a CI system puts around ours."""
+    for number, line in enumerate(log.split("\n"), 1):
+        _, found, rest = line.partition(PREFIX + "{")
+        if not found:
+            continue
+        try:
+            fields, _ = json.JSONDecoder().raw_decode("{" + rest)
+            if isinstance(fields.get("format"), int) and fields["format"] > LINE_FORMAT:
+                raise InputError(f"line {number} of {name} was written by a newer ttchop")
+            read = msgspec.convert(fields, OpLine)
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
+            raise InputError(f"line {number} of {name} is damaged or cut off: {error}") from None
+        yield read

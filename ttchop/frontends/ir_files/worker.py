@@ -1,0 +1,210 @@
+"""The worker role for ready-made StableHLO. Each file stands where a module would."""
+
+import os
+import re
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ttchop.deps import files
+from ttchop.errors import InputError, ToolError
+from ttchop.frontends import messages
+from ttchop.frontends.ir_files import worker
+from ttchop.frontends.ir_files.files import find_files, name_parts, read_file, too_large
+from ttchop.frontends.messages import Exported, ModelServerSetup
+from ttchop.frontends.worker.serving import export_in_subprocess, serve_requests
+from ttchop.ir.text import UnreadableError, first_op, without_locations
+from ttchop.ir.worker import mlir
+from ttchop.ir.worker.graph import Graph, Op
+from ttchop.ir.worker.reader import read_graphs
+from ttchop.ir.worker.split import Splitter
+from ttchop.records.capture import Call, Capture, Group, TreeNode
+from ttchop.records.export import Export, ExportError, Reads, Site, SplitGraph, Step
+from ttchop.records.manifest import Manifest
+from ttchop.records.module_paths import ROOT
+from ttchop.records.run import Provenance, Signature, Snippet
+from ttchop.records.verdict import WHOLE_GRAPH, Argument, AtenCall, Program
+from ttchop.workers.channel import Channel
+from ttchop_cache import digest, key_of
+
+_TORCH_OP = re.compile(r"\baten__(\w+)")
+_SHARDED = re.compile(r"sdy\.sharding|mhlo\.sharding|@Sharding")
+_SHARDED_NOTE = "Sharding annotations were dropped: each graph was tested whole, on one chip."
+_LONGEST_LINE = 400
+_scratch: Path
+
+
+def prepare(channel: Channel) -> None:
+    global _scratch
+    _scratch = Path(channel.receive(ModelServerSetup).scratch)
+    mlir.context()
+
+
+def serve(channel: Channel) -> None:
+    serve_requests(channel, IrFiles)
+
+
+class IrFiles:
+    def __init__(self, request: messages.Load) -> None:
+        manifest = Manifest()
+        self._paths, notes = find_files(request.spec.ir, manifest)
+        self._shown = [os.path.relpath(path, request.folder) for path in self._paths]
+        self._timeout = request.spec.options.export_timeout
+        self._harness = bool(request.spec.options.harness)
+        if not self._harness and all(map(worker.is_lowered_file, self._paths)):
+            raise InputError(f"{self._shown[0]}: {worker.NEEDS_HARNESS}")
+        nodes = {ROOT: TreeNode(ROOT, None, "StableHLO", container=True)}
+        calls, groups, digests = [], {}, {}
+        copies: Counter[str] = Counter()
+        for path, shown in zip(self._paths, self._shown, strict=True):
+            manifest.stamps[path] = stamp = files.stamp(path)
+            manifest.files[path] = state = stamp if too_large(path) else files.state(path)
+            digests[shown] = state.removeprefix(files.CONTENT)
+            name = _add_file(nodes, name_parts(shown))
+            copies[state] += 1  # the calls of one key share their source lines, and two files must not
+            parts = request.parts | {"content": state, "copy": str(copies[state])}
+            calls.append(Call(name, key_of(parts), None, f"{shown}:1"))
+            groups[key_of(parts)] = Group(parts, Signature())
+        self.capture = Capture(
+            nodes=tuple(nodes.values()),
+            calls=tuple(calls),
+            groups=groups,
+            manifest=manifest,
+            provenance=Provenance(files=digests),
+            large_files=tuple(
+                path for path, state in manifest.files.items() if state[0].isdigit() and not too_large(path)
+            ),
+            weightless=True,
+            notes=tuple(notes),
+        )
+
+    def answer(self, request: messages.Request) -> object:
+        if isinstance(request, messages.MakeExport):
+            path = self._paths[request.call]
+            try:
+                made = export_in_subprocess(partial(_export, path, self._harness), _scratch, self._timeout)
+            except ToolError as error:
+                raise ToolError(f"{self._shown[request.call]}: {error}") from None
+            # If it was edited since its key was made, the export must not be stored.
+            read = Manifest(stamps={path: self.capture.manifest.stamps[path]})
+            return replace(made, sources=self._sources(made.export, request.call), read=read)
+        if isinstance(request, messages.CheckExport):
+            return Exported(request.export, sources=self._sources(request.export, request.call))
+        assert isinstance(request, messages.Quote)
+        return {source: found for source in request.sources if (found := self._snippet(source))}
+
+    def _sources(self, export: Export, call: int) -> tuple[str | None, ...]:
+        return tuple(f"{self._shown[call]}:{step.site.line}" if step.site else None for step in export.steps)
+
+    def _snippet(self, source: str) -> Snippet | None:
+        shown, _, number = source.rpartition(":")
+        try:
+            data = read_file(self._paths[self._shown.index(shown)])
+        except mlir.UnreadableError:
+            return None
+        if isinstance(data, bytes):
+            return None
+        first = max(1, int(number) - 2)
+        return Snippet(
+            first, tuple(line[:_LONGEST_LINE] for line in data.split("\n")[first - 1 : int(number) + 2])
+        )
+
+
+def _add_file(nodes: dict[str, TreeNode], parts: list[str]) -> str:
+    """Add a file's node, below those of its folders. Returns its path."""
+    parent = ROOT
+    for depth, part in enumerate(parts, 1):
+        kind = "File" if depth == len(parts) else "Folder"
+        path = wanted = part if parent == ROOT else f"{parent}.{part}"
+        number = 1
+        while path in nodes and not nodes[path].class_name == kind == "Folder":
+            number += 1
+            path = f"{wanted}_{number}"
+        nodes.setdefault(path, TreeNode(path, parent, kind, container=kind == "Folder"))
+        parent = path
+    return parent
+
+
+def _read(source: str | bytes) -> tuple[list[Graph], dict[Op, str]]:
+    """The graphs, in which an op's location is its line; and the location that the file gave each op."""
+    plain = without_locations(source) if isinstance(source, str) else source
+    graphs = located = list(read_graphs(mlir.parse(plain)).values())
+    if not graphs:
+        raise mlir.UnreadableError("it holds no function")
+    for op in (op for graph in graphs for op in graph.ops):
+        # Given a token as an argument, the plugin's compiler was seen to fill the machine's memory.
+        if any("!stablehlo.token" in value.type for value in (*op.inputs(), *op.results)):
+            raise mlir.UnreadableError(
+                f"{op.name} needs a token, which no test can give", mlir.line_of(op.location)
+            )
+    if isinstance(source, str) and _TORCH_OP.search(source):
+        located = list(read_graphs(mlir.parse(source)).values())
+    pairs = (
+        pair
+        for one, twin in zip(graphs, located, strict=True)
+        for pair in zip(one.ops, twin.ops, strict=True)
+    )
+    return graphs, {op: twin.location for op, twin in pairs}
+
+
+def _export(path: str, harness: bool) -> Exported:
+    steps = [Step()]
+    blobs: dict[str, bytes] = {}
+
+    def step_at(line: int, aten: AtenCall | None = None) -> int:
+        steps.append(Step(site=Site("", line) if line else None, aten=aten))
+        return len(steps) - 1
+
+    def step_of(op: Op) -> int:
+        named = _TORCH_OP.findall(locations[op])
+        aten = AtenCall(f"aten::{named[-1]}", "default", (Argument("other"),)) if named else None
+        return step_at(mlir.line_of(op.location) if isinstance(source, str) else 0, aten)
+
+    reads = Reads(manifest=Manifest())
+    try:
+        source = read_file(path)
+        if lowered := worker.whole_program(source, harness, blobs):
+            return Exported(Export(graphs=(lowered,), reads=reads), blobs)
+        found, locations = _read(source)
+        splitters = [Splitter(graph, blobs) for graph in found]
+        graphs = tuple(splitter.split(step_of) for splitter in splitters if splitter.tested_ops())
+    except mlir.UnreadableError as error:
+        failure = ExportError(f"it cannot be read: {error}"[:1000], str(error)[:20_000], step_at(error.line))
+        return Exported(Export(steps=tuple(steps), error=failure, reads=reads))
+    shown = source if isinstance(source, str) else source.decode("latin-1")
+    notes = (_SHARDED_NOTE,) if _SHARDED.search(shown) else ()
+    return Exported(Export(graphs=graphs, steps=tuple(steps), notes=notes, reads=reads), blobs)
+
+
+NEEDS_HARNESS = (
+    "TTIR and TTNN can be tested only with --harness CHECKOUT, a built checkout of tt-xla."
+    " Without one, give the StableHLO that they were made from (shlo_*.mlir)."
+)
+
+
+def is_lowered_file(path: str) -> bool:
+    try:
+        return _lowered_at(read_file(path)) > 0
+    except UnreadableError:
+        return False
+
+
+def whole_program(source: str | bytes, harness: bool, blobs: dict[str, bytes]) -> SplitGraph | None:
+    """None for StableHLO. The harness does the splitting, so the graph has no ops of ours."""
+    if not (line := _lowered_at(source)):
+        return None
+    if not harness:
+        raise UnreadableError(NEEDS_HARNESS, line)
+    text = str(source).encode()
+    blobs[digest(text)] = text
+    return SplitGraph(Program(digest(text), WHOLE_GRAPH, (), ()), ())
+
+
+def _lowered_at(source: str | bytes) -> int:
+    """The line of its first op, if that is past StableHLO. Else 0."""
+    if isinstance(source, bytes):
+        return 0
+    stage, line = first_op(source)
+    return 0 if stage == "stablehlo" else line

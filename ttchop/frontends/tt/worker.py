@@ -1,0 +1,114 @@
+"""The tt front end: export through `torch.compile(backend="tt")`, with its decompositions and composites."""
+
+import importlib
+import os
+import traceback
+from collections.abc import Callable
+from contextlib import chdir
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch_xla
+from torch_xla.experimental import plugins
+
+from ttchop.errors import InputError, ToolError
+from ttchop.frontends.messages import DeviceLease
+from ttchop.frontends.worker.capture.forward import ForwardCapture
+from ttchop.frontends.worker.capture.tree import noting_code
+from ttchop.frontends.worker.trace.dynamo import CompiledTracer
+from ttchop.frontends.worker.trace.lazy import LazyExport, packed
+from ttchop.frontends.worker.trace.placeholders import Placeholders
+from ttchop.ir.worker import mlir
+from ttchop.ir.worker.graph import Graph
+from ttchop.ir.worker.printer import generic_text
+from ttchop.targets.pjrt.worker import plugin
+from ttchop.targets.pjrt.worker.client import Host
+
+_BACKEND, _DEVICE = "tt", "TT"
+
+
+def load_backend() -> None:
+    """Call it after the CPU pass: tt_torch rewrites some of torch's functions, also on the CPU."""
+    if torch_xla._XLAC._xla_runtime_is_initialized():
+        raise InputError(
+            "the model's file used the XLA device while it was loaded, so the tt front end cannot open its"
+            " own. Leave the model and its inputs on the CPU."
+        )
+    # torch-xla reads this as on. Given "1", tt_torch would parse the model's files again for every op.
+    os.environ["XLA_HLO_DEBUG"] = "true"
+    try:
+        importlib.import_module("torch_plugin_tt")  # it imports tt_torch, and sets dynamo up for it
+    except Exception as error:
+        said = "".join(traceback.format_exception_only(error)).strip()
+        raise ToolError(f"tt_torch does not load: {said}\n--front-end torch-xla does without it.") from None
+
+
+class LeasedDevice:
+    """The target as torch-xla's device in one export: ops are lowered for the device at hand."""
+
+    def __init__(self, loan: DeviceLease) -> None:
+        self._loan = loan
+
+    def open(self, folder: Path) -> None:
+        library = self._loan.target.plugin
+
+        class Plugin(plugins.DevicePlugin):  # type: ignore[misc]
+            def library_path(self) -> str | None:
+                return library
+
+            def configure_single_process(self) -> None:
+                pass
+
+        lent = {name: value for name, value in self._loan.environ.items() if name.startswith("TT")}
+        for name in [name for name in os.environ if name.startswith("TT")]:
+            del os.environ[name]
+        os.environ.update(lent, TMPDIR=str(folder))
+        plugins.use_dynamic_plugins()
+        plugins.register_plugin(_DEVICE, Plugin())
+        torch_xla.runtime.set_device_type(_DEVICE)
+        with chdir(folder):  # the runtime writes files where it starts
+            plugin.preload(str(library))
+            os.environ.update(lent)  # libtt points its runtime at a new copy, whose kernels are cold
+            torch_xla.device()
+
+    def close(self) -> None:
+        if self._loan.target.name == "device":
+            os.chdir(os.environ["TMPDIR"])
+            torch_xla._XLAC._prepare_to_exit()
+            plugin.shut_down(self._loan.target)
+
+
+class TenstorrentExport(LazyExport):
+    def __init__(self, captured: ForwardCapture, call: int, samples: Path | None) -> None:
+        super().__init__(captured, call, samples)
+        self._slots = _HostSlots()
+        self.tracer = CompiledTracer(captured.tree, self._recording.path, self._steps, self._slots, self.ran)
+
+    def _caller(self, module: Any) -> Callable[..., Any]:
+        return partial(_call_compiled, module)
+
+
+def _call_compiled(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with noting_code(None):
+        compiled = torch.compile(module, backend=_BACKEND)
+    return compiled(*args, **kwargs)
+
+
+class _HostSlots(Placeholders):
+    """What the model reads on the host must not hang on whether the card can compute it."""
+
+    def evaluate(self, graph: Graph, inputs: list[Any]) -> list[Any]:
+        with noting_code(None):
+            import jax
+
+            jax.config.update("jax_platforms", "cpu")
+            jax.config.update("jax_enable_x64", True)
+            text = mlir.pretty(generic_text(graph, mark=False))
+            results = Host().evaluate(text, [packed(tensor).array() for tensor in inputs])
+        flat = (torch.from_numpy(array.reshape(-1).view("uint8")) for array in results)
+        return [
+            data.view(getattr(torch, array.dtype.name)).reshape(array.shape)
+            for data, array in zip(flat, results, strict=True)
+        ]

@@ -1,0 +1,1 @@
+"""The worker that holds a PyTorch model. `main` is its entry point."""

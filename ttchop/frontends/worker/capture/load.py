@@ -1,0 +1,120 @@
+"""The model with its inputs, made ready for the pass."""
+
+import inspect
+import itertools
+import random
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ttchop.errors import InputError
+from ttchop.frontends.worker.capture.snapshot import Snapshot, tensors_in
+from ttchop.frontends.worker.capture.user_file import user_code
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
+
+
+@dataclass
+class ModelAndInputs:
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    weightless: bool  # some of it is on the meta device
+
+
+def seed() -> None:
+    """Each of the user's steps starts from the same state, so that an edit to one leaves the others be."""
+    random.seed(0)
+    torch.default_generator.manual_seed(0)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(0)
+
+
+def load_model_and_inputs(
+    load: Callable[[], Any], get_inputs: Callable[[], Any], dtype: str | None
+) -> ModelAndInputs:
+    cast = _float_type(dtype) if dtype else None
+    model = _model(_call(load), _name(load))
+    args, kwargs = _arguments(_call(get_inputs), model, _name(get_inputs))
+    tensors = [*itertools.chain(model.parameters(), model.buffers()), *tensors_in((args, kwargs))]
+    devices = {tensor.device.type for tensor in tensors}
+    if elsewhere := devices - {"cpu", "meta"}:
+        raise InputError(
+            f"the model or its inputs are on {min(elsewhere)}: leave them on the CPU, or on meta"
+        )
+    with user_code("preparing the model"):
+        model.eval()
+        if cast:
+            model.to(cast)
+            given = Snapshot((args, kwargs))
+            args, kwargs = given.restore(lambda held: _cast(held.tensor, cast))
+    return ModelAndInputs(model, args, kwargs, "meta" in devices)
+
+
+def _name(function: Callable[[], Any]) -> str:
+    return f"{getattr(function, '__name__', 'the function')}()"
+
+
+def _call(function: Callable[[], Any]) -> Any:
+    seed()
+    with user_code(_name(function)):
+        return function()
+
+
+def _float_type(name: str) -> Any:
+    found = getattr(torch, _DTYPES.get(name, name.removeprefix("torch.")), None)
+    if not isinstance(found, torch.dtype) or not found.is_floating_point:
+        raise InputError(f"{name!r} is not a float dtype of torch: try bfloat16, float16 or float32")
+    return found
+
+
+def _cast(tensor: Any, dtype: Any) -> Any:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def _model(model: Any, loader: str) -> Any:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{loader} returned {_kind(model)}, not a torch.nn.Module")
+    model = model._modules.get("_orig_mod", model)  # what torch.compile wrapped
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise InputError(
+                f"{path or 'the model'} is TorchScript, which hides its calls: load it as Python"
+            )
+    return model
+
+
+def _arguments(inputs: Any, model: Any, source: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if inputs is None or isinstance(inputs, str | bytes):
+        raise InputError(f"{source} returned {_kind(inputs)}, not a tensor, tuple, list or dict")
+    spread: tuple[tuple[Any, ...], dict[str, Any]]
+    if isinstance(inputs, Mapping):
+        spread = (), dict(inputs)
+        # The original tool ignored the keys. That is safe only if none is a name: another may be misspelt.
+        if any(_accepts(model, (), {key: None}, "bind_partial") for key in inputs):
+            return spread
+        if _accepts(model, tuple(inputs.values()), {}):
+            return tuple(inputs.values()), {}
+    elif isinstance(inputs, tuple | list):
+        spread = tuple(inputs), {}
+    else:
+        return (inputs,), {}
+    # A forward that takes one list or one batch gets it whole.
+    whole = not _accepts(model, *spread) and _accepts(model, (inputs,), {})
+    return ((inputs,), {}) if whole else spread
+
+
+def _accepts(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], how: str = "bind") -> bool:
+    try:
+        getattr(inspect.signature(model.forward), how)(*args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _kind(value: object) -> str:
+    return "None" if value is None else f"a {type(value).__name__}"

@@ -1,0 +1,229 @@
+"""The user's source by syntax tree, so that comments and layout change no key, and lines can move."""
+
+import ast
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import decode_source
+from types import CodeType, FrameType
+
+from ttchop.deps.ownership import display, owner
+from ttchop.records.export import Site
+from ttchop.records.run import Snippet
+from ttchop_cache import digest, digest_file
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_DEVICE_FLAGS = ("is_xla", "is_cpu", "is_cuda", "is_meta", "is_xla_tensor", "xla_device_hw")
+_CONTEXT_LINES = 3
+
+Place = tuple[CodeType, int]  # code, and the offset of an instruction in it
+
+
+@dataclass(eq=False)
+class Function:
+    name: str  # qualified
+    node: ast.AST
+    first_line: int  # that of its first decorator, as in a code object
+    last_line: int
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(ast.dump(self.node).encode(errors="backslashreplace"))
+
+    @cached_property
+    def nodes(self) -> list[ast.expr | ast.stmt]:
+        return [node for node in ast.walk(self.node) if isinstance(node, ast.expr | ast.stmt)]
+
+    @cached_property
+    def asks_device(self) -> bool:
+        """Whether it may act otherwise on another device. `.to(x.device)` only hands one on."""
+        for node in self.nodes:
+            if isinstance(node, ast.Attribute) and node.attr in _DEVICE_FLAGS:
+                return True
+            asking = isinstance(node, ast.Compare | ast.FormattedValue | ast.Subscript | ast.Match)
+            asking |= isinstance(node, ast.Attribute) and node.attr == "type"
+            asking |= isinstance(node, ast.Call) and ast.unparse(node.func) in ("str", "repr", "getattr")
+            if asking and any(word in ast.unparse(node) for word in ("device", "xla", "cpu")):
+                return True
+        return False
+
+
+class SourceFile:
+    def __init__(self, source: bytes) -> None:
+        self._tree = ast.parse(source)
+        for node in ast.walk(self._tree):
+            documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
+            if documented and ast.get_docstring(node, clean=False) is not None:  # type: ignore[arg-type]
+                del node.body[0]  # type: ignore[attr-defined]
+        self.whole = Function("<module>", self._tree, 0, source.count(b"\n") + 1)
+        self.functions = list(_functions(self._tree, ""))
+
+    def holding(self, code: CodeType) -> list[Function]:
+        """The function that `code` is, or is part of. Several lambdas may share a line."""
+        line = code.co_firstlineno
+        starting = [one for one in self.functions if one.first_line == line]
+        if exact := [one for one in starting if one.name.rpartition(".")[2] == code.co_name]:
+            return exact
+        return [one for one in self.functions if one.first_line <= line <= one.last_line][-1:] or [self.whole]
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        named: dict[str, list[str]] = {}
+        for function in self.functions:
+            named.setdefault(function.name, []).append(function.digest)
+        return {name: digest("".join(found).encode()) for name, found in named.items()}
+
+
+def _functions(node: ast.AST, prefix: str) -> Iterator[Function]:
+    for child in ast.iter_child_nodes(node):
+        inner = prefix
+        if isinstance(child, (*_FUNCTIONS, ast.ClassDef)):
+            inner = f"{prefix}{getattr(child, 'name', '<lambda>')}."
+        if isinstance(child, _FUNCTIONS):
+            first = min(part.lineno for part in [child, *getattr(child, "decorator_list", [])])
+            yield Function(inner[:-1], child, first, child.end_lineno or first)
+        yield from _functions(child, inner)
+
+
+class Sources:
+    """All the code of one model. `loaded` holds the user's files as they were compiled."""
+
+    def __init__(self, folder: str, loaded: Mapping[str, bytes]) -> None:
+        self.folder = folder
+        self._loaded = loaded
+        self.parsed: dict[str, SourceFile | None] = {}
+        self._library_digests: dict[str, str] = {}
+        self._known: dict[int, tuple[CodeType, list[Function]]] = {}
+        self._paths: dict[str, str] = {}  # as shown -> real
+
+    def file(self, path: str) -> SourceFile | None:
+        if path not in self.parsed:
+            try:
+                self.parsed[path] = SourceFile(self._read(path))
+            except (OSError, SyntaxError, ValueError):
+                self.parsed[path] = None
+        return self.parsed[path]
+
+    def functions(self, code: CodeType) -> list[Function]:
+        """Empty for code that is not the user's, or has no file."""
+        if id(code) not in self._known:
+            file = self.file(code.co_filename) if owner(code.co_filename) == "user" else None
+            self._known[id(code)] = code, file.holding(code) if file else []
+        return self._known[id(code)][1]
+
+    def identify(self, code: CodeType) -> tuple[str, str] | None:
+        """A label and a digest for code that ran. None for torch and Python, which the toolchain covers."""
+        path = code.co_filename
+        if functions := self.functions(code):
+            return f"function {functions[0].name}", "".join(function.digest for function in functions)
+        if owner(path) not in ("user", "library"):
+            return None
+        if os.path.isabs(path) and (found := self.library_digest(path)):
+            return f"file {display(path, self.folder)}", found
+        return "generated code", digest(repr(_bytecode(code)).encode())
+
+    def imports(self) -> str:
+        """A digest of the import statements in the files that were parsed."""
+        nodes = [node for file in self.parsed.values() if file for node in file.whole.nodes]
+        found = {ast.dump(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)}
+        return digest(" ".join(sorted(found)).encode())
+
+    def library_digest(self, path: str) -> str:
+        if path not in self._library_digests:
+            try:
+                self._library_digests[path] = digest_file(path)
+            except OSError:
+                self._library_digests[path] = ""
+        return self._library_digests[path]
+
+    def site(self, place: Place) -> Site:
+        code, offset = place
+        start, end, column, end_column = next(itertools.islice(code.co_positions(), offset // 2, None))
+        line = start or code.co_firstlineno
+        shown = display(code.co_filename, self.folder)
+        for function in self.functions(code):
+            ending = [
+                node for node in function.nodes if (node.end_lineno, node.end_col_offset) == (end, end_column)
+            ]
+            exact = [node for node in ending if (node.lineno, node.col_offset) == (start, column)]
+            calls = [node for node in ending if isinstance(node, ast.Call)]
+            if found := exact or calls[::-1] or [node for node in function.nodes if node.lineno == line]:
+                return Site(shown, line, function.digest, function.name, function.nodes.index(found[0]))
+        return Site(shown, line)
+
+    def locate(self, site: Site) -> str:
+        """Where a site is now, as file:line."""
+        files = [(display(path, self.folder), path, file) for path, file in self.parsed.items() if file]
+        for shown, path, file in (
+            sorted(files, key=lambda item: item[0] != site.file) if site.function else ()
+        ):
+            for function in (*file.functions, file.whole):
+                if function.name == site.name and function.digest == site.function:
+                    self._paths[shown] = path
+                    return f"{shown}:{_line(function.nodes[site.node])}"
+        return f"{site.file}:{site.line}"
+
+    def snippet(self, source: str, roots: tuple[str, ...]) -> Snippet | None:
+        shown, _, number = source.rpartition(":")
+        for path in [
+            self._paths.get(shown, ""),
+            *(os.path.join(root, shown) for root in (self.folder, *roots)),
+        ]:
+            try:
+                lines = decode_source(self._read(os.path.normpath(path))).split("\n")
+            except (OSError, SyntaxError, ValueError):
+                continue
+            first = max(1, int(number) - _CONTEXT_LINES)
+            return Snippet(first, tuple(lines[first - 1 : int(number) + _CONTEXT_LINES]))
+        return None
+
+    def _read(self, path: str) -> bytes:
+        if path in self._loaded:
+            return self._loaded[path]
+        with open(path, "rb") as file:
+            return file.read()
+
+
+def _line(node: ast.expr | ast.stmt) -> int:
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        return node.func.end_lineno or node.lineno  # the method's own line, in a chain of calls
+    return node.lineno
+
+
+def _bytecode(code: CodeType) -> object:
+    constants = [_bytecode(value) if isinstance(value, CodeType) else value for value in code.co_consts]
+    return code.co_code, code.co_names, constants
+
+
+def calling_place(frame: FrameType | None, boundary: CodeType, stop: FrameType | None = None) -> Place | None:
+    """The line to blame: the user's within the innermost module that has code beyond torch, else a library's,
+    else that of a layer of torch.
+
+    `boundary` is the code that stands between one module's frames and its caller's.
+    """
+    library = layer = None
+    while frame is not None and frame is not stop and not (library and frame.f_code is boundary):
+        name = frame.f_code.co_filename
+        whose = owner(name)
+        if whose == "user":
+            return frame.f_code, frame.f_lasti
+        if whose == "library" and not library and not name.startswith("<"):
+            library = frame.f_code, frame.f_lasti
+        if whose == "torch" and not layer and frame.f_code.co_name == "forward":
+            layer = frame.f_code, frame.f_lasti
+        frame = frame.f_back
+    return library or layer
+
+
+def raising_place(error: BaseException) -> Place | None:
+    """The innermost line of the user's that an error has come through so far, else of a library's."""
+    places: dict[str, Place] = {}
+    trace = error.__traceback__
+    while trace:
+        code = trace.tb_frame.f_code
+        if not code.co_filename.startswith("<"):
+            places[owner(code.co_filename)] = code, trace.tb_lasti
+        trace = trace.tb_next
+    return places.get("user") or places.get("library")

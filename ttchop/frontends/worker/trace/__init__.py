@@ -1,0 +1,1 @@
+"""Traces one recorded module call into StableHLO graphs, with the origin of each op."""

@@ -1,0 +1,102 @@
+"""Tensors on the XLA device that hold no data, and the graphs that are computed from them.
+
+Tracing needs no values. One is worked out only when the model reads it on the host.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch_xla import _XLAC
+from torch_xla.core import xla_builder, xla_model
+
+from ttchop.ir.worker import input_ranges, mlir
+from ttchop.ir.worker.graph import Graph, Value
+from ttchop.ir.worker.input_values import spelling
+from ttchop.ir.worker.printer import generic_text
+from ttchop.ir.worker.reader import RESULT_MARKER, SLOT_MARKER, read_graphs
+
+LazyValue = Callable[[], Any]  # gives a tensor on the CPU, or None where a model has no weights
+_SEED_TYPE = "tensor<i64>"
+
+
+def _marked(tensor: Any, name: str, shape: Sequence[int], dtype: Any) -> Any:
+    return _XLAC._xla_custom_call([tensor], name, [list(shape)], [dtype], False, "", 0, {})[0]
+
+
+def fits_xla(tensor: Any) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
+
+
+def _stablehlo(tensors: list[Any]) -> Any:
+    try:
+        return xla_model.get_stablehlo_bytecode(tensors)
+    except RuntimeError as error:
+        print(error, file=sys.stderr)  # for the export's log: it quotes the whole graph
+        cause = str(error).strip().partition("\n")[0]
+        raise RuntimeError(f"torch-xla cannot write the graph as StableHLO: {cause}") from None
+
+
+class Placeholders:
+    def __init__(self) -> None:
+        self.values: list[LazyValue] = []
+
+    def new(self, like: Any, role: str, value: LazyValue) -> Any:
+        """The marker tells the splitter what the argument is, and keeps a fallback off the missing data."""
+        if not fits_xla(like):
+            raise NotImplementedError("XLA has no sparse, quantized or nested tensors")
+        self.values.append(cache(value))
+        empty = xla_builder.create_placeholder_tensor(tuple(like.shape), like.dtype)
+        marked = _marked(empty, f"{SLOT_MARKER}.{role}.{len(self.values) - 1}", like.shape, like.dtype)
+        # A marker's node is a tuple, on which index_select aborts. This view leaves no op behind.
+        return torch.ops.aten.view_copy(marked, marked.shape)
+
+    def evaluate(self, graph: Graph, inputs: list[Any]) -> list[Any]:
+        """A graph's results, on the CPU."""
+        program = mlir.portable(generic_text(graph, mark=False))
+        _XLAC._set_allow_execution(True)
+        try:
+            return [one.cpu() for one in _XLAC._run_stablehlo(program, [one.detach() for one in inputs])]
+        finally:
+            _XLAC._set_allow_execution(False)
+
+
+class Traced:
+    """The graph that computes some tensors. Its results are these tensors, in order."""
+
+    def __init__(self, tensors: Sequence[Any], slots: Placeholders) -> None:
+        marked = [_marked(tensor, RESULT_MARKER, tensor.shape, tensor.dtype) for tensor in tensors]
+        self.graph: Graph = read_graphs(mlir.parse(_stablehlo(marked)))["main"]
+        self._data = _XLAC._get_tensors_xla_device_data_node(marked)[1]
+        self._dtypes = [tensor.dtype for tensor in tensors]
+        self._slots = slots
+        for argument in self.graph.arguments:
+            if argument.slot is None and argument.type != _SEED_TYPE:
+                argument.role = "constant"  # the forward pass moved it to the device
+
+    def argument(self, value: Value) -> Any:
+        """In the graph's type, which under XLA_USE_BF16 and its like is narrower than the model's."""
+        given = self._given(value)
+        if given is None:
+            return None
+        return given.to(getattr(torch, spelling(input_ranges.tensor(value).dtype), given.dtype))
+
+    def _given(self, value: Value) -> Any:
+        if value.slot is not None:
+            return self._slots.values[value.slot]()
+        assert value.position is not None
+        return torch.as_tensor(self._data[value.position]).cpu()
+
+    def result(self, index: int) -> Any:
+        value = self.graph.results[index]
+        return self._given(value) if value.producer is None else self._results[index]
+
+    @cached_property
+    def _results(self) -> list[Any]:
+        inputs = [self.argument(value) for value in self.graph.arguments]
+        if any(tensor is None for tensor in inputs):
+            return [None] * len(self.graph.results)
+        results = self._slots.evaluate(self.graph, inputs)
+        return [tensor.to(dtype) for tensor, dtype in zip(results, self._dtypes, strict=True)]

@@ -1,0 +1,78 @@
+"""What can be done with MLIR before it is parsed. This alone in its folder needs no jaxlib."""
+
+import re
+from collections.abc import Iterator
+
+from ttchop.records.verdict import Stage
+
+BYTECODE_MAGIC = b"ML\xefR"
+MAX_OPS = 500_000
+TOO_MANY_OPS = f"it has more than the limit of {MAX_OPS:,} ops, once calls are inlined"
+MAX_NESTING = 256  # of brackets; MLIR's parser recurses on them
+
+_DEFINITION = re.compile(r"\n[ \t]*%[\w$.:#-]+ = ")
+# Strings, comments and arrows are matched only so that the brackets in them do not count.
+_PASSED_OVER = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|//[^\n]*'
+_BRACKET = re.compile(_PASSED_OVER + r"|[-=]>|[<>]=|[\[\](){}<>]")
+_PARENTHESIS = re.compile(_PASSED_OVER + r"|= *loc\(|(?<![\w.$@%#!^-])loc\(|[()]")
+
+
+class UnreadableError(Exception):
+    """IR that cannot be analysed. `line` is 0 where no line is at fault."""
+
+    def __init__(self, message: str, line: int = 0) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def check_limits(text: str) -> None:
+    """Refuse what the parser would be slow to get through, or would crash on."""
+    if sum(1 for _ in _DEFINITION.finditer(text)) > MAX_OPS:
+        raise UnreadableError(TOO_MANY_OPS)
+    depth = 0
+    for found in _BRACKET.finditer(text):
+        depth = max(0, depth + (found[0] in ("(", "[", "{", "<")) - (found[0] in (")", "]", "}", ">")))
+        if depth > MAX_NESTING:
+            line = text.count("\n", 0, found.start()) + 1
+            raise UnreadableError(f"its brackets nest deeper than the limit of {MAX_NESTING}", line)
+
+
+def without_locations(text: str) -> str:
+    """The same lines without their `loc(...)`, so that the parser locates each op by its own line."""
+    return "".join(_between_locations(text)) if "loc(" in text else text
+
+
+def _between_locations(text: str) -> Iterator[str]:
+    kept = start = depth = 0
+    for found in _PARENTHESIS.finditer(text):
+        if found[0] == "loc(" and not depth:
+            start, depth = found.start(), 1
+        elif depth and found[0] in ("(", "loc(", ")"):
+            depth += -1 if found[0] == ")" else 1
+            if not depth:
+                yield text[kept:start] + "\n" * text.count("\n", start, found.end())
+                kept = found.end()
+    yield text[kept:]
+
+
+_MARKER = re.compile(r"(%\w+) = stablehlo\.custom_call @tt\.mark_argument\((%\w+)\).*")
+_OP = re.compile(r'^[ \t]*%[\w:#, %]+= "?(stablehlo|vhlo|chlo|ttir|ttnn)\.', re.M)
+_LOWERED: dict[str, Stage] = {"ttir": "ttir", "ttnn": "ttnn"}
+
+
+def first_op(text: str) -> tuple[Stage, int]:
+    """The stage that a program is at, and the line of the op that shows it. Locations can name any stage."""
+    found = _OP.search(text)
+    if found is None:
+        return "stablehlo", 0
+    return _LOWERED.get(found[1], "stablehlo"), text.count("\n", 0, found.start()) + 1
+
+
+def without_markers(text: str) -> str:
+    """Only the plugin knows its argument markers: the harness would test each as an op."""
+    functions = text.split("func.func")
+    for index, body in enumerate(functions):
+        for marked, argument in _MARKER.findall(body):
+            body = re.sub(rf"{marked}(?!\w)", argument, body)
+        functions[index] = _MARKER.sub("", body)
+    return "func.func".join(functions)

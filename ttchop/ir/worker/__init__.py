@@ -1,0 +1,1 @@
+"""Parses StableHLO with jaxlib, and cuts it into canonical one-op programs."""

@@ -1,0 +1,75 @@
+"""Print a graph in canonical form: values and functions are numbered, and no location is left."""
+
+import re
+
+from ttchop.ir.worker.graph import CALLEE_ATTRIBUTES, Block, Graph, Op, Value
+
+
+def generic_text(graph: Graph, mark: bool = True) -> str:
+    """A module in MLIR's generic syntax whose first function is `main`. `mark` is for the weights."""
+    printer = _Printer()
+    main = printer.function("@main", graph, mark)
+    return "module {\n" + "".join([main, *printer.helpers]) + "}\n"
+
+
+def marked(graph: Graph) -> list[Value]:
+    """The arguments that get a marker. Each marker is one op at the top of `main`."""
+    return [value for value in graph.arguments if value.role != "input" and value.type.startswith("tensor")]
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.helpers: list[str] = []
+        self._names: dict[Value, str] = {}
+        self._count = 0
+
+    def function(self, name: str, graph: Graph, mark: bool = False) -> str:
+        lines = [f"func.func {name}({self._declare(graph.arguments)}) -> ({_types(graph.results)}) {{"]
+        for index, value in enumerate(marked(graph) if mark else ()):
+            # Tenstorrent's backend marks weights this way; it lets the compiler evaluate them ahead of time.
+            roles = f'{{ttcore.argument_type = "{value.role}", ttir.name = "w{index}"}}'
+            attributes = {"call_target_name": '"tt.mark_argument"', "mhlo.frontend_attributes": roles}
+            lines.append(self._op(Op("stablehlo.custom_call", [value], [value], attributes)))
+        lines += [self._op(op) for op in [*graph.ops, Op("func.return", graph.results, [])]]
+        return "\n".join([*lines, "}\n"])
+
+    def _define(self, value: Value) -> str:
+        self._count += 1
+        self._names[value] = f"%v{self._count}"
+        return self._names[value]
+
+    def _declare(self, values: list[Value]) -> str:
+        return ", ".join(f"{self._define(value)}: {value.type}" for value in values)
+
+    def _op(self, op: Op) -> str:
+        text = f'"{op.name}"({", ".join(self._names[value] for value in op.operands)})'
+        if op.regions:
+            text += f" ({', '.join(self._region(block) for block in op.regions)})"
+        if op.attributes:
+            pairs = (f'"{name}" = {self._attribute(op, name)}' for name in op.attributes)
+            text += f" {{{', '.join(pairs)}}}"
+        results = ", ".join(self._define(value) for value in op.results)
+        return (
+            f"{results}{' = ' if results else ''}{text} : ({_types(op.operands)}) -> ({_types(op.results)})"
+        )
+
+    def _region(self, block: Block) -> str:
+        head = f"^bb0({self._declare(block.arguments)}):"
+        return "\n".join(["{", head, *(self._op(op) for op in block.ops), "}"])
+
+    def _attribute(self, op: Op, name: str) -> str:
+        attribute = op.attributes[name]
+        if not op.callees or name not in CALLEE_ATTRIBUTES:
+            return attribute
+        symbols = "|".join(map(re.escape, sorted(op.callees, key=len, reverse=True)))
+        return re.sub(symbols, lambda found: self._helper(op.callees[found[0]]), attribute)
+
+    def _helper(self, callee: Graph) -> str:
+        index = len(self.helpers)
+        self.helpers.append("")
+        self.helpers[index] = self.function(f"private @f{index}", callee)
+        return f"@f{index}"
+
+
+def _types(values: list[Value]) -> str:
+    return ", ".join(value.type for value in values)

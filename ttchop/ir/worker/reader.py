@@ -1,0 +1,171 @@
+"""Read an MLIR module into graphs: inline calls, fold tuples, and turn markers into roles."""
+
+import re
+from typing import Any, cast
+
+from ttchop.ir.worker.functions import MAX_DEPTH, callees, entry_points, functions_by_module
+from ttchop.ir.worker.graph import Block, Graph, Op, Role, Value
+from ttchop.ir.worker.mlir import UnreadableError, line_of
+
+# The exporter wraps each input in a custom call of this name, followed by ".ROLE.SLOT".
+SLOT_MARKER = "ttchop.slot"
+RESULT_MARKER = "ttchop.result"  # and each result in one of this name
+
+_DIALECTS = ("stablehlo", "chlo", "func")
+_SHARDING_HINTS = (
+    "sdy.sharding_constraint",
+    "sdy.reshard",
+    "sdy.propagation_barrier",
+    "tt.sharding_constraint",
+    "Sharding",
+    "xla.sdy.FuncResultSharding",
+    "xla.sdy.PropagationBarrier",
+)
+# These go between a tensor and one chip's share of it.
+_SHARE_CHANGES = (
+    "SPMDFullToShardShape",
+    "SPMDShardToFullShape",
+    "xla.sdy.GlobalToLocalShape",
+    "xla.sdy.LocalToGlobalShape",
+)
+# These say where an op came from or where its data lives, not what it computes.
+_DROPPED_ATTRIBUTE = re.compile(
+    r"(sdy\.|mhlo\.sharding|mhlo\.original|ttcore\.|ttir\.).*|xla_shape|result_layout"
+)
+_ROLE = re.compile(r'argument_type(?: = "|<)(input|parameter|constant)')
+
+
+def read_graphs(module: Any) -> dict[str, Graph]:
+    """The graph of each entry point, by name. Those of a further module in the file get a ' added."""
+    graphs: dict[str, Graph] = {}
+    for functions in functions_by_module(module.operation):
+        for name in entry_points(functions):
+            graph = _Reader(functions).graph(name)
+            while name in graphs:
+                name += "'"
+            graphs[name] = graph
+    return graphs
+
+
+def _attributes(op: Any) -> dict[str, str]:
+    named = (op.attributes[index] for index in range(len(op.attributes)))
+    return {attribute.name: str(attribute.attr) for attribute in named}
+
+
+def _role(text: str) -> Role:
+    found = _ROLE.search(text)
+    return cast(Role, found[1]) if found else "input"
+
+
+class _Reader:
+    def __init__(self, functions: dict[str, Any]) -> None:
+        self.functions = functions
+
+    def graph(self, name: str, depth: int = 0) -> Graph:
+        function = self.functions[name]
+        block = function.regions[0].blocks[0]
+        arguments = [Value(str(value.type), position=index) for index, value in enumerate(block.arguments)]
+        if depth == 0 and "arg_attrs" in function.attributes:
+            for argument, marks in zip(arguments, function.attributes["arg_attrs"], strict=True):
+                argument.role = _role(str(marks))
+        ops: list[Op] = []
+        results = self._inline(function, arguments, ops, {}, depth)
+        return Graph(arguments, ops, results)
+
+    def _inline(
+        self, holder: Any, arguments: list[Value], into: list[Op], scope: dict[Any, Value], depth: int
+    ) -> list[Value]:
+        """Append the ops of `holder`'s body to `into`, and return what the body returns."""
+        *body, last = self._enter(holder, holder.regions[0], arguments, scope, depth)
+        for op in body:
+            self._add(op, into, scope, depth)
+        return [scope[value] for value in last.operands]
+
+    def _enter(
+        self, holder: Any, region: Any, arguments: list[Value], scope: dict[Any, Value], depth: int
+    ) -> list[Any]:
+        line = line_of(str(holder.location))
+        if depth > MAX_DEPTH:
+            raise UnreadableError(f"its calls and regions nest deeper than the limit of {MAX_DEPTH}", line)
+        if len(region.blocks) != 1:
+            raise UnreadableError(f"{holder.name} has {len(region.blocks)} blocks in a region, not one", line)
+        scope.update(zip(region.blocks[0].arguments, arguments, strict=True))
+        return [view.operation for view in region.blocks[0].operations]
+
+    def _add(self, source: Any, into: list[Op], scope: dict[Any, Value], depth: int) -> None:
+        name = "stablehlo.constant" if source.name == "sdy.constant" else source.name
+        op = Op(name, [scope[value] for value in source.operands], [], _attributes(source))
+        op.location = str(source.location)
+        results = self._resolve(op, source, into, scope, depth)
+        if results is None:
+            self._complete(op, source, scope, depth)
+            into.append(op)
+            results = op.results
+        scope.update(zip(source.results, results, strict=True))
+
+    def _resolve(
+        self, op: Op, source: Any, into: list[Op], scope: dict[Any, Value], depth: int
+    ) -> list[Value] | None:
+        """The results of an op that computes nothing itself. None for any other op."""
+        target = op.attributes.get("call_target_name", op.name).strip('"')
+        if target.startswith(SLOT_MARKER):
+            role, slot = target.split(".")[-2:]
+            op.operands[0].role, op.operands[0].slot = cast(Role, role), int(slot)
+            # Under XLA_USE_BF16 and its like, the device holds a narrower type than the placeholder has.
+            op.operands[0].type = str(source.results[0].type)
+            return op.operands
+        if target == "tt.mark_argument" or (
+            op.name == "func.call" and "ttcore.argument_type" in op.attributes
+        ):
+            for value in op.operands:
+                while value.producer and value.producer.name == "stablehlo.reshape":
+                    value = value.producer.operands[0]  # tt-xla reshapes small tensors around the marker
+                value.role = _role(" ".join(f"{name} = {text}" for name, text in op.attributes.items()))
+        if target in ("tt.mark_argument", RESULT_MARKER, *_SHARDING_HINTS):
+            return op.operands
+        if op.name == "func.call":
+            callee = self.functions[source.attributes["callee"].value]
+            return self._inline(callee, op.operands, into, {}, depth + 1)
+        if target in ("sdy.sharding_group", "xla.sdy.ShardingGroup") and not len(source.results):
+            return []
+        if target in _SHARE_CHANGES:
+            return _on_one_chip(op.operands, source.results, op)
+        if op.name == "sdy.manual_computation":
+            given = _on_one_chip(op.operands, source.regions[0].blocks[0].arguments, op)
+            return _on_one_chip(self._inline(source, given, into, scope, depth + 1), source.results, op)
+        if op.name == "stablehlo.get_tuple_element":
+            packed = op.operands[0].producer
+            if packed and packed.name == "stablehlo.tuple":
+                return [packed.operands[int(op.attributes["index"].split()[0])]]
+        return None
+
+    def _complete(self, op: Op, source: Any, scope: dict[Any, Value], depth: int) -> None:
+        if op.name.partition(".")[0] not in _DIALECTS:
+            hint = " (TTIR and TTNN need --harness)" if op.name.startswith(("ttir.", "ttnn.")) else ""
+            raise UnreadableError(f"{op.name} is not StableHLO{hint}", line_of(op.location))
+        kept = sorted(name for name in op.attributes if not _is_dropped(name, op))
+        op.attributes = {name: op.attributes[name] for name in kept}
+        if op.attributes.get("value", "").startswith("dense_resource"):
+            raise UnreadableError("a constant's data is elided or outside the IR", line_of(op.location))
+        op.results = [Value(str(value.type), producer=op) for value in source.results]
+        for region in source.regions:
+            block = Block([Value(str(value.type)) for part in region.blocks for value in part.arguments], [])
+            for inner in self._enter(source, region, block.arguments, scope, depth + 1):
+                self._add(inner, block.ops, scope, depth + 1)
+            op.regions.append(block)
+        for symbol, name in callees(source).items():
+            op.callees[symbol] = self.graph(name, depth + 1)
+
+
+def _is_dropped(attribute: str, op: Op) -> bool:
+    if attribute == "mhlo.frontend_attributes":  # on any other op they are remarks, and may name a mesh
+        return op.name != "stablehlo.custom_call"
+    if attribute == "precision_config":  # the portable form leaves the default out, and JAX's text spells it
+        return set(re.findall(r"[A-Z]+", op.attributes[attribute])) <= {"DEFAULT"}
+    return bool(_DROPPED_ATTRIBUTE.fullmatch(attribute))
+
+
+def _on_one_chip(values: list[Value], shares: Any, op: Op) -> list[Value]:
+    if [value.type for value in values] != [str(share.type) for share in shares]:
+        raise UnreadableError("it is sharded over several chips", line_of(op.location))
+    return values

@@ -1,0 +1,153 @@
+"""Cut a graph into one-op programs, or into any other part of it."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from ttchop.ir.worker import mlir
+from ttchop.ir.worker.graph import Graph, Op, Value
+from ttchop.ir.worker.input_ranges import describe
+from ttchop.ir.worker.printer import generic_text, marked
+from ttchop.records.export import SplitGraph, SplitOp
+from ttchop.records.verdict import Program
+from ttchop_cache import digest
+
+# The compiler's patterns match on constants and on what these ops make of them, so such a chain
+# travels with each op that uses it.
+_CONSTANTS = ("stablehlo.constant", "stablehlo.iota")
+_CONSTANT_SHAPERS = ("stablehlo.reshape", "stablehlo.broadcast_in_dim", "stablehlo.convert")
+_PACK, _UNPACK = "stablehlo.tuple", "stablehlo.get_tuple_element"
+
+
+class Splitter:
+    """The texts of the programs that it makes are put in `blobs`, by digest."""
+
+    def __init__(self, graph: Graph, blobs: dict[str, bytes]) -> None:
+        self.graph = _without_outer_tuples(graph)
+        self._blobs = blobs
+        self._order = {op: index for index, op in enumerate(self.graph.ops)}
+        self._users: dict[Value, list[Op | None]] = {value: [None] for value in self.graph.results}
+        self._constant: set[Op] = set()
+        self._texts: dict[str, str] = {}
+        for op in self.graph.ops:
+            inputs = op.inputs()
+            for value in inputs:
+                self._users.setdefault(value, []).append(op)
+            from_constants = all(value.producer in self._constant for value in inputs)
+            if op.name in _CONSTANTS or (op.name in _CONSTANT_SHAPERS and from_constants):
+                self._constant.add(op)
+            # What is computed from weights alone is still a weight to the compiler.
+            roles = [value.role for value in inputs if value.producer not in self._constant]
+            if "input" not in roles and not op.name.startswith("stablehlo.rng"):
+                for value in op.results:
+                    value.role = "parameter" if "parameter" in roles else "constant"
+
+    def split(
+        self, step_of: Callable[[Op], int], backward: bool = False, only: list[Op] | None = None
+    ) -> SplitGraph:
+        whole = self.program(self.graph)
+        lines = self.lines(whole)
+        found: dict[Program, list[Op]] = {}
+        for op in self.tested_ops() if only is None else only:
+            found.setdefault(self.program(self.part([op]), op), []).append(op)
+        ops = tuple(
+            SplitOp(program, tuple(map(step_of, uses)), tuple(lines[op] for op in uses))
+            for program, uses in found.items()
+        )
+        # A graph of one op is that op's program, and one test serves both.
+        whole = next((program for program in found if program.text == whole.text), whole)
+        return SplitGraph(whole, ops, backward)
+
+    def lines(self, whole: Program) -> dict[Op, int]:
+        """Each op's line in the text of the whole graph."""
+        numbers = mlir.op_lines(self._blobs[whole.text].decode())[len(marked(self.graph)) : -1]
+        return dict(zip(self.graph.ops, numbers, strict=True))
+
+    def tested_ops(self) -> list[Op]:
+        """Every op but those that travel with another."""
+
+        def travels(op: Op) -> bool:
+            if op in self._constant:
+                return op.name == _CONSTANTS[0] or None not in self._users.get(op.results[0], [None])
+            return op.name in (_PACK, _UNPACK)
+
+        return [op for op in self.graph.ops if not travels(op)]
+
+    def part(self, ops: Iterable[Op]) -> Graph:
+        """These ops as a graph of their own. It shares its values with the whole."""
+        chosen = set(ops)
+        kept = set(chosen)
+        pending = list(chosen)
+        while pending:
+            for other in self._companions(pending.pop()):
+                if other not in kept:
+                    kept.add(other)
+                    pending.append(other)
+        # Constants come in order of use, so that the text does not depend on the rest of the graph.
+        body: dict[Op, None] = {}
+        computed = sorted(chosen | (kept - self._constant), key=self._order.__getitem__)
+        pending = computed[::-1]
+        while pending:
+            needed = (value.producer for value in pending[-1].inputs())
+            if missing := [op for op in needed if op and op in kept and op not in body]:
+                pending += missing[::-1]
+            else:
+                body[pending.pop()] = None
+        arguments = {value: None for op in body for value in op.inputs() if value.producer not in kept}
+        made = [value for op in computed if op.name != _PACK for value in op.results]
+        # Only the results in use are returned: the compiler recognises argmax by that.
+        used = [value for value in made if any(user not in kept for user in self._users.get(value, ()))]
+        # A program that returned nothing would be compiled away, and pass.
+        unused = [value for value in made if value not in self._users]
+        lines = list(body)
+        results = [leaf for value in used or unused for leaf in _opened(value, lines)]
+        return Graph(list(arguments), lines, results)
+
+    def program(self, graph: Graph, op: Op | None = None) -> Program:
+        generic = generic_text(graph)
+        if generic not in self._texts:
+            text = mlir.pretty(generic).encode()
+            self._texts[generic] = digest(text)
+            self._blobs[digest(text)] = text
+        return describe(graph, op, self._texts[generic])
+
+    def _companions(self, op: Op) -> Iterable[Op]:
+        """What must come along: its constants, and whatever keeps tuples out of the signature."""
+        for value in op.inputs():
+            if value.producer and (value.producer in self._constant or value.type.startswith("tuple")):
+                yield value.producer
+        for value in op.results if op.name != _PACK else ():
+            yield from (user for user in self._users.get(value, ()) if user and user.name == _UNPACK)
+
+
+def _opened(value: Value, ops: list[Op]) -> Iterator[Value]:
+    """What is in a value, as the plugin returns no tuples. The ops that take it out are added to `ops`."""
+    if not value.type.startswith("tuple"):
+        yield value
+        return
+    for index, inner in enumerate(mlir.tuple_elements(value.type)):
+        ops.append(Op(_UNPACK, [value], [Value(inner)], {"index": f"{index} : i32"}))
+        yield from _opened(ops[-1].results[0], ops)
+
+
+def _without_outer_tuples(graph: Graph) -> Graph:
+    """The graph with flat arguments and results, and its arguments in order of first use."""
+
+    def flat(value: Value) -> list[Value]:
+        if value.producer and value.producer.name == _PACK:
+            return [leaf for operand in value.producer.operands for leaf in flat(operand)]
+        return [value]
+
+    results = [leaf for value in graph.results for leaf in flat(value)]
+    needed = set(results)
+    ops = []
+    for op in reversed(graph.ops):
+        if op.name not in (_PACK, _UNPACK, _CONSTANTS[0]) or needed.intersection(op.results):
+            needed.update(op.inputs())
+            ops.append(op)
+    body = []
+    for op in reversed(ops):
+        if op.name == _UNPACK and op.operands[0].producer is None:
+            op.results[0].producer = None
+        else:
+            body.append(op)
+    used = [*(value for op in body for value in op.inputs()), *results]
+    return Graph([value for value in dict.fromkeys(used) if value.producer is None], body, results)

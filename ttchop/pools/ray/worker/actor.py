@@ -1,0 +1,100 @@
+"""The actor that holds one card of a node. The toolchain runs in its children, as in a local build.
+
+Arguments and answers are MessagePack, so that Ray has only bytes to pickle.
+"""
+
+import contextlib
+import os
+import threading
+
+import msgspec
+from msgspec.structs import replace
+
+from ttchop.config.store import open_store
+from ttchop.errors import InputError, TtchopError
+from ttchop.pools.local import LocalPool
+from ttchop.pools.ray.fingerprint import own_code, resolve_like
+from ttchop.pools.ray.messages import StartWorkers
+from ttchop.records.job import Job
+from ttchop.records.target import Target
+from ttchop.targets.cards import VISIBLE_DEVICES, visible_cards
+from ttchop_cache import StoreError
+
+
+class ActorError(msgspec.Struct, tag=True):
+    why: str
+    bad_input: bool
+
+
+class Reply(msgspec.Struct, tag=True):
+    value: msgspec.Raw
+
+
+def _reply(value: object) -> bytes:
+    return msgspec.msgpack.encode(Reply(msgspec.Raw(msgspec.msgpack.encode(value))))
+
+
+def _refusal(error: Exception) -> bytes:
+    return msgspec.msgpack.encode(ActorError(str(error), isinstance(error, InputError)))
+
+
+class CardActor:
+    def __init__(self) -> None:
+        self._held = contextlib.ExitStack()
+        self._lock = threading.Lock()
+
+    def code(self) -> str:
+        """Asked first: the other calls mean something only between equal versions."""
+        return own_code()
+
+    def survey(self, request: bytes) -> bytes:
+        """The target that each of the node's cards would be."""
+        wanted = msgspec.msgpack.decode(request, type=Target)
+        try:
+            views = [os.environ | {VISIBLE_DEVICES: card.address} for card in visible_cards(os.environ)]
+            with open_store(remote="") as store:  # with no card, `resolve_like` says so
+                return _reply([resolve_like(wanted, store, view) for view in views or [dict(os.environ)]])
+        except (TtchopError, StoreError) as error:
+            return _refusal(error)
+
+    def resolve(self, request: bytes) -> bytes:
+        wanted = msgspec.msgpack.decode(request, type=Target)
+        if wanted.name != "device":  # Ray names our card there, and a mock has no such number
+            os.environ.pop(VISIBLE_DEVICES, None)
+        try:
+            with open_store(remote="") as store:
+                self._target = resolve_like(wanted, store, os.environ)
+        except (TtchopError, StoreError) as error:
+            return _refusal(error)
+        return _reply(self._target)
+
+    def open(self, request: bytes) -> bytes:
+        employ = msgspec.msgpack.decode(request, type=StartWorkers)
+        machine = replace(employ.machine, jobs=1, ray=None)
+        try:
+            with self._lock:
+                store = self._held.enter_context(open_store(remote=""))
+                self._held.callback(store.maybe_gc)  # kernels pile up, and no build runs on this node
+                self._folder = self._held.enter_context(store.scratch())
+                self._pool = LocalPool(self._target, machine, store, employ.runs)
+                self._held.callback(self._pool.close)
+        except (TtchopError, StoreError) as error:
+            return _refusal(error)
+        return _reply(None)
+
+    def test(self, request: bytes, sample: bytes | None) -> bytes:
+        job = msgspec.msgpack.decode(request, type=Job)
+        path = self._folder / "sample"
+        try:
+            if sample is not None:
+                path.write_bytes(sample)
+                job = replace(job, sample=str(path))
+            return _reply(self._pool.submit(job).result())
+        except (TtchopError, StoreError, OSError) as error:
+            return _refusal(error)
+        finally:
+            path.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        with self._lock:
+            self._held.close()

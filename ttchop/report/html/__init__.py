@@ -1,0 +1,1 @@
+"""The HTML pages, with their templates, styles and scripts."""

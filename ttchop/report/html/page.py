@@ -1,0 +1,61 @@
+"""analysis_report.html. The findings are plain HTML; the tree and the viewer are drawn by its script."""
+
+import shlex
+from collections import Counter
+
+from markupsafe import Markup
+
+from ttchop.outdir import layout
+from ttchop.records.run import Finding
+from ttchop.records.verdict import STAGE_ORDER, WHOLE_GRAPH
+from ttchop.report import labels
+from ttchop.report.html.page_data import PageData
+from ttchop.report.html.templating import render_page
+from ttchop.report.view import View
+
+_SCRIPTS = ["dom", "data", "route", "highlight", "tree", "ops", "detail", "viewer", "main"]
+_SLOWEST = 6
+# The step that leads to each of STAGE_ORDER, then the check that follows the last.
+_STEPS = ["StableHLO", "TTIR", "TTNN", "Binary", "Run", "Numbers"]
+
+
+def page(view: View, written: dict[str, bytes], version: str) -> bytes:
+    """`written` is the rest of the model's folder, by path."""
+    analysis = view.analysis
+    data, chunks = PageData(view, written).build()
+    statuses = Counter(module.status for module in analysis.modules)
+    owners = {graph.test: "".join(unit.occurrences[:1]) for unit in analysis.units for graph in unit.graphs}
+    timed = [
+        (test, took, owners.get(key) if test.program.op == WHOLE_GRAPH else None)
+        for key, test in analysis.tests.items()
+        if (took := sum(test.verdict.seconds.values()))
+    ]
+    slowest = sorted(timed, key=lambda row: -row[1])[:_SLOWEST]
+    return render_page(
+        "report.html",
+        ["report.css", *(f"{name}.js" for name in _SCRIPTS)],
+        view=view,
+        analysis=analysis,
+        version=version,
+        command=shlex.join(analysis.command),
+        result=labels.result(view.model),
+        statuses={status: statuses[status] for status in labels.STATUSES if statuses[status]},
+        stages={stage: seconds for stage, seconds in analysis.seconds.items() if seconds > 0},
+        slowest=slowest,
+        steps=list(dict.fromkeys(step for test, *_ in slowest for step in test.verdict.seconds)),
+        share=lambda part, whole: f"{part / whole:.1%}",
+        track=_track,
+        repro_folder=layout.repro_folder,
+        data=Markup(data),  # base64 needs no escaping
+        chunks=[Markup(chunk) for chunk in chunks],
+    )
+
+
+def _track(finding: Finding) -> list[tuple[str, str]]:
+    """The steps from StableHLO to a result, each with its class in the page."""
+    if finding.kind == "mismatch":  # its numbers may come from the CPU, past none of the other steps
+        return [(_STEPS[-1], "stopped")]
+    done = STAGE_ORDER.index(finding.stage) + 1 if finding.stage else 0
+    return [
+        (name, "done" if n < done else "stopped" if n == done else "") for n, name in enumerate(_STEPS[:-1])
+    ]

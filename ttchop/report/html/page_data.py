@@ -1,0 +1,244 @@
+"""What the page's script reads: the tree, each unit's ops, and every file once, compressed."""
+
+import base64
+import zlib
+
+import msgspec
+from msgspec import Struct
+
+from ttchop.ir.locations import lowered_lines, op_line
+from ttchop.outdir import layout
+from ttchop.records.run import Module, Signature, Status, UniqueModule
+from ttchop.records.verdict import WHOLE_GRAPH, Evidence, Test
+from ttchop.report import labels
+from ttchop.report.backtrace import tidy
+from ttchop.report.view import OpResult, Outcome, View
+
+# Small files compress far better together, but a chunk is unpacked whole to show one of them.
+_CHUNK = 1024**2
+_LARGEST_FILE = 16 * 1024**2
+
+
+def _squeeze(data: bytes) -> str:
+    return base64.b64encode(zlib.compress(data, 3)).decode()
+
+
+class Files:
+    """The embedded files. One that is added twice is held once."""
+
+    def __init__(self) -> None:
+        self.chunks = [bytearray()]
+        self.places: list[tuple[int, int, int]] = []  # chunk, start, end
+        self._numbers: dict[bytes, int] = {}
+
+    def add(self, data: bytes | None) -> int | None:
+        if data is None:
+            return None
+        if data not in self._numbers:
+            self._numbers[data] = len(self.places)
+            if len(self.chunks[-1]) >= _CHUNK:
+                self.chunks.append(bytearray())
+            chunk = self.chunks[-1]
+            start = len(chunk)
+            chunk += data[:_LARGEST_FILE]
+            if len(data) > _LARGEST_FILE:
+                chunk += b"\n// Cut here: the whole file is in the output folder.\n"
+            self.places.append((len(self.chunks) - 1, start, len(chunk)))
+        return self._numbers[data]
+
+
+class Tab(Struct):
+    """A file as the viewer offers it."""
+
+    key: str
+    label: str
+    file: int
+
+
+class PageTest(Struct):
+    types: str
+    attributes: str
+    kind: str | None
+    evidence: Evidence | None
+    message: str
+    trace: str
+    numbers: str
+    seconds: float
+    tabs: list[Tab]
+    lines: dict[str, list[int]]  # by tab: where the op is among its constants and marks
+
+
+class Use(Struct):
+    """One occurrence of an op, with its lines in the graph at each level."""
+
+    module: str
+    torch_op: str | None
+    source: str | None
+    stablehlo: list[int]
+    ttir: list[int]
+    ttnn: list[int]
+
+
+class PageOp(Struct):
+    op: str
+    graph: int
+    test: int | None
+    outcome: Outcome
+    uses: list[Use]
+
+
+class PageGraph(Struct):
+    backward: bool
+    test: int | None
+    outcome: Outcome
+    numbers: list[str]
+
+
+class PageUnit(Struct):
+    id: str
+    occurrences: tuple[str, ...]
+    status: Status
+    evidence: Evidence | None
+    signature: Signature
+    error: str | None
+    fallbacks: list[str]
+    findings: list[str]
+    graphs: list[PageGraph]
+    ops: list[PageOp]
+    tabs: list[Tab]
+
+
+class PageFinding(Struct):
+    id: str
+    title: str
+    kind: str
+    fails: bool
+    modules: tuple[str, ...]
+    tabs: list[Tab]
+
+
+class Data(Struct):
+    modules: tuple[Module, ...]
+    units: list[PageUnit]
+    tests: list[PageTest]
+    findings: list[PageFinding]
+    files: list[tuple[int, int, int]]
+    statuses: dict[Status, str]
+    evidence: dict[Evidence, str]
+
+
+class PageData:
+    """`written` is the rest of the model's folder, by path."""
+
+    def __init__(self, view: View, written: dict[str, bytes]) -> None:
+        self._view = view
+        self._folders: dict[str, dict[str, bytes]] = {}
+        for path, data in written.items():
+            folder, _, name = path.rpartition("/")
+            self._folders.setdefault(folder, {})[name] = data
+        self._files = Files()
+        self._numbers = {key: number for number, key in enumerate(view.analysis.tests)}
+        self._lowered: dict[str | None, dict[int, list[int]]] = {}
+
+    def build(self) -> tuple[str, list[str]]:
+        """The data and the chunks of files, each compressed and in base64."""
+        analysis = self._view.analysis
+        findings = []
+        for one in analysis.findings:
+            files = self._folders.get(layout.repro_folder(one), {})
+            tabs = self._tabs([(name, name, data) for name, data in files.items()])
+            findings.append(
+                PageFinding(one.id, labels.finding_title(one), one.kind, one.fails, one.modules, tabs)
+            )
+        data = Data(
+            modules=analysis.modules,
+            units=[self._unit(unit) for unit in analysis.units],
+            tests=[self._test(test) for test in analysis.tests.values()],
+            findings=findings,
+            files=self._files.places,
+            statuses=labels.STATUSES,
+            evidence=labels.EVIDENCE,
+        )
+        return _squeeze(msgspec.json.encode(data)), [_squeeze(bytes(chunk)) for chunk in self._files.chunks]
+
+    def _tabs(self, files: list[tuple[str, str, bytes | None]]) -> list[Tab]:
+        added = ((key, label, self._files.add(data)) for key, label, data in files)
+        return [Tab(key, label, number) for key, label, number in added if number is not None]
+
+    def _test(self, test: Test) -> PageTest:
+        verdict, blob = test.verdict, self._view.blobs.data
+        is_op = test.program.op != WHOLE_GRAPH  # a graph's files are its unit's
+        files = [
+            ("stablehlo", "StableHLO", blob(test.program.text)),
+            ("ttir", "TTIR", blob(verdict.ttir)),
+            ("ttnn", "TTNN", blob(verdict.ttnn)),
+            ("log", "Log", blob(verdict.log) or None),
+        ]
+        return PageTest(
+            types=labels.types(test.program),
+            attributes=test.program.attributes,
+            kind=verdict.kind,
+            evidence=verdict.evidence,
+            message=verdict.message,
+            trace=tidy(verdict.trace) or verdict.message,
+            numbers=labels.numbers(verdict.numbers) if verdict.numbers else "",
+            seconds=round(sum(verdict.seconds.values()), 3),
+            tabs=self._tabs(files) if is_op else [],
+            lines=self._own_lines(test) if is_op else {},
+        )
+
+    def _unit(self, unit: UniqueModule) -> PageUnit:
+        view, blob = self._view, self._view.blobs.data
+        files = [("aten", "ATen", blob(unit.aten))]
+        for number, graph in enumerate(unit.graphs):
+            suffix = f" {number}" if len(unit.graphs) > 1 else ""
+            files.append((f"stablehlo{number}", f"StableHLO{suffix}", blob(graph.text)))
+            if test := view.test(graph.test):
+                files.append((f"ttir{number}", f"TTIR{suffix}", blob(test.verdict.ttir)))
+                files.append((f"ttnn{number}", f"TTNN{suffix}", blob(test.verdict.ttnn)))
+        logs = self._folders.get(layout.unit_folder(unit), {})
+        files += [(name, name, logs.get(name)) for name in ("run.log", "op_by_op.log")]
+        graphs = [
+            PageGraph(
+                graph.backward,
+                self._numbers.get(graph.test or ""),
+                view.judge_graph(unit, graph),
+                [labels.numbers(comparison) for comparison in graph.numbers],
+            )
+            for graph in unit.graphs
+        ]
+        return PageUnit(
+            id=unit.id,
+            occurrences=unit.occurrences,
+            status=unit.status,
+            evidence=unit.evidence,
+            signature=unit.signature,
+            error=unit.error,
+            fallbacks=list(dict.fromkeys(f"{one.torch_op} in {one.module}" for one in unit.fallbacks)),
+            findings=[finding.id for finding in view.findings(unit)],
+            graphs=graphs,
+            ops=[self._op(unit, result) for result in view.ops(unit)],
+            tabs=self._tabs(files),
+        )
+
+    def _op(self, unit: UniqueModule, result: OpResult) -> PageOp:
+        use = result.use
+        ttir, ttnn = self._lowerings(self._view.test(unit.graphs[result.graph].test))
+        uses = [
+            Use(origin.module, origin.torch_op, origin.source, [line], ttir.get(line, []), ttnn.get(line, []))
+            for origin, line in zip(use.origins, use.lines, strict=False)
+        ]
+        return PageOp(use.op, result.graph, self._numbers.get(use.test or ""), result.outcome, uses)
+
+    def _own_lines(self, test: Test) -> dict[str, list[int]]:
+        line = op_line(self._view.blobs.text(test.program.text) or "", test.program.op)
+        ttir, ttnn = self._lowerings(test)
+        return {"stablehlo": [line], "ttir": ttir.get(line, []), "ttnn": ttnn.get(line, [])} if line else {}
+
+    def _lowerings(self, test: Test | None) -> list[dict[int, list[int]]]:
+        """Where the program's lines went in its TTIR, and in its TTNN."""
+        blobs = (test.verdict.ttir, test.verdict.ttnn) if test else (None, None)
+        for blob in blobs:
+            if blob not in self._lowered:
+                self._lowered[blob] = lowered_lines(self._view.blobs.text(blob) or "")
+        return [self._lowered[blob] for blob in blobs]

@@ -1,0 +1,90 @@
+"""A run as the JSON object that `build --json` prints. Its fields are a contract: add, never change."""
+
+from typing import Any
+
+import msgspec
+
+from ttchop.outdir.layout import model_folders, repro_folder
+from ttchop.records.run import Finding, ModelRun, Run, Work
+
+JSON_FORMAT = 1
+
+
+def finding_json(finding: Finding, prefix: str = "") -> dict[str, Any]:
+    """`prefix` leads from the output folder to the model's: "" or, in a suite, its sub-folder."""
+    folder = f"{prefix.rstrip('/')}/" if prefix else ""
+    return {
+        "id": finding.id,
+        "kind": finding.kind,
+        "fails": finding.fails,
+        "op": finding.op,
+        "torch_op": finding.torch_op,
+        "modules": list(finding.modules),
+        "source": finding.source,
+        "message": finding.message,
+        "stage": finding.stage,
+        "backward": finding.backward,
+        "repro": folder + repro_folder(finding),
+    }
+
+
+def run_json(run: Run) -> dict[str, Any]:
+    """In a suite, `models` holds each model's own object, and the top level holds them all merged."""
+    if not run.suite:
+        return _model_json(run, run.models[0], "")
+    parts = zip(run.models, model_folders(run), strict=True)
+    models = {model.name: _model_json(run, model, folder) for model, folder in parts}
+    work = {name: sum(getattr(model.work, name) for model in run.models) for name in Work.__struct_fields__}
+    return {
+        "format": JSON_FORMAT,
+        "run": run.id,
+        "passed": run.passed,
+        "evidence": run.evidence,
+        "complete": all(own["complete"] for own in models.values()),
+        "work": work | {"captured": bool(work["captured"])},
+        "modules": {
+            qualified(name, path): status
+            for name, own in models.items()
+            for path, status in own["modules"].items()
+        },
+        "findings": [found | {"model": name} for name, own in models.items() for found in own["findings"]],
+        "known": [known | {"model": name} for name, own in models.items() for known in own["known"]],
+        "models": models,
+    }
+
+
+def qualified(model: str, path: str) -> str:
+    """A module's path within a suite."""
+    return f"{model}/{path}"
+
+
+def tickets(model: ModelRun) -> dict[str, str]:
+    """The ticket of each finding that a known failure excuses, by finding id."""
+    excusing = [known for known in reversed(model.known) if known.state == "fails"]
+    return {name: known.entry.ticket for known in excusing for name in known.findings}
+
+
+def _model_json(run: Run, model: ModelRun, prefix: str) -> dict[str, Any]:
+    analysis = model.analysis
+    excused = tickets(model)
+    return {
+        "format": JSON_FORMAT,
+        "run": run.id,
+        "passed": model.passed,
+        "evidence": analysis.evidence if analysis else None,
+        "complete": analysis is not None and analysis.complete,
+        "error": model.error,
+        "work": msgspec.structs.asdict(model.work),
+        "seconds": model.seconds,
+        "toolchain": msgspec.to_builtins(analysis.toolchain) if analysis else None,
+        "modules": {module.path: module.status for module in analysis.modules} if analysis else {},
+        "findings": [
+            finding_json(finding, prefix) | {"ticket": excused.get(finding.id)}
+            for finding in (analysis.findings if analysis else ())
+        ],
+        "known": [
+            msgspec.structs.asdict(known.entry) | {"state": known.state, "findings": list(known.findings)}
+            for known in model.known
+        ],
+        "notes": list(analysis.notes) if analysis else [],
+    }

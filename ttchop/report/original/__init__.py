@@ -1,0 +1,1 @@
+"""The output files whose formats come from the original ttchop."""

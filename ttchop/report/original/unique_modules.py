@@ -1,0 +1,139 @@
+"""unique_modules.json, with every field that the original tool wrote."""
+
+import re
+
+import msgspec
+from msgspec import Struct
+
+from ttchop.outdir import layout
+from ttchop.records.module_paths import ROOT
+from ttchop.records.run import FAILING, Finding, Status, UniqueModule
+from ttchop.records.verdict import WHOLE_GRAPH, Evidence, Test
+from ttchop.report import labels
+from ttchop.report.optest import tensor_descs
+from ttchop.report.view import View
+
+
+class FailedOp(Struct, omit_defaults=True):
+    """One with no program has no inputs or outputs."""
+
+    op_name: str
+    error_message: str
+    inputs: str | None = None
+    outputs: str | None = None
+
+
+class ModuleEntry(Struct, kw_only=True):
+    id: str
+    class_name: str
+    module_path: str
+    parent: str | None
+    input_shapes: tuple[str, ...]
+    output_shapes: tuple[str, ...]
+    input_dtypes: tuple[str, ...]
+    output_dtypes: tuple[str, ...]
+    parameters: dict[str, object]
+    occurrences: tuple[str, ...]
+    status: Status
+    failed_ops: list[FailedOp]
+    op_by_op_report_path: str | None
+    evidence: Evidence | None
+    findings: list[str]
+
+
+class Metadata(Struct, kw_only=True):
+    load_fn_name: str
+    model_class: str
+    total_modules: int
+    unique_modules: int
+    timestamp: str
+    hostname: str
+    device_arch: str
+    device_mesh: str
+    front_end: str
+    plugin: str
+    target: str
+    evidence: Evidence | None
+    complete: bool
+    notes: tuple[str, ...]
+
+
+def to_json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
+
+
+def unique_modules(view: View) -> bytes:
+    analysis = view.analysis
+    metadata = Metadata(
+        load_fn_name=analysis.model.rpartition("::")[2],
+        model_class=analysis.model_class,
+        total_modules=len(analysis.modules),
+        unique_modules=len(analysis.units),
+        timestamp=re.sub(r"(Z|[+-]\d\d:\d\d)$", "", analysis.analysed_at),
+        hostname=analysis.hostname,
+        device_arch=labels.arch(analysis),
+        device_mesh=labels.mesh(analysis),
+        front_end=analysis.toolchain.front_end,
+        plugin=analysis.toolchain.plugin,
+        target=analysis.toolchain.target,
+        evidence=analysis.evidence,
+        complete=analysis.complete,
+        notes=analysis.notes,
+    )
+    order = {path: number for number, path in enumerate(view.modules)}
+    return to_json({"metadata": metadata, "modules": [_entry(view, unit, order) for unit in analysis.units]})
+
+
+def _entry(view: View, unit: UniqueModule, order: dict[str, int]) -> ModuleEntry:
+    # In the order of the tree. The record starts with the one that was tested.
+    occurrences = tuple(sorted(unit.occurrences, key=lambda path: order.get(path, len(order))))
+    path = occurrences[0] if occurrences else ROOT
+    reported = unit.status == "failed" and unit.graphs
+    return ModuleEntry(
+        id=unit.id,
+        class_name=unit.class_name,
+        module_path=path,
+        parent=view.modules[path].parent if path in view.modules else None,
+        **msgspec.structs.asdict(unit.signature),
+        occurrences=occurrences,
+        status=unit.status,
+        failed_ops=failed_ops(view, unit),
+        op_by_op_report_path=layout.unit_file(unit, "op_by_op_report.json") if reported else None,
+        evidence=unit.evidence,
+        findings=[finding.id for finding in view.findings(unit)],
+    )
+
+
+def failed_ops(view: View, unit: UniqueModule) -> list[FailedOp]:
+    """What fails a unit: its ops, then what no one op stands for."""
+    if unit.status not in FAILING:
+        return []
+    results = [result for result in view.ops(unit) if result.outcome == "failed"]
+    failed = [_of_test(result.test) for result in results if result.test]
+    listed = {result.finding.id for result in results if result.finding}
+    failed += [
+        _of_finding(view, finding)
+        for finding in view.findings(unit)
+        if finding.fails and finding.id not in listed
+    ]
+    if not failed and unit.error:
+        failed.append(FailedOp("ERROR", unit.error.strip().rpartition("\n")[2]))
+    for graph in unit.graphs if not failed else ():
+        # The finding of such a graph belongs to a module further down.
+        if (test := view.test(graph.test)) and view.judge(unit, graph.test)[0] == "failed":
+            failed.append(_of_test(test))
+        failed += [FailedOp(WHOLE_GRAPH, labels.numbers(one)) for one in graph.numbers if not one.passed]
+    return failed
+
+
+def _of_test(test: Test, message: str | None = None) -> FailedOp:
+    program = test.program
+    inputs, outputs = tensor_descs(program.inputs), tensor_descs(program.outputs)
+    return FailedOp(program.op, message or test.verdict.message, inputs, outputs)
+
+
+def _of_finding(view: View, finding: Finding) -> FailedOp:
+    if test := view.first_test(finding):
+        return _of_test(test, finding.message)
+    name = "ERROR" if finding.kind == "trace_error" else finding.op or finding.torch_op or "ERROR"
+    return FailedOp(name, finding.message)

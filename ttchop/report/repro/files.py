@@ -1,0 +1,128 @@
+"""repro/<finding>/: all that it takes to see a failure again and to file it, without the model."""
+
+import shlex
+
+from msgspec.structs import replace
+
+from ttchop.records.case import CASE_FILE, PROGRAM_FILE, SCRIPT_FILE, Case
+from ttchop.records.run import Finding
+from ttchop.records.verdict import Tensor, Test
+from ttchop.report import labels
+from ttchop.report.markdown import bullets, cell, code, document, fence, plain, table
+from ttchop.report.original.unique_modules import to_json
+from ttchop.report.repro import mlir_opt
+from ttchop.report.repro.torch_script import Unwritable, torch_script
+from ttchop.report.summary import describe
+from ttchop.report.view import View
+
+ISSUE_FILE = "issue.md"
+OPT_FILE = "ttmlir-opt.sh"
+TTNN_SCRIPT_FILE = "repro_ttnn.py"
+LOG_FILE = "toolchain.log"
+# GitHub refuses an issue of more than 65,536 characters.
+_LONGEST_QUOTE = 15_000
+_MOST_INPUTS = 20
+# Their paths would mean nothing to whoever gets the folder.
+_LIBRARIES = ("plugin", "simulator", "system_desc", "harness")
+
+
+def repro_files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
+    """By path from the reproducer's folder."""
+    analysis = view.analysis
+    test = view.test(finding.shrunk) or view.first_test(finding)
+    # An op that is harmless in its module is replayed alone, where it fails in its own way.
+    verdict = test.verdict if test and test.verdict.kind else None
+    case = Case(
+        kind=verdict.kind if verdict and verdict.kind else finding.kind,
+        message=verdict.message if verdict else finding.message,
+        program=test.program if test else None,
+        aten=finding.aten,
+        options=replace(analysis.options, depends=(), **dict.fromkeys(_LIBRARIES)),
+        toolchain=analysis.toolchain,
+    )
+    named: dict[str, str | None] = {}
+    if test:
+        named = {PROGRAM_FILE: test.program.text, "ttir.mlir": test.verdict.ttir}
+        named |= {"ttnn.mlir": test.verdict.ttnn, LOG_FILE: test.verdict.log}
+    named[TTNN_SCRIPT_FILE] = finding.ttnn_script
+    files = {name: data for name, blob in named.items() if (data := view.blobs.data(blob))}
+    files[CASE_FILE] = to_json(case)
+
+    steps = []
+    if test and PROGRAM_FILE in files and analysis.toolchain.target != "cpu":
+        steps += _with_tt_mlir(view, test, files)
+    if finding.aten:
+        try:
+            files[SCRIPT_FILE] = torch_script(analysis, finding, finding.aten, case.program)
+            steps += ["From PyTorch, without ttchop:", fence(f"python {SCRIPT_FILE}", "sh")]
+        except Unwritable as reason:
+            steps.append(f"There is no PyTorch script: {cell(str(reason))}.")
+    if TTNN_SCRIPT_FILE in files:
+        steps.append(f"`{TTNN_SCRIPT_FILE}` is the program as TTNN calls, from the plugin's code generator.")
+    if test or SCRIPT_FILE in files:
+        steps += ["With ttchop, which says whether it fails the same way:", fence("ttchop replay .", "sh")]
+        steps.insert(0, "The files of this folder need no model.")
+    steps += ["It was found, in the model's folder, by:", fence(shlex.join(analysis.command), "sh")]
+    return {ISSUE_FILE: _issue(view, finding, test, steps, version)} | files
+
+
+def _with_tt_mlir(view: View, test: Test, files: dict[str, bytes]) -> list[str]:
+    """Adds the script and its input to `files`, and gives the issue's words on it."""
+    stablehlo = files[PROGRAM_FILE].decode(errors="replace")
+    if "ttir.mlir" not in files and (bare := mlir_opt.unmarked(stablehlo)) != stablehlo:
+        files[mlir_opt.OPT_INPUT] = bare.encode()
+    lines = "\n".join(mlir_opt.commands(view.analysis, test, set(files)))
+    head = '#!/bin/sh\n# Needs a build of tt-mlir with StableHLO enabled.\nset -eu\ncd "$(dirname "$0")"\n'
+    files[OPT_FILE] = f"{head}{lines}\n".encode()
+    return [f"With tt-mlir's own tools (`sh {OPT_FILE}`; ttchop has not run these):", fence(lines, "sh")]
+
+
+def _issue(view: View, finding: Finding, test: Test | None, steps: list[str], version: str) -> bytes:
+    analysis, toolchain = view.analysis, view.analysis.toolchain
+    blocks = [
+        f"# {plain(labels.finding_title(finding))}: {cell(finding.message, 120)}",
+        f"Seen in {plain(analysis.model_class)}, as {plain(finding.kind)}.",
+        *describe(view, finding, _LONGEST_QUOTE),
+        "## How to reproduce",
+        *steps,
+    ]
+    if test:
+        blocks += ["## Program", *_program(view, finding, test)]
+    rows = [
+        ["Target", cell(toolchain.target)],
+        ["Device", cell(labels.device(analysis))],
+        ["Front end", cell(toolchain.front_end)],
+        ["Plugin", cell(toolchain.plugin)],
+        ["Depth", analysis.options.depth],
+        *([f"Option {code(key)}", code(value)] for key, value in analysis.options.compile_options.items()),
+        ["ttchop", cell(version)],
+        *([cell(labels.part(part)), code(value)] for part, value in toolchain.parts.items()),
+    ]
+    notes = bullets([cell(note) for note in analysis.notes])
+    return document([*blocks, "## Environment", table(["Part", "Value"], rows), notes])
+
+
+def _program(view: View, finding: Finding, test: Test) -> list[str]:
+    blocks = []
+    if view.test(finding.shrunk):
+        blocks.append("This is a short chain, cut from the module's whole graph, that fails in the same way.")
+    if finding.kind == "mismatch" and not test.verdict.kind:
+        blocks.append(
+            "The numbers diverged on the model's own inputs and weights; seeded ones may not show it."
+        )
+    text = view.blobs.text(test.program.text)
+    if text is not None:
+        blocks.append(fence(text, "mlir") if len(text) <= _LONGEST_QUOTE else f"It is in `{PROGRAM_FILE}`.")
+    inputs = test.program.inputs
+    rows = [[str(n), code(str(one)), one.role, _values(one)] for n, one in enumerate(inputs[:_MOST_INPUTS])]
+    if rows:
+        blocks.append(table(["Input", "Type", "Role", "Seeded values"], rows))
+    if len(inputs) > _MOST_INPUTS:
+        blocks.append(f"All {len(inputs):,} inputs are in `{CASE_FILE}`.")
+    return blocks
+
+
+def _values(tensor: Tensor) -> str:
+    if tensor.low is not None and tensor.high is not None:
+        return f"uniform in \\[{tensor.low:g}, {tensor.high:g})"
+    return "standard normal" if tensor.dtype.startswith(("f", "bf", "complex")) else "random"

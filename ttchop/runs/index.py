@@ -1,0 +1,61 @@
+"""The few facts about a run that the store keeps beside it, so that listing runs decodes none."""
+
+import msgspec
+
+from ttchop.records.run import Git, Run
+from ttchop.records.verdict import Evidence
+from ttchop_cache import Store
+
+
+class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
+    """Stored as JSON. Add fields only with defaults."""
+
+    id: str
+    created: str
+    subject: str
+    suite: bool = False
+    models: tuple[str, ...] = ()
+    passed: bool = False
+    failures: int = 0  # findings that fail the run
+    known: int = 0  # failing findings that a ticket excuses
+    untested: int = 0  # models with no result, or only part of one
+    evidence: Evidence | None = None
+    targets: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()
+    git: Git | None = None
+
+
+def label_of(run: Run) -> RunSummary:
+    analyses = [model.analysis for model in run.models if model.analysis]
+    failures = sum(len(model.blocking) for model in run.models)
+    return RunSummary(
+        id=run.id,
+        created=run.created,
+        subject=run.subject,
+        suite=run.suite,
+        models=tuple(model.name for model in run.models),
+        passed=run.passed,
+        failures=failures,
+        known=sum(finding.fails for analysis in analyses for finding in analysis.findings) - failures,
+        untested=len(run.models) - sum(analysis.tested for analysis in analyses),
+        evidence=run.evidence,
+        targets=tuple(dict.fromkeys(analysis.toolchain.target for analysis in analyses)),
+        plugins=tuple(dict.fromkeys(analysis.toolchain.plugin for analysis in analyses)),
+        git=run.git,
+    )
+
+
+def encode_label(run: Run) -> str:
+    return msgspec.json.encode(label_of(run)).decode()
+
+
+def list_runs(store: Store) -> list[RunSummary]:
+    """The store's runs, newest first. One whose label is unreadable comes last, with its id alone."""
+    decoder = msgspec.json.Decoder(RunSummary)
+    labels = []
+    for info in store.runs():
+        try:
+            labels.append(msgspec.structs.replace(decoder.decode(info.label), id=info.id))
+        except msgspec.DecodeError:
+            labels.append(RunSummary(id=info.id, created="", subject=""))
+    return sorted(labels, key=lambda label: (label.created, label.id), reverse=True)

@@ -1,0 +1,77 @@
+"""Opening the runs that a command names, with the store and the `latest` that the user means."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ttchop.config.store import chosen_remote, open_store
+from ttchop.errors import InputError
+from ttchop.records.run import Run
+from ttchop.runs import OpenRun
+from ttchop.runs.folders import open_folder
+from ttchop.runs.history import is_latest, open_run
+from ttchop.runs.index import RunSummary, list_runs
+from ttchop.text import some
+from ttchop_cache import Store
+
+
+def reading_store(cache_dir: Path | None, remote: str | None) -> Store:
+    return open_store(cache_dir, chosen_remote(remote), read_only=True)
+
+
+@contextmanager
+def opened_runs(
+    refs: Sequence[str], cache_dir: Path | None, remote: str | None, model: str | None = None
+) -> Iterator[list[OpenRun]]:
+    """The runs for `refs`. If all are paths of folders, the store is not touched.
+
+    `latest` is that of the run named beside it, else that of `model`, else the store's newest.
+    """
+    folders = [open_folder(ref) if os.sep in ref or ref.startswith(".") else None for ref in refs]
+    if all(folders):
+        yield [folder for folder in folders if folder]
+        return
+    with reading_store(cache_dir, remote) as store:
+        named = [
+            folder or (None if is_latest(ref) else open_run(ref, store))
+            for ref, folder in zip(refs, folders, strict=True)
+        ]
+        subject, models = None, []
+        if beside := next((opened.run for opened in named if opened), None):
+            subject, models = beside.subject, [part.name for part in beside.models]
+        elif model:
+            subject = labels_of(model, list_runs(store))[0].subject
+        yield [
+            opened or open_run(ref, store, subject, models) for ref, opened in zip(refs, named, strict=True)
+        ]
+
+
+def labels_of(model: str, labels: list[RunSummary]) -> list[RunSummary]:
+    """The runs that `--model` means: those of a file, file.py::function, ttchop.toml or model's name."""
+    found = [label for label in labels if model in label.models or _is_subject(model, label.subject)]
+    if not found:
+        names = list(dict.fromkeys(name for label in labels for name in label.models))
+        raise InputError(f"{model} has no runs." + (f" These have: {some(names, 8)}" if names else ""))
+    return found
+
+
+def only_model(runs: list[OpenRun], model: str | None) -> list[OpenRun]:
+    """The runs with each suite cut down to the model of that name. A file's name cuts nothing."""
+    if model is None or any(_is_subject(model, opened.run.subject) for opened in runs):
+        return runs
+    names = list(dict.fromkeys(part.name for opened in runs for part in opened.run.models))
+    if model not in names:
+        raise InputError(f"these runs have no model {model!r}. They have: {some(names, 8)}")
+
+    def cut(run: Run) -> Run:
+        return replace(run, models=tuple(part for part in run.models if part.name == model))
+
+    return [opened._replace(run=cut(opened.run)) if opened.run.suite else opened for opened in runs]
+
+
+def _is_subject(model: str, subject: str) -> bool:
+    (file, _, function), (own_file, _, own_function) = model.partition("::"), subject.partition("::")
+    return own_file in (os.path.abspath(file), os.path.realpath(file)) and function in ("", own_function)

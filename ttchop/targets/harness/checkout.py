@@ -1,0 +1,47 @@
+"""Where things are in a built checkout of tt-xla."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from ttchop.deps.installed import search_path
+from ttchop.errors import InputError
+
+TEST_FILE = "tests/op_by_op/op_by_op_test.py"
+DESCRIPTOR_VARIABLE = "SYSTEM_DESC_PATH"
+SAVED_DESCRIPTOR = "ttrt-artifacts/system_desc.ttsys"  # where `ttrt query --save-artifacts` writes
+_BUILD = "third_party/tt-mlir/src/tt-mlir/build"
+_PACKAGES = ("op_by_op_infra", "ttmlir", "ttrt")
+_CODE = ("*.py", "*.so", "*/*.so")
+
+
+def environment(checkout: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """What the checkout's `venv/activate` adds, so that the harness runs without it too."""
+    inherited = [os.path.abspath(path) for path in environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    programs = [os.path.join(checkout, _BUILD, "bin"), environ.get("PATH", os.defpath)]
+    return {
+        "PYTHONPATH": os.pathsep.join(_import_path(checkout) + inherited),
+        "PATH": os.pathsep.join(programs),
+    }
+
+
+def code(checkout: str) -> list[Path]:
+    """The harness, and the compiler and runtime that it imports."""
+    test = Path(checkout, TEST_FILE)
+    if not test.is_file():
+        raise InputError(f"--harness needs a checkout of tt-xla, but {test} is missing")
+    files = list(test.parent.glob("*.py"))
+    folders = _import_path(checkout) + search_path()
+    for name in _PACKAGES:
+        if package := next(filter(Path.is_dir, (Path(folder, name) for folder in folders)), None):
+            files += [path for pattern in _CODE for path in package.glob(pattern) if path.is_file()]
+    return files
+
+
+def saved_descriptor(checkout: str, environ: Mapping[str, str]) -> str | None:
+    places = (environ.get(DESCRIPTOR_VARIABLE, ""), os.path.join(checkout, SAVED_DESCRIPTOR))
+    return next((os.path.abspath(place) for place in places if os.path.isfile(place)), None)
+
+
+def _import_path(checkout: str) -> list[str]:
+    return [checkout, os.path.join(checkout, "tests"), os.path.join(checkout, _BUILD, "python_packages")]

@@ -1,0 +1,1 @@
+"""The worker that holds a PJRT plugin. `main` is its entry point."""

@@ -1,0 +1,63 @@
+"""Compile and run StableHLO through a PJRT client."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxlib import xla_client
+
+from ttchop.ir.worker.input_values import Array
+from ttchop.targets.pjrt.worker.plugin import PLATFORM
+
+_MARKER = re.compile(r"stablehlo\.custom_call @tt\.mark_argument\((%\w+)\) \{.*\} :")
+_WINDOW_OF_PAIRS = re.compile(r':\d+ = "stablehlo\.reduce_window"')
+
+
+class Device:
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._device = client.devices()[0]
+
+    @property
+    def arch(self) -> str:
+        return str(getattr(self._device, "device_arch", "unknown"))
+
+    def compile(self, text: str, options: Mapping[str, str]) -> Any:
+        settings = xla_client.CompileOptions()
+        settings.env_option_overrides = list(options.items())
+        return self._client.compile_and_load(text, xla_client.DeviceList((self._device,)), settings)
+
+    def run(self, executable: Any, inputs: Sequence[Array], fetch: bool) -> list[Array]:
+        """Wait for the results, so that every error shows. Only with `fetch` are they copied to the host."""
+        import jax  # here, as compiling does without it
+
+        buffers = [jax.device_put(value, self._device) for value in inputs]
+        results = [
+            shards[0]
+            for shards in executable.execute_sharded(buffers).disassemble_into_single_device_arrays()
+        ]
+        for result in results:
+            result.block_until_ready()
+        return [np.array(result) for result in results] if fetch else []
+
+
+class Host(Device):
+    """XLA's CPU backend: the reference for numbers."""
+
+    def __init__(self) -> None:
+        super().__init__(xla_client.make_cpu_client(asynchronous=False))
+
+    def compile(self, text: str, options: Mapping[str, str]) -> Any:
+        # This pass only makes long windows fast, and it aborts on some programs with a cummax.
+        own = {"xla_disable_hlo_passes": "reduce-window-rewriter"} if _WINDOW_OF_PAIRS.search(text) else {}
+        return super().compile(_MARKER.sub(r"stablehlo.reshape \1 :", text), own)
+
+    def evaluate(self, text: str, inputs: Sequence[Array]) -> list[Array]:
+        return self.run(self.compile(text, {}), inputs, fetch=True)
+
+
+def open_device() -> Device:
+    """The first chip of the plugin that was loaded."""
+    xla_client.initialize_pjrt_plugin(PLATFORM)
+    return Device(xla_client.make_c_api_client(PLATFORM, {}))

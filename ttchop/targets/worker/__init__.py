@@ -1,0 +1,1 @@
+"""Compares a target's numbers with a reference. Any target's worker can use it."""

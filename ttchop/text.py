@@ -1,0 +1,32 @@
+"""Plain text: decoding users' files, and making any text safe and short enough to show."""
+
+import re
+
+_ANSI = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+# Control characters other than tab and newline, and those that reorder a line's letters.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Text without colours or control characters. Its lines stay."""
+    return _CONTROL.sub("\ufffd", _ANSI.sub("", text).replace("\r\n", "\n"))
+
+
+def one_line(text: str, limit: int | None = None) -> str:
+    """Printable text on one line, cut to `limit` characters."""
+    line = " ".join(printable(text).split())
+    return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
+
+
+def cut(text: str, limit: int | None) -> str:
+    """Lines of text, cut to `limit` characters."""
+    return text if limit is None or len(text) <= limit else f"{text[:limit]}\n…"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: list[str], limit: int) -> str:
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
