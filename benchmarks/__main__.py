@@ -11,7 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.subject import HERE, SAMPLED_OPS, Subject, Timed, timed
-from ttchop.records.options import Depth
+from ttchop.records.depths import Depth
 from ttchop_cache import Store, key_of
 
 MODELS = ("resnet18", "bert", "llama")

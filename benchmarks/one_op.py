@@ -13,7 +13,7 @@ import msgspec
 
 from ttchop.ir.worker.input_values import zeros
 from ttchop.records.job import Job
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.targets import environment
 from ttchop.targets.pjrt.worker import client, plugin
 

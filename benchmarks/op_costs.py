@@ -23,8 +23,9 @@ from ttchop.engine.session import Session
 from ttchop.engine.settings import Settings
 from ttchop.engine.state import BuildState
 from ttchop.engine.verdict_cache import VerdictCache
-from ttchop.records.options import Depth, Options
-from ttchop.records.target import Machine
+from ttchop.records.depths import Depth
+from ttchop.records.options import Options
+from ttchop.records.targets import Machine
 from ttchop.records.verdict import WHOLE_GRAPH, Program
 from ttchop.runs.history import open_run
 from ttchop.targets.resolve import resolve

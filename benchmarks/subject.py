@@ -19,8 +19,9 @@ import msgspec
 import psutil
 
 from ttchop.frontends.toolchain import worker_environment
+from ttchop.records.depths import Depth
 from ttchop.records.job import Job
-from ttchop.records.options import Depth, Options
+from ttchop.records.options import Options
 from ttchop.records.run import Analysis
 from ttchop.runs.codec import decode_run
 from ttchop.targets.resolve import resolve

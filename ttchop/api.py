@@ -12,8 +12,10 @@ import msgspec
 
 from ttchop.errors import InputError, ToolError, TtchopError
 from ttchop.records import run as records
-from ttchop.records.options import Depth, ModelSpec, TargetName
-from ttchop.records.verdict import Evidence, Kind
+from ttchop.records.depths import Depth, Evidence
+from ttchop.records.kinds import Kind
+from ttchop.records.options import ModelSpec
+from ttchop.records.targets import TargetName
 from ttchop.report.json import run_json
 from ttchop_cache import StoreError
 

@@ -1,6 +1,8 @@
 """Plain text: decoding users' files, and making any text safe and short enough to show."""
 
+import codecs
 import re
+from collections.abc import Sequence
 
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 # Control characters other than tab and newline, and those that reorder a line's letters.
@@ -30,3 +32,19 @@ def count(number: int, noun: str) -> str:
 def some(names: list[str], limit: int) -> str:
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+def decode(data: bytes, errors: str = "strict") -> str:
+    """Returns the text of a file that a person or their tools may have saved, with \\n ending each line.
+
+    It is UTF-8, or UTF-16 if a byte order mark says so, as PowerShell's > writes. Raises UnicodeDecodeError.
+    """
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Returns a table for the terminal: a line for each row, with the cells in aligned columns."""
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -3,29 +3,33 @@
 import os
 import re
 from collections.abc import Mapping
+from typing import NewType, TypeGuard
 
 import xxhash
+
+Digest = NewType("Digest", str)  # of some content: it names a blob
+Key = NewType("Key", str)  # of all that a result depends on: it names a cache entry
 
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 
 
-def digest(data: bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
+def digest(data: bytes) -> Digest:
+    return Digest(xxhash.xxh3_128_hexdigest(data))
 
 
-def digest_file(path: str | os.PathLike[str]) -> str:
+def digest_file(path: str | os.PathLike[str]) -> Digest:
     state = xxhash.xxh3_128()
     with open(path, "rb", buffering=0) as file:
         while chunk := file.read(1 << 18):
             state.update(chunk)
-    return state.hexdigest()
+    return Digest(state.hexdigest())
 
 
-def key_of(parts: Mapping[str, str]) -> str:
+def key_of(parts: Mapping[str, str]) -> Key:
     """One key for named parts, in any order. Length prefixes keep text from sliding between parts."""
     fields = (text.encode("utf-8", "surrogatepass") for part in sorted(parts.items()) for text in part)
-    return digest(b"".join(len(field).to_bytes(8, "little") + field for field in fields))
+    return Key(digest(b"".join(len(field).to_bytes(8, "little") + field for field in fields)))
 
 
-def is_digest(text: str) -> bool:
+def is_digest(text: str) -> TypeGuard[Digest]:
     return _DIGEST.fullmatch(text) is not None

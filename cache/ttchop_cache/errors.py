@@ -1,17 +1,12 @@
-"""How the store fails, and how it warns."""
+"""How the store fails."""
 
 import errno
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class StoreError(Exception):
     """The store cannot do the job. The message is complete, and says what to do."""
-
-
-def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
 
 
 def no_room(folder: object, reason: object) -> StoreError:

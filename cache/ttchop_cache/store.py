@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from ttchop_cache import errors, files, folders, layout, usage
+from ttchop_cache import files, folders, layout, notices, usage
+from ttchop_cache.digests import Digest, Key
 from ttchop_cache.entries import Entry, entry_name
 from ttchop_cache.envelope import blob_list
 from ttchop_cache.errors import StoreError, explained
@@ -39,7 +40,7 @@ class Store:
         read_only: bool = False,
         max_size: int = usage.DEFAULT_MAX_SIZE,
         kernel_dir: str | os.PathLike[str] | None = None,
-        warn: Callable[[str], None] = errors.warn,
+        warn: Callable[[str], None] = notices.warn,
     ) -> None:
         """`read_only` is about the shared cache. An address that cannot be one raises ValueError."""
         self.root = Path(os.path.abspath(root))
@@ -61,17 +62,17 @@ class Store:
 
     # Blobs and entries
 
-    def put_blob(self, data: bytes) -> str:
+    def put_blob(self, data: bytes) -> Digest:
         with explained(self.root):
             return self._local.put_blob(data)
 
-    def get_blob(self, digest: str) -> bytes | None:
+    def get_blob(self, digest: Digest) -> bytes | None:
         """A blob from the local store. Those of the shared cache arrive with their entry or run."""
         with explained(self.root):
             return self._local.get_blob(digest)
 
     def put(
-        self, kind: str, key: str, value: bytes, blobs: Iterable[str] = (), *, share: bool = True
+        self, kind: str, key: Key, value: bytes, blobs: Iterable[Digest] = (), *, share: bool = True
     ) -> None:
         """Store a value that needs `blobs`, which were put before. With `share`, also upload it."""
         entry = Entry(entry_name(kind, key), share, blob_list(blobs), value)
@@ -80,7 +81,7 @@ class Store:
             if self._remote:
                 self._remote.send_entry(entry, fresh=True)
 
-    def get(self, kind: str, key: str, *, share: bool = True) -> bytes | None:
+    def get(self, kind: str, key: Key, *, share: bool = True) -> bytes | None:
         """A value, if it and all its blobs are sound. With `share`, a local miss asks the shared cache."""
         name = entry_name(kind, key)
         with explained(self.root):
@@ -95,7 +96,7 @@ class Store:
 
     # Runs and tags
 
-    def save_run(self, run_id: str, data: bytes, blobs: Iterable[str], label: str) -> None:
+    def save_run(self, run_id: str, data: bytes, blobs: Iterable[Digest], label: str) -> None:
         """Save a run for good. `label` is a short text that `runs` gives back."""
         listed = blob_list(blobs)
         with self.in_use(), explained(self.root):

@@ -8,12 +8,12 @@ import pytest
 from msgspec.structs import replace
 
 from ttchop.errors import InputError, ToolError
-from ttchop.pools.local import open_pool
+from ttchop.pools.pool import open_pool
 from ttchop.pools.ray import connection
 from ttchop.pools.ray.fingerprint import differences, fingerprint
 from ttchop.pools.ray.messages import NodeTarget
 from ttchop.pools.ray.target import choose
-from ttchop.records.target import Machine, Target
+from ttchop.records.targets import Machine, Target
 
 OURS = Target(
     name="mock", arch="blackhole", plugin="/ours.so", label="", parts={"plugin": "p", "descriptor": "d"}

@@ -18,12 +18,12 @@ from tests.targets.machine import FIRST, SECOND, STAND_INS, FakeMachine
 from tests.targets.programs import ADD, CHOLESKY, elementwise, job
 from ttchop.errors import InputError, ToolError
 from ttchop.ir.worker.input_values import Packed, Sample
-from ttchop.pools.local import open_pool
+from ttchop.pools.pool import open_pool
 from ttchop.pools.ray import connection
 from ttchop.pools.ray.target import resolve_on_cluster
 from ttchop.records.job import Tolerance
 from ttchop.records.options import Options
-from ttchop.records.target import Machine
+from ttchop.records.targets import Machine
 from ttchop.targets.resolve import has_card, resolve
 
 pytestmark = pytest.mark.slow

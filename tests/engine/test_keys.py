@@ -16,7 +16,7 @@ from ttchop.engine.shrink import minimise
 from ttchop.frontends.worker.capture.source import SourceFile
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec, Options
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop_cache import Store, key_of
 
 SOURCE = Path(ttchop.config.toml.__file__).read_text()

@@ -12,9 +12,8 @@ from msgspec.structs import replace
 
 from tests.report import records
 from ttchop.cli import main
-from ttchop.records.module_paths import ROOT
+from ttchop.records.module_paths import ROOT, is_within
 from ttchop.records.run import Origin
-from ttchop.runs.evidence import within
 from ttchop.runs.history import save_run
 from ttchop_cache import Store
 
@@ -55,7 +54,7 @@ def net(modules, evidence="ran", **fields):
     failing = [path for finding in findings if finding.fails for path in finding.modules]
     units = []
     for number, (path, (name, *found)) in enumerate(specs.items()):
-        status = "failed" if any(within(owner, path) for owner in failing) else "success"
+        status = "failed" if any(is_within(owner, path) for owner in failing) else "success"
         status = "ir_export_failed" if EXPORT in found else "skipped" if name == "Idle" else status
         shown = evidence if status == "success" else None
         units.append(replace(records.unit(f"mod_{number}", path, name, status, evidence=shown), key=name))

@@ -3,9 +3,9 @@ import contextlib
 import pytest
 
 from tests.targets.machine import FakeMachine
-from ttchop.pools.local import open_pool
+from ttchop.pools.pool import open_pool
 from ttchop.records.options import Options
-from ttchop.records.target import Machine
+from ttchop.records.targets import Machine
 from ttchop.targets import cards
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store

@@ -10,10 +10,10 @@ from ttchop.config.store import open_store
 from ttchop.ir.worker import mlir
 from ttchop.ir.worker.reader import read_graphs
 from ttchop.ir.worker.split import Splitter
-from ttchop.pools.local import open_pool
+from ttchop.pools.pool import open_pool
 from ttchop.records.job import Job, Tolerance
 from ttchop.records.options import Options
-from ttchop.records.target import Machine
+from ttchop.records.targets import Machine
 from ttchop.targets.resolve import resolve
 
 blobs = {}

@@ -154,7 +154,7 @@ def test_the_wait_for_another_program_is_shown(machine, cards_of, capsys):
 def test_a_lent_card_is_closed_and_stays_locked(machine, cards_of):
     pool = cards_of()
     pool.submit(GOOD).result()
-    with pool.lend() as environ:
+    with pool.reserve_device() as environ:
         waiting = pool.submit(GOOD)
         assert environ["TT_VISIBLE_DEVICES"] == FIRST
         assert "JAX_ENABLE_X64" not in environ

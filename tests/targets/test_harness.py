@@ -152,7 +152,7 @@ def test_the_key_follows_the_build_and_the_descriptor(machine, checkout, store):
     machine.add_card(0, FIRST)
     options = Options(harness=str(checkout))
     before = resolve(options, store, {})
-    assert (before.name, before.system_desc, before.computes) == ("device", None, False)
+    assert (before.name, before.system_desc, before.info.compares_numbers) == ("device", None, False)
     (checkout / INFRA).write_text("# rebuilt")
     assert resolve(options, store, {}).parts["harness"] != before.parts["harness"]
     assert "system_desc" in resolve(options, store, {"SYSTEM_DESC_PATH": str(checkout / "chip.ttsys")}).parts

@@ -11,10 +11,10 @@ import pytest
 from tests.targets import programs
 from tests.targets.programs import ADD, CHOLESKY, job
 from ttchop.errors import InputError, ToolError
-from ttchop.pools.local import open_pool
+from ttchop.pools.pool import open_pool
 from ttchop.records.job import Tolerance
 from ttchop.records.options import Options
-from ttchop.records.target import Machine
+from ttchop.records.targets import Machine
 from ttchop.targets.log_parser import parse_lines
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store
@@ -118,7 +118,7 @@ def test_a_bad_compile_option_is_not_laid_to_an_op(pool):
 def test_a_system_descriptor_only_compiles(pool, pool_of, tmp_path):
     verdict(pool, ADD, depth="compile")
     saved = tmp_path / "p150.ttsys"
-    with pool.lend() as environ:
+    with pool.reserve_device() as environ:
         assert Path(environ["TT_METAL_MOCK_CLUSTER_DESC_PATH"]).is_file()
         shutil.copy(Path(environ["TMPDIR"], "tt_pjrt_system_descriptor"), saved)
     described = pool_of(system_desc=str(saved), depth="compile")

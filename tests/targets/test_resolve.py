@@ -102,7 +102,7 @@ def test_variables_count_unless_harmless(target):
 
 def test_a_simulator_names_its_chip(target, simulator, tmp_path):
     found = target(simulator=simulator)
-    assert (found.name, found.arch, found.computes) == ("sim", "wormhole", True)
+    assert (found.name, found.arch, found.info.compares_numbers) == ("sim", "wormhole", True)
     assert target({"TT_METAL_SIMULATOR": simulator}, target="sim") == found
     environ = before_loading(found, tmp_path)
     assert (environ["TT_METAL_SIMULATOR"], environ["TT_METAL_SLOW_DISPATCH_MODE"]) == (simulator, "1")

@@ -7,8 +7,8 @@ import pytest
 
 from tests.targets.machine import FIRST, STAND_INS
 from tests.workspace import GOOD, QUICK, Workspace
-from ttchop import frontends
 from ttchop.errors import ToolError
+from ttchop.frontends import choice
 from ttchop.records.options import ModelSpec, Options
 from ttchop.targets.resolve import resolve
 
@@ -68,7 +68,7 @@ def build(space, *flags, code=0):
 
 def chosen(store, **options):
     spec = ModelSpec(model="model.py::load", options=Options(**options))
-    return frontends.choose(spec, resolve(spec.options, store))
+    return choice.choose(spec, resolve(spec.options, store))
 
 
 def test_auto_needs_the_stack_and_a_card(machine, store, request):
@@ -87,7 +87,7 @@ def test_only_its_keys_hold_the_backend_the_plugin_and_the_options(machine, stac
     def keys(**options):
         spec = ModelSpec(model="model.py::load", options=Options(plugin=str(machine.plugin), **options))
         target = resolve(spec.options, store)
-        return [frontends.module_parts(name, spec, target, store) for name in ("tt", "torch-xla")]
+        return [choice.module_parts(name, spec, target, store) for name in ("tt", "torch-xla")]
 
     seen = [keys(), keys(compile_options={"optimization_level": "1"})]
     for path in (machine.plugin, stack / "tt_torch/passes.py"):

@@ -45,7 +45,7 @@ def doctor(
     """
     from ttchop.doctor.examine import examine
     from ttchop.records.options import Options
-    from ttchop.records.target import Machine
+    from ttchop.records.targets import Machine
     from ttchop.text import count
 
     options = Options(

@@ -13,7 +13,7 @@ from ttchop.engine.settings import Settings
 from ttchop.engine.suite import Plan
 from ttchop.errors import InputError
 from ttchop.records.options import CONFIG_FILE, ModelSpec, Options, range_problem
-from ttchop.records.target import Machine
+from ttchop.records.targets import Machine
 from ttchop_cache import Store, parse_size
 
 if TYPE_CHECKING:

@@ -150,7 +150,7 @@ class OpRun:
             return
         work, target = self._account.work, self._target
         doing = "compiled for" if self._depth == "compile" else "run on"
-        numbers = "" if target.computes else ", with no numbers compared"
+        numbers = "" if target.info.compares_numbers else ", with no numbers compared"
         terminalreporter.write_line(
             f"ttchop: {work.ops_tested} ops tested, {work.ops_reused} reused; "
             f"{doing} {target.name} ({target.arch}) by {target.label}{numbers}"

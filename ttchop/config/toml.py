@@ -12,12 +12,12 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 
 from ttchop.errors import InputError
+from ttchop.records.kinds import Kind
 from ttchop.records.options import PATH_OPTIONS, KnownFailure, ModelSpec, Options, range_problem
-from ttchop.records.verdict import Kind
 
 _TOP_KEYS = ("remote_cache", "remote_read_only", "budget", "dir", "defaults", "models")
 _MODEL_KEYS = ("model", "inputs", "ir", "known")
-_OPTION_TYPES = Options.__annotations__
+_OPTION_TYPES = {name: field.__origin__ for name, field in Options.__annotations__.items()}
 _FAILING_KINDS = tuple(kind for kind in get_args(Kind) if kind not in ("inconclusive", "isolated_only"))
 # A model's folder lies beside the suite's own files, so it may not be named like one.
 _NAME = r"(?!.*\.(?i:json|md|html|xml|csv)$)[A-Za-z0-9_][A-Za-z0-9._+-]{0,99}(?<!\.)"

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ttchop.diff.record import Category, Cause, State
+from ttchop.records.front_ends import ORIGINAL
 from ttchop.records.module_paths import ROOT
 from ttchop.records.options import PATH_OPTIONS, Options
 from ttchop.records.run import Analysis, Signature
-from ttchop.runs.evidence import ORIGINAL
 
 # These only choose a toolchain or a target. What they chose is compared in their place, so neither
 # `auto` against `mock` nor a second path to the same library is a cause.

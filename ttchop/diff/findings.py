@@ -12,10 +12,11 @@ from msgspec.structs import replace
 
 from ttchop.diff.record import Change, ModelDiff, Untested
 from ttchop.records.cause import normalize_message
-from ttchop.records.module_paths import ROOT
+from ttchop.records.front_ends import ORIGINAL
+from ttchop.records.module_paths import ROOT, is_within
 from ttchop.records.run import Analysis, Finding
 from ttchop.records.verdict import WHOLE_GRAPH
-from ttchop.runs.evidence import ORIGINAL, Witness, within
+from ttchop.runs.evidence import Witness
 
 _gist = cache(normalize_message)
 
@@ -84,11 +85,11 @@ class Sorter:
         place = self._pairs.get(old.path)
         added = new.path not in self._back
         if self._foreign:
-            related = place is not None and (within(new.path, place) or within(place, new.path))
+            related = place is not None and (is_within(new.path, place) or is_within(place, new.path))
         elif place is None:
-            related = added or within(old.path, self._back[new.path])
+            related = added or is_within(old.path, self._back[new.path])
         else:
-            related = added and within(new.path, place)
+            related = added and is_within(new.path, place)
         return related and self._alike(old, new)
 
     def _same_op(self, old: Site, new: Site) -> bool:
@@ -107,9 +108,9 @@ class Sorter:
         if place is None or new.path not in self._back:
             return False
         if old.finding.kind == "trace_error":
-            hidden = within(new.path, place) and self._then.doubt(new.finding, new.path) is not None
+            hidden = is_within(new.path, place) and self._then.doubt(new.finding, new.path) is not None
         else:
-            hidden = new.finding.op == WHOLE_GRAPH and within(place, new.path)
+            hidden = new.finding.op == WHOLE_GRAPH and is_within(place, new.path)
         return hidden and self._now.doubt(old.finding, old.path) is None
 
     def _take_in_place(

@@ -5,13 +5,13 @@ from typing import Literal, NamedTuple
 
 from ttchop.diff.record import BROKEN, Cause, Change, Diff, ModelDiff, Op
 from ttchop.records.cause import normalize_message
+from ttchop.records.front_ends import ORIGINAL
 from ttchop.records.module_paths import ROOT
 from ttchop.records.run import Finding, Run
 from ttchop.records.verdict import WHOLE_GRAPH, Comparison
 from ttchop.report import labels
 from ttchop.report.backtrace import tidy
 from ttchop.report.json import qualified
-from ttchop.runs.evidence import ORIGINAL
 from ttchop.text import count
 
 Tone = Literal["bad", "good", "warn", "plain"]

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ttchop import frontends
 from ttchop.config.store import open_store
 from ttchop.doctor import Check
 from ttchop.doctor.installation import installation
 from ttchop.doctor.self_test import self_test
 from ttchop.doctor.trials import ANOTHER_STORE, try_export, try_store, try_target
 from ttchop.errors import InputError, ToolError
+from ttchop.frontends import choice
 from ttchop.records.options import ModelSpec, Options
-from ttchop.records.target import Machine, Target
+from ttchop.records.targets import Machine, Target
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store, StoreError
 
@@ -41,7 +41,7 @@ def examine(options: Options, machine: Machine, cache_dir: Path | None, whole_pa
             yield noted(check)
         if target:
             try:
-                exporting = frontends.choose(ModelSpec(options=options), target)
+                exporting = choice.choose(ModelSpec(options=options), target)
             except ToolError as error:
                 yield noted(Check("front end", "problem", str(error)))
         skipped = whole_path or broken & {"python", "torch", "front end"}

@@ -10,7 +10,7 @@ from typing import Any
 
 from ttchop.doctor import Check
 from ttchop.records.options import Options
-from ttchop.records.target import Machine, Target
+from ttchop.records.targets import Machine, Target
 from ttchop.workers.process import describe_exit, tail
 from ttchop_cache import Store
 
@@ -67,7 +67,9 @@ class _Steps:
     def __init__(self, folder: Path, target: Target, flags: list[str], store: Store) -> None:
         self._folder = folder
         self._flags = flags
-        self._evidence = "export_matched" if target.name == "cpu" else "matched" if target.computes else "ran"
+        self._evidence = (
+            "export_matched" if target.name == "cpu" else "matched" if target.info.compares_numbers else "ran"
+        )
         # Only compiled kernels are shared with the user's store, so nothing else is reused or left behind.
         kernels = os.path.expanduser(os.environ.get("TTCHOP_KERNEL_DIR", "")) or store.root / "kernels"
         paths = (os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path)

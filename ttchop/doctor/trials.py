@@ -12,8 +12,8 @@ from ttchop.doctor import Check
 from ttchop.doctor.installation import reinstall
 from ttchop.errors import ToolError
 from ttchop.frontends.toolchain import worker_environment
-from ttchop.pools.local import open_pool
-from ttchop.records.target import Machine, Target
+from ttchop.pools.pool import open_pool
+from ttchop.records.targets import Machine, Target
 from ttchop.targets.cards import visible_cards
 from ttchop.targets.runner import CANARY, CANARY_TOLERANCE
 from ttchop.workers.process import describe_exit, tail

@@ -9,7 +9,6 @@ from datetime import datetime
 import msgspec
 from msgspec.structs import replace
 
-from ttchop import frontends
 from ttchop.deps.check import edited_meanwhile
 from ttchop.deps.declared import declare
 from ttchop.deps.files import content_digest
@@ -26,12 +25,12 @@ from ttchop.engine.statuses import Statuses
 from ttchop.engine.verdict_cache import VerdictCache
 from ttchop.engine.walk import Walk
 from ttchop.errors import InputError
-from ttchop.frontends import toolchain
+from ttchop.frontends import choice, toolchain
 from ttchop.frontends.messages import Load, Quote
 from ttchop.records.capture import Capture
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Analysis, Finding, Provenance, Snippet, Toolchain
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop_cache import Store, key_of
 
@@ -48,15 +47,15 @@ def analyse(
     account: BuildState,
 ) -> Analysis:
     store, options = session.store, spec.options
-    exporting = frontends.choose(spec, target)
-    versions = toolchain.versions(bool(spec.ir)) | frontends.toolchain_parts(exporting, store)
+    exporting = choice.choose(spec, target)
+    versions = toolchain.versions(bool(spec.ir)) | choice.toolchain_parts(exporting, store)
     session.listener.stage("loading the model")
     session.servers.start(spec)
     session.pool(target, options.depth == "run")  # the plugin loads while torch does
     worker, capture, declared = load_model(session, spec, folder, target, account)
     with closing(worker):
         session.listener.stage("exporting and testing")
-        exporter = ExportCache(session, worker, capture, folder, account, frontends.borrowed(spec, target))
+        exporter = ExportCache(session, worker, capture, folder, account, choice.borrowed(spec, target))
         tester = VerdictCache(session, target, options, account)
         walk = Walk(capture, options, target, exporter, tester, account)
         walk.run()
@@ -112,9 +111,11 @@ def load_model(
     declared = declare(options.depends, account.read, store, folder)
     module_parts = toolchain.key_parts(bool(spec.ir), store)
     module_parts |= {"backward": str(options.backward), "depends": key_of(declared)}
-    exporting = frontends.choose(spec, target)
-    module_parts |= frontends.module_parts(exporting, spec, target, store)
-    request = Load(spec, folder, module_parts, target.computes and options.depth == "run", exporting)
+    exporting = choice.choose(spec, target)
+    module_parts |= choice.module_parts(exporting, spec, target, store)
+    request = Load(
+        spec, folder, module_parts, target.info.compares_numbers and options.depth == "run", exporting
+    )
     worker, capture = session.servers.load(request, account, session.time_left)
     account.work.captured = True
     account.read.merge(capture.manifest)

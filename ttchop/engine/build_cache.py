@@ -12,7 +12,7 @@ from ttchop.records.capture import Imports
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Analysis
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop_cache import Store, key_of
 
 # Python reads these before any of our hooks are in place.

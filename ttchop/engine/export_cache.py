@@ -17,7 +17,7 @@ from ttchop.frontends.messages import CheckExport, DeviceLease, Exported, HashVa
 from ttchop.records.capture import Capture
 from ttchop.records.export import Export
 from ttchop.records.manifest import Manifest
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 
 
 class ExportCache:
@@ -75,7 +75,7 @@ class ExportCache:
         with ExitStack() as stack:
             loan = None
             if self._lent:  # the tests wait meanwhile
-                environ = stack.enter_context(self._session.pool(self._lent, runs=True).lend())
+                environ = stack.enter_context(self._session.pool(self._lent, runs=True).reserve_device())
                 loan = DeviceLease(self._lent, environ)
             made: Exported = self._worker.ask(MakeExport(call, samples, loan), Exported)
         return made

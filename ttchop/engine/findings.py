@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from ttchop.engine.walk import TestedGraph, Visit, compiled, fails
 from ttchop.records.cause import normalize_message
+from ttchop.records.kinds import Kind
 from ttchop.records.options import Options
 from ttchop.records.run import Finding, Origin
-from ttchop.records.verdict import WHOLE_GRAPH, AtenCall, Kind, Verdict
+from ttchop.records.verdict import WHOLE_GRAPH, AtenCall, Verdict
 from ttchop_cache import key_of
 
 

@@ -6,7 +6,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ttchop import frontends
 from ttchop.deps.check import changes, edited_meanwhile
 from ttchop.engine.analysis import load_model
 from ttchop.engine.build_cache import build_parts
@@ -16,12 +15,14 @@ from ttchop.engine.model import folder_of
 from ttchop.engine.session import Session
 from ttchop.engine.state import BuildState
 from ttchop.engine.walk import Visit
+from ttchop.frontends import choice
 from ttchop.records.capture import Capture
+from ttchop.records.kinds import Kind
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Origin
-from ttchop.records.target import Target
-from ttchop.records.verdict import Kind, Program
+from ttchop.records.targets import Target
+from ttchop.records.verdict import Program
 from ttchop_cache import key_of
 
 
@@ -49,7 +50,7 @@ class OpList(Struct, frozen=True):
 def list_ops(session: Session, spec: ModelSpec, target: Target) -> OpList:
     """Like a build's result, it is reused with no worker while all that it read is unchanged."""
     store, folder, account = session.store, folder_of(spec), BuildState()
-    key = key_of(build_parts(spec, target, store) | frontends.build_parts(spec, target, store))
+    key = key_of(build_parts(spec, target, store) | choice.build_parts(spec, target, store))
     with suppress(msgspec.DecodeError):
         known = msgspec.msgpack.decode(store.get("listing", key, share=False) or b"", type=OpList)
         if not any(changes(known.manifest, store, folder)):
@@ -58,7 +59,7 @@ def list_ops(session: Session, spec: ModelSpec, target: Target) -> OpList:
     worker, capture, _ = load_model(session, spec, folder, target, account)
     with closing(worker):
         visits = _visits(
-            capture, ExportCache(session, worker, capture, folder, account, frontends.borrowed(spec, target))
+            capture, ExportCache(session, worker, capture, folder, account, choice.borrowed(spec, target))
         )
     gaps = (Gap(fault.kind, fault.origin, fault.message) for fault in unexplained(observations_of(visits)))
     notes = (*capture.notes, *(note for visit in visits for note in visit.exported.export.notes))

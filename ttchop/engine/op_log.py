@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ttchop.errors import InputError
 from ttchop.records.options import Options
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.records.verdict import Program, Test
 from ttchop_cache import Store
 

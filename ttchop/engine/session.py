@@ -11,7 +11,7 @@ from ttchop.engine.settings import Listener, OutOfTimeError, Settings
 from ttchop.engine.state import BuildState
 from ttchop.errors import TtchopError
 from ttchop.records.options import ModelSpec, Options
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from ttchop.engine.model_workers import ModelServers
-    from ttchop.pools.local import Pool
+    from ttchop.pools.pool import Pool
     from ttchop.records.job import Result
 
 
@@ -87,7 +87,7 @@ class Session:
 
     def pool(self, target: Target, runs: bool) -> "Pool":
         """One pool at a time, as two could want the same card."""
-        from ttchop.pools.local import open_pool
+        from ttchop.pools.pool import open_pool
 
         name = msgspec.msgpack.encode(target)
         if self._pool is None or self._pool[0] != name:

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, field
 
-from ttchop.records.target import Machine
+from ttchop.records.targets import Machine
 
 
 @dataclass(frozen=True)

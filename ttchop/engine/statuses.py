@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ttchop.engine.findings import Observation, is_failure
 from ttchop.engine.walk import TestedGraph, Visit, fails
 from ttchop.records.capture import Capture, TreeNode
+from ttchop.records.depths import Evidence, weakest
 from ttchop.records.options import Options
 from ttchop.records.run import (
     FAILING,
@@ -20,7 +21,6 @@ from ttchop.records.run import (
     Status,
     UniqueModule,
 )
-from ttchop.records.verdict import Evidence, weakest
 
 
 class Outcome(NamedTuple):

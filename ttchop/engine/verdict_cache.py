@@ -17,9 +17,10 @@ from ttchop.engine.state import BuildState
 from ttchop.errors import ToolError
 from ttchop.own_code import code_digest
 from ttchop.records.cause import normalize_message
+from ttchop.records.depths import Depth
 from ttchop.records.job import Job, Result, Tolerance
-from ttchop.records.options import Depth, Options
-from ttchop.records.target import Target
+from ttchop.records.options import Options
+from ttchop.records.targets import Target
 from ttchop.records.verdict import WHOLE_GRAPH, Program, Test, Verdict, byte_size
 from ttchop_cache import key_of
 
@@ -67,7 +68,9 @@ class VerdictCache:
         if too_large:
             depth, real = "compile", None
         # Seeded values suit one op. Through a whole graph they overflow, and prove nothing.
-        compared = depth == "run" and self._target.computes and (real or program.op != WHOLE_GRAPH)
+        compared = (
+            depth == "run" and self._target.info.compares_numbers and (real or program.op != WHOLE_GRAPH)
+        )
         tolerance = Tolerance(self._options.pcc, self._options.max_error) if compared else None
         parts = {"program": repr(program), "depth": depth, "tolerance": repr(tolerance)}
         stored_key = key_of(self._parts | parts | {"values": real.digest if real else ""})
@@ -108,7 +111,7 @@ class VerdictCache:
         return verdict
 
     def _too_large(self, program: Program) -> str:
-        held = [*program.inputs, *(program.outputs if self._target.computes else ())]
+        held = [*program.inputs, *(program.outputs if self._target.info.compares_numbers else ())]
         if any(size < 0 for tensor in program.inputs for size in tensor.shape):
             return "it was compiled and not run, as an input has a dynamic size"
         if (size := sum(map(byte_size, held))) > self._options.host_budget:

@@ -11,12 +11,13 @@ from ttchop.engine.verdict_cache import VerdictCache
 from ttchop.errors import InputError
 from ttchop.frontends.messages import Exported
 from ttchop.records.capture import Call, Capture
+from ttchop.records.depths import STAGE_ORDER, Depth
 from ttchop.records.export import SplitGraph
 from ttchop.records.module_paths import ROOT, absolute_path, is_within
-from ttchop.records.options import Depth, Options
+from ttchop.records.options import Options
 from ttchop.records.run import Origin
-from ttchop.records.target import Target
-from ttchop.records.verdict import STAGE_ORDER, Verdict
+from ttchop.records.targets import Target
+from ttchop.records.verdict import Verdict
 
 _ROOT_NAMES = ("", "(root)", ROOT)
 
@@ -174,7 +175,11 @@ class Walk:
     def _ask_graphs(self, visit: Visit) -> None:
         for tested in visit.graphs:
             tested.ops = [self._tester.verdict(key) for key in tested.op_keys]
-        numbers = self._target.computes and self._options.depth == "run" and not self._capture.weightless
+        numbers = (
+            self._target.info.compares_numbers
+            and self._options.depth == "run"
+            and not self._capture.weightless
+        )
         try:
             real = self._exporter.real_values(visit.index) if numbers and visit.graphs else []
         except OutOfTimeError:

@@ -5,7 +5,7 @@ from msgspec import Struct
 from ttchop.records.export import Export
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.records.verdict import Program
 
 

@@ -1,9 +1,9 @@
-"""What can be done with MLIR before it is parsed. This alone in its folder needs no jaxlib."""
+"""What can be done with MLIR text before it is parsed, and so without jaxlib."""
 
 import re
 from collections.abc import Iterator
 
-from ttchop.records.verdict import Stage
+from ttchop.records.depths import Stage
 
 BYTECODE_MAGIC = b"ML\xefR"
 MAX_OPS = 500_000
@@ -55,7 +55,8 @@ def _between_locations(text: str) -> Iterator[str]:
     yield text[kept:]
 
 
-_MARKER = re.compile(r"(%\w+) = stablehlo\.custom_call @tt\.mark_argument\((%\w+)\).*")
+_MARKER = re.compile(r"(%[\w.$-]+) = stablehlo\.custom_call @tt\.mark_argument\((%[\w.$#-]+)\).*")
+_VALUE = re.compile(r"%[\w.$-]+")
 _OP = re.compile(r'^[ \t]*%[\w:#, %]+= "?(stablehlo|vhlo|chlo|ttir|ttnn)\.', re.M)
 _LOWERED: dict[str, Stage] = {"ttir": "ttir", "ttnn": "ttnn"}
 
@@ -69,10 +70,12 @@ def first_op(text: str) -> tuple[Stage, int]:
 
 
 def without_markers(text: str) -> str:
-    """Only the plugin knows its argument markers: the harness would test each as an op."""
-    functions = text.split("func.func")
-    for index, body in enumerate(functions):
-        for marked, argument in _MARKER.findall(body):
-            body = re.sub(rf"{marked}(?!\w)", argument, body)
-        functions[index] = _MARKER.sub("", body)
-    return "func.func".join(functions)
+    """Returns a program without the markers on its weights, which only the plugin knows. No line moves."""
+    return "func.func".join(map(_function_without_markers, text.split("func.func")))
+
+
+def _function_without_markers(body: str) -> str:
+    arguments = dict(_MARKER.findall(body))  # by the name of their marked copy
+    if not arguments:
+        return body
+    return _VALUE.sub(lambda value: arguments.get(value[0], value[0]), _MARKER.sub("", body))

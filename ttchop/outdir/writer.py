@@ -7,7 +7,6 @@ manifest before they move into place, so the next write clears up after one that
 import contextlib
 import fcntl
 import os
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +23,7 @@ from ttchop.outdir.manifest import (
     read_inside,
 )
 from ttchop_cache import digest
+from ttchop_cache.notices import warn
 
 _STAGING = ".ttchop-staging"
 _SECOND = 10**9
@@ -39,10 +39,6 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(handle)
-
-
-def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
 
 
 def _stamp(entry: FileEntry) -> int:

@@ -9,11 +9,12 @@ import tempfile
 from msgspec.structs import replace
 
 from ttchop.errors import ToolError
+from ttchop.records.depths import Depth
 from ttchop.records.job import Job, Result
-from ttchop.records.options import Depth
 from ttchop.targets.cards import Card
-from ttchop.targets.runner import CANARY, CANARY_TOLERANCE, MachineFaultError, Runner, notify
+from ttchop.targets.runner import CANARY, CANARY_TOLERANCE, MachineFaultError, Runner
 from ttchop.workers.process import describe_exit, tail
+from ttchop_cache.notices import notify
 
 _RESET_TIMEOUT = 300.0  # a reset can hang too
 
@@ -84,9 +85,9 @@ class CheckedTester:
     def script(self, job: Job) -> bytes | None:
         return self._tester.script(job)
 
-    def retire(self) -> None:
+    def stop_worker(self) -> None:
         self._sound_at.clear()
-        self._tester.retire()
+        self._tester.stop_worker()
 
     def _attempt(self, job: Job) -> Result:
         self.prepare(job)
@@ -101,7 +102,7 @@ class CheckedTester:
     def _check(self, depth: Depth, when: str) -> None:
         if not self._wedged and depth not in self._sound_at and (fault := self._fault(depth)):
             news = f"{self._card} failed its health check{when}: {fault}"
-            self._tester.retire()
+            self._tester.stop_worker()
             if not self._resets.command:
                 self._wedged = f"{news}\nReset it with `tt-smi -r`, or give that as --reset-command."
             else:
@@ -111,7 +112,7 @@ class CheckedTester:
                 elif fault := self._fault(depth):
                     self._wedged = f"{news}\nIt fails after a reset too: {fault}"
         if self._wedged:
-            self._tester.retire()
+            self._tester.stop_worker()
             raise WedgedError(self._wedged)
         self._sound_at.add(depth)
 

@@ -4,9 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -16,41 +14,18 @@ from ttchop.pools.health import CheckedTester, Resets, WedgedError
 from ttchop.pools.retry import Station
 from ttchop.pools.scheduler import Scheduler
 from ttchop.records.job import Job, Result
-from ttchop.records.target import Machine, Target
+from ttchop.records.targets import Machine, Target
 from ttchop.targets import environment
 from ttchop.targets.cards import VISIBLE_DEVICES, Card, choose, visible_cards
 from ttchop.targets.harness.runner import HarnessRunner
 from ttchop.targets.pjrt.messages import PjrtSetup
 from ttchop.targets.pjrt.runner import PjrtRunner
-from ttchop.targets.runner import CANARY, MachineFaultError, Runner, notify
+from ttchop.targets.runner import CANARY, MachineFaultError, Runner
 from ttchop.workers.process import ForkServer
 from ttchop_cache import Store
+from ttchop_cache.notices import notify
 
 _JAX_ON_THE_HOST = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
-
-
-class Pool(Protocol):
-    def submit(self, job: Job) -> Future[Result]:
-        """The future holds a verdict, or a TtchopError if no verdict could be had."""
-
-    def lend(self) -> AbstractContextManager[dict[str, str]]:
-        """Take a card away from the tests, under its lock, once its running job has ended.
-
-        Yields the whole environment in which another process finds it. That process must have ended, or
-        closed the card, by the end of the block.
-        """
-
-    def close(self) -> None:
-        """Drop the waiting jobs and end the running ones."""
-
-
-def open_pool(target: Target, machine: Machine, store: Store, runs: bool) -> Pool:
-    """Returns at once; the toolchain loads in the background. `runs` says that depth `run` is to come."""
-    if machine.ray is not None:
-        from ttchop.pools.ray.pool import RayPool
-
-        return RayPool(target, machine, store, runs)
-    return LocalPool(target, machine, store, runs)
 
 
 def default_jobs(runs: bool) -> int:
@@ -94,17 +69,17 @@ class LocalPool:
         return self._threads.submit(self._test, job)
 
     @contextlib.contextmanager
-    def lend(self) -> Iterator[dict[str, str]]:
+    def reserve_device(self) -> Iterator[dict[str, str]]:
         self._server.spawn().stop()  # by now the plugin has been loaded
         added = environment.after_loading(self._target, self._kernels, self._environ)
         with self._ready(replace(CANARY, depth="compile"), urgent=True) as station:
-            station.tester.retire()
+            station.tester.stop_worker()
             yield self._environ | added | dict(station.environ)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for station in self._roster.stop():
-            station.tester.retire()
+            station.tester.stop_worker()
         self._server.close()
         self._threads.shutdown()
         self._roster.release()

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from ttchop.errors import InputError, ToolError
 from ttchop.pools.card_lock import CardLock
+from ttchop.records.depths import Depth
 from ttchop.records.job import Job, Result
-from ttchop.records.options import Depth
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
 from ttchop.targets.runner import CANARY, MachineFaultError, Runner
 from ttchop_cache import digest

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ttchop.errors import ToolError
 from ttchop.pools.health import WedgedError
 from ttchop.pools.retry import Station
-from ttchop.targets.runner import notify
+from ttchop_cache.notices import notify
 
 _POLL_SECONDS = 0.2
 

@@ -3,23 +3,25 @@
 from msgspec import Struct
 
 from ttchop.records.manifest import Manifest
+from ttchop.records.module_paths import ModulePath
 from ttchop.records.run import Provenance, Signature
+from ttchop_cache.digests import Key
 
 
 class TreeNode(Struct, frozen=True, omit_defaults=True):
     """One path of the module tree."""
 
-    path: str
-    parent: str | None
+    path: ModulePath
+    parent: ModulePath | None
     class_name: str
     container: bool = False  # it has no code of its own
-    twin: str | None = None  # an earlier path of the same object
+    twin: ModulePath | None = None  # an earlier path of the same object
     parameters: dict[str, object] = {}
 
 
 class Call(Struct, frozen=True, array_like=True):
-    path: str
-    key: str
+    path: ModulePath
+    key: Key
     caller: int | None  # an index into Capture.calls, which lists callers first
     source: str | None = None  # the line that made the call
 
@@ -42,7 +44,7 @@ class Imports(Struct, frozen=True):
 class Capture(Struct, frozen=True, kw_only=True):
     nodes: tuple[TreeNode, ...]
     calls: tuple[Call, ...]
-    groups: dict[str, Group]
+    groups: dict[Key, Group]
     manifest: Manifest
     provenance: Provenance = Provenance()
     large_files: tuple[str, ...] = ()  # the model's files that the provenance still lacks

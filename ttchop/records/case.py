@@ -2,9 +2,10 @@
 
 from msgspec import Struct
 
+from ttchop.records.kinds import Kind
 from ttchop.records.options import Options
 from ttchop.records.run import Toolchain
-from ttchop.records.verdict import AtenCall, Kind, Program
+from ttchop.records.verdict import AtenCall, Program
 
 CASE_FORMAT = 1
 CASE_FILE = "case.json"

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ttchop.records.manifest import Manifest
 from ttchop.records.verdict import AtenCall, Program
+from ttchop_cache.digests import Digest
 
 
 class Site(Struct, frozen=True, omit_defaults=True):
@@ -72,11 +73,11 @@ class Export(Struct, frozen=True, kw_only=True, omit_defaults=True):
     steps: tuple[Step, ...] = (Step(),)  # the first stands for an unknown origin
     fallbacks: tuple[Fallback, ...] = ()
     error: ExportError | None = None
-    log: str | None = None  # blob
+    log: Digest | None = None
     notes: tuple[str, ...] = ()
     reads: Reads | None = None  # None if unknown, and then the export is never reused
 
-    def blobs(self) -> list[str]:
+    def blobs(self) -> list[Digest]:
         named = [self.log]
         for graph in self.graphs:
             named += [graph.program.text, *(op.program.text for op in graph.ops)]

@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
-from ttchop.records.options import Depth
+from ttchop.records.depths import Depth
 from ttchop.records.verdict import Program, Verdict
+from ttchop_cache.digests import Digest
 
 
 class Tolerance(Struct, frozen=True):
@@ -18,10 +19,10 @@ class Job(Struct, frozen=True, kw_only=True):
     timeout: float
     compile_options: dict[str, str] = {}
     tolerance: Tolerance | None = None  # None: do not look at the numbers
-    sample: str | None = None  # a file of real inputs and PyTorch's results (ops/sample.py)
+    sample: str | None = None  # a file of real inputs and PyTorch's results (ir/worker/input_values.py)
 
 
 class Result(Struct, frozen=True, kw_only=True):
     verdict: Verdict
-    blobs: dict[str, bytes] = {}
+    blobs: dict[Digest, bytes] = {}
     reusable: bool = True

@@ -11,7 +11,7 @@ class Search(Struct, frozen=True):
 
 
 class Manifest(Struct, kw_only=True, omit_defaults=True):
-    files: dict[str, str] = {}  # path -> state (reads/files.py)
+    files: dict[str, str] = {}  # path -> state (deps/files.py)
     installed: dict[str, str] = {}  # the same for site-packages, where only `stat` is asked
     listings: dict[str, str] = {}  # folder -> digest of its names
     searches: dict[str, Search] = {}

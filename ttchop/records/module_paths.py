@@ -1,25 +1,37 @@
 """Paths in a model's module tree, such as encoder.layer.0."""
 
+from typing import NewType
+
+ModulePath = NewType("ModulePath", str)
+
+ROOT = ModulePath("full_model")
+_ROOT_ALIASES = ("", "root", "(root)")  # reports print the second, and the original ttchop wrote the others
+
+
+def unaliased(name: str) -> ModulePath:
+    """Returns the path that a name stands for, given that no module has this very name."""
+    return ROOT if name in _ROOT_ALIASES else ModulePath(name)
+
 
 def is_within(path: str, ancestor: str) -> bool:
-    return ancestor in (ROOT, path) or path.startswith(ancestor + ".")
+    """Returns whether a module is `ancestor` or lies under it. The original ttchop writes layers[0]."""
+    return ancestor in (ROOT, path) or path.startswith((f"{ancestor}.", f"{ancestor}["))
 
 
-def relative_path(path: str, base: str) -> str:
-    """`path` as seen from `base`: "" is itself, "a.b" is below it, and "/a.b" lies outside."""
+def relative_path(path: ModulePath, base: ModulePath) -> str:
+    """Returns `path` as seen from `base`: "" is itself, "a.b" is below it, and "/a.b" lies outside."""
     if path == base:
         return ""
-    if not is_within(path, base):
-        return "/" + path
-    return path if base == ROOT else path[len(base) + 1 :]
+    if base == ROOT:
+        return path
+    below = path.removeprefix(f"{base}.")
+    return below if below != path else f"/{path}"
 
 
-def absolute_path(relative: str, base: str) -> str:
+def absolute_path(relative: str, base: ModulePath) -> ModulePath:
+    """Undoes `relative_path`."""
     if relative.startswith("/"):
-        return relative[1:]
+        return ModulePath(relative[1:])
     if not relative:
         return base
-    return relative if base == ROOT else f"{base}.{relative}"
-
-
-ROOT = "full_model"
+    return ModulePath(relative if base == ROOT else f"{base}.{relative}")

@@ -1,49 +1,161 @@
-"""What the user asks for."""
+"""What the user asks for. Each option is declared here, and its flag, its key in ttchop.toml and its keyword
+in the API follow from that."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Struct
 
+from ttchop.records.depths import Depth
+from ttchop.records.front_ends import FrontEndName
+from ttchop.records.kinds import Kind
+from ttchop.records.targets import GRAPH_TIMEOUT, OP_TIMEOUT, TargetName
+
 CONFIG_FILE = "ttchop.toml"
 
-TargetName = Literal["auto", "device", "mock", "sim", "cpu"]
-Depth = Literal["compile", "run"]
 Arch = Literal["blackhole", "wormhole"]
-FrontEnd = Literal["auto", "torch-xla", "tt"]
+
+# What an option shapes. Every option is in the build key.
+#   export: a module's export. The model's worker gets only these, which the module key has whole.
+#   target: which target judges. Its backend turns them into Target.parts, which the test key has whole.
+#   test:   how one program is tested. They reach the target in a Job, which the test key has whole.
+#   build:  which exports and tests are asked for, and what is made of their results.
+Shapes = Literal["export", "target", "test", "build"]
+
+
+class Range(NamedTuple):
+    """The numbers that a setting takes."""
+
+    low: float
+    high: float = math.inf
+    low_allowed: bool = True
+
+    def problem(self, number: float) -> str | None:
+        """Returns what is wrong with a number, in words that follow the setting's name."""
+        if not math.isfinite(number):
+            return "must be a finite number"
+        if self.low < number <= self.high or (number == self.low and self.low_allowed):
+            return None
+        if math.isfinite(self.high):
+            return f"must be between {self.low:g} and {self.high:g}"
+        return f"must be {self.low:g} or more" if self.low_allowed else f"must be more than {self.low:g}"
+
+
+POSITIVE = Range(0, low_allowed=False)
+
+
+class Option(NamedTuple):
+    """All that is declared of an option besides its name, type and default."""
+
+    shapes: Shapes
+    help: str
+    metavar: str | None = None
+    flag: str | None = None  # if it is not the name with dashes
+    range: Range | None = None
+    path: bool = False  # it holds paths, which are absolute by the time a build sees them
+    size: bool = False  # it holds bytes, and its flag takes 2GiB too
+    selector: bool = False  # it only chooses a part of the toolchain, and a diff compares what it chose
 
 
 class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """All that can change a model's result. Each field is a flag of `build` and a key of ttchop.toml."""
+    """All that can change a model's result. Saved runs hold it, so add fields and never change one."""
 
-    root_only: bool = False
-    all_modules: bool = False
-    module: str | None = None
-    dtype: str | None = None
-    backward: bool = False
-    allow_fallback: bool = False
-    front_end: FrontEnd = "auto"
-    target: TargetName = "auto"
-    depth: Depth = "run"
-    arch: Arch | None = None
-    plugin: str | None = None
-    simulator: str | None = None
-    system_desc: str | None = None
-    harness: str | None = None
-    compile_options: dict[str, str] = {}
-    pcc: float = 0.99
-    # The largest error allowed, as a share of the largest expected value. None picks one by dtype.
-    max_error: float | None = None
-    host_budget: int = 2 * 1024**3
-    # Seconds. None is 300 for one op and 1800 for a whole graph or a harness run.
-    timeout: float | None = None
-    export_timeout: float = 300.0
-    shrink_budget: float = 60.0
-    depends: tuple[str, ...] = ()
+    root_only: Annotated[bool, Option("build", "Test the whole model, and never a module within it.")] = False
+    all_modules: Annotated[bool, Option("build", "Test every unique module, also below a pass.")] = False
+    module: Annotated[str | None, Option("build", "Test this module and those within it alone.", "PATH")] = (
+        None
+    )
+    dtype: Annotated[
+        str | None, Option("export", "Cast the model and its float inputs, as in bfloat16.", "DTYPE")
+    ] = None
+    backward: Annotated[bool, Option("export", "Also test the backward graph.")] = False
+    allow_fallback: Annotated[bool, Option("build", "An op computed on the host is no failure.")] = False
+    front_end: Annotated[
+        FrontEndName, Option("build", "What exports. tt is Tenstorrent's backend.", selector=True)
+    ] = "auto"
+
+    target: Annotated[
+        TargetName,
+        Option("target", "What judges. auto is a card if there is one, else the mock card.", selector=True),
+    ] = "auto"
+    depth: Annotated[Depth, Option("test", "How far each test goes.")] = "run"
+    arch: Annotated[Arch | None, Option("target", "The chip.", selector=True)] = None
+    plugin: Annotated[
+        str | None,
+        Option(
+            "target",
+            "A PJRT plugin to use in place of the installed one.",
+            "LIB.so",
+            path=True,
+            selector=True,
+        ),
+    ] = None
+    simulator: Annotated[
+        str | None, Option("target", "The simulator, for --target sim.", "LIB.so", path=True, selector=True)
+    ] = None
+    system_desc: Annotated[
+        str | None,
+        Option(
+            "target", "Compile for this system descriptor, and run nothing.", "FILE", path=True, selector=True
+        ),
+    ] = None
+    harness: Annotated[
+        str | None, Option("target", "Test through this checkout of tt-xla.", "CHECKOUT", path=True)
+    ] = None
+    compile_options: Annotated[
+        dict[str, str],
+        Option("test", "A compile option of the plugin. May be repeated.", "KEY=VALUE", flag="--option"),
+    ] = {}
+
+    pcc: Annotated[
+        float, Option("test", "The least correlation of floats that passes.", "NUMBER", range=Range(-1, 1))
+    ] = 0.99
+    max_error: Annotated[
+        float | None,
+        Option(
+            "test",
+            "The largest error that passes, over the largest value. Default: by dtype.",
+            "SHARE",
+            range=Range(0),
+        ),
+    ] = None
+    host_budget: Annotated[
+        int, Option("test", "Compile, and do not run, what needs more.", "SIZE", range=POSITIVE, size=True)
+    ] = 2 * 1024**3
+    timeout: Annotated[
+        float | None,
+        Option(
+            "test",
+            f"For one test. Default: {OP_TIMEOUT:g} an op, {GRAPH_TIMEOUT:g} a graph.",
+            "SECONDS",
+            range=POSITIVE,
+        ),
+    ] = None
+    export_timeout: Annotated[float, Option("build", "For one export.", "SECONDS", range=POSITIVE)] = 300.0
+    shrink_budget: Annotated[
+        float, Option("build", "For shrinking a failing graph.", "SECONDS", range=Range(0))
+    ] = 60.0
+    depends: Annotated[
+        tuple[str, ...], Option("build", "A file or folder that the model reads unseen.", "PATH", path=True)
+    ] = ()
+
+    def shaping(self, *steps: Shapes) -> "Options":
+        """Returns these options with each that shapes none of `steps` back at its default."""
+        return Options(**{name: getattr(self, name) for name, one in OPTIONS.items() if one.shapes in steps})
+
+    def without_paths(self) -> "Options":
+        """Returns these options less those that name files, which mean nothing on another machine."""
+        return Options(**{name: getattr(self, name) for name, one in OPTIONS.items() if not one.path})
 
 
-# The fields of Options that hold paths. They are absolute by the time a build sees them.
-PATH_OPTIONS = ("plugin", "simulator", "system_desc", "harness", "depends")
+OPTIONS: dict[str, Option] = {name: field.__metadata__[0] for name, field in Options.__annotations__.items()}
+PATH_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.path)
+
+
+def flag_of(name: str) -> str:
+    """Returns the flag of an option or of another setting, as in --root-only."""
+    declared = OPTIONS[name].flag if name in OPTIONS else None
+    return declared or "--" + name.replace("_", "-")
 
 
 def range_problem(name: str, number: float) -> str | None:
@@ -62,7 +174,7 @@ class KnownFailure(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A failure that has a ticket. Fields left out match anything."""
 
     ticket: str
-    kind: str | None = None
+    kind: Kind | None = None
     op: str | None = None
     module: str | None = None
     message: str | None = None

@@ -9,8 +9,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ttchop.records.depths import Evidence, Stage, weakest
+from ttchop.records.front_ends import FrontEndInfo, front_end_info
+from ttchop.records.kinds import KINDS, Kind, KindInfo
+from ttchop.records.module_paths import ModulePath
 from ttchop.records.options import KnownFailure, Options
-from ttchop.records.verdict import AtenCall, Comparison, Evidence, Kind, Stage, Test, weakest
+from ttchop.records.targets import TargetInfo, target_info
+from ttchop.records.verdict import AtenCall, Comparison, Test
+from ttchop_cache.digests import Digest, Key
 
 RUN_FORMAT = 1
 
@@ -32,7 +38,7 @@ class Toolchain(Struct, frozen=True, kw_only=True):
 class Origin(Struct, frozen=True, omit_defaults=True):
     """Where an op came from."""
 
-    module: str  # the deepest module that was running
+    module: ModulePath  # the deepest module that was running
     torch_op: str | None = None  # aten::cummax
     source: str | None = None  # model.py:14
 
@@ -40,7 +46,7 @@ class Origin(Struct, frozen=True, omit_defaults=True):
 class OpUse(Struct, frozen=True):
     """One unique op of a graph."""
 
-    test: str | None  # a key of Analysis.tests; None if the time budget ran out first
+    test: Key | None  # a key of Analysis.tests; None if the time budget ran out first
     op: str
     origins: tuple[Origin, ...]  # one for each occurrence
     lines: tuple[int, ...]  # the same occurrences' lines in the graph's text, from 1
@@ -49,8 +55,8 @@ class OpUse(Struct, frozen=True):
 class ModuleGraph(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One graph of a module. A host fallback or `.item()` starts another."""
 
-    text: str  # blob: canonical StableHLO
-    test: str | None  # the whole graph's key in Analysis.tests
+    text: Digest  # canonical StableHLO
+    test: Key | None  # the whole graph's key in Analysis.tests
     ops: tuple[OpUse, ...]
     backward: bool = False
     numbers: tuple[Comparison, ...] = ()  # on the module's real inputs and weights, one per level
@@ -70,29 +76,29 @@ class UniqueModule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A unique module: all the calls that behave alike. Modules never called have units too."""
 
     id: str  # mod_004_conv1; safe as a file name
-    key: str  # the module key, which holds no path of the module's own; "" if never called
+    key: Key  # the module key, which holds no path of the module's own; "" if never called
     class_name: str
-    occurrences: tuple[str, ...]  # module paths; origins below are those of the first
+    occurrences: tuple[ModulePath, ...]  # origins below are those of the first
     signature: Signature
     status: Status
     evidence: Evidence | None = None
     graphs: tuple[ModuleGraph, ...] = ()  # empty unless this unit itself was exported
     fallbacks: tuple[Origin, ...] = ()
-    aten: str | None = None  # blob: the ATen calls, one a line: "%2, %3 = aten.op.overload(%0, 1) : types"
-    log: str | None = None  # blob: what the export printed
+    aten: Digest | None = None  # the ATen calls, one a line: "%2, %3 = aten.op.overload(%0, 1) : types"
+    log: Digest | None = None  # what the export printed
     error: str | None = None  # the trace of a failed export
 
 
 class Module(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One path of the module tree."""
 
-    path: str
-    parent: str | None
+    path: ModulePath
+    parent: ModulePath | None
     class_name: str
     container: bool = False
     status: Status
     evidence: Evidence | None = None
-    units: tuple[str, ...] = ()  # Unit ids; several if it was called in several ways
+    units: tuple[str, ...] = ()  # UniqueModule ids; several if it was called in several ways
     note: str = ""  # why it was skipped
 
 
@@ -104,18 +110,23 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fails: bool  # False for inconclusive, isolated_only and an allowed cpu_fallback
     op: str | None  # stablehlo.reduce_window, WHOLE_GRAPH, or None where there is no IR
     torch_op: str | None
-    modules: tuple[str, ...]  # the deepest modules that own it
+    modules: tuple[ModulePath, ...]  # the deepest modules that own it
     source: str | None  # that of the first origin
     origins: tuple[Origin, ...]
     message: str
     trace: str = ""
     stage: Stage | None = None
     backward: bool = False
-    tests: tuple[str, ...] = ()  # keys of Analysis.tests; the first is the one to reproduce
-    shrunk: str | None = None  # a key of Analysis.tests: a short chain that fails like the whole graph
+    tests: tuple[Key, ...] = ()  # keys of Analysis.tests; the first is the one to reproduce
+    shrunk: Key | None = None  # a key of Analysis.tests: a short chain that fails like the whole graph
     aten: AtenCall | None = None
-    ttnn_script: str | None = None  # blob: Python from the plugin's code generator
+    ttnn_script: Digest | None = None  # Python from the plugin's code generator
     numbers: Comparison | None = None
+
+    @property
+    def info(self) -> KindInfo:
+        """Its kind's row in the table."""
+        return KINDS[self.kind]
 
 
 class Snippet(Struct, frozen=True):
@@ -147,12 +158,22 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     provenance: Provenance
     modules: tuple[Module, ...]  # parents first; the first is ROOT
     units: tuple[UniqueModule, ...]
-    tests: dict[str, Test]  # by test key
+    tests: dict[Key, Test]
     findings: tuple[Finding, ...]  # those that fail come first
     snippets: dict[str, Snippet] = {}  # by source
     seconds: dict[str, float] = {}  # wall time by stage, of the build that did the work
     notes: tuple[str, ...] = ()  # limits of this result that its reader must know
     complete: bool = True  # False if the time budget ran out
+
+    @property
+    def front_end_info(self) -> FrontEndInfo:
+        """What the front end of this result could do."""
+        return front_end_info(self.toolchain.front_end)
+
+    @property
+    def target_info(self) -> TargetInfo:
+        """What the target of this result could do. The original ttchop always went through the harness."""
+        return target_info(self.toolchain.target, bool(self.options.harness) or self.front_end_info.original)
 
     @property
     def tested(self) -> bool:
@@ -167,9 +188,9 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def evidence(self) -> Evidence | None:
         return weakest([module.evidence for module in self.modules if module.evidence])
 
-    def blobs(self) -> Iterator[str]:
+    def blobs(self) -> Iterator[Digest]:
         """Every blob that a report of this result can need."""
-        named: list[str | None] = [finding.ttnn_script for finding in self.findings]
+        named: list[Digest | None] = [finding.ttnn_script for finding in self.findings]
         for unit in self.units:
             named += [unit.aten, unit.log, *(graph.text for graph in unit.graphs)]
         for test in self.tests.values():
@@ -207,9 +228,15 @@ class ModelRun(Struct, frozen=True, kw_only=True, omit_defaults=True):
     exit_code: int = 0  # with `error`: 2 for bad input, 3 for the tool, 0 if the time budget ran out
 
     @property
+    def tickets(self) -> dict[str, str]:
+        """The ticket of each finding that a known failure excuses, by finding id. The first entry wins."""
+        excusing = [known for known in reversed(self.known) if known.state == "fails"]
+        return {name: known.entry.ticket for known in excusing for name in known.findings}
+
+    @property
     def blocking(self) -> list[Finding]:
         """The findings that fail the run: those that no known failure excuses."""
-        excused = {name for known in self.known if known.state == "fails" for name in known.findings}
+        excused = self.tickets
         findings = self.analysis.findings if self.analysis else ()
         return [finding for finding in findings if finding.fails and finding.id not in excused]
 
@@ -246,5 +273,5 @@ class Run(Struct, frozen=True, kw_only=True):
         found = [model.analysis.evidence for model in self.models if model.analysis]
         return weakest([evidence for evidence in found if evidence])
 
-    def blobs(self) -> set[str]:
+    def blobs(self) -> set[Digest]:
         return {blob for model in self.models if model.analysis for blob in model.analysis.blobs()}

@@ -1,30 +1,15 @@
-"""A program, and what the toolchain made of it. Fields marked "blob" hold a digest in the store."""
+"""A program, and what the toolchain made of it. A Digest names a blob in the store."""
 
 import math
 import re
-from typing import Literal, get_args
+from typing import Literal
 
 from msgspec import Struct
 
-Kind = Literal[
-    "unsupported",
-    "runtime_error",
-    "out_of_memory",
-    "crash",
-    "timeout",
-    "mismatch",
-    "cpu_fallback",
-    "trace_error",
-    "inconclusive",
-    "isolated_only",
-]
-# `export_matched` involves no Tenstorrent code, so it is never ranked against the other three.
-Evidence = Literal["compiled", "ran", "matched", "export_matched"]
-# The last step that a program completed.
-Stage = Literal["stablehlo", "ttir", "ttnn", "compiled", "ran"]
+from ttchop.records.depths import ComparisonLevel, Evidence, Stage
+from ttchop.records.kinds import KINDS, Kind, KindInfo
+from ttchop_cache.digests import Digest
 
-EVIDENCE_ORDER: tuple[Evidence, ...] = ("compiled", "ran", "matched")
-STAGE_ORDER: tuple[Stage, ...] = get_args(Stage)
 # The `op` of a program that is a module's whole graph.
 WHOLE_GRAPH = "graph"
 
@@ -46,7 +31,7 @@ class Tensor(Struct, frozen=True, omit_defaults=True):
 class Program(Struct, frozen=True, omit_defaults=True):
     """Stand-alone StableHLO in canonical form: one op with its constants, or a whole graph."""
 
-    text: str  # blob
+    text: Digest
     op: str  # stablehlo.add, or WHOLE_GRAPH
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
@@ -58,7 +43,7 @@ class Program(Struct, frozen=True, omit_defaults=True):
 class Comparison(Struct, frozen=True, omit_defaults=True):
     """Numbers set against a reference. The figures are those of the worst result."""
 
-    level: Literal["export", "device"]  # PyTorch -> StableHLO, or StableHLO -> device
+    level: ComparisonLevel
     passed: bool
     pcc: float | None = None
     max_error: float | None = None  # as a share of the largest expected value
@@ -79,13 +64,18 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     numbers: Comparison | None = None
     levels: tuple[Comparison, ...] = ()  # every comparison made; `numbers` is the one that decided
     first_bad_line: int | None = None  # in a whole graph with wrong numbers: the first op at fault
-    ttir: str | None = None  # blob; its loc("-":LINE:COL) point into the program's text
-    ttnn: str | None = None  # blob
-    log: str | None = None  # blob: all that the toolchain printed
-    script: str | None = None  # blob: for an op that failed at run time, Python from the code generator
+    ttir: Digest | None = None  # its loc("-":LINE:COL) point into the program's text
+    ttnn: Digest | None = None
+    log: Digest | None = None  # all that the toolchain printed
+    script: Digest | None = None  # for an op that failed at run time, Python from the code generator
     seconds: dict[str, float] = {}  # by "compile", "run", "compare"
 
-    def blobs(self) -> list[str]:
+    @property
+    def info(self) -> KindInfo | None:
+        """Its kind's row in the table, or None for a pass."""
+        return KINDS[self.kind] if self.kind else None
+
+    def blobs(self) -> list[Digest]:
         return [blob for blob in (self.ttir, self.ttnn, self.log, self.script) if blob]
 
 
@@ -117,12 +107,6 @@ class AtenCall(Struct, frozen=True, omit_defaults=True):
     overload: str  # default
     args: tuple[Argument, ...] = ()
     kwargs: dict[str, Argument] = {}
-
-
-def weakest(evidence: list[Evidence]) -> Evidence | None:
-    """The most that can be said of several passes together."""
-    ranked = [level for level in EVIDENCE_ORDER if level in evidence]
-    return ranked[0] if ranked else next(iter(evidence), None)
 
 
 def byte_size(tensor: Tensor) -> int:

@@ -21,10 +21,10 @@ from ttchop.errors import InputError, ToolError
 from ttchop.frontends import toolchain
 from ttchop.records.case import CASE_FILE, CASE_FORMAT, PROGRAM_FILE, Case
 from ttchop.records.cause import normalize_message
+from ttchop.records.depths import Evidence, reaches
 from ttchop.records.options import Options
-from ttchop.records.verdict import WHOLE_GRAPH, Evidence, Program, Verdict
+from ttchop.records.verdict import WHOLE_GRAPH, Program, Verdict
 from ttchop.report.repro.torch_script import Unwritable, written_call
-from ttchop.runs.evidence import reaches
 from ttchop.workers.process import WorkerDiedError, tail
 from ttchop_cache import digest
 

@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from ttchop.records.depths import Evidence
 from ttchop.records.run import Analysis, ModelRun
-from ttchop.records.verdict import AtenCall, Evidence, Program
+from ttchop.records.verdict import AtenCall, Program
 from ttchop.report.view import Blobs, View
 
 Outcome = Literal["passed", "failed", "fell_back", "undecided"]

@@ -11,11 +11,12 @@ import msgspec
 from ttchop.errors import InputError, ToolError
 from ttchop.outdir import layout
 from ttchop.outdir.manifest import read_blob
-from ttchop.outdir.writer import FolderWriter, locked, warn
+from ttchop.outdir.writer import FolderWriter, locked
 from ttchop.own_code import files_digest
 from ttchop.records.run import Run
 from ttchop.runs.codec import decode_run, encode_run
 from ttchop_cache import digest
+from ttchop_cache.notices import warn
 
 __all__ = ["check_folder", "write_folder", "write_run"]
 

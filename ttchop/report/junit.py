@@ -3,11 +3,10 @@
 import re
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from ttchop.records.module_paths import ROOT
+from ttchop.records.module_paths import ROOT, is_within
 from ttchop.records.run import FAILING, Analysis, Finding, ModelRun, Module, Run
 from ttchop.report import labels
 from ttchop.report.json import tickets
-from ttchop.runs.evidence import within
 from ttchop.text import one_line, printable, some
 
 __all__ = ["junit_xml"]
@@ -73,7 +72,7 @@ def _outcome(
         links = ", ".join(dict.fromkeys(excused[finding.id] for finding in failures))
         _element(case, "skipped", _describe(failures), message=f"known failure: {links}")
     elif module.status in FAILING:
-        below = [path for path in failing if within(path, module.path)]
+        below = [path for path in failing if is_within(path, module.path)]
         _element(case, "skipped", message=f"blocked by {some(below, 3) or 'another module'}")
     elif module.status == "skipped":
         _element(case, "skipped", message=module.note or "not tested")

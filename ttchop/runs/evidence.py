@@ -3,14 +3,14 @@
 from functools import cached_property
 from typing import NamedTuple
 
-from ttchop.records.module_paths import ROOT
+from ttchop.records.depths import Evidence, reaches, weakest
+from ttchop.records.front_ends import ORIGINAL
+from ttchop.records.module_paths import ROOT, is_within
 from ttchop.records.run import FAILING, PASSING, Analysis, Finding, Module
-from ttchop.records.verdict import EVIDENCE_ORDER, WHOLE_GRAPH, Evidence, weakest
+from ttchop.records.verdict import WHOLE_GRAPH
 
 # These arise in export, before any target sees the model.
 EXPORT_KINDS = ("trace_error", "cpu_fallback")
-# The front end of a run that was read from a folder of the original ttchop.
-ORIGINAL = "original"
 
 
 class Claim(NamedTuple):
@@ -20,11 +20,6 @@ class Claim(NamedTuple):
     op: str | None = None
     torch_op: str | None = None
     whole: bool = False  # it takes the module's whole graph, so any other failure there hides it
-
-
-def within(path: str, ancestor: str) -> bool:
-    """Whether a module is `ancestor` or lies under it."""
-    return ancestor in (ROOT, path) or path.startswith((f"{ancestor}.", f"{ancestor}["))
 
 
 def claim_of(finding: Finding) -> Claim:
@@ -38,14 +33,6 @@ def claim_of(finding: Finding) -> Claim:
     else:
         needs = "ran"
     return Claim(needs, finding.op, finding.torch_op, whole=finding.op == WHOLE_GRAPH)
-
-
-def reaches(have: Evidence | None, needs: Evidence | None) -> bool:
-    if have is None or needs is None:
-        return needs is None
-    if needs == "export_matched":
-        return have in ("export_matched", "matched")
-    return have != "export_matched" and EVIDENCE_ORDER.index(have) >= EVIDENCE_ORDER.index(needs)
 
 
 class Proof:
@@ -89,12 +76,12 @@ class Proof:
         return self._excuse(path, claim) or self._weakness(module, claim)
 
     def untraced_ancestors(self, path: str) -> list[str]:
-        return [other for other in self._untraced if other != path and within(path, other)]
+        return [other for other in self._untraced if other != path and is_within(path, other)]
 
     def _excuse(self, path: str, claim: Claim) -> str | None:
         """A finding that fails nothing, and stands where the failure would."""
         for finding in self.analysis.findings:
-            if finding.fails or not any(within(owner, path) for owner in finding.modules):
+            if finding.fails or not any(is_within(owner, path) for owner in finding.modules):
                 continue
             names = {finding.op, finding.torch_op} - {None}
             same = claim.op in names or claim.torch_op in names

@@ -2,8 +2,8 @@
 
 import msgspec
 
+from ttchop.records.depths import Evidence
 from ttchop.records.run import Git, Run
-from ttchop.records.verdict import Evidence
 from ttchop_cache import Store
 
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from ttchop.records.cause import normalize_message
-from ttchop.records.module_paths import ROOT
+from ttchop.records.depths import Evidence
+from ttchop.records.module_paths import ROOT, is_within
 from ttchop.records.options import KnownFailure
 from ttchop.records.run import Analysis, Finding, KnownOutcome
-from ttchop.records.verdict import WHOLE_GRAPH, Evidence
-from ttchop.runs.evidence import EXPORT_KINDS, Claim, Proof, within
+from ttchop.records.verdict import WHOLE_GRAPH
+from ttchop.runs.evidence import EXPORT_KINDS, Claim, Proof
 
 
 def match_known(analysis: Analysis | None, entries: Sequence[KnownFailure]) -> tuple[KnownOutcome, ...]:
@@ -65,7 +66,7 @@ def _says(text: str, finding: Finding) -> bool:
 
 
 def _holds(entry: KnownFailure, path: str) -> bool:
-    if entry.module is None or within(path, entry.module):
+    if entry.module is None or is_within(path, entry.module):
         return True
     pattern = entry.module.replace("[", "[[]")
     return fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*")

@@ -12,7 +12,10 @@ from msgspec import Struct
 
 from ttchop.errors import InputError
 from ttchop.records.cause import normalize_message
-from ttchop.records.module_paths import ROOT
+from ttchop.records.depths import Stage
+from ttchop.records.front_ends import ORIGINAL
+from ttchop.records.kinds import Kind
+from ttchop.records.module_paths import ROOT, is_within
 from ttchop.records.options import Options
 from ttchop.records.run import (
     FAILING,
@@ -30,8 +33,6 @@ from ttchop.records.run import (
     UniqueModule,
     Work,
 )
-from ttchop.records.verdict import Kind, Stage
-from ttchop.runs.evidence import ORIGINAL, within
 from ttchop_cache import digest
 
 _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
@@ -178,7 +179,7 @@ def _findings(groups: tuple[_Group, ...]) -> tuple[Finding, ...]:
             owners.setdefault(finding.id, {}).update(dict.fromkeys(group.paths))
     findings = []
     for name, paths in owners.items():
-        deepest = tuple(p for p in paths if not any(other != p and within(other, p) for other in paths))
+        deepest = tuple(p for p in paths if not any(other != p and is_within(other, p) for other in paths))
         origins = tuple(Origin(path) for path in deepest)
         findings.append(msgspec.structs.replace(found[name], modules=deepest, origins=origins))
     return tuple(findings)
@@ -192,7 +193,7 @@ def _failures(group: _Group, groups: tuple[_Group, ...]) -> list[Finding]:
     if group.failed_ops:
         return [_op_finding(op) for op in group.failed_ops]
     failing = (path for other in groups if other.status in FAILING for path in other.paths)
-    if any(path not in group.paths and within(path, group.paths[0]) for path in failing):
+    if any(path not in group.paths and is_within(path, group.paths[0]) for path in failing):
         return []
     return [_finding("runtime_error", None, "failed, with no op recorded", None)]
 

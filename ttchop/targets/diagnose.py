@@ -3,7 +3,9 @@
 import re
 from typing import NamedTuple
 
-from ttchop.records.verdict import Kind, Stage, Verdict
+from ttchop.records.depths import Stage
+from ttchop.records.kinds import Kind
+from ttchop.records.verdict import Verdict
 
 CHIP_IN_USE = re.compile(r"Waiting for lock 'CHIP_IN_USE.*")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")

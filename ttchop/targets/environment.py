@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ttchop.deps.variables import MOCK_DESCRIPTOR, SIMULATOR, WITHHELD
 from ttchop.errors import ToolError
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 
 RUNTIME_ROOT = "TT_METAL_RUNTIME_ROOT"
 _DESCRIPTORS = "tt_metal/third_party/umd/tests/cluster_descriptor_examples"

@@ -12,7 +12,7 @@ from ttchop.deps.installed import INSTALL_COMMAND, distribution
 from ttchop.deps.variables import MOCK_DESCRIPTOR, SIMULATOR, variable_parts
 from ttchop.errors import InputError, ToolError
 from ttchop.records.options import Options
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.targets import fingerprint
 from ttchop.targets.cards import VISIBLE_DEVICES, driver_version, visible_cards
 from ttchop.targets.harness import checkout

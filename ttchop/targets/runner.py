@@ -1,6 +1,5 @@
 """What tries a job once: a PJRT worker, or tt-xla's harness."""
 
-import sys
 from typing import Protocol
 
 from ttchop.errors import ToolError
@@ -44,10 +43,5 @@ class Runner(Protocol):
     def script(self, job: Job) -> bytes | None:
         """The program as TTNN calls in Python, if the toolchain can write them."""
 
-    def retire(self) -> None:
+    def stop_worker(self) -> None:
         """Let go of the device. The next job opens it again."""
-
-
-def notify(news: str) -> None:
-    """Say why the build stands still."""
-    print(news, file=sys.stderr, flush=True)

@@ -9,6 +9,7 @@ from ttchop.ir.worker.printer import generic_text, marked
 from ttchop.records.export import SplitGraph, SplitOp
 from ttchop.records.verdict import Program
 from ttchop_cache import digest
+from ttchop_cache.digests import Digest
 
 # The compiler's patterns match on constants and on what these ops make of them, so such a chain
 # travels with each op that uses it.
@@ -20,7 +21,7 @@ _PACK, _UNPACK = "stablehlo.tuple", "stablehlo.get_tuple_element"
 class Splitter:
     """The texts of the programs that it makes are put in `blobs`, by digest."""
 
-    def __init__(self, graph: Graph, blobs: dict[str, bytes]) -> None:
+    def __init__(self, graph: Graph, blobs: dict[Digest, bytes]) -> None:
         self.graph = _without_outer_tuples(graph)
         self._blobs = blobs
         self._order = {op: index for index, op in enumerate(self.graph.ops)}

@@ -6,7 +6,7 @@ from typing import get_args
 
 from ttchop.own_code import code_digest
 from ttchop.records.options import Arch, Options
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from ttchop.records.job import Job, Result
-from ttchop.records.target import Machine, Target
+from ttchop.records.targets import Machine, Target
 
 
 class StartWorkers(Struct, tag=True):

@@ -2,7 +2,6 @@
 
 import contextlib
 import queue
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,8 +15,8 @@ from ttchop.pools.ray.connection import ClusterConnection
 from ttchop.pools.ray.messages import Event, StartWorkers
 from ttchop.pools.ray.scheduler import ClusterScheduler, QueuedJob, fail
 from ttchop.records.job import Job, Result
-from ttchop.records.target import Machine, Target
-from ttchop_cache import Store
+from ttchop.records.targets import Machine, Target
+from ttchop_cache import Store, notices
 
 # The relay calls the roll every second while the head answers.
 _LONGEST_SILENCE = 120
@@ -25,15 +24,16 @@ _CLOSE_GRACE = 60.0
 _STOPPED = "the workers were stopped"
 
 
-def _warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
-
-
 class RayPool:
     """One thread listens to the relay. Another takes its events and our jobs, and keeps the schedule."""
 
     def __init__(
-        self, target: Target, machine: Machine, store: Store, runs: bool, warn: Callable[[str], None] = _warn
+        self,
+        target: Target,
+        machine: Machine,
+        store: Store,
+        runs: bool,
+        warn: Callable[[str], None] = notices.warn,
     ) -> None:
         assert machine.ray is not None
         if machine.devices:
@@ -66,9 +66,12 @@ class RayPool:
         return task.future
 
     @contextlib.contextmanager
-    def lend(self) -> Iterator[dict[str, str]]:
+    def reserve_device(self) -> Iterator[dict[str, str]]:
         """The borrower runs on this machine, so the card is this machine's too."""
-        with contextlib.closing(LocalPool(*self._local, runs=False)) as pool, pool.lend() as environ:
+        with (
+            contextlib.closing(LocalPool(*self._local, runs=False)) as pool,
+            pool.reserve_device() as environ,
+        ):
             yield environ
 
     def close(self) -> None:

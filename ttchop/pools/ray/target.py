@@ -10,7 +10,7 @@ from ttchop.pools.ray.connection import ClusterConnection
 from ttchop.pools.ray.fingerprint import differences, fingerprint
 from ttchop.pools.ray.messages import NodeTarget, Survey
 from ttchop.records.options import Options
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store, key_of
 

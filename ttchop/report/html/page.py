@@ -6,8 +6,9 @@ from collections import Counter
 from markupsafe import Markup
 
 from ttchop.outdir import layout
+from ttchop.records.depths import STAGE_ORDER
 from ttchop.records.run import Finding
-from ttchop.records.verdict import STAGE_ORDER, WHOLE_GRAPH
+from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop.report import labels
 from ttchop.report.html.page_data import PageData
 from ttchop.report.html.templating import render_page

@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from ttchop.ir.locations import lowered_lines, op_line
 from ttchop.outdir import layout
+from ttchop.records.depths import Evidence
 from ttchop.records.run import Module, Signature, Status, UniqueModule
-from ttchop.records.verdict import WHOLE_GRAPH, Evidence, Test
+from ttchop.records.verdict import WHOLE_GRAPH, Test
 from ttchop.report import labels
 from ttchop.report.backtrace import tidy
 from ttchop.report.view import OpResult, Outcome, View

@@ -6,9 +6,10 @@ import msgspec
 from msgspec import Struct
 
 from ttchop.outdir import layout
+from ttchop.records.depths import Evidence
 from ttchop.records.module_paths import ROOT
 from ttchop.records.run import FAILING, Finding, Status, UniqueModule
-from ttchop.records.verdict import WHOLE_GRAPH, Evidence, Test
+from ttchop.records.verdict import WHOLE_GRAPH, Test
 from ttchop.report import labels
 from ttchop.report.optest import tensor_descs
 from ttchop.report.view import View

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from ttchop.records.depths import Stage
 from ttchop.records.job import Job
-from ttchop.records.verdict import WHOLE_GRAPH, Stage, Verdict
+from ttchop.records.verdict import WHOLE_GRAPH, Verdict
 from ttchop.targets.diagnose import diagnose
 from ttchop.targets.log_parser import parse_log
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ttchop.errors import ToolError
 from ttchop.ir.text import first_op, without_markers
 from ttchop.records.job import Job, Result
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.records.verdict import Verdict
 from ttchop.targets.diagnose import CHIP_IN_USE, machine_fault, plain
 from ttchop.targets.harness import checkout
@@ -89,7 +89,7 @@ class HarnessRunner:
     def script(self, job: Job) -> None:
         return None
 
-    def retire(self) -> None:
+    def stop_worker(self) -> None:
         pass
 
     def _run(self, arguments: list[str], folder: Path, timeout: float) -> int | None:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from ttchop.records.job import Job
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.records.verdict import Comparison
 
 

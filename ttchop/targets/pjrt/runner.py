@@ -11,13 +11,14 @@ from msgspec.structs import replace
 
 from ttchop.errors import InputError, ToolError
 from ttchop.records.job import Job, Result
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop.targets.diagnose import CHIP_IN_USE, cause_in, plain
 from ttchop.targets.pjrt.messages import Open
 from ttchop.targets.pjrt.verdict import attempt
-from ttchop.targets.runner import CANARY, MachineFaultError, notify
+from ttchop.targets.runner import CANARY, MachineFaultError
 from ttchop.workers.process import ForkServer, Worker, WorkerDiedError, tail
+from ttchop_cache.notices import notify
 
 _OPEN_TIMEOUT = 600.0
 _CLOSE_GRACE = 30.0
@@ -53,14 +54,14 @@ class PjrtRunner:
         try:
             result = attempt(self._open(), job, self._target, self._folder)
         except MachineFaultError:
-            self.retire()
+            self.stop_worker()
             raise
         self._jobs += 1
         kind = result.verdict.kind
         ran_a_graph = job.program.op == WHOLE_GRAPH and job.depth == "run"
         sound = kind in (None, "unsupported", "mismatch") and result.reusable
         if not sound or ran_a_graph or self._jobs >= _JOBS_PER_WORKER:
-            self.retire(hung=kind == "timeout")
+            self.stop_worker(hung=kind == "timeout")
         return result
 
     def script(self, job: Job) -> bytes | None:
@@ -73,7 +74,7 @@ class PjrtRunner:
                 self._no_scripts.touch()
         return None
 
-    def retire(self, hung: bool = False) -> None:
+    def stop_worker(self, hung: bool = False) -> None:
         worker, self._worker, self._jobs = self._worker, None, 0
         if worker:
             worker.stop(_CLOSE_GRACE if self._target.name == "device" and not hung else 0)

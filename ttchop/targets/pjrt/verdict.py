@@ -7,9 +7,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ttchop.records.depths import Evidence, Stage
 from ttchop.records.job import Job, Result
-from ttchop.records.target import Target
-from ttchop.records.verdict import Evidence, Stage, Verdict
+from ttchop.records.targets import Target
+from ttchop.records.verdict import Verdict
 from ttchop.targets.diagnose import CHIP_IN_USE, diagnose, machine_fault, plain
 from ttchop.targets.pjrt.messages import Broken, Compiled, Finished, RunJob, SoFar
 from ttchop.targets.runner import MachineFaultError

@@ -16,7 +16,7 @@ from ttchop.pools.local import LocalPool
 from ttchop.pools.ray.fingerprint import own_code, resolve_like
 from ttchop.pools.ray.messages import StartWorkers
 from ttchop.records.job import Job
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.targets.cards import VISIBLE_DEVICES, visible_cards
 from ttchop_cache import StoreError
 

@@ -38,7 +38,7 @@ from ttchop.pools.ray.messages import (
 )
 from ttchop.pools.ray.worker.actor import ActorError, CardActor, Reply
 from ttchop.records.job import Job, Result
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.workers.channel import Channel
 from ttchop.workers.process import tail
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ttchop.ir.worker import input_values
 from ttchop.records.job import Job
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.targets.pjrt.messages import Broken, Compiled, Finished, Open, PjrtSetup, RunJob, SoFar
 from ttchop.targets.pjrt.worker import client, plugin
 from ttchop.targets.worker import numbers
@@ -65,11 +65,13 @@ def _examine(task: RunJob, device: client.Device, channel: Channel) -> Finished:
         inputs = [packed.array() for packed in real.inputs]
     else:
         try:
-            inputs = (input_values.seeded if _target.computes else input_values.zeros)(job.program.inputs)
+            inputs = (input_values.seeded if _target.info.compares_numbers else input_values.zeros)(
+                job.program.inputs
+            )
         except (KeyError, TypeError, ValueError):  # a token, a dynamic size, a type that numpy lacks
             types = ", ".join(map(str, job.program.inputs))
             return Finished(unable=f"ttchop cannot make values for its arguments: {types}")
-    compares = job.tolerance is not None and _target.computes
+    compares = job.tolerance is not None and _target.info.compares_numbers
     started = time.perf_counter()
     results = _ask(device.run, executable, inputs, compares)
     ran = time.perf_counter()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jaxlib import xla_client
 
-from ttchop.records.target import Target
+from ttchop.records.targets import Target
 from ttchop.targets.environment import after_loading
 
 PLATFORM = "tt"

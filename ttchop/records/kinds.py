@@ -1,0 +1,75 @@
+"""The table of finding kinds. Other code asks it what a kind means, and compares no kind's name."""
+
+from typing import Literal, NamedTuple
+
+from ttchop.records.depths import ComparisonLevel, Evidence
+
+Kind = Literal[
+    "unsupported",
+    "runtime_error",
+    "out_of_memory",
+    "crash",
+    "timeout",
+    "mismatch",
+    "cpu_fallback",
+    "trace_error",
+    "inconclusive",
+    "isolated_only",
+]
+
+
+class KindInfo(NamedTuple):
+    """What follows from a verdict or a finding of one kind."""
+
+    needs: Evidence | None  # the least evidence that shows it to be gone; None if an export does
+    fails: bool = True  # it fails the model
+    decided: bool = True  # False if the program is not known to work or to fail
+    only_alone: bool = False  # the op fails alone, and a graph that holds it does not
+    on_host: bool = False  # the op ran on the host, which --allow-fallback accepts
+    stops_export: bool = False  # the module has no graph past this point
+    wrong_numbers: bool = False  # the program ran to its end
+    hangs: bool = False  # each try of it takes the whole time limit
+    in_kernels: bool = False  # at run time it can come from executing a kernel
+    # The rest is for the retry policy (pools/retry.py).
+    confirm: Literal["never", "if the worker was used", "always"] = "never"  # on a fresh worker
+    harms: Literal["nothing", "the card", "the worker"] = "the worker"  # whose harm covers the card's too
+    suspects_toolchain: bool = False  # a broken toolchain gives this for every program
+    wants_script: bool = False  # a TTNN script of the op helps to reproduce it
+
+
+KINDS: dict[Kind, KindInfo] = {
+    "unsupported": KindInfo("compiled", harms="nothing", suspects_toolchain=True),
+    "runtime_error": KindInfo(
+        "ran", confirm="if the worker was used", suspects_toolchain=True, wants_script=True
+    ),
+    "out_of_memory": KindInfo("ran", confirm="always", wants_script=True),
+    "crash": KindInfo("ran", in_kernels=True, confirm="always", suspects_toolchain=True),
+    "timeout": KindInfo("ran", hangs=True, in_kernels=True),
+    "mismatch": KindInfo("matched", wrong_numbers=True, harms="the card", wants_script=True),
+    "cpu_fallback": KindInfo(None, on_host=True),
+    "trace_error": KindInfo(None, stops_export=True),
+    "inconclusive": KindInfo("ran", fails=False, decided=False),
+    "isolated_only": KindInfo("ran", fails=False, only_alone=True),
+}
+FAILING_KINDS = tuple(kind for kind, info in KINDS.items() if info.fails)
+
+
+def is_failure(kind: Kind | None, allow_fallback: bool = False) -> bool:
+    """Returns whether a verdict or finding of this kind fails the model. A pass has no kind."""
+    return kind is not None and KINDS[kind].fails and not (allow_fallback and KINDS[kind].on_host)
+
+
+def evidence_needed(
+    kind: Kind | None, *, while_compiling: bool = False, level: ComparisonLevel = "device"
+) -> Evidence | None:
+    """Returns the least evidence that shows a failure to be gone, or None if a clean export does.
+
+    What is not known of the failure is assumed at its hardest to disprove: without `kind` it may be wrong
+    numbers, and without `while_compiling` it may have come at run time.
+    """
+    if kind is None:
+        return "matched"
+    needs = KINDS[kind].needs
+    if KINDS[kind].wrong_numbers:
+        return "export_matched" if level == "export" else needs
+    return "compiled" if needs and while_compiling else needs
