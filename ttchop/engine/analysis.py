@@ -113,12 +113,22 @@ def load_model(
     module_parts |= {"backward": str(options.backward), "depends": key_of(declared)}
     exporting = choice.choose(spec, target)
     module_parts |= choice.module_parts(exporting, spec, target, store)
+    exporters = {"tt": "ttchop.frontends.tt.worker", "torch-xla": "ttchop.frontends.worker.trace.lazy"}
     request = Load(
-        spec, folder, module_parts, target.info.compares_numbers and options.depth == "run", exporting
+        spec=replace(spec, options=options.shaping("export")),
+        folder=folder,
+        parts=module_parts,
+        numbers=target.info.compares_at(options.depth),
+        exporter=exporters.get(exporting, ""),
+        timeout=options.export_timeout,
+        takes_ttir=target.info.takes_ttir,
     )
     worker, capture = session.servers.load(request, account, session.time_left)
     account.work.captured = True
     account.read.merge(capture.manifest)
+    if capture.weightless and not target.info.tenstorrent_code:
+        worker.close()
+        raise InputError("--target cpu compares numbers, and a model on the meta device has none")
     for listing in {group.aten for group in capture.groups.values() if group.aten}:
         store.put_blob(listing)
     return worker, capture, declared

@@ -24,11 +24,13 @@ class Preload(Struct):
 class Load(Struct, tag=True):
     """A worker's first request. The answer is a Capture."""
 
-    spec: ModelSpec
+    spec: ModelSpec  # its options are only those that shape an export
     folder: str
     parts: dict[str, str]  # of every module key
     numbers: bool  # samples will be asked for
-    front_end: str = "torch-xla"
+    exporter: str  # the module that defines EXPORTER. Files of IR need none
+    timeout: float  # for one export
+    takes_ttir: bool  # the target can test IR that is past StableHLO
 
 
 class Refusal(Struct, tag=True):

@@ -51,8 +51,8 @@ class IrFiles:
         manifest = Manifest()
         self._paths, notes = find_files(request.spec.ir, manifest)
         self._shown = [os.path.relpath(path, request.folder) for path in self._paths]
-        self._timeout = request.spec.options.export_timeout
-        self._harness = bool(request.spec.options.harness)
+        self._timeout = request.timeout
+        self._harness = request.takes_ttir
         if not self._harness and all(map(worker.is_lowered_file, self._paths)):
             raise InputError(f"{self._shown[0]}: {worker.NEEDS_HARNESS}")
         nodes = {ROOT: TreeNode(ROOT, None, "StableHLO", container=True)}

@@ -15,7 +15,6 @@ from torch_xla.experimental import plugins
 
 from ttchop.errors import InputError, ToolError
 from ttchop.frontends.messages import DeviceLease
-from ttchop.frontends.worker.capture.forward import ForwardCapture
 from ttchop.frontends.worker.capture.tree import noting_code
 from ttchop.frontends.worker.trace.dynamo import CompiledTracer
 from ttchop.frontends.worker.trace.lazy import LazyExport, packed
@@ -27,22 +26,6 @@ from ttchop.targets.pjrt.worker import plugin
 from ttchop.targets.pjrt.worker.client import Host
 
 _BACKEND, _DEVICE = "tt", "TT"
-
-
-def load_backend() -> None:
-    """Call it after the CPU pass: tt_torch rewrites some of torch's functions, also on the CPU."""
-    if torch_xla._XLAC._xla_runtime_is_initialized():
-        raise InputError(
-            "the model's file used the XLA device while it was loaded, so the tt front end cannot open its"
-            " own. Leave the model and its inputs on the CPU."
-        )
-    # torch-xla reads this as on. Given "1", tt_torch would parse the model's files again for every op.
-    os.environ["XLA_HLO_DEBUG"] = "true"
-    try:
-        importlib.import_module("torch_plugin_tt")  # it imports tt_torch, and sets dynamo up for it
-    except Exception as error:
-        said = "".join(traceback.format_exception_only(error)).strip()
-        raise ToolError(f"tt_torch does not load: {said}\n--front-end torch-xla does without it.") from None
 
 
 class LeasedDevice:
@@ -81,13 +64,39 @@ class LeasedDevice:
 
 
 class TenstorrentExport(LazyExport):
-    def __init__(self, captured: ForwardCapture, call: int, samples: Path | None) -> None:
-        super().__init__(captured, call, samples)
-        self._slots = _HostSlots()
-        self.tracer = CompiledTracer(captured.tree, self._recording.path, self._steps, self._slots, self.ran)
+    @classmethod
+    def load_backend(cls) -> None:
+        """Call it after the CPU pass: tt_torch rewrites some of torch's functions, also on the CPU."""
+        if torch_xla._XLAC._xla_runtime_is_initialized():
+            raise InputError(
+                "the model's file used the XLA device while it was loaded, so the tt front end cannot open"
+                " its own. Leave the model and its inputs on the CPU."
+            )
+        # torch-xla reads this as on. Given "1", tt_torch would parse the model's files again for every op.
+        os.environ["XLA_HLO_DEBUG"] = "true"
+        try:
+            importlib.import_module("torch_plugin_tt")  # it imports tt_torch, and sets dynamo up for it
+        except Exception as error:
+            said = "".join(traceback.format_exception_only(error)).strip()
+            raise ToolError(
+                f"tt_torch does not load: {said}\n--front-end torch-xla does without it."
+            ) from None
+
+    @classmethod
+    def leased_device(cls, lease: DeviceLease) -> LeasedDevice:
+        return LeasedDevice(lease)
+
+    def _make_placeholders(self) -> Placeholders:
+        return _HostSlots()
+
+    def _make_tracer(self) -> CompiledTracer:
+        return CompiledTracer(self._captured.tree, self._recording.path, self._steps, self._slots, self.ran)
 
     def _caller(self, module: Any) -> Callable[..., Any]:
         return partial(_call_compiled, module)
+
+
+EXPORTER = TenstorrentExport
 
 
 def _call_compiled(module: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -12,11 +12,13 @@ import torch_xla
 from torch import nn
 from torch_xla import _XLAC
 
+from ttchop.frontends.messages import DeviceLease
 from ttchop.frontends.worker.capture.forward import ForwardCapture, eager
 from ttchop.frontends.worker.capture.key_text import dtype_name, returned_tensors, tensor_bytes
 from ttchop.frontends.worker.capture.snapshot import Held, tensors_in
 from ttchop.frontends.worker.capture.tree import Ran, noting_code
 from ttchop.frontends.worker.capture.weightless import ASSUMED_NOTE
+from ttchop.frontends.worker.serving import ExportDevice
 from ttchop.frontends.worker.trace.origins import Steps
 from ttchop.frontends.worker.trace.placeholders import Placeholders, Traced, fits_xla
 from ttchop.frontends.worker.trace.tracer import Tracer
@@ -47,12 +49,27 @@ class LazyExport:
         self._recording = captured.recording(call)
         self._samples = samples
         self._steps = Steps(self._recording.path, captured.sources)
-        self._slots = Placeholders()
-        self.tracer = Tracer(captured.tree, self._recording.path, self._steps, self._slots)
+        self._slots = self._make_placeholders()
+        self.tracer = self._make_tracer()
         self._graphs: list[SplitGraph] = []
         self._fallbacks: list[Fallback] = []
         self._given: dict[int, tuple[Any, int]] = {}  # each slot of the call, with its version
         self._attributes_stay = False
+
+    @classmethod
+    def load_backend(cls) -> None:
+        """Loads what the front end needs besides torch-xla. It is called once, after the CPU pass."""
+
+    @classmethod
+    def leased_device(cls, lease: DeviceLease) -> ExportDevice | None:
+        """Returns the device that an export holds while it has the target, or None if it needs none."""
+        return None
+
+    def _make_placeholders(self) -> Placeholders:
+        return Placeholders()
+
+    def _make_tracer(self) -> Tracer:
+        return Tracer(self._captured.tree, self._recording.path, self._steps, self._slots)
 
     def run(self, backward: bool) -> Export:
         torch.set_num_threads(1)  # a thread pool does not survive a fork
@@ -221,6 +238,9 @@ class LazyExport:
                 )
                 (self._samples / str(len(self._graphs))).write_bytes(msgspec.msgpack.encode(sample))
         self._graphs.append(graph)
+
+
+EXPORTER = LazyExport
 
 
 def _seeded(shape: Any, dtype: Any) -> Any:
