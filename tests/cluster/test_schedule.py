@@ -7,9 +7,9 @@ import pytest
 from ttchop.errors import InputError, ToolError
 from ttchop.pools.ray.messages import CardLost, CardRequested, Done, Failed, Heartbeat, Ready
 from ttchop.pools.ray.scheduler import ClusterScheduler, QueuedJob
-from ttchop.pools.retry import CANARY
 from ttchop.records.job import Result
 from ttchop.records.verdict import Verdict
+from ttchop.targets.runner import CANARY
 
 PASSED = Result(verdict=Verdict(stage="ran", evidence="ran"))
 

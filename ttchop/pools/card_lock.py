@@ -1,4 +1,4 @@
-"""One build at a time on a card, whoever runs it and whatever store it uses."""
+"""A lock that allows one build at a time on a card, whoever runs it and whatever store it uses."""
 
 import contextlib
 import fcntl
@@ -9,8 +9,10 @@ from ttchop.targets import cards
 
 
 class CardLock:
-    """It ends with its process. The file lies beside the runtime's own locks, so containers that share
-    those share this one too."""
+    """A lock on one card, which ends with its process.
+
+    Its file lies beside the runtime's own locks, so containers that share those share this one too.
+    """
 
     def __init__(self, card: cards.Card) -> None:
         self.card = card
@@ -22,7 +24,7 @@ class CardLock:
         return self._descriptor is not None
 
     def take(self) -> bool:
-        """Does not wait."""
+        """Takes the lock if it is free, without waiting. Returns whether it is held now."""
         if self._descriptor is None:
             descriptor = self._open()
             try:

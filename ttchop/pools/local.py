@@ -1,4 +1,4 @@
-"""Where jobs go: the interface, and the stations on this machine."""
+"""The pool of this machine's cores or cards."""
 
 import contextlib
 import os
@@ -9,62 +9,45 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ttchop.errors import InputError, ToolError
-from ttchop.pools.card_lock import CardLock
-from ttchop.pools.health import CheckedTester, Resets, WedgedError
-from ttchop.pools.retry import Station
+from ttchop.pools.card_reset import CardResets
+from ttchop.pools.retry import BrokenCardError, CardSlot, JobSlot
 from ttchop.pools.scheduler import Scheduler
 from ttchop.records.job import Job, Result
 from ttchop.records.targets import Machine, Target
 from ttchop.targets import environment
+from ttchop.targets.backend import backend_of
 from ttchop.targets.cards import VISIBLE_DEVICES, Card, choose, visible_cards
-from ttchop.targets.harness.runner import HarnessRunner
-from ttchop.targets.pjrt.messages import PjrtSetup
-from ttchop.targets.pjrt.runner import PjrtRunner
-from ttchop.targets.runner import CANARY, MachineFaultError, Runner
-from ttchop.workers.process import ForkServer
+from ttchop.targets.runner import CANARY, MachineFaultError, RunnerSetup
 from ttchop_cache import Store
 from ttchop_cache.notices import notify
 
-_JAX_ON_THE_HOST = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
-
-
-def default_jobs(runs: bool) -> int:
-    # The runtime builds each op's kernels on several cores by itself. The compiler uses one.
-    return max(1, min(4, len(os.sched_getaffinity(0)) // (4 if runs else 1)))
-
 
 class LocalPool:
+    """A Pool with one fork server for the target, and a thread for each job slot."""
+
     def __init__(self, target: Target, machine: Machine, store: Store, runs: bool) -> None:
-        cards = _cards(target, machine, runs)
+        cards = _card_of_each_slot(target, machine, runs)
         self._target = target
-        self._resets = Resets(machine.reset_command)
+        self._backend = backend_of(target.info)
+        self._resets = CardResets(machine.reset_command)
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(store.scratch())
             build = target.parts.get("harness") or target.parts.get("plugin", "none")
             self._kernels = stack.enter_context(store.kernels(f"{target.name}-{target.arch}-{build[:16]}"))
             cold = not (self._kernels / "cache").exists()
             self._environ = environment.before_loading(target, self._kernels) | {"TMPDIR": str(folder)}
-            if target.harness:
-                self._server = ForkServer(
-                    "ttchop.targets.harness.worker", None, folder, self._environ, cwd=folder
-                )
-            else:
-                setup, environ = PjrtSetup(target, str(self._kernels), runs), self._environ | _JAX_ON_THE_HOST
-                self._server = ForkServer(
-                    "ttchop.targets.pjrt.worker.main", setup, folder, environ, cwd=folder
-                )
-            # The roster begins at the end.
-            stations = [self._station(folder / f"station-{n}", card) for n, card in enumerate(cards)][::-1]
-            self._roster = Scheduler(stations)
-            self._threads = ThreadPoolExecutor(len(stations))
+            self._server = self._backend.start_server(target, folder, self._kernels, self._environ, runs)
+            slots = [self._slot(folder / f"slot-{number}", card) for number, card in enumerate(cards)]
+            self._scheduler = Scheduler(slots)
+            self._threads = ThreadPoolExecutor(len(slots))
             self._folders = stack.pop_all()
         # The first opening builds firmware, which can overlap the capture.
         self._warming: list[Future[None]] = []
-        if cold and target.name == "mock" and not target.system_desc and not store.remote:
+        if cold and self._backend.warms_up(target) and not store.remote:
             self._warming.append(self._threads.submit(self._warm_up))
 
     def submit(self, job: Job) -> Future[Result]:
-        if self._target.name == "mock" and self._target.system_desc:  # a run would be skipped, and "succeed"
+        if self._target.compile_only:  # the plugin would skip a run, and call it a success
             job = replace(job, depth="compile")
         return self._threads.submit(self._test, job)
 
@@ -72,72 +55,77 @@ class LocalPool:
     def reserve_device(self) -> Iterator[dict[str, str]]:
         self._server.spawn().stop()  # by now the plugin has been loaded
         added = environment.after_loading(self._target, self._kernels, self._environ)
-        with self._ready(replace(CANARY, depth="compile"), urgent=True) as station:
-            station.tester.stop_worker()
-            yield self._environ | added | dict(station.environ)
+        with self._working_slot(replace(CANARY, depth="compile"), urgent=True) as slot:
+            slot.stop_worker()
+            yield self._environ | added | dict(slot.environ)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for station in self._roster.stop():
-            station.tester.stop_worker()
+        for slot in self._scheduler.stop():
+            slot.stop_worker()
         self._server.close()
         self._threads.shutdown()
-        self._roster.release()
+        self._scheduler.release()
         self._folders.close()
 
-    def _station(self, folder: Path, card: Card | None) -> Station:
+    def _slot(self, folder: Path, card: Card | None) -> JobSlot:
         folder.mkdir()
         environ = {"TMPDIR": str(folder)}  # the plugin keeps its system descriptor there, under a fixed name
         if card:
             environ[VISIBLE_DEVICES] = card.address  # the runtime misreads any number but 0
-        tester: Runner
-        if self._target.harness:
-            tester = HarnessRunner(self._server, self._target, folder / "job", self._environ | environ)
-        else:
-            tester = PjrtRunner(self._server, self._target, folder / "job", environ, self._kernels)
-        if card:
-            return Station(CheckedTester(tester, card, self._resets), environ, CardLock(card))
-        return Station(tester, environ, None)
+        setup = RunnerSetup(
+            target=self._target,
+            server=self._server,
+            folder=folder / "job",
+            kernels=self._kernels,
+            server_environ=self._environ,
+            slot_environ=environ,
+        )
+        runner = self._backend.runner(setup)
+        return CardSlot(runner, environ, card, self._resets) if card else JobSlot(runner, environ)
 
     def _warm_up(self) -> None:
-        with (
-            contextlib.suppress(ToolError),
-            self._roster.take() as station,
-        ):  # the first job reports a failure
-            station.tester.prepare(CANARY)
+        """Opens the target ahead of the first job, which will report a failure to open."""
+        with contextlib.suppress(ToolError), self._scheduler.take() as slot:
+            slot.prepare(CANARY)
 
     def _test(self, job: Job) -> Result:
-        wait(self._warming)  # or a second station would build the firmware too
-        with self._ready(job) as station:
-            return station.test(job)
+        wait(self._warming)  # or a second slot would build the firmware too
+        with self._working_slot(job) as slot:
+            return slot.test(job)
 
     @contextlib.contextmanager
-    def _ready(self, job: Job, urgent: bool = False) -> Iterator[Station]:
-        """A station whose card works. One that is wedged before the job is passed over."""
+    def _working_slot(self, job: Job, urgent: bool = False) -> Iterator[JobSlot]:
+        """Holds a slot whose card works. A card that is broken before the job begins is passed over."""
         while True:
             begun = False
             try:
-                with self._roster.take(urgent) as station:
-                    if station.lock:
-                        station.tester.prepare(job)
+                with self._scheduler.take(urgent) as slot:
+                    if slot.lock:
+                        slot.prepare(job)
                     begun = True
-                    yield station
+                    yield slot
                     return
-            except WedgedError as error:
-                if begun or self._roster.exhausted:
+            except BrokenCardError as error:
+                if begun or self._scheduler.exhausted:
                     raise
                 notify(f"{error}\nGoing on without that card.")
 
 
-def _cards(target: Target, machine: Machine, runs: bool) -> list[Card | None]:
-    """One entry for each station."""
-    if target.name != "device":
+def _card_of_each_slot(target: Target, machine: Machine, runs: bool) -> list[Card | None]:
+    """Returns an item for each job slot: its card, or None on a target without cards."""
+    if not target.info.uses_cards:
         if machine.devices:
             raise InputError(f"--devices chooses cards, but the target is {target.name}")
-        return [None] * (machine.jobs or default_jobs(runs))
+        return [None] * (machine.jobs or _default_jobs(runs))
     cards = visible_cards(os.environ, target.arch)
     if machine.devices:
         cards = choose(cards, machine.devices, "--devices")
     if not cards:
         raise MachineFaultError(f"this machine has no {target.arch} card in /dev/tenstorrent")
     return list(cards[: machine.jobs])
+
+
+def _default_jobs(runs: bool) -> int:
+    # The runtime builds each op's kernels on several cores by itself. The compiler uses one.
+    return max(1, min(4, len(os.sched_getaffinity(0)) // (4 if runs else 1)))

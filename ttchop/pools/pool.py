@@ -10,22 +10,24 @@ from ttchop_cache import Store
 
 
 class Pool(Protocol):
+    """Tests jobs on one target, several at once."""
+
     def submit(self, job: Job) -> Future[Result]:
-        """The future holds a verdict, or a TtchopError if no verdict could be had."""
+        """Queues a job. The future gets its result, or a TtchopError if no verdict could be had."""
 
     def reserve_device(self) -> AbstractContextManager[dict[str, str]]:
-        """Take a card away from the tests, under its lock, once its running job has ended.
+        """Takes a device away from the tests, under its lock, once its running job has ended.
 
         Yields the whole environment in which another process finds it. That process must have ended, or
-        closed the card, by the end of the block.
+        closed the device, by the end of the block.
         """
 
     def close(self) -> None:
-        """Drop the waiting jobs and end the running ones."""
+        """Drops the waiting jobs and ends the running ones."""
 
 
 def open_pool(target: Target, machine: Machine, store: Store, runs: bool) -> Pool:
-    """Returns at once; the toolchain loads in the background. `runs` says that depth `run` is to come."""
+    """Opens a pool, whose toolchain loads in the background. `runs` says that programs will be run."""
     if machine.ray is not None:
         from ttchop.pools.ray.pool import RayPool
 

@@ -1,4 +1,19 @@
-"""One place where programs are tested, one at a time. It decides when a failure must be repeated to count."""
+"""The retry policy: when a job is tried again, when a worker is replaced, and when a card is reset.
+
+A failure counts only if nothing but the program can have caused it.
+
+    After this                                 ttchop does this
+    a fault of the machine                     tries once more, and then raises ToolError
+    a kind that an earlier job can cause       tries again on a fresh worker, and takes that result
+    a kind that a broken toolchain gives       tests the canary, and raises ToolError if that fails too
+    new compile options                        compiles the canary with them, or raises InputError
+    a kind that can harm the worker            replaces the worker
+    a kind that can harm the card              tests the canary on the card, and resets it if that fails
+    a failure while any card was being reset   tries again
+
+records/kinds.py says which kinds are which. On a cluster, each card runs this policy, and a job that gets no
+verdict from one card goes to another (pools/ray/scheduler.py).
+"""
 
 from collections.abc import Mapping
 
@@ -6,62 +21,184 @@ from msgspec.structs import replace
 
 from ttchop.errors import InputError, ToolError
 from ttchop.pools.card_lock import CardLock
-from ttchop.records.depths import Depth
+from ttchop.pools.card_reset import CardResets
+from ttchop.records.depths import DEPTHS, Depth
 from ttchop.records.job import Job, Result
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
-from ttchop.targets.runner import CANARY, MachineFaultError, Runner
+from ttchop.targets.cards import Card
+from ttchop.targets.runner import CANARY, CANARY_TOLERANCE, MachineFaultError, Runner
 from ttchop_cache import digest
+from ttchop_cache.notices import notify
 
-# What an earlier job left behind can cause these, so they count only if a fresh worker repeats them.
-_DOUBTFUL = ("crash", "out_of_memory")
-_AT_RUN_TIME = ("runtime_error", "out_of_memory", "mismatch")
+# The runtime keeps what it has compiled, so a worker grows with each job.
+_JOBS_PER_WORKER = 300
 
 
-class Station:
-    def __init__(self, tester: Runner, environ: Mapping[str, str], lock: CardLock | None) -> None:
-        self.tester = tester
-        self.environ = environ  # what sets it apart from the other stations
-        self.lock = lock
-        self._sound_options: list[dict[str, str]] = [{}]
-        self._sound_at: set[Depth] = {"compile", "run"} if lock else set()  # a card has checks of its own
+class BrokenCardError(ToolError):
+    """The card does not work, and could not be mended."""
+
+
+class JobSlot:
+    """One place where jobs run, one at a time, under the retry policy. This one has no card."""
+
+    lock: CardLock | None = None
+
+    def __init__(self, runner: Runner, environ: Mapping[str, str]) -> None:
+        self.environ = environ  # what sets its workers apart from those of other slots
+        self._runner = runner
+        self._working_options: list[dict[str, str]] = [{}]
+        self._toolchain_works_at: set[Depth] = set()
+
+    def prepare(self, job: Job) -> None:
+        """Gets ready for a job, without trying it."""
+        self._runner.prepare(job)
 
     def test(self, job: Job) -> Result:
-        """Raises ToolError if the machine fails twice."""
+        """Returns a job's result, after as many tries as it takes to trust it."""
         self._check_options(job.compile_options)
-        used = self.tester.used
+        worker_was_used = self._worker_is_used()
         result = self._try_twice(job)
-        first = result.verdict.kind
-        if first in _DOUBTFUL or (first == "runtime_error" and used):
+        first = result.verdict
+        if first.info and (
+            first.info.confirm == "always" or (first.info.confirm != "never" and worker_was_used)
+        ):
             result = self._try_twice(job)
-            if result.verdict.kind in _DOUBTFUL and result.verdict.kind != first:
-                result = replace(result, reusable=False)
+            second = result.verdict
+            if second.info and second.info.confirm == "always" and second.kind != first.kind:
+                result = replace(result, reusable=False)  # it was seen only once
         self._check_toolchain(result.verdict)
-        wants_script = result.verdict.kind in _AT_RUN_TIME and job.program.op != WHOLE_GRAPH
-        if wants_script and (script := self.tester.script(job)):
-            verdict = replace(result.verdict, script=digest(script))
-            result = replace(result, verdict=verdict, blobs=result.blobs | {digest(script): script})
-        return result
+        return self._with_script(job, result)
+
+    def stop_worker(self) -> None:
+        """Lets go of the device. The next job opens it again."""
+        self._runner.stop_worker()
+
+    def _worker_is_used(self) -> bool:
+        return self._runner.jobs_in_worker > 0
 
     def _try_twice(self, job: Job) -> Result:
+        """Tries a job, and once more if the machine fails."""
         try:
-            return self.tester.attempt(job)
+            return self._try(job)
         except MachineFaultError:
-            return self.tester.attempt(job)
+            return self._try(job)
+
+    def _try(self, job: Job) -> Result:
+        return self._attempt(job)
+
+    def _attempt(self, job: Job) -> Result:
+        """Gives a job to the runner once, and replaces the worker if the job may have harmed it."""
+        try:
+            result = self._runner.attempt(job)
+        except MachineFaultError:
+            self._runner.stop_worker()
+            raise
+        kind = result.verdict.info
+        harmed = not result.reusable or (kind is not None and kind.harms == "the worker")
+        ran_a_graph = job.program.op == WHOLE_GRAPH and DEPTHS[job.depth].runs
+        if harmed or ran_a_graph or self._runner.jobs_in_worker >= _JOBS_PER_WORKER:
+            self._runner.stop_worker(hung=kind is not None and kind.hangs)
+        return result
 
     def _check_toolchain(self, verdict: Verdict) -> None:
-        """A toolchain that fails every program, as with a descriptor of another release, has judged none."""
+        """Raises ToolError if the toolchain fails every program, as with a descriptor of another release."""
         depth: Depth = "run" if verdict.stage == "compiled" else "compile"
-        if verdict.kind in ("unsupported", "runtime_error", "crash") and depth not in self._sound_at:
+        if verdict.info and verdict.info.suspects_toolchain and depth not in self._toolchain_works_at:
             canary = self._try_twice(replace(CANARY, depth=depth)).verdict
             if canary.kind:
                 raise ToolError(f"the toolchain cannot even {depth} an addition: {canary.message}")
-            self._sound_at.add(depth)
+            self._toolchain_works_at.add(depth)
 
     def _check_options(self, options: dict[str, str]) -> None:
-        """The plugin aborts on an option that it cannot read, which must not be laid to each op in turn."""
-        if options not in self._sound_options:
+        """Raises InputError for compile options that make the plugin abort, so that no op is blamed."""
+        if options not in self._working_options:
             verdict = self._try_twice(replace(CANARY, depth="compile", compile_options=options)).verdict
             if verdict.kind:
                 self._check_toolchain(verdict)
                 raise InputError(f"the plugin cannot compile with these compile options: {verdict.message}")
-            self._sound_options.append(options)
+            self._working_options.append(options)
+
+    def _with_script(self, job: Job, result: Result) -> Result:
+        """Adds a TTNN script to the result of an op that failed at run time, if the toolchain writes one."""
+        kind = result.verdict.info
+        if not kind or not kind.wants_script or job.program.op == WHOLE_GRAPH:
+            return result
+        script = self._runner.script(job, self._attempt)
+        if not script:
+            return result
+        verdict = replace(result.verdict, script=digest(script))
+        return replace(result, verdict=verdict, blobs=result.blobs | {digest(script): script})
+
+
+class CardSlot(JobSlot):
+    """A job slot on a card, which gives verdicts only while the card is known to work.
+
+    The canary runs before the first job and after each job that may have harmed the card.
+    """
+
+    def __init__(self, runner: Runner, environ: Mapping[str, str], card: Card, resets: CardResets) -> None:
+        super().__init__(runner, environ)
+        self.lock = CardLock(card)
+        self._card = card
+        self._resets = resets
+        self._toolchain_works_at = set(DEPTHS)  # the health check shows that too
+        self._healthy_at: set[Depth] = set()
+        self._broken: str | None = None
+        self._job_left_worker = False  # the health check alone does not make a worker used
+
+    def prepare(self, job: Job) -> None:
+        self._check_health(job.depth, "")
+
+    def stop_worker(self) -> None:
+        self._healthy_at.clear()  # whoever opens the card meanwhile may break it
+        super().stop_worker()
+
+    def _worker_is_used(self) -> bool:
+        return self._job_left_worker and super()._worker_is_used()
+
+    def _try(self, job: Job) -> Result:
+        resets_before = len(self._resets.events)
+        result = self._attempt_between_checks(job)
+        if result.verdict.kind and len(self._resets.events) > resets_before:
+            result = self._attempt_between_checks(job)  # it must fail on a card that was reset too
+        return result
+
+    def _attempt_between_checks(self, job: Job) -> Result:
+        self.prepare(job)
+        healthy_at, self._healthy_at = self._healthy_at, set()  # it stays empty if the attempt raises
+        result = self._attempt(job)
+        self._job_left_worker = self._runner.jobs_in_worker > 0
+        kind = result.verdict.info
+        if kind is None or kind.harms == "nothing":
+            self._healthy_at = healthy_at
+        self._check_health(job.depth, f" after {job.program.op} ended in `{result.verdict.kind}`")
+        return result
+
+    def _check_health(self, depth: Depth, when: str) -> None:
+        """Makes sure that the card works at this depth, by a reset if need be, or raises BrokenCardError."""
+        if not self._broken and depth not in self._healthy_at and (fault := self._canary_fault(depth)):
+            self._runner.stop_worker()
+            self._broken = self._reset(depth, f"{self._card} failed its health check{when}: {fault}")
+        if self._broken:
+            self._runner.stop_worker()
+            raise BrokenCardError(self._broken)
+        self._healthy_at.add(depth)
+
+    def _reset(self, depth: Depth, problem: str) -> str | None:
+        """Resets the card. Returns the message for a card that stays broken, or None if it works again."""
+        if not self._resets.command:
+            return f"{problem}\nReset it with `tt-smi -r`, or give that as --reset-command."
+        notify(f"{problem}\nResetting it: {self._resets.command}")
+        if failure := self._resets.run(self._card):
+            return f"{problem}\nThe reset command failed: {failure}"
+        if fault := self._canary_fault(depth):
+            return f"{problem}\nIt fails after a reset too: {fault}"
+        return None
+
+    def _canary_fault(self, depth: Depth) -> str | None:
+        """Tests the canary, and returns what went wrong, if anything did."""
+        try:
+            verdict = self._attempt(replace(CANARY, depth=depth, tolerance=CANARY_TOLERANCE)).verdict
+        except MachineFaultError as error:
+            return str(error)
+        return (verdict.message or verdict.kind) if verdict.kind else None

@@ -32,7 +32,9 @@ class KindInfo(NamedTuple):
     in_kernels: bool = False  # at run time it can come from executing a kernel
     # The rest is for the retry policy (pools/retry.py).
     confirm: Literal["never", "if the worker was used", "always"] = "never"  # on a fresh worker
-    harms: Literal["nothing", "the card", "the worker"] = "the worker"  # whose harm covers the card's too
+    harms: Literal["nothing", "the card", "the worker"] = (
+        "the worker"  # a harmed worker's card is suspect too
+    )
     suspects_toolchain: bool = False  # a broken toolchain gives this for every program
     wants_script: bool = False  # a TTNN script of the op helps to reproduce it
 

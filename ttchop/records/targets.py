@@ -80,7 +80,7 @@ def target_info(name: str, harness: bool = False) -> TargetInfo:
     if not harness:
         return info
     return info._replace(
-        module="ttchop.targets.harness",
+        module="ttchop.targets.harness.backend",
         compares_numbers=False,
         own_options=("system_desc",),
         takes_ttir=True,
@@ -97,12 +97,18 @@ class Target(Struct, frozen=True, kw_only=True):
     label: str  # the plugin, for people
     parts: dict[str, str]  # all that can change a verdict, by version or digest
     simulator: str | None = None
-    system_desc: str | None = None  # on the mock target: no device at all, so nothing is run
+    system_desc: str | None = None
     harness: str | None = None
 
     @property
     def info(self) -> TargetInfo:
+        """Its row in the table."""
         return target_info(self.name, bool(self.harness))
+
+    @property
+    def compile_only(self) -> bool:
+        """Whether a system descriptor stands in for the device, so that nothing can be run."""
+        return bool(self.system_desc) and not self.info.uses_cards
 
 
 class Machine(Struct, frozen=True, kw_only=True):

@@ -1,1 +1,1 @@
-"""Test programs on a toolchain. Nothing outside this folder knows which plugin is loaded."""
+"""Targets, which compile a program, run it, and turn what happens into a verdict. Each has a backend here."""

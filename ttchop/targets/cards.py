@@ -13,6 +13,8 @@ _ARCH_BY_PCI_ID = {"0x401e": "wormhole", "0xb140": "blackhole"}
 
 
 class Card(NamedTuple):
+    """One Tenstorrent card of this machine."""
+
     number: int  # its place in order of PCI address, which is how the runtime counts
     address: str
     arch: str
@@ -24,6 +26,7 @@ class Card(NamedTuple):
 
 
 def visible_cards(environ: Mapping[str, str], arch: str | None = None) -> list[Card]:
+    """Returns the cards that TT_VISIBLE_DEVICES allows, and with `arch` only those of that chip."""
     cards = _all_cards()
     names = [name for name in environ.get(VISIBLE_DEVICES, "").replace(" ", "").split(",") if name]
     if cards and names:
@@ -32,7 +35,7 @@ def visible_cards(environ: Mapping[str, str], arch: str | None = None) -> list[C
 
 
 def choose(cards: list[Card], names: Sequence[str], setting: str) -> list[Card]:
-    """Each name is a card's number or its PCI address."""
+    """Returns the cards with these numbers or PCI addresses. `setting` is where the user named them."""
     known = {name: card for card in cards for name in (str(card.number), card.address)}
     for name in names:
         if name.lower() not in known:
@@ -46,7 +49,7 @@ def driver_version() -> str:
 
 
 def on_the_bus() -> bool:
-    """Whether a card is plugged in, with or without a driver."""
+    """Returns whether a card is plugged in, with or without a driver."""
     return any(_read(path) == _PCI_VENDOR for path in ROOT.glob("sys/bus/pci/devices/*/vendor"))
 
 

@@ -1,4 +1,4 @@
-"""Read the real cause of a failure out of the toolchain's output. Python itself sees only an error code."""
+"""Reads the cause of a failure out of the toolchain's output. Python itself sees only an error code."""
 
 import re
 from typing import NamedTuple
@@ -38,6 +38,8 @@ _LONGEST_TRACE = 20_000
 
 
 class Diagnosis(NamedTuple):
+    """A failure's kind and cause, and whether that may be stored."""
+
     kind: Kind
     message: str
     trace: str
@@ -57,16 +59,17 @@ class Diagnosis(NamedTuple):
 
 
 def plain(output: str) -> str:
+    """Returns output without its colours."""
     return _COLOUR.sub("", output)
 
 
 def machine_fault(output: str) -> str | None:
-    """The line that shows the host to be at fault, if there is one."""
+    """Returns the line that shows the host to be at fault, if there is one."""
     return next((line.strip() for line in output.splitlines() if _MACHINE.search(line)), None)
 
 
 def diagnose(output: str, error: str, compiled: bool, crashed: bool = False) -> Diagnosis:
-    """`error` is what Python saw: the exception, or how the worker died."""
+    """Classifies a failure by the toolchain's `output`. `error` is the exception, or how the worker died."""
     cause = cause_in(f"{output}\n{error}", compiled)
     message = f"{error}: {cause}" if crashed and cause else cause or error
     message = " ".join(message.split())[:_LONGEST_MESSAGE]
@@ -85,7 +88,10 @@ def diagnose(output: str, error: str, compiled: bool, crashed: bool = False) -> 
 
 
 def cause_in(output: str, compiled: bool = True) -> str | None:
-    """The most telling line. While it compiles, the optimiser provokes assertions that it then survives."""
+    """Returns the line of `output` that best explains a failure.
+
+    Before a program is compiled, diagnostics go first: the optimiser provokes assertions that it survives.
+    """
     finders = (_assertion, _diagnostic) if compiled else (_diagnostic, _assertion)
     for finder in finders:
         if found := finder(output):
@@ -108,6 +114,8 @@ def _diagnostic(output: str) -> str | None:
 
 
 def _byte_counts(message: str) -> tuple[int | None, int | None]:
+    """Returns the bytes wanted and the bytes available, as far as a message on memory gives them."""
+
     def number(pattern: str) -> int | None:
         found = re.search(pattern, message)
         return int(found[1]) if found else None

@@ -1,4 +1,4 @@
-"""Find a toolchain's files, and name all of it that can change a verdict, without loading any of it."""
+"""Finds a toolchain's files, and digests all of it that can change a verdict, without loading any of it."""
 
 import importlib.util
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ttchop.deps.files import content_digest
 from ttchop.deps.installed import Distribution, distribution, package_file
+from ttchop.deps.variables import variable_parts
 from ttchop_cache import Store, key_of
 
 OFFICIAL, COMMUNITY = "pjrt-plugin-tt", "jax-tt-plugin"
@@ -17,7 +18,13 @@ _LINKED = re.compile(r"=> (/.*) \(0x")
 _SYSTEM_LIBRARIES = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/")
 
 
+def environment_parts(environ: Mapping[str, str]) -> dict[str, str]:
+    """Returns a digest of each variable that the compiler or the runtime may read."""
+    return variable_parts(environ, ("TT", "XLA_"))
+
+
 def installed_plugin(name: str) -> str | None:
+    """Returns the library of the plugin OFFICIAL or COMMUNITY, if that is installed."""
     found = package_file(_PLACES[name])
     # A build from source is installed in editable mode, where only its import hook knows the folder.
     if (
@@ -32,6 +39,7 @@ def installed_plugin(name: str) -> str | None:
 
 
 def plugin_label(plugin: str) -> str:
+    """Returns a plugin's name and version for people, or else its file's name."""
     for name, remark in ((OFFICIAL, ""), (COMMUNITY, " (community build)")):
         if found := _owner(plugin, name):
             return f"{name} {found.version}{remark}"
@@ -39,6 +47,7 @@ def plugin_label(plugin: str) -> str:
 
 
 def plugin_parts(plugin: str, store: Store, environ: Mapping[str, str]) -> dict[str, str]:
+    """Returns the digests of a plugin and its libraries, and the commits that it was built from."""
     parts = {"plugin": content_digest(plugin, store)}
     if linked := _linked(plugin, store, environ):
         parts["libraries"] = files_digest(linked, store)
@@ -48,23 +57,25 @@ def plugin_parts(plugin: str, store: Store, environ: Mapping[str, str]) -> dict[
 
 
 def files_digest(paths: Iterable[str | Path], store: Store) -> str:
-    """It is the same wherever the files lie."""
+    """Returns a digest of the files' names and contents, which is the same wherever they lie."""
     return key_of({content_digest(str(path), store): os.path.basename(path) for path in paths})
 
 
 def with_libraries(paths: Iterable[Path], store: Store, environ: Mapping[str, str]) -> set[str]:
+    """Returns the files together with the libraries that they link against."""
     names = set(map(str, paths))
     return names.union(*(_linked(name, store, environ) for name in names if name.endswith(".so")))
 
 
 def _owner(plugin: str, name: str) -> Distribution | None:
+    """Returns the distribution `name`, if the plugin belongs to it."""
     if not plugin.endswith(_PLACES[name]):
         return None
     return distribution(name, [plugin.removesuffix(_PLACES[name])])
 
 
 def _summary(found: Distribution) -> str:
-    """Tenstorrent's wheel names its commits there."""
+    """Returns a distribution's summary line, in which Tenstorrent's wheel names its commits."""
     for name in ("METADATA", "PKG-INFO"):
         path = Path(found.info, name)
         if path.is_file() and (line := re.search(r"^Summary: (.*)", path.read_text(errors="replace"), re.M)):
@@ -73,7 +84,10 @@ def _summary(found: Distribution) -> str:
 
 
 def _linked(library: str, store: Store, environ: Mapping[str, str]) -> list[str]:
-    """Tenstorrent's compiler and runtime are libraries apart, which can be rebuilt while the plugin stays."""
+    """Returns the libraries that `library` links against, less the system's.
+
+    Tenstorrent's compiler and runtime are such libraries, and can be rebuilt while the plugin stays the same.
+    """
     search = environ.get("LD_LIBRARY_PATH", "")
     key = key_of({"linked by": library, "content": content_digest(library, store), "search": search})
     known = store.get("file", key, share=False)

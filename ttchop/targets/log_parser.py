@@ -1,4 +1,4 @@
-"""Cut a log of Tenstorrent's runtime into blocks: one for each program that ran, or error outside one."""
+"""Cuts a log of Tenstorrent's runtime into blocks: one for each program that ran, or error outside one."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _ERROR = re.compile(
     r"|Stack dump:|LLVM ERROR: |Signal: .* \(\d+\))"
 )
 # What may follow within one error's trace.
-_SEQUELS = {
+_MAY_FOLLOW = {
     "logged": ("exception", "caught", "crash"),
     "exception": ("caught", "crash"),
     "caught": ("crash",),
@@ -31,14 +31,14 @@ _SEQUELS = {
     "crash": ("crash", "caught"),
 }
 # A logger's line, or pytest's, that is not part of an error.
-_OTHER_BUSINESS = re.compile(
+_UNRELATED = re.compile(
     r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d|\s*\w+ \|\s+[A-Z]+ \| |={3,} |--- (?:op|whole graph) \d"
     r"|(?:PASSED|FAILED|Processing IR file:)(?:\s|$)"
 )
 
 
 class Block(NamedTuple):
-    """Its fields are those of an entry in <id>_op_by_op_parsed.json."""
+    """One program or error of a log, with the fields of an entry in <id>_op_by_op_parsed.json."""
 
     success: bool
     last_ttnn_op: str | None  # where it failed; None for an error outside any program
@@ -47,11 +47,12 @@ class Block(NamedTuple):
 
 
 def parse_log(path: str | os.PathLike[str]) -> Iterator[Block]:
-    """Memory does not grow with the log, nor with its longest line."""
+    """Yields a log file's blocks. Memory grows neither with the log nor with its longest line."""
     return parse_lines(_lines(path))
 
 
 def parse_lines(lines: Iterable[str]) -> Iterator[Block]:
+    """Yields the blocks of a log that is given line by line."""
     parser = _Parser()
     for line in lines:
         parser.feed(plain(line) if "\x1b" in line else line)
@@ -63,6 +64,7 @@ def parse_lines(lines: Iterable[str]) -> Iterator[Block]:
 
 
 def _lines(path: str | os.PathLike[str]) -> Iterator[str]:
+    """Yields a file's lines, each cut to a bounded length."""
     # A lone carriage return ends a line too: progress bars share the log.
     with open(path, encoding="utf-8", errors="replace") as log:
         while line := log.readline(_LONGEST_LINE):
@@ -74,6 +76,8 @@ def _lines(path: str | os.PathLike[str]) -> Iterator[str]:
 
 @dataclass
 class _Error:
+    """An error whose trace is being collected."""
+
     last: str  # the kind of its latest part
     own: bool  # it is more than a copy, in a traceback, of an earlier error
     lines: list[str] = field(default_factory=list)
@@ -87,6 +91,8 @@ class _Error:
 
 
 class _Parser:
+    """Follows the runtime's progress line by line, and puts each finished block into `done`."""
+
     def __init__(self) -> None:
         self.done: list[Block] = []
         self._last_message: str | None = None
@@ -99,27 +105,25 @@ class _Parser:
         self._error: _Error | None = None
 
     def feed(self, line: str) -> None:
-        if progress := "Executing" in line or "execution of" in line:
-            found = _PROGRESS.search(line)
-            progress = found is not None
-            if found and found[1] == "Starting":
-                if line.endswith("\n") or found[2] != "main":  # else it may be the start of a longer name
-                    self._start(found[2])
-            elif found and found[1]:
-                self._finish(found[2])
-            elif found:
-                self._execute(found[3])
-        if progress:
-            return
-        if part := _ERROR.search(line):
+        may_be_progress = "Executing" in line or "execution of" in line  # far quicker than the pattern
+        if may_be_progress and (found := _PROGRESS.search(line)):
+            verb, program, op = found.groups()
+            if verb is None:
+                self._execute(op)
+            elif verb == "Finished":
+                self._finish(program)
+            elif line.endswith("\n") or program != "main":  # else it may be the start of a longer name
+                self._start(program)
+        elif part := _ERROR.search(line):
             self._fail(str(part.lastgroup), line)
         elif self._error and self._error.collecting:
-            if _OTHER_BUSINESS.match(line) and "ERR| " not in line:
+            if _UNRELATED.match(line) and "ERR| " not in line:
                 self._error.collecting = False
             else:
                 self._error.add(line)
 
     def close(self, finished: bool = False) -> None:
+        """Ends the open block. `finished` says that its program ran to the end."""
         if self._error:
             trace = "\n".join(self._error.lines).strip()
             message = " ".join((cause_in(trace, bool(self._depth)) or self._error.lines[0]).split())
@@ -160,8 +164,11 @@ class _Parser:
             self.close(finished=True)
 
     def _fail(self, kind: str, line: str) -> None:
+        """Adds a line to the open error, or begins another if the line cannot be of the same trace."""
         error = self._error
-        another = error and (kind not in _SEQUELS[error.last] or (kind == "crash" and not error.collecting))
+        another = error and (
+            kind not in _MAY_FOLLOW[error.last] or (kind == "crash" and not error.collecting)
+        )
         # A diagnostic is the compiler's, so a program that still seems to be running was cut off.
         if another or kind == "diagnostic":
             self.close()

@@ -1,10 +1,14 @@
-"""What tries a job once: a PJRT worker, or tt-xla's harness."""
+"""The interface of a runner, which tries a job once. What is tried again is up to pools/retry.py."""
 
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from ttchop.errors import ToolError
 from ttchop.records.job import Job, Result, Tolerance
+from ttchop.records.targets import Target
 from ttchop.records.verdict import Program, Tensor
+from ttchop.workers.process import ForkServer
 from ttchop_cache import digest
 
 _TILE = Tensor((32, 32), "f32")
@@ -15,7 +19,7 @@ _CANARY_TEXT = """module {
   }
 }
 """
-# A program that any sound toolchain passes.
+# A program that any healthy toolchain passes.
 CANARY = Job(
     program=Program(digest(_CANARY_TEXT.encode()), "stablehlo.add", (_TILE, _TILE), (_TILE,)),
     text=_CANARY_TEXT,
@@ -24,24 +28,42 @@ CANARY = Job(
 )
 CANARY_TOLERANCE = Tolerance(0.99, None)
 
+LONGEST_LOG = 1024**2
+
 
 class MachineFaultError(ToolError):
     """The host or the card failed, which says nothing about the program."""
 
 
+class RunnerSetup(NamedTuple):
+    """What a backend is given to make the runner of one job slot."""
+
+    target: Target
+    server: ForkServer
+    folder: Path  # the runner's own, to make and to empty as it likes
+    kernels: Path
+    server_environ: Mapping[str, str]
+    slot_environ: Mapping[str, str]  # what this slot's workers add to the server's, such as their card
+
+
 class Runner(Protocol):
+    """Gives jobs to a target's workers, one at a time."""
+
     @property
-    def used(self) -> bool:
-        """Whether an earlier job may have left something behind."""
+    def jobs_in_worker(self) -> int:
+        """How many jobs the present worker has done, any of which may have left something behind."""
 
     def prepare(self, job: Job) -> None:
-        """Get ready for this job, without trying it."""
+        """Gets ready for this job, without trying it."""
 
     def attempt(self, job: Job) -> Result:
-        """Raises MachineFaultError where there is no verdict."""
+        """Tries a job once. Raises MachineFaultError where there is no verdict."""
 
-    def script(self, job: Job) -> bytes | None:
-        """The program as TTNN calls in Python, if the toolchain can write them."""
+    def script(self, job: Job, attempt: Callable[[Job], Result]) -> bytes | None:
+        """Returns the program as TTNN calls in Python, if the toolchain can write them.
 
-    def stop_worker(self) -> None:
-        """Let go of the device. The next job opens it again."""
+        Any job that this takes goes through `attempt`, which replaces a worker that it harms.
+        """
+
+    def stop_worker(self, hung: bool = False) -> None:
+        """Lets go of the device. The next job opens it again."""

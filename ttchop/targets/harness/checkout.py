@@ -16,7 +16,7 @@ _CODE = ("*.py", "*.so", "*/*.so")
 
 
 def environment(checkout: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """What the checkout's `venv/activate` adds, so that the harness runs without it too."""
+    """Returns the variables that the checkout's `venv/activate` sets, so that the harness runs without it."""
     inherited = [os.path.abspath(path) for path in environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     programs = [os.path.join(checkout, _BUILD, "bin"), environ.get("PATH", os.defpath)]
     return {
@@ -26,7 +26,7 @@ def environment(checkout: str, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def code(checkout: str) -> list[Path]:
-    """The harness, and the compiler and runtime that it imports."""
+    """Returns the files of the harness, and of the compiler and runtime that it imports."""
     test = Path(checkout, TEST_FILE)
     if not test.is_file():
         raise InputError(f"--harness needs a checkout of tt-xla, but {test} is missing")
@@ -39,6 +39,7 @@ def code(checkout: str) -> list[Path]:
 
 
 def saved_descriptor(checkout: str, environ: Mapping[str, str]) -> str | None:
+    """Returns the system descriptor that the harness would find by itself, if there is one."""
     places = (environ.get(DESCRIPTOR_VARIABLE, ""), os.path.join(checkout, SAVED_DESCRIPTOR))
     return next((os.path.abspath(place) for place in places if os.path.isfile(place)), None)
 

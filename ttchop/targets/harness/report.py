@@ -1,13 +1,12 @@
-"""From the report and the log of op_by_op_test.py to a verdict."""
+"""Turns the report and the log of op_by_op_test.py into a verdict."""
 
-import collections
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from ttchop.records.depths import Stage
+from ttchop.records.depths import DEPTHS, Stage
 from ttchop.records.job import Job
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
 from ttchop.targets.diagnose import diagnose
@@ -23,21 +22,27 @@ _STAGES: dict[Stage, re.Pattern[str]] = {
 _OP_BY_OP = "the harness tests a graph op by op, never whole"
 
 
-class _Test(msgspec.Struct):
+class _ReportedTest(msgspec.Struct):
+    """What is read of one test in pytest's JSON report."""
+
     user_properties: list[dict[str, Any]] = []
 
 
 class _Report(msgspec.Struct):
-    tests: list[_Test] = []
+    """What is read of pytest's JSON report."""
+
+    tests: list[_ReportedTest] = []
 
 
-class Outcomes(NamedTuple):
+class HarnessOutcome(NamedTuple):
+    """What one run of the harness found."""
+
     failures: list[tuple[str, str]]  # an op's name, and its error
     left_out: str  # why it tested less than the program holds; its test passes all the same
 
 
-def read_outcomes(path: Path) -> Outcomes | None:
-    """None if the test did not reach its end."""
+def read_outcomes(path: Path) -> HarnessOutcome | None:
+    """Reads the harness's JSON report. Returns None if its test did not reach the end."""
     try:
         tests = msgspec.json.decode(path.read_bytes(), type=_Report).tests
     except (OSError, msgspec.DecodeError):
@@ -50,32 +55,32 @@ def read_outcomes(path: Path) -> Outcomes | None:
     failures = [(op["op_name"], op["error_message"]) for op in ops if str(op["success"]) != "True"]
     wanted = int(totals["total_ops_after_filtering"])
     if unread := totals.get("extraction_failure_details"):
-        return Outcomes(failures, f"the harness cannot split it: {unread[0]['error']}")
+        return HarnessOutcome(failures, f"the harness cannot split it: {unread[0]['error']}")
     if not ops or len(ops) < wanted:
-        return Outcomes(failures, f"the harness tested {len(ops)} of {wanted} ops")
-    return Outcomes(failures, "")
+        return HarnessOutcome(failures, f"the harness tested {len(ops)} of {wanted} ops")
+    return HarnessOutcome(failures, "")
 
 
-def verdict_of(outcomes: Outcomes, job: Job, first: Stage, log: Path) -> tuple[Verdict, bool]:
-    """The verdict, and whether it may be reused. `first` is the stage that the job's text is at."""
+def verdict_of(outcomes: HarnessOutcome, job: Job, first: Stage, log: Path) -> tuple[Verdict, bool]:
+    """Returns the verdict, and whether it may be stored. `first` is the stage that the job's text is at."""
     if outcomes.failures:
         return _failure(outcomes.failures, job, first, log)
     if outcomes.left_out:
         return Verdict(stage=first, kind="inconclusive", message=" ".join(outcomes.left_out.split())), True
     remark = _OP_BY_OP if job.program.op == WHOLE_GRAPH else ""
-    if job.depth == "compile":
-        return Verdict(stage="compiled", evidence="compiled", message=remark), True
-    return Verdict(stage="ran", evidence="ran", message=remark), True
+    depth = DEPTHS[job.depth]
+    return Verdict(stage=depth.stage, evidence=depth.evidence, message=remark), True
 
 
 def _failure(failures: list[tuple[str, str]], job: Job, first: Stage, log: Path) -> tuple[Verdict, bool]:
+    """Returns the verdict for the first op that failed, and whether it may be stored."""
     name, error = failures[0]
     named = (stage for stage, pattern in _STAGES.items() if pattern.search(error))
-    stage = next(named, "compiled" if job.depth == "run" else first)
+    stage = next(named, "compiled" if DEPTHS[job.depth].runs else first)
     trace = ""
     if len(failures) == 1:  # the log does not name the harness's ops, so of several none can claim a trace
-        for block in collections.deque((block for block in parse_log(log) if block.error_trace), maxlen=1):
-            trace = block.error_trace or ""
+        for block in parse_log(log):
+            trace = block.error_trace or trace
     found = diagnose(trace, error, stage == "compiled", crashed="crashed unexpectedly" in error)
     if "timed out" in error:  # the harness's own limit for one op
         found = found._replace(kind="timeout", reusable=False)

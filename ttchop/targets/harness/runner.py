@@ -1,47 +1,50 @@
-"""Try jobs through tt-xla's own op_by_op_test.py: one run of pytest for each."""
+"""Tries jobs through tt-xla's own op_by_op_test.py: one run of pytest for each."""
 
 import os
 import shutil
 import signal
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ttchop.errors import ToolError
 from ttchop.ir.text import first_op, without_markers
+from ttchop.records.depths import DEPTHS
 from ttchop.records.job import Job, Result
-from ttchop.records.targets import Target
 from ttchop.records.verdict import Verdict
 from ttchop.targets.diagnose import CHIP_IN_USE, machine_fault, plain
 from ttchop.targets.harness import checkout
 from ttchop.targets.harness.report import read_outcomes, verdict_of
 from ttchop.targets.harness.worker import Command
-from ttchop.targets.pjrt.verdict import LONGEST_LOG
-from ttchop.targets.runner import MachineFaultError
-from ttchop.workers.process import ForkServer, WorkerDiedError, describe_exit, tail
+from ttchop.targets.runner import LONGEST_LOG, MachineFaultError, RunnerSetup
+from ttchop.workers.process import WorkerDiedError, describe_exit, tail
 from ttchop_cache import digest
 
 _QUERY_TIMEOUT = 300.0
 
 
 class HarnessRunner:
-    used = False  # each job has a process of its own
+    """The Runner of the harness."""
 
-    def __init__(self, server: ForkServer, target: Target, folder: Path, environ: Mapping[str, str]) -> None:
-        assert target.harness
-        self._server = server
-        self._checkout = target.harness
-        self._descriptor = target.system_desc
-        self._home = folder
-        self._folder = folder / "run"  # the harness writes files of fixed names where it runs
-        self._log = folder / "output.log"
-        self._environ = {**environ, **checkout.environment(target.harness, environ)}
+    jobs_in_worker = 0  # each job has a process of its own
+
+    def __init__(self, setup: RunnerSetup) -> None:
+        assert setup.target.harness
+        self._server = setup.server
+        self._checkout = setup.target.harness
+        self._descriptor = setup.target.system_desc
+        self._home = setup.folder
+        self._folder = setup.folder / "run"  # the harness writes files of fixed names where it runs
+        self._log = setup.folder / "output.log"
+        environ = {**setup.server_environ, **setup.slot_environ}
+        self._environ = environ | checkout.environment(self._checkout, environ)
         self._environ.pop("PYTEST_ADDOPTS", None)  # it is for the user's own pytest, and is in no key
 
     def prepare(self, job: Job) -> None:
+        """Has `ttrt` save the card's system descriptor, unless there is one already."""
         self._home.mkdir(parents=True, exist_ok=True)
         if self._descriptor is None:
             path = os.pathsep.join([self._environ["PATH"], os.path.dirname(sys.executable)])
@@ -64,18 +67,18 @@ class HarnessRunner:
         arguments = [sys.executable, "-m", "pytest", "-svv", "-p", "no:cacheprovider"]
         arguments += [f"{self._checkout}/{checkout.TEST_FILE}::test_op_by_op", f"--folder={self._folder}"]
         arguments += [f"--ir-file-prefix=irs/{first}_", "--json-report", f"--json-report-file={report}"]
+        if not DEPTHS[job.depth].runs:
+            arguments.append("--compile-only")
         started = time.monotonic()
-        code = self._run(arguments + ["--compile-only"] * (job.depth == "compile"), self._folder, job.timeout)
+        code = self._run(arguments, self._folder, job.timeout)
         seconds = {str(job.depth): time.monotonic() - started}
         output = self._output()
         if code is None and CHIP_IN_USE.search(tail(output, 1)):
             raise MachineFaultError(f"another program has the card: {tail(output, 1)}")
         if code is None:
             message = f"no answer in {job.timeout:g} s from the harness"
-            verdict, reusable = (
-                Verdict(stage=first, kind="timeout", message=message, trace=tail(output, 50)),
-                False,
-            )
+            verdict = Verdict(stage=first, kind="timeout", message=message, trace=tail(output, 50))
+            reusable = False
         elif outcomes := read_outcomes(report):
             verdict, reusable = verdict_of(outcomes, job, first, self._log)
         else:
@@ -86,14 +89,14 @@ class HarnessRunner:
         verdict = replace(verdict, seconds=seconds, log=digest(log))
         return Result(verdict=verdict, blobs={digest(log): log}, reusable=reusable)
 
-    def script(self, job: Job) -> None:
+    def script(self, job: Job, attempt: Callable[[Job], Result]) -> None:
         return None
 
-    def stop_worker(self) -> None:
+    def stop_worker(self, hung: bool = False) -> None:
         pass
 
     def _run(self, arguments: list[str], folder: Path, timeout: float) -> int | None:
-        """The exit code, or None if the time ran out."""
+        """Runs a program in a worker, and returns its exit code, or None if the time ran out."""
         environ = dict(self._environ)
         if self._descriptor:
             environ[checkout.DESCRIPTOR_VARIABLE] = self._descriptor
@@ -110,6 +113,7 @@ class HarnessRunner:
             worker.stop()
 
     def _output(self) -> str:
+        """Returns the end of what the last program printed."""
         with self._log.open("rb") as log:
             log.seek(max(0, self._log.stat().st_size - LONGEST_LOG))
             return plain(log.read().decode(errors="replace")).replace(str(self._folder), ".")

@@ -1,4 +1,4 @@
-"""The worker role that runs other programs, so that they end with the build as any worker does."""
+"""The worker that runs other programs, so that they end with the build as any worker does."""
 
 import subprocess
 
@@ -8,7 +8,7 @@ from ttchop.workers.channel import Channel
 
 
 class Command(Struct):
-    """The answer is its exit code."""
+    """Asks for a program to be run. The answer is its exit code."""
 
     arguments: list[str]
     folder: str

@@ -1,1 +1,1 @@
-"""x"""
+"""What the targets that are reached through a PJRT client share."""

@@ -1,51 +1,55 @@
-"""What a station and its worker tell each other."""
+"""What a PJRT runner and its worker tell each other."""
 
 from msgspec import Struct
 
 from ttchop.records.job import Job
 from ttchop.records.targets import Target
-from ttchop.records.verdict import Comparison
+from ttchop.targets.compared import Compared
 
 
 class PjrtSetup(Struct):
+    """The fork server's first message."""
+
     target: Target
     kernels: str
     runs: bool  # programs will be run, so import what that takes
 
 
-class Open(Struct):
+class OpenDevice(Struct):
     """A worker's first message. The answer is the chip's architecture."""
 
     environ: dict[str, str]
 
 
 class RunJob(Struct):
+    """Asks for one job. The answers are Compiled, any number of SoFar, and Finished or Broken."""
+
     job: Job
     folder: str  # for the IR that the compiler writes
 
 
 class Compiled(Struct, tag=True):
-    """Sent at once, so that a later crash is not laid to the compiler."""
+    """Says that the program compiled. It is sent at once, so the compiler is not blamed for a later crash."""
 
     seconds: float
 
 
 class Finished(Struct, tag=True):
+    """Says that the job is over, and how it went."""
+
     error: str | None = None  # the plugin's exception; the real cause is in the worker's output
     seconds: dict[str, float] = {}
-    levels: tuple[Comparison, ...] = ()
-    first_bad_line: int | None = None
+    compared: Compared = Compared()
     unable: str = ""  # why it could not be run at all
-    uncompared: str = ""  # why there is no reference to compare with
 
 
 class SoFar(Struct, tag=True):
-    """The answer if no other comes. The program has run, so a crash in what follows is not its fault."""
+    """Gives the outcome that stands if no other comes. A crash from here on is not the program's fault."""
 
-    finished: Finished
+    compared: Compared
 
 
 class Broken(Struct, tag=True):
-    """A fault of ttchop or the host, never of the program."""
+    """Reports a fault of ttchop or the host, never of the program."""
 
     trace: str

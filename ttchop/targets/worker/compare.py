@@ -1,19 +1,17 @@
-"""Hold results against a reference."""
+"""Compares arrays with their reference, within a tolerance."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
 from ttchop.ir.worker.input_values import Array
+from ttchop.records.depths import ComparisonLevel
 from ttchop.records.job import Tolerance
 from ttchop.records.verdict import Comparison
 
-Level = Literal["export", "device"]
-
 # The largest error allowed, as a share of the largest expected value, by level and bytes per number.
 # Tenstorrent's cores multiply float32 with fewer bits than a CPU, so the device gets more room.
-_BOUNDS: dict[Level, dict[int, float]] = {
+_BOUNDS: dict[ComparisonLevel, dict[int, float]] = {
     "export": {1: 0.25, 2: 0.05, 4: 1e-3, 8: 1e-6},
     "device": {1: 0.25, 2: 0.1, 4: 0.05, 8: 0.05},
 }
@@ -24,14 +22,17 @@ _CONSTANT = "the result is nearly constant"
 
 
 def compare(
-    level: Level,
+    level: ComparisonLevel,
     expected: Sequence[Array | None],
     actual: Sequence[Array],
     tolerance: Tolerance,
     random: bool = False,
     coarsest: int = 8,
 ) -> Comparison:
-    """The worst of the results. `coarsest` is the size in bytes of the smallest float on the way to them."""
+    """Compares each result with its expected value, and returns the worst outcome.
+
+    `coarsest` is the size in bytes of the smallest float on the way to the results.
+    """
     pairs = [(want, got) for want, got in zip(expected, actual, strict=True) if want is not None]
     for want, got in pairs:
         if want.shape != got.shape:
@@ -50,7 +51,8 @@ def compare(
     )
 
 
-def _one(level: Level, want: Array, got: Array, tolerance: Tolerance, coarsest: int) -> Comparison:
+def _one(level: ComparisonLevel, want: Array, got: Array, tolerance: Tolerance, coarsest: int) -> Comparison:
+    """Compares two flat arrays: integers exactly, and floats by correlation and by the largest error."""
     if want.dtype.kind in "biu":
         if detail := _differences(want, got, want != got):
             return Comparison(level, False, detail=detail)
@@ -80,6 +82,7 @@ def _one(level: Level, want: Array, got: Array, tolerance: Tolerance, coarsest: 
 
 
 def _differences(want: Array, got: Array, wrong: Array) -> str:
+    """Describes the values that `wrong` marks, or returns "" if there are none."""
     if not wrong.any():
         return ""
     first = int(wrong.argmax())

@@ -1,4 +1,4 @@
-"""Compile and run StableHLO through a PJRT client."""
+"""Compiles and runs StableHLO through a PJRT client."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 from jaxlib import xla_client
 
+from ttchop.ir.text import without_markers
 from ttchop.ir.worker.input_values import Array
 from ttchop.targets.pjrt.worker.plugin import PLATFORM
 
-_MARKER = re.compile(r"stablehlo\.custom_call @tt\.mark_argument\((%\w+)\) \{.*\} :")
 _WINDOW_OF_PAIRS = re.compile(r':\d+ = "stablehlo\.reduce_window"')
 
 
 class Device:
+    """The first chip of a PJRT client."""
+
     def __init__(self, client: Any) -> None:
         self._client = client
         self._device = client.devices()[0]
@@ -29,7 +31,7 @@ class Device:
         return self._client.compile_and_load(text, xla_client.DeviceList((self._device,)), settings)
 
     def run(self, executable: Any, inputs: Sequence[Array], fetch: bool) -> list[Array]:
-        """Wait for the results, so that every error shows. Only with `fetch` are they copied to the host."""
+        """Runs a program and waits, so that every error shows. Only with `fetch` are the results returned."""
         import jax  # here, as compiling does without it
 
         buffers = [jax.device_put(value, self._device) for value in inputs]
@@ -51,13 +53,14 @@ class Host(Device):
     def compile(self, text: str, options: Mapping[str, str]) -> Any:
         # This pass only makes long windows fast, and it aborts on some programs with a cummax.
         own = {"xla_disable_hlo_passes": "reduce-window-rewriter"} if _WINDOW_OF_PAIRS.search(text) else {}
-        return super().compile(_MARKER.sub(r"stablehlo.reshape \1 :", text), own)
+        return super().compile(without_markers(text), own)
 
     def evaluate(self, text: str, inputs: Sequence[Array]) -> list[Array]:
+        """Compiles and runs a program, and returns its results."""
         return self.run(self.compile(text, {}), inputs, fetch=True)
 
 
 def open_device() -> Device:
-    """The first chip of the plugin that was loaded."""
+    """Opens the first chip of the plugin that was loaded."""
     xla_client.initialize_pjrt_plugin(PLATFORM)
     return Device(xla_client.make_c_api_client(PLATFORM, {}))

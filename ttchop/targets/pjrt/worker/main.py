@@ -1,4 +1,4 @@
-"""The worker role that holds the toolchain: it compiles and runs one program after another."""
+"""The worker that holds the toolchain: it compiles and runs one program after another."""
 
 import importlib
 import os
@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ttchop.ir.worker import input_values
-from ttchop.records.job import Job
+from ttchop.records.depths import DEPTHS
 from ttchop.records.targets import Target
-from ttchop.targets.pjrt.messages import Broken, Compiled, Finished, Open, PjrtSetup, RunJob, SoFar
+from ttchop.targets.pjrt.messages import Broken, Compiled, Finished, OpenDevice, PjrtSetup, RunJob, SoFar
 from ttchop.targets.pjrt.worker import client, plugin
-from ttchop.targets.worker import numbers
+from ttchop.targets.worker.numbers import check_numbers
 from ttchop.workers.channel import Channel
 
 _target: Target
@@ -21,10 +21,11 @@ _host = cache(client.Host)
 
 
 class _RefusedError(Exception):
-    """The plugin raised."""
+    """The plugin raised an error for the program."""
 
 
 def prepare(channel: Channel) -> None:
+    """Loads the plugin in the fork server. No device is opened, as that would not survive a fork."""
     global _target
     setup: PjrtSetup = channel.receive(PjrtSetup)
     _target = setup.target
@@ -35,85 +36,66 @@ def prepare(channel: Channel) -> None:
 
 
 def serve(channel: Channel) -> None:
-    os.environ.update(channel.receive(Open).environ)
+    """Opens the device, and answers jobs until the runner hangs up."""
+    os.environ.update(channel.receive(OpenDevice).environ)
     device = client.open_device() if _target.plugin else _host()
     channel.send(device.arch)
     try:
         while True:
             task = channel.receive(RunJob)
             try:
-                channel.send(_examine(task, device, channel))
+                channel.send(_run_job(task, device, channel))
             except _RefusedError as error:
                 channel.send(Finished(error=str(error)))
             except Exception:
                 channel.send(Broken(traceback.format_exc()))
     finally:
-        if _target.name == "device":  # a card that is not closed in order may need a reset
+        if _target.info.uses_cards:  # a card that is not closed in order may need a reset
             plugin.shut_down(_target)
 
 
-def _examine(task: RunJob, device: client.Device, channel: Channel) -> Finished:
-    job = task.job
-    options = {**job.compile_options, "export_path": task.folder, "export_model_name": "program"}
+def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finished:
+    """Compiles a job's program, and runs it and compares its numbers as far as the job asks."""
+    job = request.job
+    options = {**job.compile_options, "export_path": request.folder, "export_model_name": "program"}
     started = time.perf_counter()
-    executable = _ask(device.compile, job.text, options)
+    executable = _call_plugin(device.compile, job.text, options)
     channel.send(Compiled(time.perf_counter() - started))
-    if job.depth == "compile":
+    if not DEPTHS[job.depth].runs:
         return Finished()
-    real = input_values.read_sample(job.sample) if job.sample else None
-    if real:
-        inputs = [packed.array() for packed in real.inputs]
+
+    info = _target.info
+    sample = input_values.read_sample(job.sample) if job.sample else None
+    if sample:
+        inputs = [packed.array() for packed in sample.inputs]
     else:
         try:
-            inputs = (input_values.seeded if _target.info.compares_numbers else input_values.zeros)(
+            inputs = (input_values.seeded if info.compares_numbers else input_values.zeros)(
                 job.program.inputs
             )
         except (KeyError, TypeError, ValueError):  # a token, a dynamic size, a type that numpy lacks
             types = ", ".join(map(str, job.program.inputs))
             return Finished(unable=f"ttchop cannot make values for its arguments: {types}")
-    compares = job.tolerance is not None and _target.info.compares_numbers
+    compares = job.tolerance is not None and info.compares_numbers
     started = time.perf_counter()
-    results = _ask(device.run, executable, inputs, compares)
+    results = _call_plugin(device.run, executable, inputs, compares)
     ran = time.perf_counter()
-    finished = _compare(job, real, inputs, results, device, channel) if compares else Finished()
-    finished.seconds = {"run": ran - started} | ({"compare": time.perf_counter() - ran} if compares else {})
-    return finished
+    if not compares:
+        return Finished(seconds={"run": ran - started})
+    compared = check_numbers(
+        job,
+        inputs,
+        results,
+        sample,
+        device=device if info.tenstorrent_code else None,
+        reference=lambda text, values: _host().evaluate(text, values),
+        so_far=lambda partial: channel.send(SoFar(partial)),
+    )
+    return Finished(seconds={"run": ran - started, "compare": time.perf_counter() - ran}, compared=compared)
 
 
-def _ask(call: Any, *arguments: object) -> Any:
+def _call_plugin(call: Any, *arguments: object) -> Any:
     try:
         return call(*arguments)
     except RuntimeError as error:
         raise _RefusedError(str(error)) from None
-
-
-def _compare(
-    job: Job,
-    real: input_values.Sample | None,
-    inputs: list[input_values.Array],
-    results: list[input_values.Array],
-    device: client.Device,
-    channel: Channel,
-) -> Finished:
-    channel.send(
-        SoFar(Finished(uncompared="XLA's CPU backend crashed or hung on it, so there is no reference"))
-    )
-    try:
-        reference = results if _target.name == "cpu" else _host().evaluate(job.text, inputs)
-    except RuntimeError as error:
-        return Finished(uncompared=f"XLA's CPU backend cannot run it: {error}")
-    levels = []
-    expected = [packed.array() if packed else None for packed in real.expected] if real else []
-    if any(value is not None for value in expected):
-        levels.append(numbers.check(job, "export", expected, reference))
-        if levels[0].passed:  # errors add up, so the device is held against PyTorch itself
-            reference = [
-                ours if theirs is None else theirs for theirs, ours in zip(expected, reference, strict=True)
-            ]
-    line = None
-    if _target.name != "cpu":
-        levels.append(numbers.check(job, "device", reference, results))
-        if real and not levels[-1].passed:
-            channel.send(SoFar(Finished(levels=tuple(levels))))
-            line = numbers.first_bad_line(job, inputs, device, _host())
-    return Finished(levels=tuple(levels), first_bad_line=line)

@@ -1,4 +1,4 @@
-"""Load a PJRT plugin into this process, and point its runtime at the target."""
+"""Loads a PJRT plugin into this process, and points its runtime at the target."""
 
 import contextlib
 import ctypes
@@ -17,10 +17,10 @@ PLATFORM = "tt"
 
 
 def load(target: Target, kernels: Path) -> None:
-    """This opens no device, so a process may fork afterwards."""
+    """Loads the plugin. This opens no device, so the process may fork afterwards."""
     xla_client.load_pjrt_plugin_dynamically(PLATFORM, target.plugin)
     for unpacked in Path(tempfile.gettempdir()).glob("libtt-tt-metal-runtime-assets-*"):
-        _settle(unpacked, kernels / "runtime")
+        _install_runtime(unpacked, kernels / "runtime")
         # Its 11,000 files would take the command a second to remove at the end.
         with contextlib.suppress(OSError):
             subprocess.Popen(["rm", "-rf", "--", unpacked], stderr=subprocess.DEVNULL)
@@ -28,19 +28,22 @@ def load(target: Target, kernels: Path) -> None:
 
 
 def preload(library: str) -> None:
-    """Let a plugin do what it does on loading, ahead of a client that loads and opens it in one step."""
+    """Runs a plugin's loading code, ahead of a client that would load and open it in one step."""
     ctypes.CDLL(library).GetPjrtApi()
 
 
 def shut_down(target: Target) -> None:
-    """What Tenstorrent's loader and the library's destructors do at exit, which a forked worker skips."""
+    """Closes the card and exits, as Tenstorrent's loader does at exit. A forked worker would skip that."""
     getattr(ctypes.CDLL(target.plugin), "tt_pjrt_shutdown", lambda: None)()
     ctypes.CDLL(None).exit(0)
 
 
-def _settle(unpacked: Path, lasting: Path) -> None:
-    """libtt unpacks its runtime on every load. Compiled kernels are reused only under one path, so keep
-    the first copy, which nothing writes to again."""
+def _install_runtime(unpacked: Path, lasting: Path) -> None:
+    """Moves the runtime that libtt unpacked to `lasting`, unless one is there already.
+
+    libtt unpacks a new copy on every load, but compiled kernels are reused only under one path. Nothing
+    writes to the first copy again.
+    """
     if not lasting.is_dir():
         with tempfile.TemporaryDirectory(dir=lasting.parent) as staging:
             moved = shutil.move(unpacked, staging)

@@ -1,0 +1,23 @@
+"""The cpu target."""
+
+from collections.abc import Mapping
+
+from ttchop.errors import InputError
+from ttchop.records.depths import DEPTHS
+from ttchop.records.options import Options
+from ttchop.records.targets import Target
+from ttchop.targets.pjrt.backend import PjrtBackend, client_parts
+from ttchop_cache import Store
+
+
+class CpuBackend(PjrtBackend):
+    """Runs exports on XLA's CPU backend, to hold them against PyTorch. No Tenstorrent code runs."""
+
+    def resolve(self, name: str, options: Options, store: Store, environ: Mapping[str, str]) -> Target:
+        parts = client_parts(environ)
+        if not DEPTHS[options.depth].runs:
+            raise InputError("--target cpu compares numbers, so it needs --depth run")
+        return Target(name=name, arch="cpu", plugin=None, label="XLA's CPU backend", parts=parts)
+
+
+BACKEND = CpuBackend()

@@ -1,0 +1,38 @@
+"""The files that describe a chip to the toolchain."""
+
+import os
+import re
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ttchop.deps.files import content_digest
+from ttchop.errors import InputError
+from ttchop.records.options import Options
+from ttchop.records.targets import Target
+from ttchop_cache import Store
+
+
+def existing_file(path: str, what: str) -> str:
+    """Returns the absolute path of a file that the user named, or raises InputError."""
+    if not os.path.isfile(path):
+        raise InputError(f"there is no {what} at {path}")
+    return os.path.abspath(path)
+
+
+def arch_in(descriptor: str, options: Options) -> str:
+    """Returns the chip that a YAML descriptor names. Raises InputError if --arch names another."""
+    text = Path(descriptor).read_text(errors="replace")
+    found = re.search(r"^[^#\n]*?(blackhole|wormhole)", text, re.I | re.M)
+    arch = found[1].lower() if found else options.arch or "unknown"
+    if options.arch not in (None, arch):
+        raise InputError(f"--arch is {options.arch}, but {descriptor} describes a {arch} chip")
+    return arch
+
+
+def with_system_desc(target: Target, path: str, store: Store) -> Target:
+    """Returns the target with a system descriptor, whose content joins its parts."""
+    path = existing_file(path, "system descriptor")
+    return replace(
+        target, system_desc=path, parts=target.parts | {"system_desc": content_digest(path, store)}
+    )

@@ -1,0 +1,87 @@
+"""The mock target."""
+
+import os
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from ttchop.deps.files import content_digest
+from ttchop.deps.variables import MOCK_DESCRIPTOR
+from ttchop.errors import InputError, ToolError
+from ttchop.records.depths import DEPTHS
+from ttchop.records.options import Options
+from ttchop.records.targets import Target
+from ttchop.targets.descriptors import arch_in, existing_file, with_system_desc
+from ttchop.targets.environment import RUNTIME_ROOT
+from ttchop.targets.pjrt.backend import PjrtBackend, plugin_target
+from ttchop_cache import Store
+
+if TYPE_CHECKING:
+    from ttchop.records.job import Job
+
+_DESCRIPTORS = "tt_metal/third_party/umd/tests/cluster_descriptor_examples"
+_MOCK_CARDS = {"blackhole": "blackhole_P150.yaml", "wormhole": "wormhole_N150.yaml"}
+# The mock card faults on an unreadable mapping when it prepares a convolution weight of this size.
+_CONV_WEIGHT_LIMIT = 1024**2
+
+
+class MockBackend(PjrtBackend):
+    """Runs programs on the runtime's mock card, which validates and allocates but executes no kernel.
+
+    With a system descriptor there is no device at all, and programs are only compiled.
+    """
+
+    def resolve(self, name: str, options: Options, store: Store, environ: Mapping[str, str]) -> Target:
+        target = plugin_target(name, options, store, environ)
+        if options.system_desc:
+            if DEPTHS[options.depth].runs:
+                raise InputError(
+                    "--system-desc describes a card that is not here, so it needs --depth compile"
+                )
+            return with_system_desc(
+                replace(target, arch=options.arch or "unknown"), options.system_desc, store
+            )
+        if descriptor := environ.get(MOCK_DESCRIPTOR):
+            parts = {"descriptor": content_digest(existing_file(descriptor, "cluster descriptor"), store)}
+            return replace(target, arch=arch_in(descriptor, options), parts=target.parts | parts)
+        return target
+
+    def variables(self, target: Target) -> dict[str, str]:
+        if target.system_desc:
+            return {"TT_COMPILE_ONLY_SYSTEM_DESC": target.system_desc}
+        descriptor = os.environ.get(MOCK_DESCRIPTOR)
+        return {MOCK_DESCRIPTOR: os.path.abspath(descriptor)} if descriptor else {}
+
+    def late_variables(self, target: Target, environ: Mapping[str, str]) -> dict[str, str]:
+        """Names the runtime's own descriptor of the chip, unless the user has named another."""
+        if target.system_desc or environ.get(MOCK_DESCRIPTOR):
+            return {}
+        root = environ.get(RUNTIME_ROOT) or os.path.dirname(target.plugin or "")
+        descriptor = Path(root, _DESCRIPTORS, _MOCK_CARDS[target.arch])
+        if not descriptor.is_file():
+            raise ToolError(
+                f"{target.label} has no mock {target.arch} card: {descriptor} is missing."
+                f" Name a cluster descriptor in {MOCK_DESCRIPTOR}, or try another --arch."
+            )
+        return {MOCK_DESCRIPTOR: str(descriptor)}
+
+    def warms_up(self, target: Target) -> bool:
+        return not target.system_desc
+
+    def opening_error(self, target: Target, output: str, cause: str) -> ToolError | None:
+        if not target.system_desc:
+            return None
+        return ToolError(f"{target.label} cannot use the system descriptor {target.system_desc}: {cause}")
+
+    def known_crash(self, job: "Job", exit_code: int) -> str | None:
+        if exit_code == -signal.SIGSEGV and job.program.conv_weight_bytes >= _CONV_WEIGHT_LIMIT:
+            return (
+                "the mock card crashes on a convolution whose weight is 1 MiB or more; only a card can run it"
+            )
+        return None
+
+
+BACKEND = MockBackend()
