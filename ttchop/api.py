@@ -1,4 +1,4 @@
-"""Build, load a run, and diff, from Python. Each result has the fields of the command's `--json`."""
+"""Builds a model, loads a run and compares two, from Python. Results have the fields of `--json`."""
 
 import os
 import sys
@@ -10,11 +10,12 @@ from typing import Literal
 
 import msgspec
 
+from ttchop.config.specs import absolute_path, model_spec, with_options
 from ttchop.errors import InputError, ToolError, TtchopError
 from ttchop.records import run as records
 from ttchop.records.depths import Depth, Evidence
 from ttchop.records.kinds import Kind
-from ttchop.records.options import ModelSpec
+from ttchop.records.options import ModelSpec, Options
 from ttchop.records.targets import TargetName
 from ttchop.report.json import run_json
 from ttchop_cache import StoreError
@@ -33,16 +34,19 @@ __all__ = [
 ]
 
 _Path = str | os.PathLike[str]
+_DEFAULTS = Options()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """One cause of failure, or one remark, with the op, the modules and the line that it comes from."""
+
     id: str  # the same in every run that has this cause
     kind: Kind
     fails: bool  # False for one that is only reported, such as `inconclusive`
     op: str | None
     torch_op: str | None
-    modules: tuple[str, ...]  # the deepest that own it
+    modules: tuple[str, ...]  # the paths of the deepest modules that it occurs in
     source: str | None  # file:line
     message: str
     repro: str | None  # a folder within the output folder
@@ -50,7 +54,9 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    captured: bool
+    """What a build had to do, and what it took from the cache."""
+
+    captured: bool  # the model was loaded and run
     modules_exported: int
     modules_reused: int
     ops_tested: int
@@ -59,11 +65,13 @@ class Work:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
+    """The result of one build of one model."""
+
     id: str
     passed: bool
     evidence: Evidence | None  # the weakest of its passes
     complete: bool
-    modules: dict[str, records.Status]  # every path
+    modules: dict[str, records.Status]  # by path, for every module
     findings: tuple[Finding, ...]
     work: Work
     folder: Path | None  # the output folder that it was written to, or loaded from
@@ -71,6 +79,8 @@ class Run:
 
 @dataclass(frozen=True, kw_only=True)
 class Diff:
+    """How the findings and modules of two runs differ, and what changed to cause that."""
+
     causes: tuple[Literal["model", "toolchain", "target", "options"], ...]
     regressed: tuple[Finding, ...]
     fixed: tuple[Finding, ...]
@@ -80,33 +90,32 @@ class Diff:
 
 
 @contextmanager
-def _store_faults() -> Iterator[None]:
-    """The store is a package of its own, with its own error."""
+def _store_errors_as_tool_errors() -> Iterator[None]:
+    """Turns the store's own error into a ToolError, so that callers need catch only TtchopError."""
     try:
         yield
     except StoreError as error:
         raise ToolError(str(error)) from error
 
 
-@_store_faults()
+@_store_errors_as_tool_errors()
 def build(
     model: _Path | None = None,
     *,
     inputs: _Path | None = None,
     ir: _Path | Sequence[_Path] = (),
     dir: _Path | None = None,
-    target: TargetName = "auto",
-    depth: Depth = "run",
+    target: TargetName = _DEFAULTS.target,
+    depth: Depth = _DEFAULTS.depth,
     tags: Sequence[str] = (),
     cache_dir: _Path | None = None,
     **options: object,
 ) -> Run:
-    """Do what `ttchop build` does. A model's failures are in the result, and raise nothing.
+    """Builds one model as `ttchop build` does. The model's failures are in the result, and raise nothing.
 
     `model` and `inputs` are "file.py" or "file.py::function". `options` are named as in ttchop.toml.
     Without `dir`, the run is only saved in the store.
     """
-    from ttchop.config.specs import with_options
     from ttchop.config.store import open_store
     from ttchop.engine.session import Session
     from ttchop.engine.suite import Plan, build_run
@@ -125,36 +134,35 @@ def build(
     )
     with open_store(_absolute(cache_dir)) as store, Session(store) as session:
         built = build_run(session, plan)
-    return _run(built.run, built.folder)
+    return _public_run(built.run, built.folder)
 
 
-@_store_faults()
+@_store_errors_as_tool_errors()
 def load_run(run: _Path = "latest", *, cache_dir: _Path | None = None) -> Run:
-    """`run` is an id, a tag, `latest`, `latest~N` or an output folder."""
+    """Returns a saved run, named by an id, a tag, `latest`, `latest~N` or an output folder."""
     from ttchop.runs.history import is_latest
     from ttchop.runs.refs import opened_runs
 
-    name = _name(run)
+    name = _ref_of(run)
     with opened_runs([name], _absolute(cache_dir), None) as (opened,):
         path = Path(name).absolute()
         on_disk = path.exists() and not is_latest(name)
-        return _run(opened.run, (path if path.is_dir() else path.parent) if on_disk else None)
+        return _public_run(opened.run, (path if path.is_dir() else path.parent) if on_disk else None)
 
 
-@_store_faults()
+@_store_errors_as_tool_errors()
 def diff(old: Run | _Path, new: Run | _Path, *, cache_dir: _Path | None = None) -> Diff:
-    """Each is a Run, or anything that `load_run` takes."""
+    """Compares two runs. Each is a Run, or anything that `load_run` takes."""
     from ttchop.diff import compare
     from ttchop.diff.json import as_json
     from ttchop.runs.refs import opened_runs
 
-    with opened_runs([_name(old), _name(new)], _absolute(cache_dir), None) as (before, after):
+    with opened_runs([_ref_of(old), _ref_of(new)], _absolute(cache_dir), None) as (before, after):
         return msgspec.convert(as_json(compare(before, after)), Diff)
 
 
 def _spec(model: _Path | None, inputs: _Path | None, ir: Sequence[_Path]) -> ModelSpec:
-    from ttchop.config.specs import model_spec
-
+    """Returns the spec of a model or of ready-made IR, whichever of the two was given."""
     for given in (model, inputs):
         if not isinstance(given, str | os.PathLike | None):
             kind = type(given).__name__
@@ -162,23 +170,25 @@ def _spec(model: _Path | None, inputs: _Path | None, ir: Sequence[_Path]) -> Mod
     if model is not None and not ir:
         return model_spec(os.fspath(model), None if inputs is None else os.fspath(inputs))
     if ir and model is None and inputs is None:
-        return ModelSpec(ir=tuple(str(_absolute(path)) for path in ir))
+        return ModelSpec(ir=tuple(map(absolute_path, ir)))
     raise InputError("give either a model or ir")
 
 
 def _absolute(path: _Path | None) -> Path | None:
-    return None if path is None else Path(os.path.abspath(os.path.expanduser(path)))
+    return None if path is None else Path(absolute_path(path))
 
 
-def _name(run: Run | _Path) -> str:
+def _ref_of(run: Run | _Path) -> str:
+    """Returns the name by which a run can be opened."""
     from ttchop.runs.folders import open_folder
 
     if not isinstance(run, Run):
         return run if isinstance(run, str) else os.path.abspath(run)
-    # A later build may have written over its folder. A folder from another machine is in no store here.
+    # The folder comes first, as a run from another machine is in no store here. But a later build may have
+    # written over the folder, and then only the id finds the run.
     held = open_folder(str(run.folder)) if run.folder else None
     return str(run.folder) if held and held.run.id == run.id else run.id
 
 
-def _run(run: records.Run, folder: Path | None) -> Run:
+def _public_run(run: records.Run, folder: Path | None) -> Run:
     return msgspec.convert(run_json(run) | {"id": run.id, "folder": folder}, Run)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from ttchop.config.specs import model_spec
 from ttchop.config.toml import load_config
 from ttchop.errors import InputError
 from ttchop.records.options import KnownFailure, ModelSpec, Options
@@ -65,6 +66,20 @@ def test_models_inherit_defaults_and_paths_are_relative_to_the_file(load, tmp_pa
     assert dump.ir == (f"{tmp_path}/dumps",)
 
 
+def test_a_models_dependencies_add_to_those_of_the_defaults(load, tmp_path):
+    text = '[defaults]\ndepends = "data"\n' + MODEL + 'depends = ["weights"]\n[models.b]\nmodel = "b.py"'
+    first, second = (spec.options.depends for spec in load(text).models)
+    assert (first, second) == ((f"{tmp_path}/data", f"{tmp_path}/weights"), (f"{tmp_path}/data",))
+
+
+@pytest.mark.parametrize("model", ["a.py", "zoo/a.py::make", "~/a.py", "odd::folder/a.py::make"])
+def test_a_model_is_named_as_on_the_command_line(load, tmp_path, monkeypatch, model):
+    monkeypatch.chdir(tmp_path)
+    [listed], given = load(f'[models.a]\nmodel = "{model}"').models, model_spec(model)
+    assert (listed.model, listed.inputs) == (given.model, given.inputs)
+    assert given.inputs == given.files[0] + "::get_inputs"
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_it_reads_the_same_as_windows_saves_it(load, encoding, newline):
@@ -90,6 +105,7 @@ def test_it_reads_the_same_as_windows_saves_it(load, encoding, newline):
         (MODEL + 'known = [{ op = "x" }]', "models.a.known[0] needs a ticket"),
         (MODEL + 'root_only = "yes"', "models.a.root_only: expected bool, got str"),
         (MODEL + "timeout = 0", "models.a.timeout must be more than 0"),
+        ("budget = 0\n" + MODEL, "budget must be more than 0"),
         (MODEL + "pcc = 99", "models.a.pcc must be between -1 and 1"),
         (MODEL + "max_error = nan", "must be a finite number"),
         (MODEL + 'ir = "x"', "needs either model or ir"),

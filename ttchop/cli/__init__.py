@@ -9,25 +9,26 @@ from ttchop.errors import InputError, ToolError, TtchopError
 
 __all__ = ["main"]
 
-_SKIP_THIS_COMMIT = 125
+_SKIP_THIS_COMMIT = 125  # the exit code that tells `git bisect run` so
 
 
 def main() -> None:
+    """Runs the command in sys.argv, and exits with its code."""
     gc.set_threshold(50_000)  # imports and records make many objects, and little garbage
     words = sys.argv[1:]
     # The original tool has no subcommand, and exits 0 whatever it finds.
     original = bool(words) and words[0].startswith("-") and any(w.startswith("--model-path") for w in words)
     words = ["build", *words] if original else words
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    code = _run(_with_fraction(words))
+    code = _run(_with_recheck_value(words))
     if code in (InputError.exit_code, ToolError.exit_code) and words[:1] == ["build"] and "--bisect" in words:
         code = _SKIP_THIS_COMMIT
     gc.freeze()  # spares the collections at exit
     sys.exit(0 if original and code == 1 else code)
 
 
-def _with_fraction(words: list[str]) -> list[str]:
-    """Typer has no flag whose value may be left out."""
+def _with_recheck_value(words: list[str]) -> list[str]:
+    """Rewrites a bare --recheck as --recheck=1, since typer has no flag whose value may be left out."""
     following = [*words[1:], ""]
     return [
         "--recheck=1" if word == "--recheck" and not re.fullmatch(r"[\d.]+", after) else word
@@ -36,10 +37,12 @@ def _with_fraction(words: list[str]) -> list[str]:
 
 
 def _dispatch(words: list[str]) -> None:
-    from ttchop.cli.build import build
+    """Runs the command. A well-formed `build` goes round typer, which is slow to import."""
     from ttchop.cli.flags import quick_flags
 
     if words[:1] == ["build"] and (flags := quick_flags(words[1:])):
+        from ttchop.cli.build import build
+
         build(flags)
     else:
         from ttchop.cli.app import make_app
@@ -48,6 +51,7 @@ def _dispatch(words: list[str]) -> None:
 
 
 def _run(words: list[str]) -> int:
+    """Runs the command, prints the error that ends it if there is one, and returns the exit code."""
     try:
         _dispatch(words)
     except SystemExit as ending:

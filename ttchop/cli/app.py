@@ -1,4 +1,4 @@
-"""The list of commands."""
+"""Lists the commands, and makes the typer application that runs them."""
 
 import importlib
 from typing import Annotated
@@ -8,7 +8,7 @@ import typer
 from ttchop import __version__
 from ttchop.cli.typer_flags import for_typer
 
-# Each is a function, or for a group `app`, in the module of its name.
+# Each command has a module of its name, with a function of that name or, for a group of commands, an `app`.
 COMMANDS = ("build", "watch", "diff", "runs", "ops", "report", "ir", "replay", "doctor", "cache")
 
 
@@ -33,7 +33,7 @@ def _root(
 
 
 def make_app(first_word: str = "") -> typer.Typer:
-    """With that command alone, if the word names one: setting up the rest would only cost time."""
+    """Returns the application. If `first_word` names a command it has only that one, which starts sooner."""
     app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback()(_root)
     for name in [first_word] if first_word in COMMANDS else COMMANDS:

@@ -1,4 +1,4 @@
-"""`ttchop cache`: look at the store, check it, shrink it, and share it."""
+"""`ttchop cache`: shows, checks, shrinks and shares the store."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,6 +7,7 @@ import typer
 
 from ttchop.cli.typer_flags import CacheDir, Json, RemoteCache
 from ttchop.errors import InputError
+from ttchop.records.options import CONFIG_FILE
 from ttchop.text import count, one_line
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def verify(cache_dir: CacheDir = None, json: Json = False) -> None:
             sound=not found.damage, **found._asdict() | {"damage": [item._asdict() for item in found.damage]}
         )
     else:
-        # What needs a person comes first.
+        # Damage that could not be removed comes first, as a person has to deal with it.
         for item in sorted(found.damage, key=lambda item: item.removed)[:_MOST_LISTED]:
             print(one_line(f"{item.kind} {item.name}: {item.detail}{' (removed)' if item.removed else ''}"))
         if len(found.damage) > _MOST_LISTED:
@@ -169,7 +170,7 @@ def push(
                 f"the shared cache {store.remote} is read-only here, "
                 "by TTCHOP_REMOTE_READ_ONLY or by remote_read_only in ttchop.toml"
             )
-        # Names mean what they mean here, so the shared cache is not asked.
+        # The names are looked up locally: in the shared cache, the same tag may name another run.
         with _local_store(cache_dir) as local:
             ids = [open_run(ref, local).run.id for ref in runs or ()]
         if absent := sorted(set(ids) - {run.id for run in store.runs()}):
@@ -203,29 +204,31 @@ def fetch(
 
 
 def _local_store(cache_dir: Path | None) -> "Store":
+    """Opens the store with no shared cache, whatever is configured."""
     from ttchop.config.store import open_store
 
     return open_store(cache_dir, remote="")
 
 
 def _shared_store(cache_dir: Path | None, remote: str | None, read_only: bool = False) -> "Store":
-    from ttchop.config.store import chosen_remote, config_here, open_store
-    from ttchop.records.options import CONFIG_FILE
+    """Opens the store with its shared cache. Raises InputError if none is configured."""
+    from ttchop.config.store import open_store
 
-    config = config_here()
-    remote = chosen_remote(remote, lambda: config)
-    if not remote:
+    store = open_store(cache_dir, remote, read_only, use_config=True)
+    if store.remote is None:
+        store.close()
         raise InputError(
             f"no shared cache: set --remote-cache, TTCHOP_REMOTE_CACHE or remote_cache in {CONFIG_FILE}"
         )
-    return open_store(cache_dir, remote, read_only or (config is not None and config.remote_read_only))
+    return store
 
 
-def _show_transfer(verb: str, way: str, store: "Store", done: "Transferred", json: bool) -> None:
+def _show_transfer(verb: str, preposition: str, store: "Store", done: "Transferred", json: bool) -> None:
     if json:
         _print_json(remote=store.remote, **done._asdict())
         return
-    print(f"{verb} {count(len(done.runs), 'run')} {way} {store.remote}: {count(done.objects, 'new object')}.")
+    runs, objects = count(len(done.runs), "run"), count(done.objects, "new object")
+    print(f"{verb} {runs} {preposition} {store.remote}: {objects}.")
     for tag, run_id in done.tags.items():
         print(one_line(f"  {tag} -> {run_id}"))
     if done.missing:

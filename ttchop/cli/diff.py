@@ -1,4 +1,4 @@
-"""`ttchop diff`: what changed between two runs, and why."""
+"""`ttchop diff`: says what changed between two runs, and why."""
 
 import sys
 from enum import StrEnum
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ttchop.cli.ir import Level
+from ttchop.cli.ir import IrLevel
 from ttchop.cli.output import show, show_json, wants_colour
 from ttchop.cli.typer_flags import CacheDir, Json, RemoteCache
 
@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from ttchop.diff import Diff
 
 
-class Format(StrEnum):
+class DiffFormat(StrEnum):
+    """The forms in which `diff` prints."""
+
     text = "text"
     json = "json"
     markdown = "markdown"
@@ -24,14 +26,16 @@ class Format(StrEnum):
 def diff(
     old: Annotated[str, typer.Argument(help="A run id, tag, latest~N or output folder.")] = "latest~1",
     new: Annotated[str, typer.Argument(help="The same.")] = "latest",
-    form: Annotated[Format, typer.Option("--format", help="Markdown fits a pull request.")] = Format.text,
+    form: Annotated[
+        DiffFormat, typer.Option("--format", help="Markdown fits a pull request.")
+    ] = DiffFormat.text,
     json: Json = False,
     everything: Annotated[bool, typer.Option("--all", help="Cut no list or line of the text short.")] = False,
     modules: Annotated[
         list[str] | None,
         typer.Option("--ir", help="Also diff this module's IR: PATH, or MODEL/PATH.", metavar="MODULE"),
     ] = None,
-    level: Annotated[Level, typer.Option(help="Which IR --ir shows.")] = Level.stablehlo,
+    level: Annotated[IrLevel, typer.Option(help="Which IR --ir shows.")] = IrLevel.stablehlo,
     model: Annotated[
         str | None,
         typer.Option(help="Whose runs `latest` counts: a file or a name. In a suite, diff this model alone."),
@@ -56,7 +60,7 @@ def diff(
     from ttchop.diff import compare
     from ttchop.runs.refs import only_model, opened_runs
 
-    gc.disable()  # two suites are millions of objects that live to the end: looking them over finds nothing
+    gc.disable()  # two suites are millions of objects that live to the end, so collecting frees nothing
     with opened_runs([old, new], cache_dir, remote_cache, model) as runs:
         before, after = only_model(runs, model)
         found = compare(before, after)
@@ -66,16 +70,16 @@ def diff(
             found = replace(
                 found, ir=tuple(ir_diff(found, before, after, one, level.value) for one in modules)
             )
-    _print(found, Format.json if json else form, everything)
+    _print(found, DiffFormat.json if json else form, everything)
     raise typer.Exit(1 if found.regressed else 0)
 
 
-def _print(found: "Diff", form: Format, everything: bool) -> None:
+def _print(found: "Diff", form: DiffFormat, everything: bool) -> None:
     from ttchop.diff import html, json, markdown, terminal
 
-    if form is Format.json:
+    if form is DiffFormat.json:
         show_json(json.as_json(found))
-    elif form is Format.text:
+    elif form is DiffFormat.text:
         show(terminal.render(found, wants_colour(sys.stdout), everything))
     else:
-        show((html if form is Format.html else markdown).render(found))
+        show((html if form is DiffFormat.html else markdown).render(found))

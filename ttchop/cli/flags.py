@@ -1,40 +1,65 @@
-"""The flags of `build` and `watch`. One that is None or False leaves the default, or ttchop.toml's value."""
+"""Declares the flags of `build` and `watch`, and parses them without typer, which is slow to import.
+
+A flag is a parameter annotated with a `Flag`. The flags of options are not listed here: a parameter that is
+annotated with `OptionFlags` stands for them, and they follow from records/options.py. typer_flags.py gives
+typer the same declarations, for help, mistakes and the other commands.
+"""
 
 import argparse
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
+from ttchop.errors import InputError
+from ttchop.records.options import (
+    OPTION_TYPES,
+    OPTIONS,
+    POSITIVE,
+    Options,
+    Range,
+    flag_of,
+    takes_list,
+    takes_pairs,
+)
+from ttchop_cache import format_size, parse_size
+
+# Declarations
+
 
 class Flag(NamedTuple):
-    """What typer's Option says, without the cost of importing typer."""
+    """How a parameter appears on the command line. One that is not given is None, or False for a switch."""
 
     help: str
     metavar: str | None = None
     short: str | None = None
     positional: bool = False
+    range: Range | None = None
 
+    def spellings(self, name: str) -> list[str]:
+        """Returns what can be typed for the parameter `name`, as in --jobs and -j."""
+        return [flag_of(name), self.short] if self.short else [flag_of(name)]
+
+
+class OptionFlags(NamedTuple):
+    """Marks a parameter that stands for the flags of these options. It receives their OptionChanges."""
+
+    names: tuple[str, ...]
+
+
+# The options whose flags were given, in the form that `with_options` takes.
+OptionChanges = dict[str, Any]
 
 CACHE_DIR = Flag("The store's folder. Default: $TTCHOP_CACHE_DIR, else ~/.cache/ttchop.", "DIR")
 REMOTE_CACHE = Flag("A shared cache: a folder or s3://bucket/prefix. Default: $TTCHOP_REMOTE_CACHE.", "URL")
-REMOTE_READ_ONLY = Flag("Read the shared cache, and never write to it.")
+DEVICES = Flag("Only these cards, like 0,2.", "LIST")
 JSON = Flag("Print one JSON object on stdout.")
-
-TargetFlag = Annotated[
-    Literal["auto", "device", "mock", "sim", "cpu"] | None,
-    Flag("What judges. auto is a card if there is one, else the mock card."),
-]
-DepthFlag = Annotated[Literal["compile", "run"] | None, Flag("How far each test goes. Default: run.")]
-ArchFlag = Annotated[Literal["blackhole", "wormhole"] | None, Flag("The chip.")]
-PluginFlag = Annotated[str | None, Flag("A PJRT plugin to use in place of the installed one.", "LIB.so")]
-SimulatorFlag = Annotated[str | None, Flag("The simulator, for --target sim.", "LIB.so")]
-OptionFlag = Annotated[
-    list[str] | None, Flag("A compile option of the plugin. May be repeated.", "KEY=VALUE")
-]
 
 
 @dataclass(frozen=True)
 class BuildFlags:
+    """The flags of `build` and `watch`, in the order of their help."""
+
     names: Annotated[
         list[str] | None,
         Flag(
@@ -47,49 +72,26 @@ class BuildFlags:
     inputs_path: Annotated[str | None, Flag("The function that returns its inputs.", "FILE.py::FUNCTION")]
     ir: Annotated[list[str] | None, Flag("Ready-made StableHLO: a file or folder. May be repeated.", "PATH")]
     dir: Annotated[Path | None, Flag("The output folder. Default: ./<ModelClass>.", "OUT")]
-    root_only: Annotated[bool, Flag("Test the whole model, and never a module within it.")]
-    all_modules: Annotated[bool, Flag("Test every unique module, also below a pass.")]
-    module: Annotated[str | None, Flag("Test this module and those within it alone.", "PATH")]
-    dtype: Annotated[str | None, Flag("Cast the model and its float inputs, as in bfloat16.", "DTYPE")]
-    backward: Annotated[bool, Flag("Also test the backward graph.")]
-    allow_fallback: Annotated[bool, Flag("An op computed on the host is no failure.")]
-    front_end: Annotated[
-        Literal["auto", "torch-xla", "tt"] | None, Flag("What exports. tt is Tenstorrent's backend.")
+    options: Annotated[OptionChanges, OptionFlags(tuple(OPTIONS))]
+    budget: Annotated[
+        float | None, Flag("Stop then, and mark the rest as not tested.", "SECONDS", range=POSITIVE)
     ]
-    target: TargetFlag
-    depth: DepthFlag
-    arch: ArchFlag
-    plugin: PluginFlag
-    simulator: SimulatorFlag
-    system_desc: Annotated[str | None, Flag("Compile for this system descriptor, and run nothing.", "FILE")]
-    harness: Annotated[str | None, Flag("Test through this checkout of tt-xla.", "CHECKOUT")]
-    option: OptionFlag
-    pcc: Annotated[
-        float | None, Flag("The least correlation of floats that passes. Default: 0.99.", "NUMBER")
+    jobs: Annotated[
+        int | None, Flag("Tests at once. Default: by the cores or cards.", "N", short="-j", range=POSITIVE)
     ]
-    max_error: Annotated[
-        float | None,
-        Flag("The largest error that passes, over the largest value. Default: by dtype.", "SHARE"),
-    ]
-    host_budget: Annotated[
-        str | None, Flag("Compile, and do not run, what needs more. Default: 2GiB.", "SIZE")
-    ]
-    timeout: Annotated[float | None, Flag("For one test. Default: 300 an op, 1800 a graph.", "SECONDS")]
-    export_timeout: Annotated[float | None, Flag("For one export. Default: 300.", "SECONDS")]
-    shrink_budget: Annotated[float | None, Flag("For shrinking a failing graph. Default: 60.", "SECONDS")]
-    depends: Annotated[list[str] | None, Flag("A file or folder that the model reads unseen.", "PATH")]
-    budget: Annotated[float | None, Flag("Stop then, and mark the rest as not tested.", "SECONDS")]
-    jobs: Annotated[int | None, Flag("Tests at once. Default: by the cores or cards.", "N", short="-j")]
-    devices: Annotated[str | None, Flag("Only these cards, like 0,2.", "LIST")]
+    devices: Annotated[str | None, DEVICES]
     reset_command: Annotated[str | None, Flag("Run this if a card stays wedged after a hang.", "COMMAND")]
     ray: Annotated[str | None, Flag("Spread the tests over this Ray cluster.", "ADDRESS")]
     cache_dir: Annotated[Path | None, CACHE_DIR]
     remote_cache: Annotated[str | None, REMOTE_CACHE]
-    remote_read_only: Annotated[bool, REMOTE_READ_ONLY]
+    remote_read_only: Annotated[bool, Flag("Read the shared cache, and never write to it.")]
     no_cache: Annotated[bool, Flag("Reuse no export or verdict, and store none.")]
     retry_failed: Annotated[bool, Flag("Do stored failures again.")]
     recheck: Annotated[
-        float | None, Flag("Do all hits again, or this share, and report any that differ.", "[=FRACTION]")
+        float | None,
+        Flag(
+            "Do all hits again, or this share, and report any that differ.", "[=FRACTION]", range=Range(0, 1)
+        ),
     ]
     tag: Annotated[list[str] | None, Flag("A name for the run. May be repeated.", "NAME")]
     baseline: Annotated[str | None, Flag("Diff against this run, and exit 1 only for regressions.", "RUN")]
@@ -101,32 +103,126 @@ class BuildFlags:
     json: Annotated[bool, JSON]
 
 
-class _Parser(argparse.ArgumentParser):
+# From a command's parameters to its flags
+
+
+def expand_options(annotations: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a command's annotations by name, with one for each option in place of its OptionFlags."""
+    expanded: dict[str, Any] = {}
+    for name, annotation in annotations.items():
+        match get_args(annotation):
+            case (_, OptionFlags(names)):
+                expanded |= {option: _option_annotation(option) for option in names}
+            case _:
+                expanded[name] = annotation
+    return expanded
+
+
+def _option_annotation(name: str) -> Any:
+    """Returns the type that an option's flag is parsed as, annotated with its Flag."""
+    option, kind = OPTIONS[name], OPTION_TYPES[name]
+    if takes_list(name) or takes_pairs(name):
+        kind = list[str] | None
+    elif option.size:
+        kind = str | None
+    elif kind is not bool:
+        kind = kind | None
+    default = _default_text(name)
+    return Annotated[
+        kind, Flag(f"{option.help} Default: {default}." if default else option.help, option.metavar)
+    ]
+
+
+def _default_text(name: str) -> str | None:
+    """Returns an option's default as it would be typed, or None if it is off, empty or auto."""
+    match default := getattr(Options(), name):
+        case bool() | "auto":
+            return None
+        case int() if OPTIONS[name].size:
+            return format_size(default).replace(".0 ", "").replace(" ", "")
+        case float():
+            return f"{default:g}"
+        case int() | str():
+            return str(default)
+    return None
+
+
+# From parsed flags to a command's arguments
+
+
+def arguments_for(annotations: Mapping[str, Any], parsed: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a command's arguments, given the values of its expanded flags. A bad one is an InputError."""
+    arguments = {}
+    for name, annotation in annotations.items():
+        value = parsed.get(name)
+        match get_args(annotation):
+            case (_, OptionFlags(names)):
+                given = [one for one in names if parsed[one] is not None and parsed[one] is not False]
+                value = {option: _option_value(option, parsed[option]) for option in given}
+            case (_, Flag(range=Range() as allowed)) if value is not None:
+                if problem := allowed.problem(value):
+                    raise InputError(f"{flag_of(name)} {problem}")
+        arguments[name] = value
+    return arguments
+
+
+def _option_value(name: str, parsed: Any) -> Any:
+    """Returns an option's value from that of its flag, which holds pairs and sizes as text."""
+    if takes_pairs(name):
+        pairs = {}
+        for text in parsed:
+            key, equals, value = text.partition("=")
+            if not key or not equals:
+                raise InputError(f"{flag_of(name)} takes KEY=VALUE, not {text!r}")
+            pairs[key] = value
+        return pairs
+    if OPTIONS[name].size:
+        try:
+            return parse_size(parsed)
+        except ValueError as error:
+            raise InputError(f"{flag_of(name)}: {error}") from None
+    return parsed
+
+
+def device_names(text: str | None) -> tuple[str, ...]:
+    """Returns the cards that --devices lists."""
+    return tuple((text or "").replace(",", " ").split())
+
+
+# The quick parser
+
+
+class _QuietParser(argparse.ArgumentParser):
+    """Raises ValueError for a mistake, where argparse would print it and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
 
 def quick_flags(words: list[str]) -> BuildFlags | None:
-    """None for `--help` and for any mistake, which are typer's to answer."""
-    parser = _Parser(prog="ttchop", usage="", add_help=False, allow_abbrev=False)
-    for name, annotation in BuildFlags.__annotations__.items():
+    """Parses the words after `build`. Returns None for --help and for bad usage, which typer then answers."""
+    parser = _QuietParser(prog="ttchop", usage="", add_help=False, allow_abbrev=False)
+    for name, annotation in expand_options(BuildFlags.__annotations__).items():
         kind, flag = get_args(annotation)
         if flag.positional:
             parser.add_argument(name, nargs="*")
         else:
-            parser.add_argument(*filter(None, ("--" + name.replace("_", "-"), flag.short)), **_reading(kind))
+            parser.add_argument(*flag.spellings(name), dest=name, **_argparse_keywords(kind))
     try:
-        given = vars(parser.parse_args(words))
+        parsed = vars(parser.parse_args(words))
     except ValueError:
         return None
-    given["names"] = given["names"] or None
-    return BuildFlags(**given)
+    parsed["names"] = parsed["names"] or None  # as typer gives it
+    return BuildFlags(**arguments_for(BuildFlags.__annotations__, parsed))
 
 
-def _reading(kind: Any) -> dict[str, Any]:
+def _argparse_keywords(kind: Any) -> dict[str, Any]:
+    """Returns the keywords that make argparse read a flag of this type: bool, or some type or None."""
     if kind is bool:
         return {"action": "store_true"}
-    value = get_args(kind)[0]  # the other is None
-    if value in (str, int, float, Path):
-        return {"type": value}
-    return {"action": "append"} if get_origin(value) is list else {"choices": get_args(value)}
+    value_type = get_args(kind)[0]
+    if get_origin(value_type) is list:
+        return {"action": "append"}
+    if get_origin(value_type) is Literal:
+        return {"choices": get_args(value_type)}
+    return {"type": value_type}

@@ -1,4 +1,4 @@
-"""`ttchop ir`: a module's IR at any level."""
+"""`ttchop ir`: prints a module's IR at any level."""
 
 import sys
 from enum import StrEnum
@@ -14,14 +14,18 @@ if TYPE_CHECKING:
     from ttchop.records.run import ModelRun, Run
 
 
-class Level(StrEnum):
+class IrLevel(StrEnum):
+    """The levels of IR that `ir` and `diff --ir` show, from PyTorch down."""
+
     aten = "aten"
     stablehlo = "stablehlo"
     ttir = "ttir"
     ttnn = "ttnn"
 
 
-class Format(StrEnum):
+class IrFormat(StrEnum):
+    """What `ir` prints: the IR itself, or its graph."""
+
     text = "text"
     dot = "dot"
     json = "json"
@@ -29,11 +33,11 @@ class Format(StrEnum):
 
 def ir(
     module: Annotated[str, typer.Argument(help="A module's path or id. The root is full_model.")],
-    level: Annotated[Level, typer.Option(help="How far down the stack.")] = Level.stablehlo,
+    level: Annotated[IrLevel, typer.Option(help="How far down the stack.")] = IrLevel.stablehlo,
     run: Annotated[
         str, typer.Option("--run", help="A run id, tag, latest~N or output folder.", metavar="RUN")
     ] = "latest",
-    form: Annotated[Format, typer.Option("--format", help="The IR itself, or its graph.")] = Format.text,
+    form: Annotated[IrFormat, typer.Option("--format", help="The IR itself, or its graph.")] = IrFormat.text,
     model: Annotated[str | None, typer.Option(help="Which model of a suite.", metavar="NAME")] = None,
     cache_dir: CacheDir = None,
     remote_cache: RemoteCache = None,
@@ -48,35 +52,34 @@ def ir(
       ttchop ir encoder.layer.0 --level ttir
       ttchop ir full_model --run out --format dot | dot -Tsvg > model.svg
     """
-    from contextlib import closing
-
     import msgspec
 
-    from ttchop.config.store import open_store
     from ttchop.report.graph import graph_dot
     from ttchop.report.ir import module_ir
     from ttchop.report.view import Blobs, View
     from ttchop.runs.history import open_run
+    from ttchop.runs.refs import reading_store
     from ttchop.text import one_line, printable
 
-    with closing(open_store(cache_dir, remote_cache, read_only=True)) as store:
+    with reading_store(cache_dir, remote_cache) as store:
         opened = open_run(run, store)
-        chosen = _choose(opened.run, model)
+        chosen = _choose_model(opened.run, model)
         if chosen.analysis is None:
             raise InputError(one_line(f"{chosen.name} has no result in this run: {chosen.error}"))
         listing = module_ir(View(chosen, chosen.analysis, Blobs(opened.blob)), module, level.value)
     for note in listing.notes:
         print(f"note: {one_line(note)}", file=sys.stderr)
-    if form is Format.json:
+    if form is IrFormat.json:
         about = {"module": listing.module, "level": level.value, "notes": listing.notes}
         show(msgspec.json.encode(msgspec.to_builtins(listing.graph()) | about).decode())
-    elif form is Format.dot:
+    elif form is IrFormat.dot:
         show(graph_dot(listing.graph(), f"{listing.module} ({level.value})"))
     else:
         show(printable(listing.text()))
 
 
-def _choose(run: "Run", name: str | None) -> "ModelRun":
+def _choose_model(run: "Run", name: str | None) -> "ModelRun":
+    """Returns the run's model of this name. A run with one model needs no name."""
     if name is None and len(run.models) == 1:
         return run.models[0]
     for model in run.models:

@@ -1,4 +1,4 @@
-"""`ttchop ops`: the coverage table."""
+"""`ttchop ops`: prints the coverage table, which says how each op fared."""
 
 import sys
 from enum import StrEnum
@@ -10,13 +10,17 @@ from ttchop.cli.output import show, show_json, show_table
 from ttchop.cli.typer_flags import CacheDir, Json, RemoteCache
 
 
-class Format(StrEnum):
+class TableFormat(StrEnum):
+    """The forms in which `ops` prints its table."""
+
     text = "text"
     json = "json"
     csv = "csv"
 
 
-class Outcome(StrEnum):
+class OutcomeColumn(StrEnum):
+    """The counts in a row of the table, by the names of their fields."""
+
     passed = "passed"
     failed = "failed"
     fell_back = "fell_back"
@@ -34,12 +38,14 @@ def ops(
         list[str] | None, typer.Option(help="Part of a torch or StableHLO op's name, or a glob.")
     ] = None,
     dtype: Annotated[list[str] | None, typer.Option(help="A dtype: bf16 or bfloat16.")] = None,
-    outcome: Annotated[list[Outcome] | None, typer.Option(help="Only rows that count one of these.")] = None,
+    outcome: Annotated[
+        list[OutcomeColumn] | None, typer.Option(help="Only rows that count one of these.")
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(help="Whose runs `latest` counts: a file or a name. In a suite, this model alone."),
     ] = None,
-    form: Annotated[Format, typer.Option("--format", help="How to write the table.")] = Format.text,
+    form: Annotated[TableFormat, typer.Option("--format", help="How to write the table.")] = TableFormat.text,
     json: Json = False,
     cache_dir: CacheDir = None,
     remote_cache: RemoteCache = None,
@@ -66,12 +72,12 @@ def ops(
                 print(one_line(f"note: run {run.id} records no op tests of {part.name}"), file=sys.stderr)
     rows = coverage(part for run in runs for part in run.models)
     rows = select(rows, op or [], dtype or [], [one.value for one in outcome or []])
-    if json or form is Format.json:
+    if json or form is TableFormat.json:
         show_json({"format": JSON_FORMAT, "runs": [run.id for run in runs], "ops": rows})
-    elif form is Format.csv:
+    elif form is TableFormat.csv:
         show(as_csv(rows))
     else:
-        counts = [one.value for one in Outcome]
+        counts = [one.value for one in OutcomeColumn]
         header = ["torch_op", "stablehlo_op", "dtypes", *counts, "evidence", "models"]
         cells = [
             [row.torch_op or "", row.op or "(on the host)", " ".join(row.dtypes)]

@@ -1,44 +1,55 @@
-"""Progress on stderr: one line that is redrawn on a terminal, and a line now and then in a pipe."""
+"""Shows the progress of a build on stderr."""
 
 import os
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from typing import Self
 
 from ttchop.engine.settings import Listener
 from ttchop.text import count, one_line
+from ttchop_cache.notices import shown_by
 
 _REDRAW_SECONDS, _PIPE_SECONDS = 0.25, 10.0
+_ERASE_LINE = "\r\x1b[K"
 
 
 class Progress(Listener):
+    """Redraws one line on a terminal, and writes a line now and then to a pipe.
+
+    Inside its `with` block it also shows all notices and warnings, which would otherwise break that line.
+    """
+
     def __init__(self) -> None:
-        self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._on_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._lock = threading.Lock()
-        self._over = threading.Event()
+        self._stopped = threading.Event()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
+        self._stack = ExitStack()
         self._name = self._stage = ""
         self._counts = (0, 0, 0)
         self._began = self._first_result = 0.0
 
     def __enter__(self) -> Self:
+        self._stack.enter_context(shown_by(self.line))
         self._ticker.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._over.set()
-        self.rest()
+        with self._stack:
+            self._stopped.set()
+            self.clear()
 
-    def rest(self) -> None:
-        """Clear the line, for other output to follow."""
+    def clear(self) -> None:
+        """Erases the line until the next stage begins, so that other output can follow."""
         with self._lock:
-            if self._live and self._stage:
-                _write("\r\x1b[K")
+            if self._on_terminal and self._stage:
+                _write(_ERASE_LINE)
             self._stage = ""
 
     def model(self, name: str | None) -> None:
-        self.rest()
+        self.clear()
         self._name, self._counts = f"{name}: " if name else "", (0, 0, 0)
         self._began, self._first_result = time.monotonic(), 0.0
 
@@ -52,20 +63,21 @@ class Progress(Listener):
             self._first_result = time.monotonic()
 
     def line(self, text: str) -> None:
+        """Writes text that stays. On a terminal, the progress line is then drawn again below it."""
         with self._lock:
-            _write("\r\x1b[K" * self._live + text + "\n")
+            _write(f"{_ERASE_LINE}{text}\n" if self._on_terminal else f"{text}\n")
 
     def _tick(self) -> None:
-        while not self._over.wait(_REDRAW_SECONDS if self._live else _PIPE_SECONDS):
+        while not self._stopped.wait(_REDRAW_SECONDS if self._on_terminal else _PIPE_SECONDS):
             self._show()
 
     def _show(self) -> None:
         with self._lock:
             if not self._stage:
                 return
-            if self._live:
+            if self._on_terminal:
                 width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-                _write("\r\x1b[K" + one_line(self._text(), width - 1))
+                _write(_ERASE_LINE + one_line(self._text(), width - 1))
             else:
                 _write(one_line(self._text()) + "\n")
 

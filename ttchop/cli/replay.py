@@ -1,11 +1,11 @@
-"""`ttchop replay`: test a program again, without its model."""
+"""`ttchop replay`: tests a program again, without its model."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ttchop.cli.flags import ArchFlag, DepthFlag, OptionFlag, PluginFlag, SimulatorFlag, TargetFlag
+from ttchop.cli.flags import OptionChanges, OptionFlags
 from ttchop.cli.output import show, show_json
 from ttchop.cli.typer_flags import CacheDir, Json
 from ttchop.errors import ToolError
@@ -21,12 +21,10 @@ def replay(
     dump: Annotated[
         Path | None, typer.Option(help="Where the build dumped its programs.", metavar="DIR")
     ] = None,
-    target: TargetFlag = None,
-    depth: DepthFlag = None,
-    arch: ArchFlag = None,
-    plugin: PluginFlag = None,
-    simulator: SimulatorFlag = None,
-    option: OptionFlag = None,
+    *,
+    changes: Annotated[
+        OptionChanges, OptionFlags(("target", "depth", "arch", "plugin", "simulator", "compile_options"))
+    ],
     json: Json = False,
     cache_dir: CacheDir = None,
 ) -> None:
@@ -43,14 +41,12 @@ def replay(
     from functools import partial
 
     from ttchop import replay as engine
-    from ttchop.cli.planning import option_changes
     from ttchop.config.specs import with_options
     from ttchop.config.store import open_store
     from ttchop.engine.session import Session
     from ttchop.engine.settings import Settings
 
-    flags = {"target": target, "depth": depth, "arch": arch, "plugin": plugin, "simulator": simulator}
-    adjust = partial(with_options, changes=option_changes(flags | {"option": option}))
+    adjust = partial(with_options, changes=changes)
     results = []
     with (
         open_store(cache_dir, "") as store,
@@ -60,7 +56,7 @@ def replay(
         for one in engine.replay(session, what, dump, adjust):
             results.append(one)
             if not json:
-                show(_words(one))
+                show(_describe(one))
     if json:
         show_json({"format": 1, "same": all(one.same for one in results), "programs": results})
     elif len(results) > 1:
@@ -71,7 +67,8 @@ def replay(
     raise typer.Exit(ToolError.exit_code if any(one.doubt for one in results) else 0)
 
 
-def _words(one: "Replayed") -> str:
+def _describe(one: "Replayed") -> str:
+    """Returns the text that says how a program fared now, and how that compares with before."""
     from ttchop.report import labels
     from ttchop.text import one_line
 

@@ -1,4 +1,4 @@
-"""`ttchop report`: a saved run's output folder, written again."""
+"""`ttchop report`: writes a saved run's output folder again."""
 
 from pathlib import Path
 from typing import Annotated
@@ -22,15 +22,13 @@ def report(
     Example:
       ttchop report latest~1 --dir yesterday
     """
-    from contextlib import closing
-
-    from ttchop.config.store import open_store
     from ttchop.outdir import layout
     from ttchop.report.folder import check_folder, write_run
     from ttchop.runs.history import open_run
+    from ttchop.runs.refs import reading_store
 
     check_folder(folder)
-    with closing(open_store(cache_dir, remote_cache, read_only=True)) as store, store.in_use():
+    with reading_store(cache_dir, remote_cache) as store, store.in_use():
         opened = open_run(run, store)
         write_run(opened.run, opened.blob, folder)
     page = layout.INDEX_FILE if opened.run.suite else layout.PAGE_FILE

@@ -1,4 +1,4 @@
-"""`ttchop runs`: the saved runs."""
+"""`ttchop runs`: lists and tags the saved runs."""
 
 import os
 import sys
@@ -44,45 +44,49 @@ def runs(
         if run is None:
             raise InputError(f"say which run to name, as in: ttchop runs latest --tag {tag}")
     with reading_store(cache_dir, remote_cache) as store:
-        labels = labels_of(model, list_runs(store)) if model else list_runs(store)
+        summaries = labels_of(model, list_runs(store)) if model else list_runs(store)
         if run is not None:
-            chosen = open_run(run, store, labels[0].subject if model else None).run.id
-            labels = [label for label in list_runs(store) if label.id == chosen]
-            if not labels:
+            chosen = open_run(run, store, summaries[0].subject if model else None).run.id
+            summaries = [summary for summary in list_runs(store) if summary.id == chosen]
+            if not summaries:
                 raise InputError(f"the run in {run} is not in the store at {store.root}")
             if tag:
                 store.set_tag(tag, chosen)
         tags = sorted(store.tags().items())
-    shown = [(label, [name for name, of in tags if of == label.id]) for label in labels[: limit or None]]
+    shown = [
+        (summary, [name for name, run_id in tags if run_id == summary.id])
+        for summary in summaries[: limit or None]
+    ]
     if json:
-        listed = [msgspec.to_builtins(label) | {"tags": names} for label, names in shown]
-        show_json({"format": JSON_FORMAT, "total": len(labels), "runs": listed})
-    elif not labels:
+        listed = [msgspec.to_builtins(summary) | {"tags": names} for summary, names in shown]
+        show_json({"format": JSON_FORMAT, "total": len(summaries), "runs": listed})
+    elif not summaries:
         print(f"The store at {store.root} holds no runs yet. `ttchop build` makes one.", file=sys.stderr)
     else:
         header = ["RUN", "TAGS", "MODEL", "RESULT", "COMMIT", "TARGET", "PLUGIN"]
-        show_table(header, [_row(label, names) for label, names in shown])
-        if len(shown) < len(labels):
-            print(f"and {len(labels) - len(shown):,} more: `--limit 0` lists all", file=sys.stderr)
+        show_table(header, [_row(summary, names) for summary, names in shown])
+        if len(shown) < len(summaries):
+            print(f"and {len(summaries) - len(shown):,} more: `--limit 0` lists all", file=sys.stderr)
 
 
-def _row(label: "RunSummary", tags: list[str]) -> list[str]:
+def _row(summary: "RunSummary", tags: list[str]) -> list[str]:
+    """Returns the cells of one run in the table."""
     from ttchop.text import count
 
-    file = os.path.basename(label.subject.partition("::")[0])
-    what = count(len(label.models), "model") if label.suite else ", ".join(label.models)
+    file = os.path.basename(summary.subject.partition("::")[0])
+    what = count(len(summary.models), "model") if summary.suite else ", ".join(summary.models)
     problems = [
-        count(label.failures, "failure") if label.failures else "",
-        count(label.known, "known failure") if label.known else "",
-        f"{count(label.untested, 'model')} not fully tested" if label.untested else "",
+        count(summary.failures, "failure") if summary.failures else "",
+        count(summary.known, "known failure") if summary.known else "",
+        f"{count(summary.untested, 'model')} not fully tested" if summary.untested else "",
     ]
-    result = f"passed ({label.evidence})" if label.passed else "damaged"
+    result = f"passed ({summary.evidence})" if summary.passed else "damaged"
     return [
-        label.id,
+        summary.id,
         ", ".join(tags),
         f"{what} ({file})" if file else what,
         ", ".join(filter(None, problems)) or result,
-        f"{label.git.commit[:8]}{'+' if label.git.dirty else ''}" if label.git else "",
-        ", ".join(label.targets),
-        ", ".join(label.plugins),
+        f"{summary.git.commit[:8]}{'+' if summary.git.dirty else ''}" if summary.git else "",
+        ", ".join(summary.targets),
+        ", ".join(summary.plugins),
     ]

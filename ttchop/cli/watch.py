@@ -1,9 +1,12 @@
-"""`ttchop watch`."""
+"""`ttchop watch`: builds again whenever something that the last build read changes."""
 
 import os
 import sys
+from dataclasses import replace
 
+from ttchop.cli.build import build_once, open_session, plan_build
 from ttchop.cli.flags import BuildFlags
+from ttchop.errors import TtchopError
 
 
 def watch(flags: BuildFlags) -> None:
@@ -15,35 +18,25 @@ def watch(flags: BuildFlags) -> None:
     Example:
       ttchop watch model.py --depth compile
     """
-    from dataclasses import replace
-
-    from ttchop.cli.building import build_once
-    from ttchop.cli.planning import planned, store_for
-    from ttchop.cli.progress import Progress
     from ttchop.deps import files
     from ttchop.deps.watch import wait_for_change
-    from ttchop.engine.session import Session
     from ttchop.engine.state import BuildState
-    from ttchop.errors import TtchopError
     from ttchop.records.manifest import Manifest
 
-    plan, settings, config = planned(flags)
-    with (
-        store_for(flags, config) as store,
-        Progress() as progress,
-        Session(store, replace(settings, keep_warm=True), progress) as session,
-    ):
+    plan, settings = plan_build(flags)
+    with open_session(flags, replace(settings, keep_warm=True)) as (session, progress):
         while True:
+            # These are watched even if the build fails before it has read them.
             named = [str(plan.config)] if plan.config else []
             named += [file for spec in plan.specs for file in spec.files]
             roots = Manifest(files={os.path.abspath(path): files.state(path) for path in named})
-            accounts: list[BuildState] = []
+            states: list[BuildState] = []
             try:
-                plan = planned(flags).plan
-                build_once(flags, plan, session, progress, accounts)
+                plan, _ = plan_build(flags)  # ttchop.toml may have changed
+                build_once(flags, plan, session, progress, states)
             except TtchopError as error:
                 print(f"error: {error}", file=sys.stderr)
-            for spec, account in zip(plan.specs, accounts, strict=False):
-                session.warm(spec, account)
+            for spec, state in zip(plan.specs, states, strict=False):
+                session.warm(spec, state)
             print("Watching for changes. Ctrl-C ends it.", file=sys.stderr, flush=True)
-            wait_for_change([roots, *(account.read for account in accounts)], store)
+            wait_for_change([roots, *(state.read for state in states)], session.store)

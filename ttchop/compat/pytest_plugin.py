@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import pytest
 
+# Each flag's metavar, which a switch lacks, and its help.
 # tt-xla's conftest.py defines the first seven too, and pytest refuses a flag that is defined twice.
 _FLAGS = {
     "--folder": ("DIR", "the folder of IR files (default: ./collected_irs)"),
@@ -17,7 +18,7 @@ _FLAGS = {
     "--debug-print": (None, "print each op's program, and all that the toolchain said"),
     "--model-path": ("FILE.py[::FUNCTION]", "test this model, and not a folder"),
     "--inputs-path": ("FILE.py[::FUNCTION]", "its inputs (default: get_inputs beside the model)"),
-    "--target": ("NAME", "auto, device, mock or sim (default: auto)"),
+    "--target": ("NAME", "{targets} (default: {default_target})"),
     "--system-desc": ("FILE", "compile for this system descriptor"),
     "--harness": ("CHECKOUT", "test through this checkout of tt-xla"),
 }
@@ -35,15 +36,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Iterator[None]:
-    """Once the conftest files have had their turn, add the flags that they did not."""
+    """Under --ttchop, adds each of our flags that the conftest files have not defined."""
     yield
     if not getattr(early_config.known_args_namespace, "ttchop", False):
         return
+    from ttchop.records.options import Options
+    from ttchop.records.targets import TARGETS
+
+    # A target that runs no Tenstorrent code compares with PyTorch, which has no result for a lone op.
+    *others, last = ["auto", *(name for name, info in TARGETS.items() if info.tenstorrent_code)]
+    blanks = {"targets": f"{', '.join(others)} or {last}", "default_target": Options().target}
     defined = vars(parser.parse_known_args(args))
     for flag, (metavar, text) in _FLAGS.items():
         if flag[2:].replace("-", "_") not in defined:
             kind = {"metavar": metavar} if metavar else {"action": "store_true"}
-            parser.getgroup("ttchop").addoption(flag, help=text, **kind)
+            parser.getgroup("ttchop").addoption(flag, help=text.format(**blanks), **kind)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,4 +1,4 @@
-"""What the user asks for, from flags, the environment and ttchop.toml: models, options and the store."""
+"""Reads the models, options and store that a user asks for, from flags, the environment and ttchop.toml."""
 
 from ttchop.config.toml import Config, load_config
 from ttchop.records.options import CONFIG_FILE

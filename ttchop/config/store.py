@@ -1,33 +1,35 @@
-"""Where the store is, by flags, the environment and ttchop.toml."""
+"""Opens the store, and chooses its shared cache, from flags, the environment and ttchop.toml."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from ttchop.config.toml import config_here
 from ttchop.errors import InputError
-from ttchop.records.options import CONFIG_FILE
 from ttchop_cache import DEFAULT_MAX_SIZE, Store, parse_size
-
-if TYPE_CHECKING:
-    from ttchop.config.toml import Config
 
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
-def open_store(cache_dir: Path | None = None, remote: str | None = None, read_only: bool = False) -> Store:
-    """Arguments win over the environment, but either can make the shared cache read-only.
+def open_store(
+    cache_dir: Path | None = None,
+    remote: str | None = None,
+    read_only: bool = False,
+    *,
+    use_config: bool = False,
+) -> Store:
+    """Opens the store. What an argument leaves open comes from the environment.
 
-    An empty `remote` means no shared cache.
+    An empty `remote` means no shared cache. With `use_config`, ./ttchop.toml has a say in the shared cache.
     """
     root = Path(os.path.expanduser(cache_dir or os.environ.get("TTCHOP_CACHE_DIR") or _default_root()))
     if os.path.lexists(root) and not os.path.isdir(root):
         raise InputError(f"the store's folder {root} is not a folder")
+    remote, read_only = _choose_shared_cache(remote, read_only, use_config)
     try:
         return Store(
             root,
-            os.environ.get("TTCHOP_REMOTE_CACHE") if remote is None else remote,
-            read_only=_read_only() or read_only,
+            remote,
+            read_only=read_only,
             max_size=_max_size(),
             kernel_dir=os.path.expanduser(os.environ.get("TTCHOP_KERNEL_DIR", "")),
         )
@@ -35,18 +37,19 @@ def open_store(cache_dir: Path | None = None, remote: str | None = None, read_on
         raise InputError(str(error)) from None
 
 
-def config_here() -> "Config | None":
-    if not os.path.isfile(CONFIG_FILE):
-        return None
-    from ttchop.config.toml import load_config
+def _choose_shared_cache(remote: str | None, read_only: bool, use_config: bool) -> tuple[str | None, bool]:
+    """Returns the shared cache's address, and whether it is read-only.
 
-    return load_config(Path(CONFIG_FILE))
-
-
-def chosen_remote(flag: str | None, config: "Callable[[], Config | None]" = config_here) -> str | None:
-    """The shared cache of the flag, else of the environment, else of ttchop.toml, which is read only then."""
-    remote = os.environ.get("TTCHOP_REMOTE_CACHE") if flag is None else flag
-    return found.remote_cache if remote is None and (found := config()) else remote
+    The address is the caller's, else the environment's, else that of ./ttchop.toml. Any of the three can
+    make it read-only, and none can undo that. The file is read only if it could change the answer.
+    """
+    if remote is None:
+        remote = os.environ.get("TTCHOP_REMOTE_CACHE")
+    read_only = _read_only_by_environment() or read_only
+    undecided = remote is None or (remote != "" and not read_only)
+    if use_config and undecided and (config := config_here()):
+        return config.remote_cache if remote is None else remote, read_only or config.remote_read_only
+    return remote, read_only
 
 
 def _default_root() -> str:
@@ -54,10 +57,9 @@ def _default_root() -> str:
     return os.path.join(home if os.path.isabs(home) else "~/.cache", "ttchop")
 
 
-def _read_only() -> bool:
-    # A typo must not turn a reader into a writer.
+def _read_only_by_environment() -> bool:
     text = os.environ.get("TTCHOP_REMOTE_READ_ONLY", "")
-    if text.lower() not in _YES + _NO:
+    if text.lower() not in _YES + _NO:  # a typo must not turn a reader into a writer
         raise InputError(f"TTCHOP_REMOTE_READ_ONLY is {text!r}: set it to 1 or 0")
     return text.lower() in _YES
 

@@ -1,4 +1,4 @@
-"""The doctor's round, in order. A part that is known to be broken is not tried."""
+"""Runs the checks of `ttchop doctor` in order."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,55 +11,64 @@ from ttchop.doctor.self_test import self_test
 from ttchop.doctor.trials import ANOTHER_STORE, try_export, try_store, try_target
 from ttchop.errors import InputError, ToolError
 from ttchop.frontends import choice
+from ttchop.records.front_ends import DEFAULT_FRONT_END
 from ttchop.records.options import ModelSpec, Options
 from ttchop.records.targets import Machine, Target
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store, StoreError
 
-_COMMITS = ("tt-xla", "tt-mlir", "tt-metal")
+_COMMITS = ("tt-xla", "tt-mlir", "tt-metal")  # the parts of a target that are commits, shown if it has them
 
 
-def examine(options: Options, machine: Machine, cache_dir: Path | None, whole_path: bool) -> Iterator[Check]:
+def examine(
+    options: Options, machine: Machine, cache_dir: Path | None, run_self_test: bool
+) -> Iterator[Check]:
+    """Yields each check as it ends. One that needs a part which is known to be broken is left out.
+
+    The export is tried while the target is, as each takes seconds. The self-test takes its place.
+    """
     broken: set[str] = set()
 
-    def noted(check: Check) -> Check:
+    def record(check: Check) -> Check:
         if check.state == "problem":
             broken.add(check.name)
         return check
 
-    yield from map(noted, installation())
+    yield from map(record, installation())
     try:
         store = open_store(cache_dir, remote="")
     except (InputError, StoreError) as error:
         yield Check("store", "problem", str(error), ANOTHER_STORE)
         return
     with store, ThreadPoolExecutor(1) as background:
-        yield noted(try_store(store))
-        target, exporting = None, "torch-xla"
+        yield record(try_store(store))
+        target, front_end = None, DEFAULT_FRONT_END
         if not broken & {"system", "jax", "cards", "store"}:
             target, check = _find_target(options, store)
-            yield noted(check)
+            yield record(check)
         if target:
             try:
-                exporting = choice.choose(ModelSpec(options=options), target)
+                front_end = choice.choose(ModelSpec(options=options), target)
             except ToolError as error:
-                yield noted(Check("front end", "problem", str(error)))
-        skipped = whole_path or broken & {"python", "torch", "front end"}
-        export = None if skipped else background.submit(try_export, exporting)
+                yield record(Check("front end", "problem", str(error)))
+        skipped = run_self_test or broken & {"python", "torch", "front end"}
+        export = None if skipped else background.submit(try_export, front_end)
         if target:
-            yield from map(noted, try_target(target, machine, store))
+            yield from map(record, try_target(target, machine, store))
         if export:
             yield export.result()
-        if whole_path and target and not broken:
+        if run_self_test and target and not broken:
             yield from self_test(target, options, machine, store)
-        elif whole_path:
+        elif run_self_test:
             yield Check("self-test", "note", "not run: mend the problems above first")
 
 
 def _find_target(options: Options, store: Store) -> tuple[Target | None, Check]:
+    """Returns the target that a build would use, or None if there is none, and the check that says so."""
     try:
         target = resolve(options, store)
     except ToolError as error:
+        # The message's second line, if it has one, is the command that installs what is missing.
         detail, _, command = str(error).partition("\n")
         return None, Check("target", "problem", detail, command.strip() or None)
     commits = [f"{name} {target.parts[name][:8]}" for name in _COMMITS if name in target.parts]

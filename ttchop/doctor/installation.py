@@ -1,4 +1,4 @@
-"""What can be known without running the toolchain."""
+"""Checks the system, the installed packages and the cards, without running the toolchain."""
 
 import os
 import platform
@@ -21,17 +21,19 @@ _EXTRAS = {"remote": "obstore", "ray": "ray", "pytest": "pytest-json-report"}
 
 
 def installation() -> Iterator[Check]:
+    """Yields every check of this file."""
     yield _system()
     yield _libpython()
     # Tenstorrent's torch-xla is a fork with a version of its own.
-    yield _pair("torch", "torch-xla", same_release=not _version(OFFICIAL))
-    yield _pair("jax", "jaxlib", same_release=True)
+    yield _package_pair("torch", "torch-xla", same_release=not _version(OFFICIAL))
+    yield _package_pair("jax", "jaxlib", same_release=True)
     yield from _two_plugins()
     yield from _cards()
     yield _extras()
 
 
 def reinstall() -> str:
+    """Returns the remedy for a broken toolchain, which depends on whose plugin is installed."""
     if _version(OFFICIAL):  # our extra would replace its torch and jax
         return f"install {OFFICIAL} again, with its dependencies, as tt-xla's guide says"
     return INSTALL_COMMAND
@@ -55,6 +57,7 @@ def _system() -> Check:
 
 
 def _libpython() -> Check:
+    """Checks that a worker could load Python's shared library, which torch-xla links against."""
     release = sysconfig.get_python_version()
     library = f"libpython{release}.so.1.0"
     detail = f"{platform.python_version()} at {sys.executable}"
@@ -68,23 +71,26 @@ def _libpython() -> Check:
     return Check("python", "problem", f"{detail} has no {library}, which torch-xla needs", remedy)
 
 
-def _pair(first: str, second: str, same_release: bool) -> Check:
-    ours, theirs = _version(first), _version(second)
-    detail = f"{first} {ours or 'is not installed'}, {second} {theirs or 'is not installed'}"
-    if not ours or not theirs:
+def _package_pair(first: str, second: str, same_release: bool) -> Check:
+    """Checks that two packages are installed and, with `same_release`, agree up to the minor version."""
+    first_version, second_version = _version(first), _version(second)
+    detail = f"{first} {first_version or 'is not installed'}, {second} {second_version or 'is not installed'}"
+    if not first_version or not second_version:
         return Check(first, "problem", detail, reinstall())
-    if same_release and ours.split(".")[:2] != theirs.split(".")[:2]:
+    if same_release and first_version.split(".")[:2] != second_version.split(".")[:2]:
         return Check(first, "problem", f"{detail}: they must be of one release", reinstall())
     return Check(first, "ok", detail)
 
 
 def _two_plugins() -> Iterator[Check]:
+    """Yields a note if both Tenstorrent's plugin and the community's are installed."""
     if _version(OFFICIAL) and _version(COMMUNITY):
         detail = f"{OFFICIAL} and {COMMUNITY} both register the JAX platform tt; ttchop uses the first"
         yield Check("plugins", "note", detail, f"{_PIP} uninstall {COMMUNITY}")
 
 
 def _cards() -> Iterator[Check]:
+    """Yields a check for each visible card, or one that says why there is none."""
     try:
         found = cards.visible_cards(os.environ)
     except InputError as error:

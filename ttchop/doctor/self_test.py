@@ -1,4 +1,4 @@
-"""Build two tiny models through the real command, from an empty store."""
+"""Builds two tiny models through the real command, from an empty store."""
 
 import json
 import os
@@ -8,8 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict
+
 from ttchop.doctor import Check
-from ttchop.records.options import Options
+from ttchop.records.depths import Evidence
+from ttchop.records.options import Options, flag_of
 from ttchop.records.targets import Machine, Target
 from ttchop.workers.process import describe_exit, tail
 from ttchop_cache import Store
@@ -30,46 +33,43 @@ def load_model():
 def get_inputs():
     return torch.randn(32, 32)
 """
-_LAST_LINE = 7
+_LAST_LINE = 7  # the line of _MODEL that holds {last}
 _REPORTS = ("unique_modules.json", "summary.md", "analysis_report.html")
 _REMEDY = "please report this, with the output of `ttchop doctor --self-test --json`"
 
 
-class _FailedError(Exception):
+class _StepError(Exception):
     """A step went wrong, so the later ones would say nothing."""
 
 
 def self_test(target: Target, options: Options, machine: Machine, store: Store) -> Iterator[Check]:
+    """Yields a check for each step of the self-test, up to the first that fails."""
+    evidence = target.info.strongest_evidence(options.depth)
     with store.scratch() as folder:
-        steps = _Steps(folder, target, _flags(target, options, machine), store)
+        steps = _Steps(folder, evidence, _flags(target, options, machine), store)
         for name, step in (("build", steps.build), ("rebuild", steps.rebuild), ("finding", steps.finding)):
             try:
                 yield Check(name, "ok", step())
-            except _FailedError as error:
+            except _StepError as error:
                 yield Check(name, "problem", str(error), _REMEDY)
                 return
 
 
 def _flags(target: Target, options: Options, machine: Machine) -> list[str]:
-    given = {
-        "target": target.name,
-        "front-end": options.front_end,
-        "arch": options.arch,
-        "plugin": options.plugin,
-        "simulator": options.simulator,
-        "harness": options.harness,
-        "devices": ",".join(machine.devices),
-    }
-    return [f"--{name}={value}" for name, value in given.items() if value]
+    """Returns the flags that give `build` the doctor's own options, each of which holds one string."""
+    defaults = Options()
+    given = {name: value for name, value in asdict(options).items() if value != getattr(defaults, name)}
+    given |= {"target": target.name, "devices": ",".join(machine.devices)}
+    return [f"{flag_of(name)}={value}" for name, value in given.items() if value]
 
 
 class _Steps:
-    def __init__(self, folder: Path, target: Target, flags: list[str], store: Store) -> None:
+    """The self-test's steps, in one scratch folder. Each returns what it showed, or raises _StepError."""
+
+    def __init__(self, folder: Path, evidence: Evidence, flags: list[str], store: Store) -> None:
         self._folder = folder
         self._flags = flags
-        self._evidence = (
-            "export_matched" if target.name == "cpu" else "matched" if target.info.compares_numbers else "ran"
-        )
+        self._evidence = evidence  # that which a pass should have
         # Only compiled kernels are shared with the user's store, so nothing else is reused or left behind.
         kernels = os.path.expanduser(os.environ.get("TTCHOP_KERNEL_DIR", "")) or store.root / "kernels"
         paths = (os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path)
@@ -83,23 +83,24 @@ class _Steps:
         (folder / "faulty.py").write_text(_MODEL.format(last="x.cummax(-1).values"))
 
     def build(self) -> str:
+        """Checks that a sound model passes with the target's best evidence, and gets its reports."""
         run = self._build("sound")
         if not run["passed"] or run["evidence"] != self._evidence:
             said = "; ".join(finding["message"] for finding in run["findings"])
-            raise _FailedError(
-                f"a sound model should give `{self._evidence}`, not: {said or run['evidence']}"
-            )
+            raise _StepError(f"a sound model should give `{self._evidence}`, not: {said or run['evidence']}")
         if missing := [name for name in _REPORTS if not (self._folder / "sound" / name).is_file()]:
-            raise _FailedError(f"the build did not write {', '.join(missing)}")
+            raise _StepError(f"the build did not write {', '.join(missing)}")
         return f"a sound model passes: front end {run['toolchain']['front_end']}, evidence {self._evidence}"
 
     def rebuild(self) -> str:
+        """Checks that a second build takes everything from the cache."""
         work = self._build("sound")["work"]
         if work["captured"] or work["modules_exported"] or work["ops_tested"]:
-            raise _FailedError(f"a build with no change did work again: {work}")
+            raise _StepError(f"a build with no change did work again: {work}")
         return "with no change, nothing is done again"
 
     def finding(self) -> str:
+        """Checks that an unsupported op is traced to its module and line."""
         run = self._build("faulty")
         if run["passed"]:
             return "this target takes cummax, so there was no failure to trace"
@@ -107,9 +108,10 @@ class _Steps:
         for finding in run["findings"]:
             if (finding["modules"], finding["source"]) == place:
                 return f"cummax is traced to its module and line: {finding['message']}"
-        raise _FailedError(f"cummax should fail at {place[1]}, but the findings are {run['findings']}")
+        raise _StepError(f"cummax should fail at {place[1]}, but the findings are {run['findings']}")
 
     def _build(self, model: str) -> Any:
+        """Runs `ttchop build --json` on one of the two models, and returns the parsed object."""
         command = [sys.executable, "-m", "ttchop", "build", f"{model}.py", f"--dir={model}", "--json"]
         done = subprocess.run(
             command + self._flags,
@@ -120,7 +122,7 @@ class _Steps:
             errors="replace",
         )
         if done.returncode not in (0, 1) or not done.stdout.startswith("{"):
-            raise _FailedError(
+            raise _StepError(
                 f"`ttchop build` ended with {describe_exit(done.returncode)}\n{tail(done.stderr)}"
             )
         return json.loads(done.stdout)

@@ -1,4 +1,4 @@
-"""Try each part of the toolchain once."""
+"""Tries the store, the front end and the target, each with one small job."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ from ttchop.doctor.installation import reinstall
 from ttchop.errors import ToolError
 from ttchop.frontends.toolchain import worker_environment
 from ttchop.pools.pool import open_pool
+from ttchop.records.front_ends import front_end_info
 from ttchop.records.targets import Machine, Target
 from ttchop.targets.cards import visible_cards
 from ttchop.targets.runner import CANARY, CANARY_TOLERANCE
@@ -27,15 +28,17 @@ _LOAD_BACKEND = """
 import os
 os.environ["PJRT_DEVICE"] = "TT"  # or tt_torch would complain that the CPU is open
 import torch_plugin_tt
-assert "tt" in torch.compiler.list_backends(), "tt_torch registers no backend named tt"
+assert "{backend}" in torch.compiler.list_backends(), "tt_torch registers no backend named {backend}"
 """
 _EXPORT_TIMEOUT = 300.0
-# A plugin's runtime, twice over while it is unpacked, and the kernels of a few models.
+# The free space that a store needs: a plugin's runtime, twice over while it is unpacked, and the kernels
+# of a few models.
 _ROOM = 2 * 1024**3
 ANOTHER_STORE = "make room, or name another folder in TTCHOP_CACHE_DIR"
 
 
 def try_store(store: Store) -> Check:
+    """Checks that the store can be written and has room."""
     try:
         with store.scratch() as folder:
             (folder / "probe").write_bytes(b"probe")
@@ -47,10 +50,15 @@ def try_store(store: Store) -> Check:
 
 
 def try_export(front_end: str) -> Check:
-    tt = front_end == "tt"
+    """Checks, in a process of its own, that torch-xla exports one op and that the front end loads."""
+    info = front_end_info(front_end)
+    script, shown = _EXPORT, "torch-xla exports StableHLO"
+    if info.opens_target:
+        script += _LOAD_BACKEND.format(backend=info.compile_backend)
+        shown += f", and the front end {front_end} loads"
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-c", _EXPORT + _LOAD_BACKEND * tt],
+            [sys.executable, "-P", "-c", script],
             env=worker_environment(),
             capture_output=True,
             text=True,
@@ -61,13 +69,13 @@ def try_export(front_end: str) -> Check:
         return Check("export", "problem", f"torch-xla gave no answer in {_EXPORT_TIMEOUT:g} s", reinstall())
     if done.returncode:
         return Check("export", "problem", tail(done.stderr, 1) or describe_exit(done.returncode), reinstall())
-    return Check("export", "ok", "torch-xla exports StableHLO" + ", and the front end tt loads" * tt)
+    return Check("export", "ok", shown)
 
 
 def try_target(target: Target, machine: Machine, store: Store) -> list[Check]:
-    """Raises InputError for a bad choice of cards."""
+    """Runs an addition on the target, or on each of its cards. A bad choice of cards is an InputError."""
     machines: dict[str, Machine] = {target.name: replace(machine, jobs=1)}
-    if target.name == "device":  # a pool would pass over a card that does not work
+    if target.info.uses_cards:  # each gets its own pool, as a shared one would skip a broken card
         names = machine.devices or [str(card.number) for card in visible_cards(os.environ, target.arch)]
         machines = {f"card {name}": replace(machine, devices=(name,)) for name in names}
     return [_try_canary(name, target, each, store) for name, each in machines.items()]
@@ -78,7 +86,8 @@ def _try_canary(name: str, target: Target, machine: Machine, store: Store) -> Ch
         with contextlib.closing(open_pool(target, machine, store, runs=True)) as pool:
             verdict = pool.submit(replace(CANARY, tolerance=CANARY_TOLERANCE)).result().verdict
     except (ToolError, StoreError) as error:
-        return Check(name, "problem", str(error), None if target.name in ("device", "sim") else reinstall())
+        # Where kernels execute, the fault may be the card's or the simulator's, which no reinstall mends.
+        return Check(name, "problem", str(error), None if target.info.executes_kernels else reinstall())
     if verdict.kind:
         return Check(name, "problem", f"an addition ends in {verdict.kind}: {verdict.message}")
     return Check(

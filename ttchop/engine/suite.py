@@ -42,7 +42,7 @@ class Plan:
 class Built:
     run: Run
     folder: Path | None
-    accounts: Sequence[BuildState]  # one for each model
+    states: Sequence[BuildState]  # one for each model
 
 
 def build_run(session: Session, plan: Plan, accounts: list[BuildState] | None = None) -> Built:

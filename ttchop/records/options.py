@@ -2,7 +2,7 @@
 in the API follow from that."""
 
 import math
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_origin
 
 from msgspec import Struct
 
@@ -42,13 +42,14 @@ class Range(NamedTuple):
 
 
 POSITIVE = Range(0, low_allowed=False)
+_FINITE = Range(-math.inf)
 
 
 class Option(NamedTuple):
     """All that is declared of an option besides its name, type and default."""
 
     shapes: Shapes
-    help: str
+    help: str  # its flag's help adds "Default: ..." if the default is a number or a name other than auto
     metavar: str | None = None
     flag: str | None = None  # if it is not the name with dashes
     range: Range | None = None
@@ -56,9 +57,16 @@ class Option(NamedTuple):
     size: bool = False  # it holds bytes, and its flag takes 2GiB too
     selector: bool = False  # it only chooses a part of the toolchain, and a diff compares what it chose
 
+    def problem(self, value: object) -> str | None:
+        """Returns what is wrong with a number for this option. Any other value is for its type to judge."""
+        return (self.range or _FINITE).problem(value) if isinstance(value, int | float) else None
+
 
 class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """All that can change a model's result. Saved runs hold it, so add fields and never change one."""
+    """All that can change a model's result. Saved runs hold it, so add fields and never change one.
+
+    A field's type is bool (default False), int, float, str, a Literal, tuple[str, ...] or dict[str, str].
+    """
 
     root_only: Annotated[bool, Option("build", "Test the whole model, and never a module within it.")] = False
     all_modules: Annotated[bool, Option("build", "Test every unique module, also below a pass.")] = False
@@ -149,6 +157,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 OPTIONS: dict[str, Option] = {name: field.__metadata__[0] for name, field in Options.__annotations__.items()}
+OPTION_TYPES: dict[str, Any] = {name: field.__origin__ for name, field in Options.__annotations__.items()}
 PATH_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.path)
 
 
@@ -158,16 +167,14 @@ def flag_of(name: str) -> str:
     return declared or "--" + name.replace("_", "-")
 
 
-def range_problem(name: str, number: float) -> str | None:
-    """What is wrong with a setting's number, to follow its name."""
-    if not math.isfinite(number):
-        return "must be a finite number"
-    if name in ("jobs", "budget", "host_budget", "timeout", "export_timeout") and number <= 0:
-        return "must be more than 0"
-    if name in ("max_error", "shrink_budget") and number < 0:
-        return "must be 0 or more"
-    least = {"pcc": -1, "recheck": 0}.get(name)
-    return None if least is None or least <= number <= 1 else f"must be between {least} and 1"
+def takes_list(name: str) -> bool:
+    """Returns whether an option holds a list of strings, to which each use of its flag adds one."""
+    return get_origin(OPTION_TYPES[name]) is tuple
+
+
+def takes_pairs(name: str) -> bool:
+    """Returns whether an option holds strings by name, to which each use of its flag adds a KEY=VALUE."""
+    return get_origin(OPTION_TYPES[name]) is dict
 
 
 class KnownFailure(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -192,5 +199,5 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def files(self) -> list[str]:
-        """The model's file, then that of its inputs. Ready-made IR has neither."""
+        """Returns the model's file, then that of its inputs. Ready-made IR has neither."""
         return [name.rpartition("::")[0] for name in (self.model, self.inputs) if name]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ttchop.config.store import chosen_remote, open_store
+from ttchop.config.store import open_store
 from ttchop.errors import InputError
 from ttchop.records.run import Run
 from ttchop.runs import OpenRun
@@ -19,7 +19,8 @@ from ttchop_cache import Store
 
 
 def reading_store(cache_dir: Path | None, remote: str | None) -> Store:
-    return open_store(cache_dir, chosen_remote(remote), read_only=True)
+    """Opens the store for a command that reads runs, and so never writes to the shared cache."""
+    return open_store(cache_dir, remote, read_only=True, use_config=True)
 
 
 @contextmanager
