@@ -10,26 +10,28 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2
 
 
 def printable(text: str) -> str:
-    """Text without colours or control characters. Its lines stay."""
+    """Returns text without colour codes, and with control characters replaced. Its lines stay."""
     return _CONTROL.sub("\ufffd", _ANSI.sub("", text).replace("\r\n", "\n"))
 
 
 def one_line(text: str, limit: int | None = None) -> str:
-    """Printable text on one line, cut to `limit` characters."""
+    """Returns printable text on one line, cut to `limit` characters."""
     line = " ".join(printable(text).split())
     return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
 
 
 def cut(text: str, limit: int | None) -> str:
-    """Lines of text, cut to `limit` characters."""
+    """Returns lines of text cut to `limit` characters, with a last line that marks the cut."""
     return text if limit is None or len(text) <= limit else f"{text[:limit]}\n…"
 
 
 def count(number: int, noun: str) -> str:
+    """Returns a number with its noun, as in "1 module" or "1,024 modules"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def some(names: list[str], limit: int) -> str:
+    """Returns the first `limit` names, and how many more there are, as in "a, b and 3 more"."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
 

@@ -8,7 +8,7 @@ from tests.runs.samples import retooled
 from ttchop.diff import compare, view
 from ttchop.records.options import Options
 from ttchop.records.run import Provenance
-from ttchop.runs import OpenRun
+from ttchop.runs.opened import OpenRun
 
 SOURCES = Provenance(
     files={"model.py": "1", "../lib/layers.py": "2"},

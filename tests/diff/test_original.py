@@ -47,6 +47,18 @@ def owners(entries):
     return [entry["modules"] for entry in entries]
 
 
+def test_root_is_an_ordinary_name_in_its_files(original):
+    original("named", group("", "failed", REFUSED), group("root", "failed", REFUSED))
+    assert owners(ttchop("diff", "good", "named", "--json").json()["regressed"]) == [["root"]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_its_file_reads_the_same_from_windows(original, tmp_path, encoding):
+    file = tmp_path / "bad/unique_modules.json"
+    file.write_text(file.read_text() + "\n", encoding=encoding, newline="\r\n")
+    assert owners(ttchop("diff", "good", "bad", "--json").json()["regressed"]) == [["b"]]
+
+
 def test_two_of_its_folders_show_a_regression_and_a_fix(original):
     done = ttchop("diff", "good", "bad", "--json")
     assert done.code == 1

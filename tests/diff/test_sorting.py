@@ -14,8 +14,8 @@ from ttchop.records.module_paths import ROOT
 from ttchop.records.options import KnownFailure, Options
 from ttchop.records.run import Run
 from ttchop.records.verdict import Comparison
-from ttchop.runs import OpenRun
 from ttchop.runs.known import match_known
+from ttchop.runs.opened import OpenRun
 
 BROKEN = {"error": "ImportError: no module named timm", "exit_code": 2}
 GOOD, BAD = net({"a": "A", "b": "B"}), net({"a": "A", "b": ("B2", CBRT)})
@@ -138,6 +138,17 @@ def test_a_looser_tolerance_or_a_mock_fixes_nothing_that_a_card_showed():
     assert sorted_into(on_card[0], matched) == {"fixed": ["b"]}
     assert sorted_into(on_card[0], replace(matched, options=Options(pcc=0.9))) == {"untested": ["b"]}
     assert sorted_into(on_card[1], net({"b": "B"})) == {"untested": ["b"]}
+
+
+def test_a_harness_run_fixes_no_mismatch_even_in_a_module_that_still_fails():
+    old = retooled(net({"b": ("B", replace(MEMORY, kind="mismatch", stage="ran"), CBRT)}), target="device")
+    on_card = retooled(net({"b": ("B", CBRT)}), target="device")
+    found = diff(old, replace(on_card, options=Options(harness="/src/tt-xla")))
+    assert (found["fixed"], found["unchanged"]) == ([], 1)
+    assert [(one["finding"]["kind"], one["reason"]) for one in found["untested"]] == [
+        ("mismatch", "no numbers were compared")
+    ]
+    assert sorted_into(old, on_card) == {"fixed": ["b"]}
 
 
 def test_compiling_is_enough_to_fix_what_the_compiler_refused():

@@ -88,6 +88,17 @@ def test_a_module_is_found_by_path_or_id(name):
     assert listing(name, "aten").text().startswith("%1 = aten.abs.default(%0)")
 
 
+@pytest.mark.parametrize("name", ["", "root", "(root)"])
+def test_the_root_has_aliases(name):
+    assert listing(name, "stablehlo").module == "full_model"
+
+
+def test_a_module_named_root_wins_over_the_alias():
+    modules = failing().modules
+    found = listing("root", "stablehlo", failing(modules=(*modules, replace(modules[1], path="root"))))
+    assert (found.module, found.text()) == ("root", stablehlo("abs", "abs", "negate"))
+
+
 @pytest.mark.parametrize("level", ["stablehlo", "ttir", "ttnn"])
 def test_a_module_that_passed_in_its_parent_gets_its_own_ops(level):
     found = listing("stem.second", level)

@@ -11,7 +11,9 @@ from tests.runs.samples import ttchop
 from ttchop.engine.op_log import PREFIX, portable, read_lines
 from ttchop.engine.shrink import minimise
 from ttchop.records.options import Options
-from ttchop.replay import read_case
+from ttchop.records.verdict import Verdict
+from ttchop.replay.recorded import RecordedTest, logged_tests, read_case
+from ttchop.replay.retest import why_not_covered
 from ttchop_cache import digest
 
 __all__ = ["store"]
@@ -47,10 +49,36 @@ def test_cases_of_format_1_are_read():
     assert (case.kind, case.program, case.aten.name) == ("cpu_fallback", None, "aten::fmax")
 
 
-def test_a_reproducer_reads_the_same_from_windows(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_reproducer_reads_the_same_from_windows(tmp_path, encoding):
     for file in (FORMATS / "case-1/program").iterdir():
-        (tmp_path / file.name).write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+        (tmp_path / file.name).write_text(file.read_text(), encoding=encoding, newline="\r\n")
     assert read_case(tmp_path) == read_case(FORMATS / "case-1/program")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_dump_reads_the_same_from_windows(tmp_path, encoding):
+    line = next(read_lines(LINE, ""))
+    (tmp_path / f"{line.program.text}.mlir").write_text(line.text, encoding=encoding, newline="\r\n")
+    assert [test.text for test in logged_tests(changed(text=None), tmp_path, None)] == [line.text.encode()]
+
+
+@pytest.mark.parametrize(
+    ("before", "depth", "evidence", "reason"),
+    [
+        ("unsupported", "run", "compiled", None),
+        ("unsupported", "run", "export_matched", "no Tenstorrent code ran"),
+        ("crash", "compile", "compiled", None),
+        ("crash", "run", "compiled", "it was only compiled"),
+        ("crash", "run", "ran", None),
+        ("mismatch", "run", "ran", "no numbers were compared"),
+        ("mismatch", "run", "matched", None),
+        ("a_later_kind", "run", "ran", "no numbers were compared"),
+    ],
+)
+def test_a_pass_shows_a_failure_gone_only_with_the_evidence_for_its_kind(before, depth, evidence, reason):
+    recorded = RecordedTest(next(read_lines(LINE, "")).program, b"", Options(depth=depth), before, "")
+    assert why_not_covered(recorded, Verdict(stage="compiled", evidence=evidence)) == reason
 
 
 def test_a_line_or_folder_names_no_file_to_load_or_write():

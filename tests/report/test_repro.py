@@ -17,6 +17,7 @@ from tests.report.records import (
     finding,
     hostile,
     run_of,
+    stablehlo,
     tested,
     write,
 )
@@ -53,6 +54,18 @@ def test_it_holds_all_that_a_ticket_needs(tmp_path):
         "| torch | `2.9.0` |",
     ]:
         assert part in issue
+
+
+def test_tt_mlir_gets_the_program_without_its_markers(tmp_path):
+    test = tested("abs", "cbrt", kind="unsupported")
+    marker = "%0 = stablehlo.custom_call @tt.mark_argument(%arg0) {} : (tensor<4xf32>) -> tensor<4xf32>"
+    lines = stablehlo("abs", "cbrt").split("\n")
+    lines[2] = marker
+    marked = replace(test, program=replace(test.program, text=blob("\n".join(lines))))
+    folder = repro(tmp_path, failing(tests={"cbrt": marked}))
+    lines[2:4] = ["", "    %1 = stablehlo.cbrt %arg0 : tensor<4xf32>"]
+    assert (folder / "stablehlo_unmarked.mlir").read_text().split("\n") == lines
+    assert "stablehlo_unmarked.mlir" in (folder / "ttmlir-opt.sh").read_text()
 
 
 def test_a_runtime_failure_has_every_level_and_the_commands_for_a_card(tmp_path):

@@ -38,6 +38,12 @@ def summary(folder, *models):
     return (write(folder, run_of(*models)) / "summary.md").read_text()
 
 
+def test_the_first_entry_that_excuses_a_finding_gives_its_ticket(tmp_path):
+    later = replace(EXCUSED[0], entry=KnownFailure(ticket="https://example.com/8"))
+    written = summary(tmp_path, model(failing(), known=(*EXCUSED, later)))
+    assert re.findall(r"known: <(.*?)>", written) == ["https://example.com/7"]
+
+
 def test_it_has_the_originals_sections_and_the_findings(tmp_path):
     written = summary(tmp_path, failing())
     assert re.findall(r"^#+ .*", written, re.MULTILINE) == [

@@ -22,6 +22,12 @@ def test_a_run_of_format_1_opens():
     assert (broken.analysis, broken.exit_code, "no weights" in broken.error) == (None, 2, True)
 
 
+def test_a_run_reads_the_same_from_windows():
+    text = (RUN / "run.json").read_text()
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert decode_run(f"{text}\r\n".encode(encoding), "a copy") == decode_run(text.encode(), "the sample")
+
+
 def test_a_folder_of_format_1_gives_a_whole_report(store):
     assert ttchop("report", str(FOLDER), "--dir", "again").err == ""
     for file in FOLDER.rglob("*.mlir"):

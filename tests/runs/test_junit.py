@@ -32,11 +32,16 @@ def test_a_failure_counts_once_at_the_module_that_owns_it():
 
 
 def test_known_failures_are_skipped_with_their_ticket():
-    entries = [KnownFailure(ticket=TICKET, op="cbrt")]
+    entries = [KnownFailure(ticket=TICKET, kind="unsupported", op="cbrt")]
     counts, cases = outcomes(model(failing(), known=match_known(failing(), entries)))
     assert (counts[1], cases["block.suspect"]) == (0, ("skipped", f"known failure: {TICKET}"))
     _, cases = outcomes(model(passing(), known=match_known(passing(), entries)))
-    assert cases == {"(known failure) cbrt": ("skipped", f"{TICKET} now passes: take it off the list")}
+    assert cases == {
+        "(known failure) unsupported cbrt": ("skipped", f"{TICKET} now passes: take it off the list")
+    }
+    # The mock cannot show that an entry with no kind is gone, so it is not called out.
+    without_kind = [KnownFailure(ticket=TICKET, op="cbrt")]
+    assert outcomes(model(passing(), known=match_known(passing(), without_kind)))[1] == {}
 
 
 def test_a_broken_model_is_an_error_and_one_that_was_not_reached_is_no_pass():

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.report.records import model, run_of
-from tests.runs.samples import CBRT, EXPORT, MEMORY, TICKET, net
+from tests.runs.samples import CBRT, EXPORT, MEMORY, TICKET, net, retooled
 from ttchop.records.options import KnownFailure, Options
 from ttchop.report.json import run_json
 from ttchop.runs.known import match_known
@@ -53,8 +53,20 @@ def test_one_that_spreads_fails_the_run_until_every_module_is_listed():
 
 
 def test_one_that_now_passes_is_called_out():
-    assert judged(net({"a": "A"}), {"op": "cbrt"}) == (["passes"], True)
-    assert judged(FAILING, {"module": "head"}) == (["passes"], False)
+    assert judged(net({"a": "A"}), {"op": "cbrt", "kind": "unsupported"}) == (["passes"], True)
+    assert judged(FAILING, {"module": "head", "kind": "unsupported"}) == (["passes"], False)
+
+
+def test_one_without_a_kind_may_be_for_wrong_numbers_so_only_matched_numbers_show_it_gone():
+    assert judged(net({"a": "A"}), {"op": "cbrt"}) == (["not_tested"], True)
+    assert judged(FAILING, {"module": "head"}) == (["not_tested"], False)
+    on_card = retooled(net({"a": "A"}, "matched"), target="device")
+    assert judged(on_card, {"op": "cbrt"}) == (["passes"], True)
+
+
+def test_compiling_shows_that_an_unsupported_op_is_gone():
+    compiled = net({"a": "A"}, "compiled", options=Options(depth="compile"))
+    assert judged(compiled, {"op": "cbrt", "kind": "unsupported"}) == (["passes"], True)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +84,8 @@ def test_one_that_now_passes_is_called_out():
 )
 def test_one_that_could_not_have_shown_does_not_pass(analysis, entry):
     assert judged(analysis, entry)[0] == ["not_tested"]
+    # Without a kind, the mock alone is reason enough. With one, only what the case names is.
+    assert judged(analysis, {"kind": "unsupported"} | entry)[0] == ["not_tested"]
 
 
 def test_a_suites_json_holds_each_model_and_their_sum():

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ttchop.engine.session import Session
     from ttchop.engine.state import BuildState
     from ttchop.engine.suite import Built, Plan
-    from ttchop.runs import OpenRun
+    from ttchop.runs.opened import OpenRun
 
 
 def build(flags: BuildFlags) -> None:
@@ -141,7 +141,7 @@ def build_once(
     Each model's state is added to `states` as the build goes, so the caller has it after an error too.
     """
     from ttchop.engine.suite import build_run, exit_code
-    from ttchop.runs import OpenRun
+    from ttchop.runs.opened import OpenRun
 
     if flags.junit:
         _check_writable(flags.junit)
@@ -191,9 +191,9 @@ def _write_junit_and_dump(flags: BuildFlags, built: Built, session: Session) -> 
         except OSError as error:
             raise InputError(f"cannot write {flags.junit}: {error.strerror}") from None
     if flags.dump:
-        from ttchop.report.graph import dump
+        from ttchop.report.graph import dump_programs
 
-        dump(built.run, session.store, flags.dump)
+        dump_programs(built.run, session.store, flags.dump)
 
 
 def _print_result(flags: BuildFlags, built: Built, diff: Diff | None) -> None:

@@ -11,7 +11,7 @@ from ttchop.cli.typer_flags import CacheDir, Json
 from ttchop.errors import ToolError
 
 if TYPE_CHECKING:
-    from ttchop.replay import Replayed
+    from ttchop.replay.retest import Replayed
 
 
 def replay(
@@ -40,11 +40,11 @@ def replay(
     """
     from functools import partial
 
-    from ttchop import replay as engine
     from ttchop.config.specs import with_options
     from ttchop.config.store import open_store
     from ttchop.engine.session import Session
     from ttchop.engine.settings import Settings
+    from ttchop.replay import retest
 
     adjust = partial(with_options, changes=changes)
     results = []
@@ -53,7 +53,7 @@ def replay(
         store.in_use(),
         Session(store, Settings(use_cache=False)) as session,
     ):
-        for one in engine.replay(session, what, dump, adjust):
+        for one in retest.replay(session, what, dump, adjust):
             results.append(one)
             if not json:
                 show(_describe(one))

@@ -37,14 +37,14 @@ def runs(
     from ttchop.report.json import JSON_FORMAT
     from ttchop.runs.history import check_tag, open_run
     from ttchop.runs.index import list_runs
-    from ttchop.runs.refs import labels_of, reading_store
+    from ttchop.runs.refs import reading_store, runs_of_model
 
     if tag is not None:
         check_tag(tag)
         if run is None:
             raise InputError(f"say which run to name, as in: ttchop runs latest --tag {tag}")
     with reading_store(cache_dir, remote_cache) as store:
-        summaries = labels_of(model, list_runs(store)) if model else list_runs(store)
+        summaries = runs_of_model(model, list_runs(store)) if model else list_runs(store)
         if run is not None:
             chosen = open_run(run, store, summaries[0].subject if model else None).run.id
             summaries = [summary for summary in list_runs(store) if summary.id == chosen]

@@ -1,4 +1,4 @@
-"""The files that the harness's --folder and --ir-file-prefix choose, and the model that each belongs to."""
+"""Chooses IR files as the harness's --folder and --ir-file-prefix do, and names the model of each."""
 
 import os
 from pathlib import Path
@@ -9,28 +9,32 @@ from ttchop.records.manifest import Manifest
 
 
 def choose_files(top: str, prefix: str) -> dict[str, str]:
-    """Each file's absolute path, with its model's name."""
+    """Maps the absolute path of each file under `top` that `prefix` selects to its model's name."""
     if not os.path.isdir(top):
         raise InputError(f"there is no folder {top}: give --folder=DIR or --model-path=FILE.py")
     *within, start = prefix.split("/")
     chosen = {}
     for folder, names in ir_folders(os.path.abspath(top), Manifest()):
         if (model := _model_name(Path(folder).parts, tuple(within))) is not None:
-            for name in _stablehlo(folder, names, [name for name in names if name.startswith(start)]):
+            for name in _files_to_test(folder, names, [name for name in names if name.startswith(start)]):
                 chosen[os.path.join(folder, name)] = model
     return chosen
 
 
 def _model_name(parts: tuple[str, ...], within: tuple[str, ...]) -> str | None:
-    """The folder above those that the prefix names. None if they are not in the path."""
+    """Returns the name of the folder above those that the prefix names, or None if the path lacks them."""
     if not within:
         return parts[-1]
     places = (index for index in range(1, len(parts)) if parts[index : index + len(within)] == within)
     return next((parts[index - 1] for index in places), None)
 
 
-def _stablehlo(folder: str, names: list[str], matched: list[str]) -> list[str]:
-    """A prefix may match several stages of a dump, and one is enough. TTIR stands for its StableHLO."""
+def _files_to_test(folder: str, names: list[str], matched: list[str]) -> list[str]:
+    """Returns the files to test, of those in a folder that the prefix matched.
+
+    A prefix may match several stages of a dump, and one is enough. Lowered IR, such as TTIR, gives way to the
+    StableHLO beside it.
+    """
     matched = one_stage(folder, matched)
     lowered = [name for name in matched if stage_of(folder, name) in LATE_STAGES]
     beside = [name for name in one_stage(folder, names) if stage_of(folder, name) not in (None, *LATE_STAGES)]

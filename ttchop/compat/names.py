@@ -10,8 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ttchop.compat.tree import ROOT_PATHS, ModuleNode, nodes
+from ttchop.compat.tree import ModuleNode, nodes
 from ttchop.errors import ToolError
+from ttchop.records.module_paths import ROOT
 
 
 def extract_unique_modules(
@@ -22,7 +23,7 @@ def extract_unique_modules(
     inputs_path: str | None = None,
     use_device: bool = True,
 ) -> dict[str, Any]:
-    """Run the model once, in this process and on the CPU, and list its unique modules.
+    """Runs the model once, in this process and on the CPU, and lists its unique modules.
 
     With `use_device` and both paths, the metadata names the device that a build would test on.
     """
@@ -44,7 +45,7 @@ def run_hierarchical_op_by_op(
     output_dir: Path,
     root_only: bool = False,
 ) -> None:
-    """Build the model from `root` down into `output_dir`, and give each node its result.
+    """Builds the model from `root` down into `output_dir`, and gives each node its result.
 
     `project_root` and `modules_json_path` are not needed.
     """
@@ -52,9 +53,10 @@ def run_hierarchical_op_by_op(
     from ttchop.outdir import layout
     from ttchop.report import terminal
     from ttchop.runs.codec import decode_run
+    from ttchop.runs.original import original_module_path
 
     folder, irs = Path(output_dir), Path(module_irs_base)
-    start = None if root.module_path in ROOT_PATHS else root.module_path
+    start = None if original_module_path(root.module_path) == ROOT else root.module_path
     api.build(model_path, inputs=inputs_path, dir=folder, root_only=root_only, module=start)
     print(terminal.render(decode_run((folder / layout.RUN_FILE).read_bytes(), str(folder)), folder, False))
     written = folder / "module_irs"
@@ -66,7 +68,7 @@ def run_hierarchical_op_by_op(
             by_path.setdefault(path, []).append(entry)
     for node in nodes(root):
         # The tree may be one that the original made, with other ids and groups. Then a failure wins.
-        found = by_path.get(ROOT_PATHS[0] if node.module_path in ROOT_PATHS else node.module_path, [])
+        found = by_path.get(original_module_path(node.module_path), [])
         entry = max(found, key=lambda one: (one["id"] == node.module_id, len(one["failed_ops"])), default={})
         node.status, node.failed_ops = entry.get("status", "skipped"), entry.get("failed_ops", [])
         report = entry.get("op_by_op_report_path")
@@ -74,7 +76,7 @@ def run_hierarchical_op_by_op(
 
 
 def generate_summary(modules_json_path: Path) -> Path:
-    """Write summary.md beside the file."""
+    """Writes summary.md beside the file."""
     from ttchop.compat.reports import write_report
     from ttchop.outdir.layout import SUMMARY_FILE
 
@@ -82,7 +84,7 @@ def generate_summary(modules_json_path: Path) -> Path:
 
 
 def generate_visualization(modules_json_path: Path, output_path: Path | None = None) -> Path:
-    """Write the HTML report, by default as analysis_report.html beside the file."""
+    """Writes the HTML report, by default as analysis_report.html beside the file."""
     from ttchop.compat.reports import write_report
     from ttchop.outdir.layout import PAGE_FILE
 
@@ -90,7 +92,10 @@ def generate_visualization(modules_json_path: Path, output_path: Path | None = N
 
 
 def load_function_from_path(path: str) -> Callable[..., Any]:
-    """The function that "file.py::name" names. The file is run anew, with its folder on `sys.path`."""
+    """Returns the function that "file.py::name" names.
+
+    The file is run anew, with its folder on `sys.path`.
+    """
     given, separator, name = path.rpartition("::")
     if not (given and separator and name):
         raise ValueError(f"{path!r} names no function: write file.py::function")
@@ -114,8 +119,11 @@ def load_function_from_path(path: str) -> Callable[..., Any]:
 
 
 def get_module_by_path(model: Any, path: str) -> Any:
-    """The submodule at a path like `layers.0.conv` or `layers[0].conv`, or None."""
-    for name in () if path in ROOT_PATHS else re.findall(r"[^.\[\]]+", path):
+    """Returns the submodule at a path like `layers.0.conv` or `layers[0].conv`, or None."""
+    from ttchop.runs.original import original_module_path
+
+    names = [] if original_module_path(path) == ROOT else re.findall(r"[^.\[\]]+", path)
+    for name in names:
         try:
             model = getattr(model, name) if hasattr(model, name) else model[int(name)]
         except (LookupError, TypeError, ValueError):
@@ -124,7 +132,7 @@ def get_module_by_path(model: Any, path: str) -> Any:
 
 
 def setup_tt_device() -> Any:
-    """Choose Tenstorrent's plugin in torch-xla, and return its device. This opens the card."""
+    """Chooses Tenstorrent's plugin in torch-xla, and returns its device. This opens the card."""
     from importlib.metadata import entry_points
 
     if not entry_points(group="torch_xla.plugins", name="tt"):

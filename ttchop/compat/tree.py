@@ -1,14 +1,14 @@
-"""The original's tree of unique modules, to and from the contents of unique_modules.json."""
+"""Converts between the original's tree of unique modules and the contents of unique_modules.json."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-ROOT_PATHS = ("full_model", "(root)", "")  # its revisions differ
-
 
 @dataclass
 class ModuleNode:
+    """One unique module in the tree, with its result once it has been tested."""
+
     module_id: str
     class_name: str
     module_path: str
@@ -20,7 +20,10 @@ class ModuleNode:
 
 
 def build_module_tree(modules_data: dict[str, Any]) -> ModuleNode | None:
-    """A node for each unique module, under its closest ancestor that has one. None without a root."""
+    """Returns the root of a tree with a node for each unique module, or None if no root is listed.
+
+    Each node lies under its closest ancestor that has a node.
+    """
     listed = [
         ModuleNode(entry["id"], entry["class_name"], entry["module_path"], entry.get("parent"))
         for entry in modules_data.get("modules", ())
@@ -37,7 +40,7 @@ def build_module_tree(modules_data: dict[str, Any]) -> ModuleNode | None:
 
 
 def update_modules_with_status(modules_data: dict[str, Any], root: ModuleNode) -> dict[str, Any]:
-    """Copy each node's result into `modules_data`, and return that."""
+    """Copies each node's result into `modules_data`, and returns `modules_data`."""
     by_id = {node.module_id: node for node in nodes(root)} if root else {}
     for entry in modules_data.get("modules", ()):
         if node := by_id.get(entry["id"]):
@@ -48,6 +51,7 @@ def update_modules_with_status(modules_data: dict[str, Any], root: ModuleNode) -
 
 
 def nodes(root: ModuleNode) -> Iterator[ModuleNode]:
+    """Yields every node of a tree, parents first."""
     yield root
     for child in root.children:
         yield from nodes(child)

@@ -1,4 +1,4 @@
-"""What changed between two runs, and why. It reads records and blobs only."""
+"""Finds what changed between two runs, and why. It reads only records and blobs."""
 
 from ttchop.diff.record import Diff
 from ttchop.diff.suite import compare

@@ -1,7 +1,7 @@
-"""Sorting two runs' failures into regressed, fixed, changed and no longer tested.
+"""Classifies the failures of two runs as regressed, fixed, changed or no longer tested.
 
-The unit is a site: one finding in one module. Old and new sites are paired, surest likeness first.
-An old site that is left has gone, and a new one has come.
+It works on one finding in one module at a time. Old and new failures are paired, the surest matches first. An
+old failure that is left over has gone, and a new one that is left over has appeared.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,30 +12,37 @@ from msgspec.structs import replace
 
 from ttchop.diff.record import Change, ModelDiff, Untested
 from ttchop.records.cause import normalize_message
-from ttchop.records.front_ends import ORIGINAL
-from ttchop.records.module_paths import ROOT, is_within
+from ttchop.records.module_paths import ROOT, ModulePath, is_within
 from ttchop.records.run import Analysis, Finding
 from ttchop.records.verdict import WHOLE_GRAPH
-from ttchop.runs.evidence import Witness
+from ttchop.runs.evidence import CrossRunCoverage
 
-_gist = cache(normalize_message)
+_normalized = cache(normalize_message)
 
 
-class Site(NamedTuple):
+class ModuleFailure(NamedTuple):
+    """One failing finding in one of its modules."""
+
     finding: Finding
-    path: str
+    path: ModulePath
 
 
-# A site, the finding that it replaces, and a note.
-_Found = tuple[Site, Finding | None, str]
+class _Classified(NamedTuple):
+    """A failure on its way to becoming part of a `Change`."""
+
+    failure: ModuleFailure
+    before: Finding | None = None  # the finding that it replaces
+    note: str = ""
 
 
-def sites(findings: Iterable[Finding]) -> list[Site]:
-    return [Site(found, path) for found in findings if found.fails for path in found.modules or (ROOT,)]
+def module_failures(findings: Iterable[Finding]) -> list[ModuleFailure]:
+    return [
+        ModuleFailure(found, path) for found in findings if found.fails for path in found.modules or (ROOT,)
+    ]
 
 
-def narrowed(finding: Finding, paths: Iterable[str]) -> Finding:
-    """The finding as it shows in some of its modules."""
+def narrowed(finding: Finding, paths: Iterable[ModulePath]) -> Finding:
+    """Returns the finding as it shows in only these of its modules."""
     modules = tuple(dict.fromkeys(paths))
     if modules == finding.modules:
         return finding
@@ -45,140 +52,166 @@ def narrowed(finding: Finding, paths: Iterable[str]) -> Finding:
 
 
 def same_cause(old: Finding, new: Finding) -> bool:
+    """Returns whether findings of two runs are one failure. Sizes and addresses in messages may differ."""
     if (old.kind, old.op, old.backward) != (new.kind, new.op, new.backward):
         return False
     if old.id != new.id and old.torch_op != new.torch_op:
         return False
-    return old.message == new.message or _gist(old.message) == _gist(new.message)
+    return old.message == new.message or _normalized(old.message) == _normalized(new.message)
 
 
-class Sorter:
-    """Fills in the findings of one model's diff."""
+class FailureClassifier:
+    """Fills in the findings of one model's diff.
 
-    def __init__(self, old: Analysis, new: Analysis, pairs: dict[str, str], tickets: dict[str, str]) -> None:
-        self._pairs = pairs
-        self._back = {after: before for before, after in pairs.items()}
+    `pairs` maps old module paths to new ones, and `tickets` are those of the new run, by finding id.
+    """
+
+    def __init__(
+        self, old: Analysis, new: Analysis, pairs: dict[ModulePath, ModulePath], tickets: dict[str, str]
+    ) -> None:
+        self._new_paths = pairs
+        self._old_paths = {after: before for before, after in pairs.items()}
         self._tickets = tickets
-        self._now = Witness(new, old, pairs)
-        self._then = Witness(old, new, self._back)
-        # The original names TTIR ops and words its messages otherwise, so only the place can be matched.
-        self._foreign = (old.toolchain.front_end == ORIGINAL) != (new.toolchain.front_end == ORIGINAL)
-        self._gone = sites(old.findings)
-        self._come = sites(new.findings)
+        self._new_coverage = CrossRunCoverage(new, old, pairs)
+        self._old_coverage = CrossRunCoverage(old, new, self._old_paths)
+        # The original ttchop names TTIR ops and words its messages otherwise, so only modules can be matched.
+        self._match_by_module = old.front_end_info.original != new.front_end_info.original
+        self._unpaired_old = module_failures(old.findings)
+        self._unpaired_new = module_failures(new.findings)
 
-    def sort(self, into: ModelDiff) -> None:
-        same = self._take_in_place(self._alike, reuse=self._foreign) + self._take(self._relocated)
-        changed = self._take_in_place(self._same_op) + self._take_in_place(self._replaced)
-        changed += self._take(self._uncovered, reuse=True)
+    def classify(self, into: ModelDiff) -> None:
+        """Pairs the failures, and writes each class of them to `into`. Call it once."""
+        same = self._pair_in_place(self._same_failure, reuse=self._match_by_module)
+        same += self._pair(self._relocated)
+        changed = self._pair_in_place(self._same_op) + self._pair_in_place(self._replaced)
+        changed += self._pair(self._was_hidden, reuse=True)
         into.unchanged = len({new.finding.id for _, new in same})
-        into.changed = self._changes((new, old.finding, "") for old, new in changed)
-        self._sort_gone(into)
-        self._sort_come(into)
+        into.changed = self._changes(_Classified(new, before=old.finding) for old, new in changed)
+        self._classify_unpaired_old(into)
+        self._classify_unpaired_new(into)
 
-    def _alike(self, old: Site, new: Site) -> bool:
-        if self._foreign:
-            return (old.finding.kind == "trace_error") == (new.finding.kind == "trace_error")
+    def _same_failure(self, old: ModuleFailure, new: ModuleFailure) -> bool:
+        if self._match_by_module:
+            return old.finding.info.stops_export == new.finding.info.stops_export
         return same_cause(old.finding, new.finding)
 
-    def _relocated(self, old: Site, new: Site) -> bool:
-        """The failing code moved: its module was renamed and edited, split off, or folded into its parent."""
-        place = self._pairs.get(old.path)
-        added = new.path not in self._back
-        if self._foreign:
-            related = place is not None and (is_within(new.path, place) or is_within(place, new.path))
-        elif place is None:
-            related = added or is_within(old.path, self._back[new.path])
-        else:
-            related = added and is_within(new.path, place)
-        return related and self._alike(old, new)
+    def _relocated(self, old: ModuleFailure, new: ModuleFailure) -> bool:
+        """Returns whether the same failure is in another module because its code moved.
 
-    def _same_op(self, old: Site, new: Site) -> bool:
+        Its module may have been renamed and edited, split off, or folded into its parent.
+        """
+        old_now = self._new_paths.get(old.path)  # where the old failure's module is in the new run
+        added = new.path not in self._old_paths
+        if self._match_by_module:
+            related = old_now is not None and (is_within(new.path, old_now) or is_within(old_now, new.path))
+        elif old_now is None:
+            related = added or is_within(old.path, self._old_paths[new.path])
+        else:
+            related = added and is_within(new.path, old_now)
+        return related and self._same_failure(old, new)
+
+    def _same_op(self, old: ModuleFailure, new: ModuleFailure) -> bool:
         before, after = old.finding, new.finding
         shared = {before.op, before.torch_op} & {after.op, after.torch_op}
         return bool(shared - {None}) and before.backward == after.backward
 
-    def _replaced(self, old: Site, new: Site) -> bool:
-        """The module's old failure is over, or cannot be reached any more, and it has another."""
-        ended = new.finding.kind == "trace_error" or (new.finding.op is None and new.finding.torch_op is None)
-        return ended or self._now.doubt(old.finding, old.path) is None
+    def _replaced(self, old: ModuleFailure, new: ModuleFailure) -> bool:
+        """Returns whether the old failure is gone or can no longer be reached, so the new one replaces it."""
+        ended = new.finding.info.stops_export or (new.finding.op is None and new.finding.torch_op is None)
+        return ended or self._new_coverage.why_not_covered(old.finding, old.path) is None
 
-    def _uncovered(self, old: Site, new: Site) -> bool:
-        """The old failure, now over, kept the old run from looking where the new one is."""
-        place = self._pairs.get(old.path)
-        if place is None or new.path not in self._back:
+    def _was_hidden(self, old: ModuleFailure, new: ModuleFailure) -> bool:
+        """Returns whether the old failure, now gone, kept the old run from reaching the new one."""
+        old_now = self._new_paths.get(old.path)  # where the old failure's module is in the new run
+        if old_now is None or new.path not in self._old_paths:
             return False
-        if old.finding.kind == "trace_error":
-            hidden = is_within(new.path, place) and self._then.doubt(new.finding, new.path) is not None
+        if old.finding.info.stops_export:
+            hidden = (
+                is_within(new.path, old_now)
+                and self._old_coverage.why_not_covered(new.finding, new.path) is not None
+            )
         else:
-            hidden = new.finding.op == WHOLE_GRAPH and is_within(place, new.path)
-        return hidden and self._now.doubt(old.finding, old.path) is None
+            hidden = new.finding.op == WHOLE_GRAPH and is_within(old_now, new.path)
+        return hidden and self._new_coverage.why_not_covered(old.finding, old.path) is None
 
-    def _take_in_place(
-        self, fits: Callable[[Site, Site], bool], reuse: bool = False
-    ) -> list[tuple[Site, Site]]:
-        by_place: dict[str | None, list[Site]] = {}
-        for old in self._gone:
-            by_place.setdefault(self._pairs.get(old.path), []).append(old)
-        return self._take(fits, reuse, lambda new: by_place.get(new.path, []))
+    def _pair_in_place(
+        self, fits: Callable[[ModuleFailure, ModuleFailure], bool], reuse: bool = False
+    ) -> list[tuple[ModuleFailure, ModuleFailure]]:
+        """Pairs failures as `_pair` does, but only those in the same module."""
+        by_path: dict[ModulePath | None, list[ModuleFailure]] = {}
+        for old in self._unpaired_old:
+            by_path.setdefault(self._new_paths.get(old.path), []).append(old)
+        return self._pair(fits, reuse, lambda new: by_path.get(new.path, []))
 
-    def _take(
+    def _pair(
         self,
-        fits: Callable[[Site, Site], bool],
+        fits: Callable[[ModuleFailure, ModuleFailure], bool],
         reuse: bool = False,
-        candidates: Callable[[Site], list[Site]] | None = None,
-    ) -> list[tuple[Site, Site]]:
-        """Pair sites and take them off both lists: one to one, or with `reuse` all that fit."""
+        candidates: Callable[[ModuleFailure], list[ModuleFailure]] | None = None,
+    ) -> list[tuple[ModuleFailure, ModuleFailure]]:
+        """Returns the pairs of old and new failures that fit, and takes them off the unpaired lists.
+
+        A failure is in at most one pair, unless `reuse` is set.
+        """
         pairs = []
         taken: set[int] = set()
-        for new in self._come:
-            for old in candidates(new) if candidates else self._gone:
+        for new in self._unpaired_new:
+            for old in candidates(new) if candidates else self._unpaired_old:
                 if (reuse or id(old) not in taken) and fits(old, new):
                     pairs.append((old, new))
                     taken.update((id(old), id(new)))
                     if not reuse:
                         break
-        self._gone = [site for site in self._gone if id(site) not in taken]
-        self._come = [site for site in self._come if id(site) not in taken]
+        self._unpaired_old = [failure for failure in self._unpaired_old if id(failure) not in taken]
+        self._unpaired_new = [failure for failure in self._unpaired_new if id(failure) not in taken]
         return pairs
 
-    def _sort_gone(self, into: ModelDiff) -> None:
+    def _classify_unpaired_old(self, into: ModelDiff) -> None:
+        """Lists each failure that is gone as fixed, or as untested if the new run could not have shown it."""
         fixed = []
-        unproven: dict[tuple[str, str], list[Site]] = {}
-        for site in self._gone:
-            if reason := self._now.doubt(site.finding, site.path):
-                unproven.setdefault((site.finding.id, reason), []).append(site)
+        not_covered: dict[tuple[str, str], list[ModuleFailure]] = {}
+        for failure in self._unpaired_old:
+            if reason := self._new_coverage.why_not_covered(failure.finding, failure.path):
+                not_covered.setdefault((failure.finding.id, reason), []).append(failure)
             else:
-                fixed.append((site, None, ""))
+                fixed.append(_Classified(failure))
         into.fixed = self._changes(fixed, ticketed=False)
-        for (_, reason), group in unproven.items():
-            finding = narrowed(group[0].finding, (site.path for site in group))
+        for (_, reason), group in not_covered.items():
+            finding = narrowed(group[0].finding, (failure.path for failure in group))
             into.untested.append(Untested(finding.modules, reason, finding))
 
-    def _sort_come(self, into: ModelDiff) -> None:
-        regressed: list[_Found] = []
-        known: list[_Found] = []
-        for site in self._come:
-            reason = self._then.doubt(site.finding, site.path)
-            note = "a new module" if site.path not in self._back else reason and f"in the old run, {reason}"
-            excused = reason and site.finding.id in self._tickets
-            (known if excused else regressed).append((site, None, note or ""))
+    def _classify_unpaired_new(self, into: ModelDiff) -> None:
+        """Lists each failure that appeared as a regression, or as a new known failure."""
+        regressed: list[_Classified] = []
+        known: list[_Classified] = []
+        for failure in self._unpaired_new:
+            reason = self._old_coverage.why_not_covered(failure.finding, failure.path)
+            if failure.path not in self._old_paths:
+                note = "a new module"
+            else:
+                note = f"in the old run, {reason}" if reason else ""
+            # A ticket does not excuse a failure in a module that the old run showed to be free of it.
+            if reason and failure.finding.id in self._tickets:
+                known.append(_Classified(failure, note=note))
+            else:
+                regressed.append(_Classified(failure, note=note))
         into.regressed = self._changes(regressed)
         into.known = self._changes(known)
 
-    def _changes(self, found: Iterable[_Found], ticketed: bool = True) -> list[Change]:
-        """One change for each finding, however many modules it is in."""
-        groups: dict[str, list[_Found]] = {}
+    def _changes(self, found: Iterable[_Classified], ticketed: bool = True) -> list[Change]:
+        """Returns one change for each finding, however many modules it is in."""
+        groups: dict[str, list[_Classified]] = {}
         for entry in found:
-            groups.setdefault(entry[0].finding.id, []).append(entry)
+            groups.setdefault(entry.failure.finding.id, []).append(entry)
         changes = []
         for name, group in groups.items():
-            site, before, note = group[0]
+            failure, before, note = group[0]
             changes.append(
                 Change(
-                    narrowed(site.finding, (entry[0].path for entry in group)),
-                    before,
-                    note if all(entry[2] == note for entry in group) else "",
-                    self._tickets.get(name) if ticketed else None,
+                    narrowed(failure.finding, (entry.failure.path for entry in group)),
+                    before=before,
+                    note=note if all(entry.note == note for entry in group) else "",
+                    ticket=self._tickets.get(name) if ticketed else None,
                 )
             )
         return changes

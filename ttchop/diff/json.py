@@ -1,4 +1,4 @@
-"""A diff as the JSON object that `diff --json` prints. Its fields are a contract: add, never change."""
+"""Builds the JSON object that `diff --json` prints. Its fields are a contract: add, never change."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,7 +13,7 @@ Json = dict[str, Any]
 
 
 def as_json(diff: Diff) -> Json:
-    """Between suites, each entry names its model, and a bare module path reads MODEL/PATH."""
+    """Returns a diff's object. Between suites each entry names its model, and a path reads MODEL/PATH."""
 
     def entries(of: Callable[[ModelDiff], Iterable[Json]]) -> list[Json]:
         return [
@@ -42,10 +42,10 @@ def as_json(diff: Diff) -> Json:
         "untested": entries(_untested),
         "drifted": entries(lambda model: plain(model.drifted)),
         "added": paths(
-            lambda model: _only([*model.added, *model.moved.values()], model.removed, model.moved)
+            lambda model: _not_in([*model.added, *model.moved.values()], model.removed, model.moved)
         ),
         "removed": paths(
-            lambda model: _only([*model.removed, *model.moved], model.added, model.moved.values())
+            lambda model: _not_in([*model.removed, *model.moved], model.added, model.moved.values())
         ),
         "moved": entries(lambda model: ({"old": old, "new": new} for old, new in model.moved.items())),
         "ops_added": entries(lambda model: plain(model.ops_added)),
@@ -58,8 +58,8 @@ def as_json(diff: Diff) -> Json:
     }
 
 
-def _only(paths: list[str], *others: Iterable[str]) -> list[str]:
-    """The paths that the other run lacks. A move is listed at both its ends, as well as under `moved`."""
+def _not_in(paths: list[str], *others: Iterable[str]) -> list[str]:
+    """Returns the paths that the other run lacks. A move is listed at both its ends, and under `moved`."""
     shared = {path for other in others for path in other}
     return [path for path in paths if path not in shared]
 

@@ -1,4 +1,4 @@
-"""A diff as Markdown for a pull request.
+"""Renders a diff as Markdown for a pull request.
 
 Users' text goes in code spans, where `@main` mentions nobody and `#12` links to nothing.
 """
@@ -19,7 +19,7 @@ _IR_LINES_PER_ENTRY = 4
 
 
 def render(diff: Diff) -> str:
-    """At most MOST_BYTES. Every count is whole, and a list that was cut says so."""
+    """Returns at most MOST_BYTES of Markdown. Every count is complete, and a list that was cut says so."""
     sections = view.sections(diff)
     for most in _MOST_ENTRIES:
         text = "\n\n".join(_blocks(diff, sections, most)) + "\n"
@@ -28,11 +28,12 @@ def render(diff: Diff) -> str:
     return text
 
 
-def _blocks(diff: Diff, sections: list[view.Section], most: int) -> list[str]:
+def _blocks(diff: Diff, sections: list[view.DiffSection], most: int) -> list[str]:
+    """Returns the blocks of the document, with at most `most` entries in each list."""
     blocks = [
         f"## ttchop: {view.headline(diff)}",
-        view.verdict(diff, sections),
-        "\n".join(f"- {name}: {_text(said)}" for name, said in view.sides(diff).items()),
+        view.tally(diff, sections),
+        "\n".join(f"- {name}: {_text(text)}" for name, text in view.sides(diff).items()),
     ]
     for section in sections:
         shown = section.entries[: min(most, _MOST_BRIEF) if section.brief else most]
@@ -51,7 +52,7 @@ def _blocks(diff: Diff, sections: list[view.Section], most: int) -> list[str]:
     return blocks + [f"Note: {_text(note)}" for note in diff.notes[:_MOST_NOTES]]
 
 
-def _entry(entry: view.Entry) -> str:
+def _entry(entry: view.DiffEntry) -> str:
     places = some([_text(place) for place in entry.places], _MOST_PLACES)
     lines = [f"- {_text(entry.title)}{' in ' if places else ''}{places}"]
     for label, text in entry.details:
@@ -64,7 +65,9 @@ def _ir(ir: IrDiff, most: int) -> list[str]:
     lines = ir.text.splitlines()
     shown = [line if len(line) <= _LONGEST_TEXT else f"{line[:_LONGEST_TEXT]}…" for line in lines[:most]]
     blocks.append(fence("\n".join(shown), "diff") if lines else view.SAME_IR)
-    return blocks + ([f"{len(lines) - most:,} lines not shown."] if len(lines) > most else [])
+    if len(lines) > most:
+        blocks.append(f"{len(lines) - most:,} lines not shown.")
+    return blocks
 
 
 def _text(text: str) -> str:

@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
+from ttchop.records.module_paths import ModulePath
 from ttchop.records.run import Finding, KnownOutcome, Run
 from ttchop.records.verdict import Comparison
 
@@ -36,29 +37,33 @@ class Change(Struct, frozen=True):
 class Untested(Struct, frozen=True):
     """Modules of which the new run shows less than the old one did."""
 
-    modules: tuple[str, ...]
+    modules: tuple[ModulePath, ...]
     reason: str
     finding: Finding | None = None  # a failure that is no longer seen, and not shown to be fixed
 
 
 class Drift(Struct, frozen=True):
-    module: str
+    """A comparison of numbers whose figures moved while its verdict stayed."""
+
+    module: ModulePath
     op: str  # WHOLE_GRAPH for the module itself
     old: Comparison
     new: Comparison
 
 
-class Op(Struct, frozen=True):
+class OpChange(Struct, frozen=True):
     """A unique op of one run that the other lacks."""
 
     op: str | None  # None for a host fallback
     types: str
     attributes: str
     torch_op: str | None
-    module: str
+    module: ModulePath
 
 
 class ModelDiff(Struct, kw_only=True):
+    """All that changed in one model."""
+
     name: str
     folder: str = ""  # from the new run's output folder to this model's
     old_folder: str = ""
@@ -68,20 +73,22 @@ class ModelDiff(Struct, kw_only=True):
     regressed: list[Change] = []
     fixed: list[Change] = []
     changed: list[Change] = []
-    known: list[Change] = []  # ticketed failures in modules that the old run did not vouch for
+    known: list[Change] = []  # ticketed failures that the old run could not have shown
     unchanged: int = 0  # findings that fail in both
     untested: list[Untested] = []
     drifted: list[Drift] = []
-    added: list[str] = []
-    removed: list[str] = []
-    moved: dict[str, str] = {}  # old path -> new path
-    ops_added: list[Op] = []
-    ops_removed: list[Op] = []
+    added: list[ModulePath] = []
+    removed: list[ModulePath] = []
+    moved: dict[ModulePath, ModulePath] = {}  # old path -> new path
+    ops_added: list[OpChange] = []
+    ops_removed: list[OpChange] = []
     stale: list[KnownOutcome] = []  # known failures that now pass or fail differently
     notes: list[str] = []
 
 
 class IrDiff(Struct, frozen=True):
+    """The diff of one module's IR at one level."""
+
     module: str
     level: str
     text: str  # a unified diff; empty if the two are the same
@@ -89,6 +96,8 @@ class IrDiff(Struct, frozen=True):
 
 
 class Diff(Struct, frozen=True, kw_only=True):
+    """All that changed between two runs, by model."""
+
     old: Run
     new: Run
     old_name: str

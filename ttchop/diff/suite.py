@@ -1,4 +1,4 @@
-"""The diff of two runs: their models are paired, then compared one by one."""
+"""Compares two runs: pairs their models, then compares these one by one."""
 
 from collections.abc import Callable, Hashable
 
@@ -8,22 +8,25 @@ from ttchop.diff.record import Diff, ModelDiff
 from ttchop.errors import InputError
 from ttchop.outdir.layout import model_folders
 from ttchop.records.run import ModelRun, Run
-from ttchop.runs import OpenRun
+from ttchop.runs.opened import OpenRun
 
 
 def compare(old: OpenRun, new: OpenRun) -> Diff:
-    """Two suites diff as a whole. A lone model against a suite diffs against its own part of it."""
+    """Returns the diff of two runs.
+
+    Two suites are compared as a whole. A lone model is compared with its own part of a suite.
+    """
     before, after = ({model.name: model for model in side.run.models} for side in (old, new))
     suite = old.run.suite and new.run.suite
     pairs = _pair_models(old.run, new.run)
     earlier = {name: old_name for old_name, name in pairs.items()}
-    couples: list[tuple[str | None, str | None]] = [
+    names: list[tuple[str | None, str | None]] = [
         (earlier.get(name), name) for name in after if suite or name in earlier
     ]
-    couples += [(name, None) for name in before if suite and name not in pairs]
+    names += [(name, None) for name in before if suite and name not in pairs]
     old_folders, folders = _folders(old.run), _folders(new.run)
     models = []
-    for old_name, name in couples:
+    for old_name, name in names:
         model = ModelDiff(
             name=name or old_name or "",
             old_name=old_name or "",
@@ -46,17 +49,18 @@ def _folders(run: Run) -> dict[str, str]:
 
 
 def _pair_models(old: Run, new: Run) -> dict[str, str]:
+    """Maps the old run's model names to the new run's. Raises InputError if a suite lacks a lone model."""
     if not old.suite and not new.suite:
         return {old.models[0].name: new.models[0].name}
-    likenesses: list[Callable[[ModelRun], Hashable]] = [
+    criteria: list[Callable[[ModelRun], Hashable]] = [
         lambda model: model.name,
         lambda model: model.analysis and tuple(unit.key for unit in model.analysis.units),
         lambda model: model.analysis and (model.analysis.model, model.analysis.model_class),
     ]
     if old.suite != new.suite:
-        likenesses.append(lambda model: model.analysis and model.analysis.model_class)
+        criteria.append(lambda model: model.analysis and model.analysis.model_class)
     before, after = ({model.name: model for model in run.models} for run in (old, new))
-    pairs = pair_up(before, after, likenesses)
+    pairs = pair_up(before, after, criteria)
     if not pairs and old.suite != new.suite:
         lone, suite = (after, before) if old.suite else (before, after)
         raise InputError(

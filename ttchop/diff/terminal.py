@@ -1,4 +1,4 @@
-"""A diff for the terminal."""
+"""Renders a diff for the terminal."""
 
 from ttchop.diff import view
 from ttchop.diff.record import Diff, IrDiff
@@ -11,15 +11,16 @@ _LONGEST_LINE = 300
 
 
 def render(diff: Diff, colour: bool = False, everything: bool = False) -> str:
-    """Failures are always listed in full; the rest is cut short unless `everything` is set.
+    """Returns the diff as text, with no final newline.
 
-    The verdict comes last, where the eye is when the command ends. There is no final newline.
+    Every failure is listed, and the rest is cut short unless `everything` is set. The result comes last,
+    where the eye is when the command ends.
     """
 
     def paint(text: str, tone: str) -> str:
         return f"\x1b[{_COLOURS[tone]}m{text}\x1b[0m" if colour and tone in _COLOURS else text
 
-    lines = [f"{name}  {one_line(said)}" for name, said in view.sides(diff).items()]
+    lines = [f"{name}  {one_line(text)}" for name, text in view.sides(diff).items()]
     sections = view.sections(diff)
     for section in sections:
         shown = section.entries[:_MOST_BRIEF] if section.brief and not everything else section.entries
@@ -33,10 +34,10 @@ def render(diff: Diff, colour: bool = False, everything: bool = False) -> str:
         lines += [paint(line, line[:1]) for line in _ir(ir)]
     lines += [line for note in diff.notes for line in ("", f"Note: {one_line(note)}")]
     headline = paint(view.headline(diff), "bad" if diff.regressed else "good")
-    return "\n".join([*lines, "", f"{headline}. {view.verdict(diff, sections)}"])
+    return "\n".join([*lines, "", f"{headline}. {view.tally(diff, sections)}"])
 
 
-def _entry(entry: view.Entry, brief: bool, everything: bool) -> list[str]:
+def _entry(entry: view.DiffEntry, brief: bool, everything: bool) -> list[str]:
     limit = None if everything else _LONGEST_LINE
     places = one_line(some(list(entry.places), len(entry.places) if everything else _MOST_PLACES))
     title = f"  {one_line(entry.title, limit)}"

@@ -1,12 +1,11 @@
-"""A diff in words: what the terminal, Markdown and HTML all show. No text here is escaped yet."""
+"""Puts a diff into the words that the terminal, Markdown and HTML all show. Nothing is escaped yet."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from ttchop.diff.record import BROKEN, Cause, Change, Diff, ModelDiff, Op
+from ttchop.diff.record import BROKEN, Cause, Change, Diff, ModelDiff, OpChange
 from ttchop.records.cause import normalize_message
-from ttchop.records.front_ends import ORIGINAL
-from ttchop.records.module_paths import ROOT
+from ttchop.records.module_paths import ROOT, ModulePath
 from ttchop.records.run import Finding, Run
 from ttchop.records.verdict import WHOLE_GRAPH, Comparison
 from ttchop.report import labels
@@ -24,26 +23,32 @@ _TALLIED = {
 }
 
 
-class Entry(NamedTuple):
+class DiffEntry(NamedTuple):
+    """One item of a section, such as a failure, a cause or a module."""
+
     title: str
     places: tuple[str, ...] = ()  # module paths, or models' names
     details: tuple[tuple[str, str], ...] = ()  # label and text
     trace: str = ""
 
 
-class Section(NamedTuple):
+class DiffSection(NamedTuple):
+    """One titled list of a diff."""
+
     key: str
     title: str
     tone: Tone
-    entries: list[Entry]
+    entries: list[DiffEntry]
     brief: bool = False  # background, which may be cut short
 
     @property
     def folded(self) -> bool:
+        """Whether Markdown and HTML show it collapsed."""
         return self.brief and self.key != "causes"
 
 
 def headline(diff: Diff) -> str:
+    """Returns the count of regressions, as in "2 regressions in 1 of 5 models"."""
     regressions = len(_merged(diff, lambda model: _changes(model.regressed)))
     text = count(regressions, "regression") if regressions else "No regressions"
     if regressions and diff.suite:
@@ -56,15 +61,16 @@ def headline(diff: Diff) -> str:
 def _cause_line(diff: Diff) -> str:
     if diff.causes:
         return f"Cause: {', '.join(diff.causes)}"
-    if any(side.version == ORIGINAL for side in (diff.old, diff.new)):
+    analyses = [model.analysis for model in (*diff.old.models, *diff.new.models) if model.analysis]
+    if any(analysis.front_end_info.original for analysis in analyses):
         return "Cause: not recorded"
     if any(model.old_name and not model.compared for model in diff.models):
         return "Cause: none found"
     return "Cause: none (same model, toolchain, target and options)"
 
 
-def verdict(diff: Diff, shown: list[Section]) -> str:
-    """What follows the headline: "1 fixed, 2 still failing. Cause: model."."""
+def tally(diff: Diff, shown: list[DiffSection]) -> str:
+    """Returns what follows the headline, as in "1 fixed, 2 still failing. Cause: model."."""
     parts = [
         f"{len(section.entries)} {_TALLIED[section.key]}" for section in shown if section.key in _TALLIED
     ]
@@ -74,11 +80,12 @@ def verdict(diff: Diff, shown: list[Section]) -> str:
 
 
 def sides(diff: Diff) -> dict[str, str]:
+    """Returns a line on each of the two runs, by "old" and "new"."""
     return {"old": _side(diff.old, diff.old_name), "new": _side(diff.new, diff.new_name)}
 
 
 def _side(run: Run, name: str) -> str:
-    """20261225-063000-1a2b3c (nightly), commit 4f0c2d1e, mock, passed (ran)"""
+    """Describes a run, as in "20261225-063000-1a2b3c (nightly), commit 4f0c2d1e, mock, passed"."""
     parts = [run.id if name in ("", run.id) else f"{run.id} ({name})"]
     if run.git:
         parts.append(f"commit {run.git.commit[:8]}{' with edits' if run.git.dirty else ''}")
@@ -94,43 +101,47 @@ def _side(run: Run, name: str) -> str:
     return ", ".join(parts)
 
 
-def sections(diff: Diff) -> list[Section]:
-    """Those that have entries, the most urgent first."""
+def sections(diff: Diff) -> list[DiffSection]:
+    """Returns the sections that have entries, the most urgent first."""
 
-    def of(entries: Callable[[ModelDiff], Iterable[Entry]]) -> list[Entry]:
+    def of(entries: Callable[[ModelDiff], Iterable[DiffEntry]]) -> list[DiffEntry]:
         return _merged(diff, entries)
 
     found = [
-        Section("regressed", "Regressed", "bad", of(lambda model: _changes(model.regressed))),
-        Section("causes", "What changed", "plain", _causes(diff), brief=True),
-        Section("fixed", "Fixed", "good", of(lambda model: _changes(model.fixed))),
-        Section("changed", "Fails differently", "warn", of(lambda model: _changes(model.changed))),
-        Section("drifted", "Numbers drifted", "warn", of(_drifts)),
-        Section("untested", "No longer tested", "warn", of(_untested)),
-        Section("stale", "Known failures to review", "warn", of(_stale)),
-        Section("known", "New known failures", "plain", of(lambda model: _changes(model.known))),
-        Section("added", "Added", "plain", _paths(diff, lambda model: model.added), brief=True),
-        Section("removed", "Removed", "plain", _paths(diff, lambda model: model.removed), brief=True),
-        Section("moved", "Moved or renamed", "plain", _moves(diff), brief=True),
-        Section("ops_added", "Ops that came", "plain", of(lambda model: map(_op, model.ops_added)), True),
-        Section("ops_removed", "Ops that went", "plain", of(lambda model: map(_op, model.ops_removed)), True),
+        DiffSection("regressed", "Regressed", "bad", of(lambda model: _changes(model.regressed))),
+        DiffSection("causes", "What changed", "plain", _causes(diff), brief=True),
+        DiffSection("fixed", "Fixed", "good", of(lambda model: _changes(model.fixed))),
+        DiffSection("changed", "Fails differently", "warn", of(lambda model: _changes(model.changed))),
+        DiffSection("drifted", "Numbers drifted", "warn", of(_drifts)),
+        DiffSection("untested", "No longer tested", "warn", of(_untested)),
+        DiffSection("stale", "Known failures to review", "warn", of(_stale)),
+        DiffSection("known", "New known failures", "plain", of(lambda model: _changes(model.known))),
+        DiffSection("added", "Added", "plain", _paths(diff, lambda model: model.added), brief=True),
+        DiffSection("removed", "Removed", "plain", _paths(diff, lambda model: model.removed), brief=True),
+        DiffSection("moved", "Moved or renamed", "plain", _moves(diff), brief=True),
+        DiffSection(
+            "ops_added", "Ops that came", "plain", of(lambda model: map(_op, model.ops_added)), brief=True
+        ),
+        DiffSection(
+            "ops_removed", "Ops that went", "plain", of(lambda model: map(_op, model.ops_removed)), brief=True
+        ),
     ]
     return [section for section in found if section.entries]
 
 
-def _merged(diff: Diff, entries: Callable[[ModelDiff], Iterable[Entry]]) -> list[Entry]:
-    """In a suite, what several models share is one entry, and the most widely shared comes first."""
+def _merged(diff: Diff, entries: Callable[[ModelDiff], Iterable[DiffEntry]]) -> list[DiffEntry]:
+    """Returns all models' entries. In a suite, those that models share become one, the most shared first."""
     if not diff.suite:
         return [entry for model in diff.models for entry in entries(model)]
-    groups: dict[object, list[tuple[str, Entry]]] = {}
+    groups: dict[object, list[tuple[str, DiffEntry]]] = {}
     for model in diff.models:
         for entry in entries(model):
-            said = tuple(
+            identity = tuple(
                 (label, normalize_message(text)) if label in ("error", "was") else (label, text)
                 for label, text in entry.details
                 if label != "at"
             )
-            groups.setdefault((entry.title, said), []).append((model.name, entry))
+            groups.setdefault((entry.title, identity), []).append((model.name, entry))
     merged = []
     for group in sorted(groups.values(), key=lambda group: -len({name for name, _ in group})):
         first = group[0][1]
@@ -142,7 +153,10 @@ def _merged(diff: Diff, entries: Callable[[ModelDiff], Iterable[Entry]]) -> list
 
 
 def _place(diff: Diff, model: str, path: str) -> str:
-    return path if not diff.suite else model if path == ROOT else qualified(model, path)
+    """Returns how a module is named in the diff. In a suite, the model's name comes first."""
+    if not diff.suite:
+        return path
+    return model if path == ROOT else qualified(model, path)
 
 
 def _title(finding: Finding) -> str:
@@ -152,31 +166,31 @@ def _title(finding: Finding) -> str:
     return f"{finding.kind}: {labels.finding_title(finding)}{torch_op}"
 
 
-def _entry(finding: Finding, **more: str | None) -> Entry:
+def _entry(finding: Finding, **more: str | None) -> DiffEntry:
     details = {"at": finding.source, "error": finding.message, **more}
-    said = tuple((label, text) for label, text in details.items() if text)
-    return Entry(_title(finding), finding.modules, said, tidy(finding.trace))
+    present = tuple((label, text) for label, text in details.items() if text)
+    return DiffEntry(_title(finding), finding.modules, present, tidy(finding.trace))
 
 
-def _changes(changes: list[Change]) -> Iterator[Entry]:
+def _changes(changes: list[Change]) -> Iterator[DiffEntry]:
     for change in changes:
         was = f"{_title(change.before)}: {change.before.message}" if change.before else None
         yield _entry(change.finding, was=was, note=change.note, ticket=change.ticket)
 
 
-def _untested(model: ModelDiff) -> Iterator[Entry]:
+def _untested(model: ModelDiff) -> Iterator[DiffEntry]:
     for entry in model.untested:
         if entry.finding:
             yield _entry(entry.finding, why=f"not shown to be fixed: {entry.reason}")
         else:
-            yield Entry(entry.reason, entry.modules)
+            yield DiffEntry(entry.reason, entry.modules)
 
 
-def _drifts(model: ModelDiff) -> Iterator[Entry]:
+def _drifts(model: ModelDiff) -> Iterator[DiffEntry]:
     for drift in model.drifted:
         level = "PyTorch → StableHLO" if drift.new.level == "export" else "StableHLO → device"
         title = f"{'whole graph' if drift.op == WHOLE_GRAPH else drift.op}, {level}"
-        yield Entry(title, (drift.module,), (("old", _figures(drift.old)), ("new", _figures(drift.new))))
+        yield DiffEntry(title, (drift.module,), (("old", _figures(drift.old)), ("new", _figures(drift.new))))
 
 
 def _figures(numbers: Comparison) -> str:
@@ -184,41 +198,43 @@ def _figures(numbers: Comparison) -> str:
     return ", ".join(f"{name} {value:.6g}" for name, value in named if value is not None)
 
 
-def _stale(model: ModelDiff) -> Iterator[Entry]:
+def _stale(model: ModelDiff) -> Iterator[DiffEntry]:
     for known in model.stale:
-        yield Entry(
+        yield DiffEntry(
             f"{labels.known_pattern(known)} {labels.known(known)}", (), (("ticket", known.entry.ticket),)
         )
 
 
-def _op(op: Op) -> Entry:
+def _op(op: OpChange) -> DiffEntry:
     if op.op is None:
-        return Entry(f"{op.torch_op} on the host", (op.module,))
+        return DiffEntry(f"{op.torch_op} on the host", (op.module,))
     parts = [op.op, op.types, op.attributes, f"from {op.torch_op}" if op.torch_op else ""]
-    return Entry(" ".join(filter(None, parts)), (op.module,))
+    return DiffEntry(" ".join(filter(None, parts)), (op.module,))
 
 
-def _paths(diff: Diff, of: Callable[[ModelDiff], list[str]]) -> list[Entry]:
-    """A module's descendants go without saying."""
+def _paths(diff: Diff, of: Callable[[ModelDiff], list[ModulePath]]) -> list[DiffEntry]:
+    """Returns an entry for each of the paths whose parent is not among them too."""
     entries = []
     for model in diff.models:
         paths = set(of(model))
         tops = [path for path in of(model) if path.rpartition(".")[0] not in paths]
-        entries += [Entry(_place(diff, model.name, path)) for path in tops]
+        entries += [DiffEntry(_place(diff, model.name, path)) for path in tops]
     return entries
 
 
-def _moves(diff: Diff) -> list[Entry]:
+def _moves(diff: Diff) -> list[DiffEntry]:
+    """Returns an entry for each moved module, less those that only moved along with their parent."""
     entries = []
     for model in diff.models:
         for old, new in model.moved.items():
             (old_parent, _, old_leaf), (parent, _, leaf) = old.rpartition("."), new.rpartition(".")
-            if (model.moved.get(old_parent), old_leaf) != (parent, leaf):
-                entries.append(Entry(f"{_place(diff, model.name, old)} → {new}"))
+            if (model.moved.get(ModulePath(old_parent)), old_leaf) != (parent, leaf):
+                entries.append(DiffEntry(f"{_place(diff, model.name, old)} → {new}"))
     return entries
 
 
-def _causes(diff: Diff) -> list[Entry]:
+def _causes(diff: Diff) -> list[DiffEntry]:
+    """Returns an entry for each cause. In a suite it names its models, unless the cause is common to all."""
     models: dict[Cause, list[str]] = {}
     for model in diff.models:
         for cause in model.causes:
@@ -228,7 +244,7 @@ def _causes(diff: Diff) -> list[Entry]:
     compared = sum(model.compared for model in diff.models)
     everywhere = {cause for cause in ranked if cause.category != "model" and len(models[cause]) == compared}
     return [
-        Entry(_cause(cause), tuple(models[cause]) if diff.suite and cause not in everywhere else ())
+        DiffEntry(_cause(cause), tuple(models[cause]) if diff.suite and cause not in everywhere else ())
         for cause in ranked
     ]
 

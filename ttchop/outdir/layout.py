@@ -1,4 +1,4 @@
-"""Where things are in an output folder. Names come from records, which are not trusted."""
+"""Names the files of an output folder. The names come from records, which are not trusted."""
 
 import re
 
@@ -18,11 +18,12 @@ _SAFE = re.compile(r"\w[\w.+-]{0,119}", re.ASCII)
 
 
 def safe_name(name: str) -> str:
-    """`name` if it is one harmless path segment, else a likeness that no other name shares."""
-    return name if _SAFE.fullmatch(name) else _likeness(name, name)
+    """Returns `name` if it is one harmless path segment, else a similar one that no other name gets."""
+    return name if _SAFE.fullmatch(name) else _escaped_name(name, name)
 
 
-def _likeness(name: str, identity: str) -> str:
+def _escaped_name(name: str, identity: str) -> str:
+    """Returns the harmless characters of `name`, followed by a digest of `identity` to keep it unique."""
     stem = re.sub(r"[^\w+-]+", "_", name, flags=re.ASCII).lstrip("+-")[:60] or "_"
     return f"{stem}-{digest(identity.encode())[:8]}"
 
@@ -40,12 +41,12 @@ def ir_file(unit: UniqueModule, stage: str, graph: int) -> str:
 
 
 def repro_folder(finding: Finding) -> str:
-    """A finding's reproducer, relative to its model's folder."""
+    """Returns the folder of a finding's reproducer, relative to its model's folder."""
     return f"repro/{safe_name(finding.id)}"
 
 
 def model_folders(run: Run) -> list[str]:
-    """Each model's folder, relative to the output folder: "" for a lone model, its name in a suite."""
+    """Returns each model's folder within the output folder: "" for a lone model, its name in a suite."""
     if not run.suite and len(run.models) == 1:
         return [""]
     taken = {RUN_FILE, MANIFEST_FILE, SUMMARY_FILE, INDEX_FILE}
@@ -53,7 +54,7 @@ def model_folders(run: Run) -> list[str]:
     for number, model in enumerate(run.models):
         folder = safe_name(model.name)
         if folder.lower() in taken:  # the folder may travel to a disk that ignores case
-            folder = _likeness(model.name, f"{number} {model.name}")
+            folder = _escaped_name(model.name, f"{number} {model.name}")
         taken.add(folder.lower())
         folders.append(folder)
     return folders

@@ -1,4 +1,7 @@
-"""Which files may be replaced in a folder with no manifest: the original tool's, or ours that lost it."""
+"""Finds the files that may be replaced in a folder with no manifest.
+
+Such a folder is the original ttchop's, or one of ours that lost its manifest.
+"""
 
 import os
 import re
@@ -22,34 +25,42 @@ _OURS = re.compile(
 )
 
 
-class _Metadata(Struct):
+class _MetadataShape(Struct):
+    """The fields by which the `metadata` of a unique_modules.json is recognised."""
+
     model_class: str
     total_modules: int
 
 
-class _Modules(Struct):
-    metadata: _Metadata
+class _ModulesShape(Struct):
+    """The fields by which a unique_modules.json of either tool is recognised."""
+
+    metadata: _MetadataShape
     modules: list[msgspec.Raw]
 
 
-class _Model(Struct):
+class _ModelShape(Struct):
+    """The field of a model in run.json that names its folder."""
+
     name: str
 
 
-class _Run(Struct):
+class _RunShape(Struct):
+    """The fields by which a run.json of any format is recognised."""
+
     id: str
     subject: str
-    models: list[_Model]
+    models: list[_ModelShape]
     suite: bool = False
 
 
 def adoptable(folder: Path) -> set[str]:
-    """The paths that one of the two tools wrote, judged by their names and the records beside them."""
-    run = _decode(folder, RUN_FILE, _Run)
+    """Returns the paths that either tool wrote, going by their names and the records beside them."""
+    run = _decode(folder, RUN_FILE, _RunShape)
     found = _model_files(folder, ours=run is not None)
     if run is not None:
         found.add(RUN_FILE)
-    if isinstance(run, _Run) and run.suite:
+    if isinstance(run, _RunShape) and run.suite:
         found |= {SUMMARY_FILE, INDEX_FILE}
         for child in folder.iterdir():
             if child.name in {model.name for model in run.models} and not child.is_symlink():
@@ -59,7 +70,8 @@ def adoptable(folder: Path) -> set[str]:
 
 
 def _model_files(folder: Path, *, ours: bool) -> set[str]:
-    if _decode(folder, MODULES_FILE, _Modules) is None:
+    """Returns the paths in one model's folder that the original writes, and with `ours` those that we add."""
+    if _decode(folder, MODULES_FILE, _ModulesShape) is None:
         return set()
     paths = os.listdir(folder)
     for top in (folder / "module_irs", folder / "repro"):
@@ -70,6 +82,7 @@ def _model_files(folder: Path, *, ours: bool) -> set[str]:
 
 
 def _decode(folder: Path, path: str, shape: type[Struct]) -> Struct | None:
+    """Returns a JSON file of the folder as `shape`, or None if it is missing or is something else."""
     try:
         return msgspec.json.decode(read_inside(folder, path) or b"", type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

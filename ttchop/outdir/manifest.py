@@ -1,4 +1,4 @@
-"""The list of the files that ttchop wrote in an output folder, and the blobs that they hold."""
+"""Lists the files that ttchop wrote in an output folder, and reads blobs back from them."""
 
 import functools
 import os
@@ -11,32 +11,35 @@ from msgspec import Struct
 
 from ttchop.errors import InputError
 from ttchop.outdir.layout import MANIFEST_FILE, PACK_FILE
-from ttchop_cache import digest
+from ttchop_cache.digests import Digest, Key, digest
 
 FOLDER_FORMAT = 1
-# Above any real IR or log; it bounds what a forged archive can unpack to.
+# This is more than any real IR or log, and bounds what a forged archive can unpack to.
 _LARGEST_BLOB = 1024**3
 
 
 class FileEntry(Struct, frozen=True, array_like=True):
-    """A file's content."""
+    """The digest and size of a file as ttchop wrote it."""
 
-    digest: str
+    digest: Digest
     size: int
 
 
-class Section(Struct, frozen=True):
+class ManifestSection(Struct, frozen=True):
     """Files that are rendered together: one model's, or a suite's own pages."""
 
-    key: str  # of all that they were rendered from; "" if they must be rendered again
+    key: Key  # of all that they were rendered from; empty if they must be rendered again
     files: dict[str, FileEntry]  # by path from the output folder
 
 
 class FolderManifest(Struct, frozen=True, kw_only=True):
-    """It holds no times, so it is as reproducible as the files. run.json is ttchop's without being listed."""
+    """The files that ttchop wrote in a folder. run.json is ttchop's without being listed.
+
+    The manifest holds no times, so it is as reproducible as the files.
+    """
 
     format: int = FOLDER_FORMAT
-    sections: dict[str, Section] = {}  # by sub-folder
+    sections: dict[str, ManifestSection] = {}  # by sub-folder
     pending: dict[str, FileEntry] = {}  # files of a write that has begun and not ended
 
     def entries(self) -> Iterator[tuple[str, FileEntry]]:
@@ -45,17 +48,19 @@ class FolderManifest(Struct, frozen=True, kw_only=True):
         yield from self.pending.items()
 
 
-class _Version(Struct):
+class _ManifestHeader(Struct):
+    """The field that a manifest of every format has."""
+
     format: int
 
 
 def load_manifest(folder: Path) -> FolderManifest | None:
-    """The folder's manifest, or None if it is absent or damaged."""
+    """Returns the folder's manifest, or None if it is absent or damaged. A newer one raises InputError."""
     data = read_inside(folder, MANIFEST_FILE)
     if data is None:
         return None
     try:
-        if (found := msgspec.json.decode(data, type=_Version).format) > FOLDER_FORMAT:
+        if (found := msgspec.json.decode(data, type=_ManifestHeader).format) > FOLDER_FORMAT:
             raise InputError(
                 f"{folder} was written by a newer ttchop (folder format {found}; this one knows "
                 f"{FOLDER_FORMAT}). Upgrade ttchop, or use another folder."
@@ -74,9 +79,10 @@ class ConfinedFolder:
 
     def __init__(self, folder: Path) -> None:
         self._root = os.fspath(folder)
-        self._real = {"": True}
+        self._is_folder = {"": True}
 
     def status(self, path: str) -> os.stat_result | None:
+        """Returns the `lstat` of a path, or None if it is missing or leads through a link or `..`."""
         parent, slash, name = path.rpartition("/")
         if name in ("", ".", "..") or (slash and not parent) or not self.is_folder(parent):
             return None
@@ -86,30 +92,31 @@ class ConfinedFolder:
             return None
 
     def is_folder(self, path: str) -> bool:
-        if path not in self._real:
+        if path not in self._is_folder:
             found = self.status(path) if path.count("/") < 32 else None
-            self._real[path] = found is not None and stat.S_ISDIR(found.st_mode)
-        return self._real[path]
+            self._is_folder[path] = found is not None and stat.S_ISDIR(found.st_mode)
+        return self._is_folder[path]
 
     def file_status(self, path: str) -> os.stat_result | None:
+        """Returns the `status` of a path if it is a regular file, and else None."""
         found = self.status(path)
         return found if found and stat.S_ISREG(found.st_mode) else None
 
 
 def read_inside(folder: Path, path: str) -> bytes | None:
-    """A regular file that really is inside the folder."""
+    """Returns the contents of a regular file that really is inside the folder, or else None."""
     try:
         return (folder / path).read_bytes() if ConfinedFolder(folder).file_status(path) else None
     except OSError:
         return None
 
 
-def read_blob(folder: Path, wanted: str) -> bytes | None:
-    """A blob of the folder's run, or None if it is gone or changed. The folder needs no store."""
+def read_blob(folder: Path, wanted: Digest) -> bytes | None:
+    """Returns a blob of the folder's run, or None if it is gone or changed. It needs no store."""
     found = ConfinedFolder(folder).file_status(MANIFEST_FILE)
     if found is None:
         return None
-    paths, packs = _places(folder.absolute(), (found.st_ino, found.st_ctime_ns, found.st_size))
+    paths, packs = _blob_index(folder.absolute(), (found.st_ino, found.st_ctime_ns, found.st_size))
     for path in paths.get(wanted, ()):
         data = read_inside(folder, path)
         if data is not None and digest(data) == wanted:
@@ -122,9 +129,12 @@ def read_blob(folder: Path, wanted: str) -> bytes | None:
 
 
 @functools.lru_cache(maxsize=4)
-def _places(folder: Path, _version: tuple[int, ...]) -> tuple[dict[str, list[str]], list[str]]:
-    """The folder's files by digest, and its archives."""
-    paths: dict[str, list[str]] = {}
+def _blob_index(folder: Path, _manifest_stamp: tuple[int, ...]) -> tuple[dict[Digest, list[str]], list[str]]:
+    """Returns the paths of the folder's files by digest, and those of its archives.
+
+    `_manifest_stamp` only keys the cache, so that a new manifest is read again.
+    """
+    paths: dict[Digest, list[str]] = {}
     packs = []
     for path, entry in (load_manifest(folder) or FolderManifest()).entries():
         paths.setdefault(entry.digest, []).append(path)
@@ -133,7 +143,8 @@ def _places(folder: Path, _version: tuple[int, ...]) -> tuple[dict[str, list[str
     return paths, packs
 
 
-def _unpack(folder: Path, path: str, name: str) -> bytes | None:
+def _unpack(folder: Path, path: str, name: Digest) -> bytes | None:
+    """Returns a blob from the archive at `path`, or None if the archive lacks it or is damaged."""
     import zipfile
     import zlib
 
@@ -146,8 +157,8 @@ def _unpack(folder: Path, path: str, name: str) -> bytes | None:
         return None
 
 
-def pack(blobs: dict[str, bytes]) -> bytes:
-    """An archive of blobs by digest, the same bytes every time."""
+def pack(blobs: dict[Digest, bytes]) -> bytes:
+    """Returns a zip archive of blobs, named by digest. The same blobs always give the same bytes."""
     import io
     import zipfile
 

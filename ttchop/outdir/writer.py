@@ -17,12 +17,12 @@ from ttchop.outdir.manifest import (
     ConfinedFolder,
     FileEntry,
     FolderManifest,
-    Section,
+    ManifestSection,
     encode_manifest,
     load_manifest,
     read_inside,
 )
-from ttchop_cache import digest
+from ttchop_cache.digests import Key, digest
 from ttchop_cache.notices import warn
 
 _STAGING = ".ttchop-staging"
@@ -31,7 +31,7 @@ _SECOND = 10**9
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keeps other writers out. The lock is on the folder itself, so it leaves no file and dies with us."""
+    """Locks out other writers. The lock is on the folder: it leaves no file, and ends with the process."""
     handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
@@ -41,17 +41,20 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(handle)
 
 
-def _stamp(entry: FileEntry) -> int:
-    """The nanoseconds of a file's time are set from its digest, so one `stat` shows that nobody wrote it."""
+def _mtime_nanoseconds(entry: FileEntry) -> int:
+    """Returns the nanoseconds of the modification time that a file with this content is given.
+
+    They follow from its digest, so one `stat` shows that nobody has written the file since.
+    """
     return int(digest(entry.digest.encode())[:12], 16) % _SECOND
 
 
 class FolderWriter:
-    """One write of a folder. Hold its lock from the start to the end of `commit`."""
+    """Carries out one write of a folder. Hold the folder's lock from its creation to the end of `commit`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._tree = ConfinedFolder(folder)
+        self._confined = ConfinedFolder(folder)
         found = load_manifest(folder)
         self._old = found or FolderManifest()
         self._adopted = {MANIFEST_FILE, RUN_FILE}
@@ -60,48 +63,49 @@ class FolderWriter:
 
             self._adopted = {MANIFEST_FILE} | adoptable(folder)
         self._owned = dict(self._old.entries())
-        self._sections: dict[str, Section] = {}
+        self._sections: dict[str, ManifestSection] = {}
         self._staged: dict[str, tuple[Path, FileEntry]] = {}
-        self._made = 0
+        self._staged_count = 0
 
-    def keep(self, name: str, key: str) -> bool:
-        """Keeps a section if it was rendered from the same things and its files are as they were."""
+    def keep(self, name: str, key: Key) -> bool:
+        """Keeps a section if its key is the same and its files are intact, and returns whether it did."""
         section = self._old.sections.get(name)
         if section is None or section.key != key:
             return False
-        if not all(self._holds(path, entry) for path, entry in section.files.items()):
+        if not all(self._is_intact(path, entry) for path, entry in section.files.items()):
             return False
         self._sections[name] = section
         return True
 
-    def add(self, name: str, key: str, files: dict[str, bytes]) -> None:
-        """Sets a section's files, by path from its sub-folder."""
+    def add(self, name: str, key: Key, files: dict[str, bytes]) -> None:
+        """Sets a section's files, given by path from its sub-folder, and stages those that changed."""
         entries = {}
         for inner, data in files.items():
             path = f"{name}/{inner}" if name else inner
             entry = entries[path] = FileEntry(digest(data), len(data))
-            if not self._holds(path, entry):
+            if not self._is_intact(path, entry):
                 self.check(path)
                 self._staged[path] = self._stage(data, entry), entry
-        self._sections[name] = Section(key, entries)
+        self._sections[name] = ManifestSection(key, entries)
 
     def check(self, path: str, *, folder: bool = False) -> None:
-        """Refuses a path at which a write would harm something that is not ours, or would fail."""
+        """Raises InputError if a write at `path` would fail, or would harm something that is not ours."""
         parent = path if folder else path.rpartition("/")[0]
-        while not self._tree.is_folder(parent):
-            if self._tree.status(parent):
+        while not self._confined.is_folder(parent):
+            if self._confined.status(parent):
                 raise self._refusal(parent, "is a link or a file where ttchop needs a folder")
             parent = parent.rpartition("/")[0]
         if not os.access(self._folder / parent, os.W_OK | os.X_OK):
             raise InputError(f"cannot write to {self._folder / parent}: permission denied or read-only")
-        if folder or not self._tree.status(path):
+        if folder or not self._confined.status(path):
             return
-        if not self._tree.file_status(path):
+        if not self._confined.file_status(path):
             raise self._refusal(path, "is a link or a folder where ttchop needs a file")
         if path not in self._owned and path not in self._adopted:
             raise self._refusal(path, "was not written by ttchop")
 
     def commit(self, run: bytes) -> None:
+        """Moves the staged files and `run`, the new run.json, into place, and removes outdated files."""
         self.check(RUN_FILE)
         self.check(MANIFEST_FILE)
         run_file = self._stage(run)
@@ -136,34 +140,37 @@ class FolderWriter:
                     left.unlink()
                 (self._folder / _STAGING).rmdir()
 
-    def _holds(self, path: str, entry: FileEntry) -> bool:
-        found = self._tree.file_status(path)
+    def _is_intact(self, path: str, entry: FileEntry) -> bool:
+        """Returns whether the file at `path` has the content of `entry`."""
+        found = self._confined.file_status(path)
         if found is None or found.st_size != entry.size:
             return False
-        if found.st_mtime_ns % _SECOND == _stamp(entry):
+        if found.st_mtime_ns % _SECOND == _mtime_nanoseconds(entry):
             return True
         data = read_inside(self._folder, path)
         return data is not None and digest(data) == entry.digest
 
     def _stage(self, data: bytes, entry: FileEntry | None = None) -> Path:
-        if not self._made:
+        """Writes data to a new file in the staging folder, and returns its path."""
+        if not self._staged_count:
             self.check(_STAGING, folder=True)
             self.close()
             (self._folder / _STAGING).mkdir()
-        self._made += 1
-        path = self._folder / _STAGING / str(self._made)
+        self._staged_count += 1
+        path = self._folder / _STAGING / str(self._staged_count)
         path.write_bytes(data)
         if entry:
             now = time.time_ns()
-            when = now - (now - _stamp(entry)) % _SECOND
-            with contextlib.suppress(OSError):  # without its stamp, a file is read to be checked
+            when = now - (now - _mtime_nanoseconds(entry)) % _SECOND
+            with contextlib.suppress(OSError):  # a file without this time is read to be checked
                 os.utime(path, ns=(when, when))
         return path
 
     def _remove(self, path: str, entry: FileEntry) -> None:
-        if path in (RUN_FILE, MANIFEST_FILE) or not self._tree.file_status(path):
+        """Removes an outdated file unless it was edited, and then the folders that this leaves empty."""
+        if path in (RUN_FILE, MANIFEST_FILE) or not self._confined.file_status(path):
             return
-        if not self._holds(path, entry):
+        if not self._is_intact(path, entry):
             warn(f"{self._folder / path} is out of date, but it was edited, so it stays")
             return
         (self._folder / path).unlink()

@@ -15,6 +15,7 @@ from ttchop.records.verdict import Argument, AtenCall
 
 
 def _value(argument: Argument) -> Any:
+    """Returns a value for a recorded argument. A tensor gets made-up contents, on the XLA device."""
     if argument.kind == "tensor":
         dtype = getattr(torch, argument.dtype)
         # Positive floats suit most ops, and 0 is an index into anything.
@@ -30,7 +31,10 @@ def _value(argument: Argument) -> Any:
 
 
 def outcome(call: AtenCall) -> tuple[str, str]:
-    """`call` must have passed report.torch_script.written_call, which checks its names."""
+    """Makes the call, and returns a finding's kind or "exported", with a message.
+
+    `call` must have passed `report.repro.torch_script.call_expression`, which checks the names in it.
+    """
     space, _, name = call.name.partition("::")
     if space == "torchvision":
         importlib.import_module(space)  # it registers the op

@@ -1,4 +1,4 @@
-"""A native diagnostic, tidied for someone else to read."""
+"""Tidies the backtraces in a native diagnostic, for someone else to read."""
 
 import re
 
@@ -8,7 +8,7 @@ _PYTHON = re.compile(r"libpython|python[\d.]*$|libjax_common|libc\.so")
 
 
 def tidy(diagnostic: str) -> str:
-    """Frames lose their folders, which can name the user, and their load addresses.
+    """Returns a diagnostic whose frames lack their load addresses and folders, which can name the user.
 
     A backtrace ends where it leaves the toolchain, and one that was printed twice is given once.
     """
@@ -23,16 +23,18 @@ def tidy(diagnostic: str) -> str:
             line = "..."
         if frames:
             stack = _stack(frames)
-            own = tuple(one for one in stack if not one.startswith(" --- ("))
-            lines += [" --- (as above)"] if any(other[: len(own)] == own for other in seen) else stack
-            seen.append(own)
+            shown = tuple(one for one in stack if not one.startswith(" --- ("))  # less the count of the rest
+            repeated = any(earlier[: len(shown)] == shown for earlier in seen)
+            lines += [" --- (as above)"] if repeated else stack
+            seen.append(shown)
             frames = []
         lines.append(line)
     return "\n".join(lines[:-1])
 
 
 def _stack(frames: list[re.Match[str]]) -> tuple[str, ...]:
-    ours = [number for number, frame in enumerate(frames, 1) if not _PYTHON.match(frame[1])]
-    kept = frames[: max(ours, default=len(frames))]
+    """Returns the lines of one backtrace up to its last frame in the toolchain, then a count of the rest."""
+    in_toolchain = [number for number, frame in enumerate(frames, 1) if not _PYTHON.match(frame[1])]
+    kept = frames[: max(in_toolchain, default=len(frames))]
     rest = [f" --- ({len(frames) - len(kept)} more, in Python)"] if len(kept) < len(frames) else []
     return (*(f" --- {frame[1]}({frame[2]})" for frame in kept), *rest)

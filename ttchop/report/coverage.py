@@ -1,4 +1,4 @@
-"""The coverage table: how each op fared, by torch op, StableHLO op and dtypes."""
+"""Builds the table of `ttchop ops`: how each op fared, by torch op, StableHLO op and dtypes."""
 
 import csv
 import io
@@ -13,12 +13,15 @@ from ttchop.records.run import Analysis, ModelRun
 from ttchop.records.verdict import AtenCall, Program
 from ttchop.report.view import Blobs, View
 
-Outcome = Literal["passed", "failed", "fell_back", "undecided"]
+CoverageOutcome = Literal["passed", "failed", "fell_back", "undecided"]
 _SHORT_DTYPES = [("bfloat", "bf"), ("float", "f"), ("uint", "ui"), ("int", "i"), ("bool", "i1")]
 
 
-class Row(Struct, frozen=True, kw_only=True):
-    """Its fields are the JSON and CSV contract: add, never change."""
+class CoverageRow(Struct, frozen=True, kw_only=True):
+    """The counts for one torch op, StableHLO op and set of dtypes.
+
+    Its fields are the JSON and CSV contract: add, never change.
+    """
 
     torch_op: str | None
     op: str | None  # None for a host fallback
@@ -31,30 +34,37 @@ class Row(Struct, frozen=True, kw_only=True):
     models: tuple[str, ...]
 
 
-class _Sighting(NamedTuple):
+class _Observation(NamedTuple):
+    """One test or host fallback, as it counts towards a row."""
+
     row: tuple[str, str, tuple[str, ...]]  # torch op, op and dtypes; "" where there is none
     case: Hashable  # what is counted once, however many modules, models and runs hold it
-    outcome: Outcome
+    outcome: CoverageOutcome
     evidence: Evidence | None = None
 
 
-def coverage(models: Iterable[ModelRun]) -> list[Row]:
-    """One row for each combination, those with failures first."""
-    seen: dict[tuple[str, str, tuple[str, ...]], list[tuple[str, _Sighting]]] = {}
+def coverage(models: Iterable[ModelRun]) -> list[CoverageRow]:
+    """Returns a row for each combination that the models hold, those with failures first."""
+    seen: dict[tuple[str, str, tuple[str, ...]], list[tuple[str, _Observation]]] = {}
     for model in models:
         if model.analysis:
-            for sighting in {*_tests(model, model.analysis), *_fallbacks(model.name, model.analysis)}:
-                seen.setdefault(sighting.row, []).append((model.name, sighting))
+            for observation in {*_tests(model, model.analysis), *_fallbacks(model.name, model.analysis)}:
+                seen.setdefault(observation.row, []).append((model.name, observation))
     rows = [_row(seen[key]) for key in sorted(seen)]
     return sorted(rows, key=lambda row: (not row.failed, not row.fell_back))
 
 
-def select(rows: list[Row], ops: list[str], dtypes: list[str], outcomes: list[Outcome]) -> list[Row]:
-    """The rows that fit one of each list that is not empty. An op is part of a name, or a glob."""
-    patterns = [op if set(op) & set("*?[") else f"*{op}*" for op in ops]
-    wanted = set(map(_short, dtypes))
+def select(
+    rows: list[CoverageRow], ops: list[str], dtypes: list[str], outcomes: list[CoverageOutcome]
+) -> list[CoverageRow]:
+    """Returns the rows that match an item of each list that is not empty.
 
-    def named(row: Row) -> bool:
+    An item of `ops` is part of a name, or a glob.
+    """
+    patterns = [op if set(op) & set("*?[") else f"*{op}*" for op in ops]
+    wanted = set(map(_mlir_dtype, dtypes))
+
+    def named(row: CoverageRow) -> bool:
         names = [name for name in (row.torch_op, row.op) if name]
         names += [name.replace("::", ".").partition(".")[2] for name in names]
         return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
@@ -68,7 +78,7 @@ def select(rows: list[Row], ops: list[str], dtypes: list[str], outcomes: list[Ou
     ]
 
 
-def as_csv(rows: list[Row]) -> str:
+def as_csv(rows: list[CoverageRow]) -> str:
     def cell(value: object) -> str:
         text = " ".join(value) if isinstance(value, tuple) else "" if value is None else str(value)
         # A spreadsheet would take these for the start of a formula.
@@ -76,36 +86,40 @@ def as_csv(rows: list[Row]) -> str:
 
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(Row.__struct_fields__)
-    writer.writerows([cell(getattr(row, name)) for name in Row.__struct_fields__] for row in rows)
+    writer.writerow(CoverageRow.__struct_fields__)
+    writer.writerows([cell(getattr(row, name)) for name in CoverageRow.__struct_fields__] for row in rows)
     return out.getvalue()
 
 
-def _tests(model: ModelRun, analysis: Analysis) -> Iterator[_Sighting]:
+def _tests(model: ModelRun, analysis: Analysis) -> Iterator[_Observation]:
     view = View(model, analysis, Blobs(lambda _: None))
-    outcomes: dict[str, Outcome] = {"passed": "passed", "failed": "failed"}
+    outcomes: dict[str, CoverageOutcome] = {"passed": "passed", "failed": "failed"}
     for result in (result for unit in analysis.units for result in view.ops(unit)):
         use, test = result.use, result.test
         outcome = outcomes.get(result.outcome, "undecided")
         evidence = test.verdict.evidence if test and outcome == "passed" else None
         dtypes = _dtypes(test.program) if test else ()
         for torch_op in {origin.torch_op or "" for origin in use.origins}:
-            yield _Sighting((torch_op, use.op, dtypes), use.test or model.name, outcome, evidence)
+            yield _Observation((torch_op, use.op, dtypes), use.test or model.name, outcome, evidence)
 
 
-def _fallbacks(model: str, analysis: Analysis) -> Iterator[_Sighting]:
+def _fallbacks(model: str, analysis: Analysis) -> Iterator[_Observation]:
     for finding in analysis.findings:
-        for origin in finding.origins if finding.kind == "cpu_fallback" else ():
-            row = (finding.torch_op or "", "", _call_dtypes(finding.aten))
-            yield _Sighting(row, (model, origin), "fell_back")
+        if not finding.info.on_host:
+            continue
+        row = (finding.torch_op or "", "", _call_dtypes(finding.aten))
+        for origin in finding.origins:
+            yield _Observation(row, (model, origin), "fell_back")
 
 
-def _row(seen: list[tuple[str, _Sighting]]) -> Row:
-    def cases(outcome: Outcome) -> set[Hashable]:
-        return {sighting.case for _, sighting in seen if sighting.outcome == outcome}
+def _row(seen: list[tuple[str, _Observation]]) -> CoverageRow:
+    """Sums up the observations of one row, each given with its model's name."""
+
+    def cases(outcome: CoverageOutcome) -> set[Hashable]:
+        return {observation.case for _, observation in seen if observation.outcome == outcome}
 
     torch_op, op, dtypes = seen[0][1].row
-    return Row(
+    return CoverageRow(
         torch_op=torch_op or None,
         op=op or None,
         dtypes=dtypes,
@@ -113,7 +127,7 @@ def _row(seen: list[tuple[str, _Sighting]]) -> Row:
         failed=len(cases("failed")),
         fell_back=len(cases("fell_back")),
         undecided=len(cases("undecided") - cases("passed") - cases("failed")),
-        evidence=tuple(sorted({sighting.evidence for _, sighting in seen if sighting.evidence})),
+        evidence=tuple(sorted({observation.evidence for _, observation in seen if observation.evidence})),
         models=tuple(sorted({model for model, _ in seen})),
     )
 
@@ -125,10 +139,10 @@ def _dtypes(program: Program) -> tuple[str, ...]:
 def _call_dtypes(call: AtenCall | None) -> tuple[str, ...]:
     arguments = [*call.args, *call.kwargs.values()] if call else []
     flat = [item for argument in arguments for item in (argument, *argument.items)]
-    return tuple(dict.fromkeys(_short(item.dtype) for item in flat if item.kind == "tensor"))
+    return tuple(dict.fromkeys(_mlir_dtype(item.dtype) for item in flat if item.kind == "tensor"))
 
 
-def _short(dtype: str) -> str:
-    """torch's name for a dtype as MLIR spells it: bfloat16 is bf16."""
+def _mlir_dtype(dtype: str) -> str:
+    """Returns a torch dtype's name as MLIR spells it: bfloat16 is bf16."""
     name = dtype.removeprefix("torch.")
     return next((name.replace(*pair) for pair in _SHORT_DTYPES if name.startswith(pair[0])), name)

@@ -1,8 +1,10 @@
-"""Writes a run's output folder. All but run.json follows from the models' results, so it is often kept."""
+"""Writes a run's output folder.
+
+Every file but run.json follows from the models' results, so the files of an unchanged result are kept.
+"""
 
 import errno
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -15,16 +17,19 @@ from ttchop.outdir.writer import FolderWriter, locked
 from ttchop.own_code import files_digest
 from ttchop.records.run import Run
 from ttchop.runs.codec import decode_run, encode_run
-from ttchop_cache import digest
+from ttchop.runs.opened import BlobReader
+from ttchop_cache.digests import Digest, Key, digest
 from ttchop_cache.notices import warn
 
 __all__ = ["check_folder", "write_folder", "write_run"]
 
-_BAD_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
+_BAD_PATH_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
 class BlobStore(Protocol):
-    def get_blob(self, digest: str, /) -> bytes | None: ...
+    """What `write_folder` needs of a store."""
+
+    def get_blob(self, digest: Digest, /) -> bytes | None: ...
 
 
 def check_folder(folder: Path) -> None:
@@ -39,10 +44,10 @@ def check_folder(folder: Path) -> None:
             raise InputError(f"cannot write to {folder}: its name is too long")
         if nearest == folder:
             with locked(folder):
-                update = FolderWriter(folder)
+                writer = FolderWriter(folder)
                 for name in (layout.RUN_FILE, layout.SUMMARY_FILE, layout.MODULES_FILE, layout.PAGE_FILE):
-                    update.check(name)
-                update.check("module_irs", folder=True)
+                    writer.check(name)
+                writer.check("module_irs", folder=True)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from error
 
@@ -52,55 +57,61 @@ def write_folder(run: Run, store: BlobStore, folder: Path) -> None:
     write_run(run, store.get_blob, folder)
 
 
-def write_run(run: Run, blob: Callable[[str], bytes | None], folder: Path) -> None:
-    """Like write_folder, with blobs from anywhere. One that is lost costs a warning, and its files."""
+def write_run(run: Run, blob: BlobReader, folder: Path) -> None:
+    """Makes `folder` the output of `run`, with blobs from `blob` or else from the folder itself.
+
+    If a blob is lost, the files that need it are left out, with a warning.
+    """
+
+    def blob_or_old_copy(name: Digest) -> bytes | None:
+        data = blob(name)
+        return read_blob(folder, name) if data is None else data
+
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
-            update = FolderWriter(folder)
+            writer = FolderWriter(folder)
             try:
-                _fill(update, run, lambda name: _either(blob(name), folder, name))
+                _write_sections(writer, run, blob_or_old_copy)
             finally:
-                update.close()
+                writer.close()
     except OSError as error:
-        failure = InputError if error.errno in _BAD_PLACE else ToolError
+        failure = InputError if error.errno in _BAD_PATH_ERRORS else ToolError
         raise failure(f"cannot write to {folder}: {error.strerror or error}") from error
 
 
-def _either(data: bytes | None, folder: Path, name: str) -> bytes | None:
-    return read_blob(folder, name) if data is None else data
-
-
-def _fill(update: FolderWriter, run: Run, blob: Callable[[str], bytes | None]) -> None:
+def _write_sections(writer: FolderWriter, run: Run, blob: BlobReader) -> None:
+    """Renders each model's files, and a suite's own pages, unless they are up to date, and commits them."""
     encoded = encode_run(run)
     folders = layout.model_folders(run)
     keys = {
-        name: _key(run.version, model.name, model.analysis, model.known, model.error, model.exit_code)
+        name: _section_key(run.version, model.name, model.analysis, model.known, model.error, model.exit_code)
         for name, model in zip(folders, run.models, strict=True)
     }
     if "" not in keys:
-        keys[""] = _key("suite", list(keys.items()))
-    changed = [name for name, key in keys.items() if not update.keep(name, key)]
+        keys[""] = _section_key("suite", list(keys.items()))
+    changed = [name for name, key in keys.items() if not writer.keep(name, key)]
     if changed:
         from ttchop.report.render import model_files
         from ttchop.report.suite import suite_files
 
-        # From the saved form, so that `ttchop report` starts from the very same values.
+        # Render from the saved form, so that `ttchop report` starts from the very same values.
         saved = decode_run(encoded, layout.RUN_FILE)
         models = dict(zip(folders, saved.models, strict=True))
         for name in changed:
             if name not in models:
-                update.add(name, keys[name], suite_files(models))
+                writer.add(name, keys[name], suite_files(models))
                 continue
             files, lost = model_files(models[name], saved.version, blob)
-            update.add(name, "" if lost else keys[name], files)
+            writer.add(name, Key("") if lost else keys[name], files)
             if lost:
                 warn(
                     f"the report of {models[name].name!r} lacks {len(lost)} of its IR and log files: they "
                     "are gone from the store, or damaged. Build the model again to get them back."
                 )
-    update.commit(encoded)
+    writer.commit(encoded)
 
 
-def _key(*parts: object) -> str:
-    return digest(msgspec.json.encode([files_digest(), parts]))
+def _section_key(*parts: object) -> Key:
+    """Returns the key of files that this ttchop renders from `parts`."""
+    return Key(digest(msgspec.json.encode([files_digest(), parts])))

@@ -1,4 +1,4 @@
-"""IR text as a graph of ops. It reads MLIR as MLIR prints it, and ttchop's list of ATen calls."""
+"""Writes the op graph of some IR as JSON or Graphviz source, and a run's programs for `build --dump`."""
 
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,13 @@ __all__ = ["graph_json"]
 
 
 def graph_json(text: str) -> dict[str, Any]:
-    """{"format", "nodes", "edges"}, as plain JSON values."""
+    """Returns the op graph of MLIR text or of a list of ATen calls, as {"format", "nodes", "edges"}."""
     graph: dict[str, Any] = msgspec.to_builtins(parse_graph(text))
     return graph
 
 
 def graph_dot(graph: OpGraph, title: str) -> str:
-    """Graphviz source, with a box around each function."""
+    """Returns Graphviz source for a graph, with a box around each function."""
     functions: dict[tuple[str, str], list[OpNode]] = {}
     for node in graph.nodes:
         functions.setdefault((node.id.rpartition("n")[0], node.function), []).append(node)
@@ -39,13 +39,13 @@ def graph_dot(graph: OpGraph, title: str) -> str:
 
 
 def _quote(*lines: str) -> str:
+    """Returns a Graphviz string that shows each of `lines` that is not empty."""
     escaped = (one_line(line, 120).replace("\\", "\\\\").replace('"', '\\"') for line in lines if line)
     return '"' + "\\n".join(escaped) + '"'
 
 
-def dump(run: Run, store: Store, folder: Path) -> None:
-    """Each program as HASH.mlir, with its graph as HASH.json."""
-
+def dump_programs(run: Run, store: Store, folder: Path) -> None:
+    """Writes each program of a run as HASH.mlir, with its op graph as HASH.json."""
     tests = [test for model in run.models if model.analysis for test in model.analysis.tests.values()]
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A module's IR at one level, from a saved run."""
+"""Finds a module's IR at one level in a saved run, for `ttchop ir` and `diff --ir`."""
 
 import shlex
 from difflib import get_close_matches
@@ -9,16 +9,17 @@ from msgspec import Struct
 from ttchop.errors import InputError
 from ttchop.ir.locations import lowered_lines
 from ttchop.ir.op_graph import OpGraph, parse_graph, part_of
-from ttchop.records.module_paths import ROOT
+from ttchop.records.module_paths import ROOT, ModulePath, is_within, unaliased
 from ttchop.records.run import Module, ModuleGraph, UniqueModule
 from ttchop.report import labels
 from ttchop.report.view import View
 from ttchop.text import one_line, some
+from ttchop_cache.digests import Digest
 
 Level = Literal["aten", "stablehlo", "ttir", "ttnn"]
 
 
-class Piece(Struct, frozen=True):
+class IrPiece(Struct, frozen=True):
     """One graph of one call of the module."""
 
     title: str
@@ -27,11 +28,14 @@ class Piece(Struct, frozen=True):
 
 
 class IrListing(Struct):
-    module: str
-    pieces: list[Piece] = []
+    """A module's IR at one level, with notes on what is missing from it."""
+
+    module: ModulePath
+    pieces: list[IrPiece] = []
     notes: list[str] = []  # what is missing, or is not the module's own
 
     def text(self) -> str:
+        """Returns the pieces as one text. A piece that is cut from a larger graph gives only its ops."""
         parts = []
         for piece in self.pieces:
             text = piece.text
@@ -45,59 +49,60 @@ class IrListing(Struct):
         return "\n// -----\n\n".join(parts)  # where `mlir-opt --split-input-file` cuts
 
     def graph(self) -> OpGraph:
-        """All the pieces side by side."""
+        """Returns the op graphs of all the pieces, side by side in one."""
         several = len(self.pieces) > 1
         graphs = [_graph(piece, f"g{n}." if several else "") for n, piece in enumerate(self.pieces)]
         nodes = [node for graph in graphs for node in graph.nodes]
         return OpGraph(nodes=nodes, edges=[edge for graph in graphs for edge in graph.edges])
 
 
-def _graph(piece: Piece, prefix: str) -> OpGraph:
+def _graph(piece: IrPiece, prefix: str) -> OpGraph:
+    """Returns a piece's op graph, with `prefix` before the id of each node."""
     whole = parse_graph(piece.text, prefix)
     return whole if piece.lines is None else part_of(whole, piece.lines)
 
 
 def module_ir(view: View, name: str, level: Level) -> IrListing:
-    """The IR of the module with this path or id, or an InputError that says why there is none."""
+    """Returns the IR of the module with this path or id, or raises an InputError that says why not."""
     module, units = _find(view, name)
     listing = IrListing(module.path)
     if level == "aten":
         for unit in units:
             if unit.aten and (text := _read(view, listing, unit.aten)) is not None:
-                listing.pieces.append(Piece(unit.id, text))
+                listing.pieces.append(IrPiece(unit.id, text))
     else:
         for unit in units:
             for number, graph in enumerate(unit.graphs):
                 title = _title(unit, number)
-                if (text := _text(view, listing, graph, level, title)) is not None:
-                    listing.pieces.append(Piece(title, text))
+                if (text := _text_at_level(view, listing, graph, level, title)) is not None:
+                    listing.pieces.append(IrPiece(title, text))
             if unit.error:
                 listing.notes.append(f"the export of {unit.id} failed: {unit.error.strip().splitlines()[-1]}")
             elif not unit.graphs and any(other.graphs for other in units):
                 listing.notes.append(f"its call {unit.id} was not exported")
         if not any(unit.graphs or unit.error for unit in units):
-            _from_ancestor(view, listing, module, level)
+            _add_from_ancestor(view, listing, module, level)
     if not listing.pieces:
         why = "; ".join(listing.notes) or module.note or "the run recorded none"
-        hint = (
-            ""
-            if any(unit.graphs or unit.error or not unit.key for unit in units)
-            else f"\n{_how(view, module)}"
-        )
+        # Exporting the module alone is no help if that was tried, or if it is never called and so has no key.
+        hopeless = any(unit.graphs or unit.error or not unit.key for unit in units)
+        hint = "" if hopeless else f"\n{_export_hint(view, module)}"
         raise InputError(f"{one_line(module.path)} has no {level}: {one_line(why)}{hint}")
     return listing
 
 
 def _find(view: View, name: str) -> tuple[Module, list[UniqueModule]]:
-    if name not in view.modules and name in ("", "root", "(root)"):
-        name = ROOT
-    if module := view.modules.get(name):
+    """Returns the module with this path or id, and the unique modules that the name covers.
+
+    A module that is really named `root` wins over that alias of the root.
+    """
+    if module := view.modules.get(ModulePath(name)) or view.modules.get(unaliased(name)):
         return module, [view.units[one] for one in module.units if one in view.units]
     unit = view.units.get(name)
     if unit and unit.occurrences and unit.occurrences[0] in view.modules:
         return view.modules[unit.occurrences[0]], [unit]
-    near = [path for path in view.modules if path.endswith(f".{name}")][:5]
-    near = near or get_close_matches(name, view.modules, n=5)
+    same_leaf = [path for path in view.modules if path.endswith(f".{name}")]
+    near = same_leaf[:5] or get_close_matches(name, view.modules, n=5)
     hint = f"Did you mean {' or '.join(near)}?" if near else f"It has {some(list(view.modules), 8)}."
     raise InputError(one_line(f"{view.model.name} has no module {name!r}. {hint}"))
 
@@ -106,19 +111,23 @@ def _title(unit: UniqueModule, number: int) -> str:
     return f"{unit.id}, {'backward ' if unit.graphs[number].backward else ''}graph {number}"
 
 
-def _how(view: View, module: Module) -> str:
+def _export_hint(view: View, module: Module) -> str:
     command = shlex.join([*view.analysis.command, "--module", module.path])
     return one_line(f"To export it alone, run: {command}")
 
 
-def _read(view: View, listing: IrListing, blob: str) -> str | None:
+def _read(view: View, listing: IrListing, blob: Digest) -> str | None:
+    """Returns a blob's text. If it is lost, adds a note to `listing` and returns None."""
     text = view.blobs.text(blob)
     if text is None:
         listing.notes.append("its text is gone from the store or folder; build the model again")
     return text
 
 
-def _text(view: View, listing: IrListing, graph: ModuleGraph, level: Level, title: str) -> str | None:
+def _text_at_level(
+    view: View, listing: IrListing, graph: ModuleGraph, level: Level, title: str
+) -> str | None:
+    """Returns a graph's text at one level. If it has none, notes why in `listing` and returns None."""
     if level == "stablehlo":
         return _read(view, listing, graph.text)
     test = view.test(graph.test)
@@ -135,15 +144,15 @@ def _text(view: View, listing: IrListing, graph: ModuleGraph, level: Level, titl
     return None
 
 
-def _from_ancestor(view: View, listing: IrListing, module: Module, level: Level) -> None:
-    """The module's ops, cut from the graphs of the nearest module above it that was exported."""
+def _add_from_ancestor(view: View, listing: IrListing, module: Module, level: Level) -> None:
+    """Adds the module's ops to `listing`, cut from the graphs of its nearest ancestor that was exported."""
     for ancestor in view.ancestors(module):
         units = [view.units[one] for one in ancestor.units if one in view.units and view.units[one].graphs]
         if not units:
             continue
         for unit in units:
             # A unit's origins name the modules under its first occurrence.
-            inside = module.path
+            inside: str = module.path
             if ancestor.path != ROOT and unit.occurrences:
                 inside = unit.occurrences[0] + module.path.removeprefix(ancestor.path)
             for number, graph in enumerate(unit.graphs):
@@ -151,18 +160,18 @@ def _from_ancestor(view: View, listing: IrListing, module: Module, level: Level)
                     line
                     for use in graph.ops
                     for origin, line in zip(use.origins, use.lines, strict=False)
-                    if f"{origin.module}.".startswith(f"{inside}.")
+                    if is_within(origin.module, inside)
                 }
                 title = f"the ops of {module.path} in {ancestor.path} ({_title(unit, number)})"
-                text = _text(view, listing, graph, level, _title(unit, number)) if lines else None
+                text = _text_at_level(view, listing, graph, level, _title(unit, number)) if lines else None
                 if text is not None and level != "stablehlo":
                     lowered = lowered_lines(text)
                     lines = {found for line in lines for found in lowered.get(line, ())}
                 if text is not None and lines:
-                    listing.pieces.append(Piece(title, text, frozenset(lines)))
+                    listing.pieces.append(IrPiece(title, text, frozenset(lines)))
         if listing.pieces:
-            said = f"{module.path} was not exported itself: these are its ops within {ancestor.path}."
-            listing.notes.append(f"{said} {_how(view, module)}")
+            note = f"{module.path} was not exported itself: these are its ops within {ancestor.path}."
+            listing.notes.append(f"{note} {_export_hint(view, module)}")
         elif not listing.notes:
             listing.notes.append(module.note or f"no op of {ancestor.path} at this level came from it")
         return

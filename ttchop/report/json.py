@@ -1,4 +1,4 @@
-"""A run as the JSON object that `build --json` prints. Its fields are a contract: add, never change."""
+"""Builds the JSON object that `build --json` prints. Its fields are a contract: add, never change."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ JSON_FORMAT = 1
 
 
 def finding_json(finding: Finding, prefix: str = "") -> dict[str, Any]:
-    """`prefix` leads from the output folder to the model's: "" or, in a suite, its sub-folder."""
+    """Returns a finding's object. `prefix` is the model's sub-folder in a suite's output, and else ""."""
     folder = f"{prefix.rstrip('/')}/" if prefix else ""
     return {
         "id": finding.id,
@@ -29,7 +29,7 @@ def finding_json(finding: Finding, prefix: str = "") -> dict[str, Any]:
 
 
 def run_json(run: Run) -> dict[str, Any]:
-    """In a suite, `models` holds each model's own object, and the top level holds them all merged."""
+    """Returns a run's object. In a suite, `models` holds each model's own, and the top level merges them."""
     if not run.suite:
         return _model_json(run, run.models[0], "")
     parts = zip(run.models, model_folders(run), strict=True)
@@ -54,19 +54,13 @@ def run_json(run: Run) -> dict[str, Any]:
 
 
 def qualified(model: str, path: str) -> str:
-    """A module's path within a suite."""
+    """Returns a module's path within a suite."""
     return f"{model}/{path}"
-
-
-def tickets(model: ModelRun) -> dict[str, str]:
-    """The ticket of each finding that a known failure excuses, by finding id."""
-    excusing = [known for known in reversed(model.known) if known.state == "fails"]
-    return {name: known.entry.ticket for known in excusing for name in known.findings}
 
 
 def _model_json(run: Run, model: ModelRun, prefix: str) -> dict[str, Any]:
     analysis = model.analysis
-    excused = tickets(model)
+    excused = model.tickets
     return {
         "format": JSON_FORMAT,
         "run": run.id,

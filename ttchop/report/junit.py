@@ -1,4 +1,4 @@
-"""A run as JUnit XML: a test suite for each model, and a test case for each module that was judged."""
+"""Writes a run as JUnit XML: a test suite for each model, and a test case for each of its modules."""
 
 import re
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
@@ -6,36 +6,39 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from ttchop.records.module_paths import ROOT, is_within
 from ttchop.records.run import FAILING, Analysis, Finding, ModelRun, Module, Run
 from ttchop.report import labels
-from ttchop.report.json import tickets
 from ttchop.text import one_line, printable, some
 
 __all__ = ["junit_xml"]
 
-# What `printable` leaves, and XML 1.0 still cannot hold.
+# The characters that `printable` lets through and XML 1.0 cannot hold.
 _NOT_XML = re.compile("[\ud800-\udfff\ufffe\uffff]")
 _LONGEST_TRACE = 8000
 
 
 def junit_xml(run: Run) -> bytes:
-    """Each failure counts once, at the module that owns it. What was not tested is never a pass."""
+    """Returns a run as JUnit XML.
+
+    Each failure counts once, at the module that owns it. What was not tested is never a pass.
+    """
     root = _element(None, "testsuites", name=f"ttchop {run.id}")
     for model in run.models:
         seconds = f"{sum(model.seconds.values()):.3f}"
         suite = _element(root, "testsuite", name=model.name, timestamp=run.created[:19], time=seconds)
         if model.analysis:
-            _results(suite, model, model.analysis)
+            _add_results(suite, model, model.analysis)
         else:
             reason = model.error or "not tested"
             outcome = "error" if model.exit_code else "skipped"
-            _element(_case(suite, model, ROOT), outcome, reason, message=one_line(reason, 500))
-        _count(suite)
-    _count(root)
+            _element(_add_case(suite, model, ROOT), outcome, reason, message=one_line(reason, 500))
+        _set_counts(suite)
+    _set_counts(root)
     indent(root)
     data: bytes = tostring(root, encoding="utf-8", xml_declaration=True)
     return data + b"\n"
 
 
-def _results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
+def _add_results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
+    """Adds a model's toolchain, its modules and its outdated known failures to its test suite."""
     toolchain = analysis.toolchain
     properties = _element(suite, "properties")
     for name in ("target", "arch", "front_end", "plugin"):
@@ -47,22 +50,28 @@ def _results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
         for path in [path for path in finding.modules if path in paths] or [ROOT]:
             owned.setdefault(path, []).append(finding)
     failing = [path for path, found in owned.items() if any(finding.fails for finding in found)]
+    tickets = model.tickets
     for module in analysis.modules:
-        _outcome(
-            _case(suite, model, module.path), module, owned.get(module.path, []), failing, tickets(model)
+        _add_outcome(
+            _add_case(suite, model, module.path), module, owned.get(module.path, []), failing, tickets
         )
     if not analysis.tested:
         reason = "nothing was tested" if analysis.complete else "the time budget ran out"
-        _element(_case(suite, model, "(all of the model)"), "skipped", message=reason)
+        _element(_add_case(suite, model, "(all of the model)"), "skipped", message=reason)
     for known in model.known:
         if known.state in ("passes", "differs"):
-            case = _case(suite, model, f"(known failure) {labels.known_pattern(known)}")
+            case = _add_case(suite, model, f"(known failure) {labels.known_pattern(known)}")
             _element(case, "skipped", message=f"{known.entry.ticket} {labels.known(known)}")
 
 
-def _outcome(
+def _add_outcome(
     case: Element, module: Module, found: list[Finding], failing: list[str], excused: dict[str, str]
 ) -> None:
+    """Adds a module's outcome to its test case.
+
+    `found` are the findings that it owns, `failing` the paths of all modules that own a failure, and
+    `excused` the tickets by finding id.
+    """
     failures = [finding for finding in found if finding.fails]
     blocking = [finding for finding in failures if finding.id not in excused]
     if blocking:
@@ -90,21 +99,19 @@ def _describe(findings: list[Finding]) -> str:
     return "\n\n".join(blocks)
 
 
-def _case(suite: Element, model: ModelRun, name: str) -> Element:
+def _add_case(suite: Element, model: ModelRun, name: str) -> Element:
     return _element(suite, "testcase", classname=model.name, name=name, time="0")
 
 
-def _count(element: Element) -> None:
-    for name, tag in {
-        "tests": "testcase",
-        "failures": "failure",
-        "errors": "error",
-        "skipped": "skipped",
-    }.items():
+def _set_counts(element: Element) -> None:
+    """Sets the totals of an element from the test cases under it."""
+    counted = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+    for name, tag in counted.items():
         element.set(name, str(sum(1 for _ in element.iter(tag))))
 
 
 def _element(parent: Element | None, tag: str, text: str = "", **attributes: str) -> Element:
+    """Adds an element to `parent` and returns it, with its text and attributes made valid for XML."""
     safe = {name: _xml(value) for name, value in attributes.items()}
     element = Element(tag, safe) if parent is None else SubElement(parent, tag, safe)
     element.text = _xml(text) or None

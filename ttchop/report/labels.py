@@ -1,4 +1,4 @@
-"""What the reports call things, so that they all say the same."""
+"""The wording that all reports share, so that they call each thing the same."""
 
 from typing import NamedTuple
 
@@ -46,6 +46,8 @@ _ARCHES = {"blackhole": "Blackhole", "wormhole": "Wormhole B0", "cpu": "CPU"}
 
 
 class Fact(NamedTuple):
+    """One named detail of a finding."""
+
     name: str
     value: str
     is_code: bool = False
@@ -56,13 +58,11 @@ def arch(analysis: Analysis) -> str:
 
 
 def mesh(analysis: Analysis) -> str:
-    """What the programs ran on. A chip count does not name a board, so no board is named."""
-    target = analysis.toolchain.target
-    if target == "cpu":
-        return "no card"
-    if analysis.options.system_desc:
+    """Returns what the programs ran on, as in "mock, 1 chip"."""
+    target = analysis.target_info
+    if target.tenstorrent_code and analysis.options.system_desc:
         return "system descriptor, no card"
-    return {"mock": "mock, ", "sim": "simulator, "}.get(target, "") + "1 chip"
+    return target.mesh
 
 
 def device(analysis: Analysis) -> str:
@@ -78,7 +78,7 @@ def duration(seconds: float) -> str:
 
 
 def result(model: ModelRun) -> str:
-    """A model's result in a word or two."""
+    """Returns a model's result in a word or two."""
     if model.analysis is None:
         return "BROKEN" if model.exit_code else "NOT TESTED"
     if model.blocking:
@@ -89,7 +89,7 @@ def result(model: ModelRun) -> str:
 
 
 def explain_result(model: ModelRun, analysis: Analysis) -> str:
-    """One sentence on what the result does and does not show."""
+    """Returns one sentence on what the result does and does not show."""
     if not analysis.complete:
         return "The time budget ran out: parts of this model were not tested."
     if blocking := model.blocking:
@@ -107,13 +107,13 @@ def op(name: str) -> str:
 
 
 def finding_title(finding: Finding) -> str:
-    """What failed."""
+    """Returns the name of what failed: an op, the whole graph or the export."""
     name = op(finding.op or finding.torch_op or "export")
     return f"{name} (backward)" if finding.backward else name
 
 
 def facts(finding: Finding, test: Test | None) -> list[Fact]:
-    """What is known of a finding, apart from where it is. `test` is its first."""
+    """Returns what is known of a finding, apart from where it is. `test` is its first test."""
     found = [Fact("Torch op", finding.torch_op or "", is_code=True)]
     if test:
         found += [
@@ -127,21 +127,22 @@ def facts(finding: Finding, test: Test | None) -> list[Fact]:
 
 
 def diagnostic(finding: Finding) -> str:
+    """Returns a finding's tidied trace, after its message unless the trace holds that already."""
     if " ".join(finding.message.split()) in " ".join(finding.trace.split()):
         return tidy(finding.trace)
     return f"{finding.message}\n\n{tidy(finding.trace)}".strip()
 
 
 def source_lines(snippet: Snippet, source: str) -> list[tuple[int, str, bool]]:
-    """Each line's number and text, and whether it is the one that `source` names."""
+    """Returns each line's number and text, and whether `source` names it. Blank ends are left out."""
     numbered = enumerate(snippet.lines, snippet.first_line)
     lines = [(number, line, source.endswith(f":{number}")) for number, line in numbered]
-    filled = [index for index, (_, line, is_it) in enumerate(lines) if is_it or line.strip()]
+    filled = [index for index, (_, line, is_source) in enumerate(lines) if is_source or line.strip()]
     return lines[filled[0] : filled[-1] + 1] if filled else []
 
 
 def part(name: str) -> str:
-    """A key of Toolchain.parts."""
+    """Returns the label for a key of `Toolchain.parts`."""
     return "plugin digest" if name == "plugin" else name
 
 
@@ -150,18 +151,19 @@ def path(module: str) -> str:
 
 
 def types(program: Program, limit: int = 6) -> str:
-    """(1x8xf32, 8xf32) -> 1x8xf32"""
+    """Returns a program's signature, as in (1x8xf32, 8xf32) -> 1x8xf32."""
     inputs, outputs = ([str(tensor) for tensor in side] for side in (program.inputs, program.outputs))
     return f"({some(inputs, limit)}) -> {some(outputs, limit)}"
 
 
 def memory(verdict: Verdict) -> str:
+    """Returns the bytes that a test wanted and that were available, as far as they are known."""
     sizes = [("wanted", verdict.bytes_wanted), ("available", verdict.bytes_available)]
     return ", ".join(f"{size(number)} {word}" for word, number in sizes if number is not None)
 
 
 def size(number: int) -> str:
-    """Exact, and where that is hard to read, rounded too."""
+    """Returns an exact number of bytes, after a rounded one if it is hard to read."""
     for unit, power in (("GiB", 30), ("MiB", 20)):
         if number >= 2**power:
             return f"{number / 2**power:,.1f} {unit} ({number:,} B)"
@@ -169,6 +171,7 @@ def size(number: int) -> str:
 
 
 def numbers(comparison: Comparison) -> str:
+    """Describes a comparison of numbers on one line."""
     level = "PyTorch → StableHLO" if comparison.level == "export" else "StableHLO → device"
     parts = [
         "matched" if comparison.passed else "diverged",
@@ -181,7 +184,7 @@ def numbers(comparison: Comparison) -> str:
 
 
 def known(outcome: KnownOutcome) -> str:
-    """What became of a known failure."""
+    """Returns what became of a known failure, in words that follow its ticket."""
     return {
         "fails": "still fails",
         "passes": "now passes: take it off the list",
@@ -191,5 +194,6 @@ def known(outcome: KnownOutcome) -> str:
 
 
 def known_pattern(outcome: KnownOutcome) -> str:
+    """Returns what a known failure's entry matches."""
     entry = outcome.entry
     return " ".join(filter(None, [entry.kind, entry.op, entry.module, entry.message])) or "any failure"

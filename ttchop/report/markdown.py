@@ -1,4 +1,4 @@
-"""Users' text, made to stay text in Markdown and on a terminal."""
+"""Builds Markdown in which users' text stays text and cannot become markup."""
 
 import re
 
@@ -11,12 +11,15 @@ _URL = re.compile(r"https?://[\w.~:/?#@!$&+,;=%-]+", re.ASCII)
 
 
 def cell(text: str, limit: int | None = None) -> str:
-    """Text for a table cell, a heading or the inside of a sentence."""
+    """Escapes text for a table cell, a heading or the inside of a sentence."""
     return _MARKUP.sub(r"\\\g<0>", one_line(text, limit)).translate(_ENTITIES)
 
 
 def code(text: str, *, in_table: bool = True) -> str:
-    """A code span. A table ends a cell at a bare `|`, even in code, while elsewhere its escape would show."""
+    """Returns a code span.
+
+    A table ends a cell at a bare `|`, even in code, while elsewhere its escape would show.
+    """
     line = one_line(text)
     if not line:
         return ""
@@ -28,19 +31,19 @@ def code(text: str, *, in_table: bool = True) -> str:
 
 
 def plain(text: str) -> str:
-    """A code span outside a table."""
+    """Returns a code span for use outside a table."""
     return code(text, in_table=False)
 
 
 def fence(text: str, language: str = "") -> str:
-    """A code block that its text cannot close."""
+    """Returns a code block that its text cannot close."""
     body = printable(text).strip("\n")
     ticks = "`" * max(3, _longest_ticks(body) + 1)
     return f"{ticks}{language}\n{body}\n{ticks}"
 
 
 def link(target: str) -> str:
-    """A link if `target` is a web address, else text."""
+    """Returns a link if `target` is a web address, and else escaped text."""
     return f"<{target}>" if is_url(target) else cell(target)
 
 
@@ -49,7 +52,7 @@ def is_url(text: str) -> bool:
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
-    """A table of cells that are escaped already."""
+    """Returns a table of cells that are escaped already."""
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
@@ -58,6 +61,7 @@ def bullets(items: list[str]) -> str:
 
 
 def document(blocks: list[str]) -> bytes:
+    """Joins the blocks that are not empty into a file."""
     return ("\n\n".join(filter(None, blocks)) + "\n").encode()
 
 

@@ -1,4 +1,4 @@
-"""An op's result as tt-xla's op-by-op harness reports it, for the readers that exist for that."""
+"""Describes an op's result as tt-xla's op-by-op harness does, for the tools that read its reports."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -9,6 +9,7 @@ __all__ = ["op_properties", "op_property", "tensor_descs"]
 
 
 def tensor_descs(tensors: Iterable[Tensor]) -> str:
+    """Returns tensors as the harness prints a list of its `TensorDesc`."""
     descs = (
         f"TensorDesc(shape={list(tensor.shape)}, data_type={tensor.dtype!r}, "
         "buffer_type=None, layout=None, grid_shape=None)"
@@ -27,7 +28,7 @@ def op_properties(
     test_name: str | None = None,
     filepath: str | None = None,
 ) -> dict[str, str]:
-    """The fields of one `OpTest`, each a string, then three of ttchop's own.
+    """Returns the fields of one `OpTest`, each as a string, and then three of ttchop's own.
 
     An op that is inconclusive, or was not tested (`test` is None, and `op` names it), is `skipped` and no
     `success`. `started` is an ISO time; the end is that plus the time the test took when it really ran.
@@ -43,7 +44,7 @@ def op_properties(
         "test_case_name": test_name and test_name.rpartition("::")[2],
         "filepath": filepath,
         "success": verdict is not None and verdict.kind is None,
-        "skipped": verdict is None or verdict.kind == "inconclusive",
+        "skipped": verdict is None or (verdict.info is not None and not verdict.info.decided),
         "error_message": (verdict.message if verdict.kind else None) if verdict else "not tested",
         "config": None,
         "frontend": "tt-xla",
@@ -62,7 +63,7 @@ def op_properties(
 
 
 def op_property(fields: dict[str, str]) -> tuple[str, dict[str, str]]:
-    """The name and value under which pytest records an op's fields."""
+    """Returns the name and value under which pytest records an op's fields."""
     return f"OpTest model for: {fields['op_name']}", fields
 
 

@@ -1,6 +1,4 @@
-"""A result as files, by path. Nothing here touches the disk, the clock or the machine's name."""
-
-from collections.abc import Callable
+"""Renders one model's result as files. Nothing here touches the disk, the clock or the machine's name."""
 
 from ttchop.outdir import layout
 from ttchop.outdir.manifest import pack
@@ -11,12 +9,12 @@ from ttchop.report.original.unique_modules import unique_modules
 from ttchop.report.repro.files import repro_files
 from ttchop.report.summary import no_result, summary
 from ttchop.report.view import Blobs, View
+from ttchop.runs.opened import BlobReader
+from ttchop_cache.digests import Digest
 
 
-def model_files(
-    model: ModelRun, version: str, blob: Callable[[str], bytes | None]
-) -> tuple[dict[str, bytes], list[str]]:
-    """One model's files, and the blobs that were not to be had."""
+def model_files(model: ModelRun, version: str, blob: BlobReader) -> tuple[dict[str, bytes], list[Digest]]:
+    """Returns one model's files by path, and the blobs that could not be read."""
     if model.analysis is None:
         return {layout.SUMMARY_FILE: no_result(model)}, []
     view = View(model, model.analysis, Blobs(blob))
@@ -26,7 +24,7 @@ def model_files(
     for finding in model.analysis.findings:
         folder = layout.repro_folder(finding)
         files |= {f"{folder}/{name}": data for name, data in repro_files(view, finding, version).items()}
-    # What no file holds as it is goes in an archive, so that the folder stands without its store.
+    # Blobs that no file holds unchanged go in an archive, so that the folder can be read without its store.
     shown = set(files.values())
     found = {name: data for name in model.analysis.blobs() if (data := view.blobs.data(name)) is not None}
     files[layout.PACK_FILE] = pack({name: data for name, data in found.items() if data not in shown})

@@ -1,4 +1,4 @@
-"""A suite's own pages: which ops block the most models, and which models need a look."""
+"""Renders a suite's own pages: which ops block the most models, and which models need a look."""
 
 from msgspec import Struct
 
@@ -6,7 +6,7 @@ from ttchop.outdir import layout
 from ttchop.records.run import Finding, KnownOutcome, ModelRun
 from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop.report import labels
-from ttchop.report.html.templating import render_page
+from ttchop.report.html.bundle import render_page
 from ttchop.report.markdown import bullets, cell, code, document, fence, link, table
 from ttchop.text import count, some
 
@@ -14,7 +14,7 @@ from ttchop.text import count, some
 _RESULTS = ["BROKEN", "FAILED", "INCOMPLETE", "NOT TESTED", "KNOWN FAILURES", "PASSED"]
 
 
-class Row(Struct, frozen=True):
+class SuiteRow(Struct, frozen=True):
     """One model of the suite."""
 
     folder: str
@@ -27,7 +27,7 @@ class Row(Struct, frozen=True):
 
     @property
     def evidence(self) -> str:
-        """What stands behind a pass. A model that fails has none."""
+        """The evidence of a pass. A model that fails has none."""
         analysis = self.model.analysis
         return (analysis.evidence or "") if analysis and analysis.passed else ""
 
@@ -36,11 +36,11 @@ class Row(Struct, frozen=True):
         return [one for one in self.model.analysis.findings if one.fails] if self.model.analysis else []
 
     @property
-    def judge(self) -> str:
+    def toolchain(self) -> str:
         if self.model.analysis is None:
             return ""
-        toolchain = self.model.analysis.toolchain
-        return f"front end {toolchain.front_end}, plugin {toolchain.plugin}, target {toolchain.target}"
+        used = self.model.analysis.toolchain
+        return f"front end {used.front_end}, plugin {used.plugin}, target {used.target}"
 
     @property
     def explanation(self) -> str:
@@ -54,13 +54,15 @@ class Blocker(Struct):
     name: str
     kinds: dict[str, str] = {}  # each way in which it fails, with the first message
     torch_ops: dict[str, None] = {}
-    models: dict[str, tuple[Row, Finding]] = {}
+    models: dict[str, tuple[SuiteRow, Finding]] = {}
     new_in: set[str] = set()  # the models in which no known failure excuses it
 
 
-class Suite:
+class SuiteView:
+    """What the reports show of a suite: its result, its models with the worst first, and its failing ops."""
+
     def __init__(self, models: dict[str, ModelRun]) -> None:
-        rows = [Row(folder, model, labels.result(model)) for folder, model in models.items()]
+        rows = [SuiteRow(folder, model, labels.result(model)) for folder, model in models.items()]
         self.rows = sorted(rows, key=lambda row: _RESULTS.index(row.result))
         counts = {name: n for name in _RESULTS if (n := sum(row.result == name for row in rows))}
         tally = ", ".join(f"{number} {name.lower()}" for name, number in counts.items())
@@ -76,16 +78,17 @@ class Suite:
             for row in rows
             if row.result != "BROKEN" and not (row.model.analysis and row.model.analysis.tested)
         ]
-        self.changed: list[tuple[Row, KnownOutcome]] = [
+        self.changed: list[tuple[SuiteRow, KnownOutcome]] = [
             (row, known) for row in rows for known in row.model.known if known.state != "fails"
         ]
-        self.judges = list(dict.fromkeys(row.judge for row in rows if row.judge))
+        self.toolchains = list(dict.fromkeys(row.toolchain for row in rows if row.toolchain))
         analyses = [row.model.analysis for row in rows if row.model.analysis]
         self.notes = list(dict.fromkeys(note for analysis in analyses for note in analysis.notes))
         self.blockers = _blockers(rows)
 
 
-def _blockers(rows: list[Row]) -> list[Blocker]:
+def _blockers(rows: list[SuiteRow]) -> list[Blocker]:
+    """Groups the models' failures by op, with the op that blocks the most models first."""
     found: dict[tuple[str, str], Blocker] = {}
     for row in rows:
         blocking = {finding.id for finding in row.model.blocking}
@@ -104,25 +107,25 @@ def _blockers(rows: list[Row]) -> list[Blocker]:
 
 
 def suite_files(models: dict[str, ModelRun]) -> dict[str, bytes]:
-    """`models` is by sub-folder."""
-    suite = Suite(models)
+    """Returns a suite's summary.md and index.html. `models` is keyed by sub-folder."""
+    suite = SuiteView(models)
     return {
         layout.SUMMARY_FILE: _summary(suite),
         layout.INDEX_FILE: render_page("suite.html", [], suite=suite),
     }
 
 
-def _name(row: Row) -> str:
+def _model_link(row: SuiteRow) -> str:
     return f"[{cell(row.model.name)}]({row.folder}/{layout.SUMMARY_FILE})"
 
 
-def _summary(suite: Suite) -> bytes:
+def _summary(suite: SuiteView) -> bytes:
     blocks = [
         "# Suite Summary",
         f"## Status: {suite.result}",
         suite.tally,
         bullets(
-            [f"**Judged by:** {cell(judge)}" for judge in suite.judges]
+            [f"**Judged by:** {cell(toolchain)}" for toolchain in suite.toolchains]
             + [f"**Note:** {cell(note)}" for note in suite.notes]
         ),
     ]
@@ -134,7 +137,7 @@ def _summary(suite: Suite) -> bytes:
                 some([code(name) for name in blocker.torch_ops], 3),
                 ", ".join(blocker.kinds),
                 ", ".join(
-                    _name(row) + ("" if folder in blocker.new_in else " (known)")
+                    _model_link(row) + ("" if folder in blocker.new_in else " (known)")
                     for folder, (row, _) in blocker.models.items()
                 ),
                 " / ".join(cell(message, 160) for message in blocker.kinds.values()),
@@ -152,18 +155,30 @@ def _summary(suite: Suite) -> bytes:
     if suite.untested:
         blocks += [
             "## Not Tested",
-            bullets([f"{_name(row)}: {cell(row.explanation)}" for row in suite.untested]),
+            bullets([f"{_model_link(row)}: {cell(row.explanation)}" for row in suite.untested]),
         ]
     if suite.changed:
         rows = [
-            [_name(row), link(known.entry.ticket), code(labels.known_pattern(known)), labels.known(known)]
+            [
+                _model_link(row),
+                link(known.entry.ticket),
+                code(labels.known_pattern(known)),
+                labels.known(known),
+            ]
             for row, known in suite.changed
         ]
         blocks += ["## Known Failures That Changed", table(["Model", "Ticket", "Matches", "Outcome"], rows)]
+    return document([*blocks, "## Models", _models_table(suite)])
+
+
+def _models_table(suite: SuiteView) -> str:
+    header = ["Model", "Result", "Evidence", "Failures"]
     rows = [
-        [_name(row), row.result, row.evidence, str(len(row.failures)) if row.model.analysis else ""]
-        + ([cell(row.judge)] if len(suite.judges) > 1 else [])
+        [_model_link(row), row.result, row.evidence, str(len(row.failures)) if row.model.analysis else ""]
         for row in suite.rows
     ]
-    header = ["Model", "Result", "Evidence", "Failures"] + (["Judged by"] if len(suite.judges) > 1 else [])
-    return document([*blocks, "## Models", table(header, rows)])
+    if len(suite.toolchains) > 1:
+        header.append("Judged by")
+        for cells, row in zip(rows, suite.rows, strict=True):
+            cells.append(cell(row.toolchain))
+    return table(header, rows)

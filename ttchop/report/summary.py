@@ -1,8 +1,9 @@
-"""summary.md for one model."""
+"""Renders summary.md for one model."""
 
 from collections import Counter
 
 from ttchop.outdir import layout
+from ttchop.records.module_paths import ModulePath
 from ttchop.records.run import FAILING, Finding, ModelRun, Module
 from ttchop.report import labels
 from ttchop.report.markdown import bullets, cell, code, document, fence, link, plain, table
@@ -14,7 +15,7 @@ _LONGEST_FACT = 1000
 
 
 def no_result(model: ModelRun) -> bytes:
-    """The summary of a model that has no analysis."""
+    """Returns the summary of a model that has no analysis."""
     title = f"# {cell(model.name)} — Analysis Summary"
     return document([title, f"## Status: {labels.result(model)}", fence(model.error or "No result.")])
 
@@ -30,11 +31,11 @@ def summary(view: View) -> bytes:
         f"**Target:** {cell(toolchain.target)} | **Depth:** {analysis.options.depth}",
         f"## Status: {labels.result(view.model)}",
         labels.explain_result(view.model, analysis),
-        _statuses(view),
+        _status_table(view),
         bullets([f"**Note:** {cell(note)}" for note in analysis.notes]),
     ]
     if analysis.findings:
-        blocks += ["## Findings", _findings(view)]
+        blocks += ["## Findings", _findings_table(view)]
     if view.model.known:
         rows = [
             [link(known.entry.ticket), code(labels.known_pattern(known)), labels.known(known)]
@@ -50,8 +51,8 @@ def summary(view: View) -> bytes:
     return document(blocks)
 
 
-def _statuses(view: View) -> str:
-    """Unique modules by status, as the original counts them."""
+def _status_table(view: View) -> str:
+    """Returns the table that counts unique modules by status, as the original ttchop counts them."""
     groups: dict[str, list[str | None]] = {label: [] for label in labels.STATUSES.values()}
     for unit in view.analysis.units:
         status = "success" if unit.status == "inherited_success" else unit.status
@@ -64,7 +65,7 @@ def _statuses(view: View) -> str:
     return table(["Status", "Count", "Evidence"], rows)
 
 
-def _findings(view: View) -> str:
+def _findings_table(view: View) -> str:
     rows = []
     for finding in view.analysis.findings:
         ticket = view.tickets.get(finding.id)
@@ -89,6 +90,7 @@ def _title(module: Module) -> str:
 
 
 def _failed_modules(view: View) -> list[str]:
+    """Returns the blocks for each failing unique module: its failed ops, or its failed children."""
     blocks = []
     for unit in view.analysis.units:
         module = view.modules.get(unit.occurrences[0]) if unit.occurrences else None
@@ -111,23 +113,26 @@ def _failed_modules(view: View) -> list[str]:
 
 
 def _details(view: View) -> list[str]:
-    """Each finding once, under the first module that owns it."""
-    by_module: dict[str, list[Finding]] = {}
+    """Returns the blocks that describe each finding once, under the first module that owns it."""
+    by_module: dict[ModulePath | None, list[Finding]] = {}
     for finding in view.analysis.findings:
-        by_module.setdefault(next(iter(finding.modules), ""), []).append(finding)
+        by_module.setdefault(next(iter(finding.modules), None), []).append(finding)
     blocks = []
     for path, findings in by_module.items():
         blocks.append(f"### {_title(view.modules[path]) if path in view.modules else cell(path or 'Model')}")
         for finding in findings:
             blocks.append(f"#### {plain(labels.finding_title(finding))}: {finding.kind}")
-            blocks += describe(view, finding)
+            blocks += describe_finding(view, finding)
             folder = layout.repro_folder(finding)
             blocks.append(f"Reproducer and issue text: [{cell(folder)}]({folder}/issue.md)")
     return blocks
 
 
-def describe(view: View, finding: Finding, limit: int | None = None) -> list[str]:
-    """A finding's facts, its source line and its diagnostic, cut to `limit` characters."""
+def describe_finding(view: View, finding: Finding, limit: int | None = None) -> list[str]:
+    """Returns the blocks with a finding's facts, its source line and its diagnostic.
+
+    The diagnostic is cut to `limit` characters.
+    """
     facts = [
         f"{fact.name}: {(plain if fact.is_code else cell)(one_line(fact.value, _LONGEST_FACT))}"
         for fact in labels.facts(finding, view.first_test(finding))
@@ -142,6 +147,6 @@ def describe(view: View, finding: Finding, limit: int | None = None) -> list[str
     blocks = [labels.KINDS[finding.kind], bullets(facts)]
     if finding.source and (snippet := view.analysis.snippets.get(finding.source)):
         lines = labels.source_lines(snippet, finding.source)
-        shown = "\n".join(f"{'>' if is_it else ' '}{number:5}  {line}" for number, line, is_it in lines)
+        shown = "\n".join(f"{'>' if marked else ' '}{number:5}  {line}" for number, line, marked in lines)
         blocks.append(fence(shown, "python"))
     return [*blocks, fence(cut(labels.diagnostic(finding), limit), "text")]

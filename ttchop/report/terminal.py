@@ -1,25 +1,22 @@
-"""A run for the terminal. The result comes last, where the eye is when the command ends."""
+"""Renders a run for the terminal. The result comes last, where the eye is when the command ends."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
 from pathlib import Path
 
 from ttchop.outdir import layout
 from ttchop.records.run import Analysis, Finding, ModelRun, Run
+from ttchop.records.targets import WITHOUT_CARD
 from ttchop.report import labels
-from ttchop.text import count, one_line, printable, some
+from ttchop.text import columns, count, one_line, printable, some
 
 _COLOURS = {"FAILED": "1;31", "BROKEN": "1;31", "PASSED": "1;32"}
 _MOST_FINDINGS, _MOST_IN_A_SUITE, _MOST_BLOCKERS = 20, 3, 10
 _LONGEST_MESSAGE = 200
-_TARGETS = {
-    "mock": "mock card, which computes no numbers",
-    "cpu": "cpu: no Tenstorrent code ran",
-    "sim": "simulator",
-}
 
 
 def render(run: Run, folder: Path | None, colour: bool) -> str:
+    """Returns the text that ends a build. `folder` is the output folder, if one was written."""
+
     def paint(result: str) -> str:
         return f"\x1b[{_COLOURS.get(result, '1;33')}m{result}\x1b[0m" if colour else result
 
@@ -29,9 +26,9 @@ def render(run: Run, folder: Path | None, colour: bool) -> str:
         lines += _details(model, _MOST_FINDINGS)
         last = f"{paint(labels.result(model))}  {one_line(model.name)}: {_explanation(model)}"
     else:
-        from ttchop.report.suite import Suite
+        from ttchop.report.suite import SuiteView
 
-        suite = Suite(dict(zip(layout.model_folders(run), run.models, strict=True)))
+        suite = SuiteView(dict(zip(layout.model_folders(run), run.models, strict=True)))
         for model in run.models:
             lines.append(f"{paint(labels.result(model))}  {one_line(model.name)}: {_explanation(model)}")
             lines += [f"  {line}" for line in _details(model, _MOST_IN_A_SUITE) if line]
@@ -39,30 +36,36 @@ def render(run: Run, folder: Path | None, colour: bool) -> str:
             (one.name, count(len(one.models), "model"), one_line(next(iter(one.kinds.values())), 70))
             for one in suite.blockers[:_MOST_BLOCKERS]
         ]
-        lines += ["", *_table([("FAILING OP", "BLOCKS", "MESSAGE"), *ranked]), ""] if ranked else [""]
+        lines.append("")
+        if ranked:
+            lines += [*columns([("FAILING OP", "BLOCKS", "MESSAGE"), *ranked]), ""]
         last = f"{paint(suite.result)}  {suite.tally}"
     analyses = [model.analysis for model in run.models if model.analysis]
-    facts = [("Judged by", judge) for judge in dict.fromkeys(map(_judge, analyses))]
+    facts = [("Judged by", used) for used in dict.fromkeys(map(_describe_toolchain, analyses))]
     facts += [("Work", _work(run)), ("Run", run.id)]
     if folder and (run.suite or analyses):
         facts.append(("Report", str(folder / (layout.INDEX_FILE if run.suite else layout.PAGE_FILE))))
-    return "\n".join([*lines, *_table(facts), "", last])
+    return "\n".join([*lines, *columns(facts), "", last])
 
 
 def profile(run: Run, report_seconds: float) -> str:
-    """Stages are wall time in the command. The toolchain's own time overlaps them."""
-    seconds: Counter[str] = Counter()
-    inside: Counter[str] = Counter()
+    """Returns the table of `--profile`: each stage's wall time, then the toolchain's own, which overlaps."""
+    seconds: defaultdict[str, float] = defaultdict(float)
+    in_toolchain: defaultdict[str, float] = defaultdict(float)
     for model in run.models:
-        seconds.update(model.seconds)
-        for test in model.analysis.tests.values() if model.analysis else ():
-            inside.update(test.verdict.seconds)
-    seconds["report"] = report_seconds  # type: ignore[assignment]
+        for stage, spent in model.seconds.items():
+            seconds[stage] += spent
+    tests = [test for model in run.models if model.analysis for test in model.analysis.tests.values()]
+    for test in tests:
+        for stage, spent in test.verdict.seconds.items():
+            in_toolchain[stage] += spent
+    seconds["report"] = report_seconds
     rows = [(stage, labels.duration(spent)) for stage, spent in seconds.items()]
     rows += [
-        (f"toolchain: {stage}, when first tested", labels.duration(spent)) for stage, spent in inside.items()
+        (f"toolchain: {stage}, when first tested", labels.duration(spent))
+        for stage, spent in in_toolchain.items()
     ]
-    return "\n".join(_table([("STAGE", "TIME"), *rows]))
+    return "\n".join(columns([("STAGE", "TIME"), *rows]))
 
 
 def _explanation(model: ModelRun) -> str:
@@ -70,12 +73,13 @@ def _explanation(model: ModelRun) -> str:
 
 
 def _details(model: ModelRun, most: int) -> list[str]:
+    """Returns the lines on a model's notes, its known failures and at most `most` of its findings."""
     if model.analysis is None:
         return []
     findings = model.analysis.findings
     blocking = {finding.id for finding in model.blocking}
     shown = sorted(findings, key=lambda finding: finding.id not in blocking)[:most]
-    head, *rows = _table([("FINDING", "OP", "MODULE", "SOURCE"), *(_row(one, blocking) for one in shown)])
+    head, *rows = columns([("FINDING", "OP", "MODULE", "SOURCE"), *(_row(one, blocking) for one in shown)])
     lines = [head] if shown else []
     for row, finding in zip(rows, shown, strict=True):
         lines += [row, f"  {one_line(finding.message, _LONGEST_MESSAGE)}"]
@@ -94,13 +98,14 @@ def _row(finding: Finding, blocking: set[str]) -> tuple[str, ...]:
     return kind, op, some(list(finding.modules), 1), finding.source or "-"
 
 
-def _judge(analysis: Analysis) -> str:
-    toolchain = analysis.toolchain
-    target = _TARGETS.get(toolchain.target, toolchain.target)
-    if toolchain.target == "cpu":
-        return f"{toolchain.front_end} on {target}"
-    chosen = "; no card was found" if (analysis.options.target, toolchain.target) == ("auto", "mock") else ""
-    return f"{toolchain.front_end}, {toolchain.plugin}, {labels.arch(analysis)} {target}{chosen}"
+def _describe_toolchain(analysis: Analysis) -> str:
+    toolchain, target = analysis.toolchain, analysis.target_info
+    if not target.tenstorrent_code:
+        return f"{toolchain.front_end} on {target.label}"
+    text = f"{toolchain.front_end}, {toolchain.plugin}, {labels.arch(analysis)} {target.label}"
+    if analysis.options.target == "auto" and toolchain.target == WITHOUT_CARD:
+        text += "; no card was found"
+    return text
 
 
 def _work(run: Run) -> str:
@@ -111,9 +116,3 @@ def _work(run: Run) -> str:
         f"{count(total('modules_exported'), 'module')} exported, {total('modules_reused'):,} reused; "
         f"{count(total('ops_tested'), 'program')} tested, {total('ops_reused'):,} reused"
     )
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    cells = [[one_line(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -1,9 +1,10 @@
-"""A run as bytes. The same JSON lies in the store and in an output folder's run.json."""
+"""Encodes and decodes a run. The same JSON lies in the store and in an output folder's run.json."""
 
 import msgspec
 
 from ttchop.errors import InputError
 from ttchop.records.run import RUN_FORMAT, Run
+from ttchop.text import decode
 
 
 class _Header(msgspec.Struct):
@@ -18,24 +19,24 @@ def encode_run(run: Run) -> bytes:
 
 
 def decode_run(data: bytes, where: str) -> Run:
-    """Read a run. `where` names it in the error that a damaged or newer one raises."""
-    data = data.removeprefix(b"\xef\xbb\xbf")
+    """Decodes a run, or raises InputError if it is damaged or newer. `where` names it in that error."""
     try:
-        run = msgspec.json.decode(data, type=Run)
+        run = msgspec.json.decode(decode(data), type=Run)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         _refuse_newer(data, where)
         raise InputError(f"{where} is damaged: {error}") from None
     if run.format > RUN_FORMAT:
         _refuse_newer(data, where)
-    flaw = _flaw(run)
-    if flaw:
-        raise InputError(f"{where} is damaged: {flaw}")
+    problem = _broken_invariant(run)
+    if problem:
+        raise InputError(f"{where} is damaged: {problem}")
     return run
 
 
 def _refuse_newer(data: bytes, where: str) -> None:
+    """Raises InputError if the run is in a later format, which need not decode as this one."""
     try:
-        header = msgspec.json.decode(data, type=_Header)
+        header = msgspec.json.decode(decode(data), type=_Header)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return
     if header.format > RUN_FORMAT:
@@ -46,8 +47,8 @@ def _refuse_newer(data: bytes, where: str) -> None:
         )
 
 
-def _flaw(run: Run) -> str | None:
-    """What the types cannot say, and every reader counts on."""
+def _broken_invariant(run: Run) -> str | None:
+    """Describes a broken rule that every reader counts on and the types cannot express, if any."""
     if run.format < 1:
         return f"there is no format {run.format}"
     if not run.models or (len(run.models) > 1 and not run.suite):

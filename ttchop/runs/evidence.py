@@ -1,63 +1,51 @@
-"""Whether the absence of a failure shows that it is gone. Diffs and known failures both ask this."""
+"""Decides whether a run tested a module well enough to have shown a given failure.
+
+A failure that a run lacks counts as gone only if it did. Diffs and known failures both ask this.
+"""
 
 from functools import cached_property
 from typing import NamedTuple
 
-from ttchop.records.depths import Evidence, reaches, weakest
-from ttchop.records.front_ends import ORIGINAL
-from ttchop.records.module_paths import ROOT, is_within
+from ttchop.records.depths import Evidence, got_through_compiler, reaches, weakest
+from ttchop.records.kinds import evidence_needed
+from ttchop.records.module_paths import ROOT, ModulePath, is_within
+from ttchop.records.options import Options
 from ttchop.records.run import FAILING, PASSING, Analysis, Finding, Module
 from ttchop.records.verdict import WHOLE_GRAPH
 
-# These arise in export, before any target sees the model.
-EXPORT_KINDS = ("trace_error", "cpu_fallback")
 
+class Requirement(NamedTuple):
+    """What a run must have tested to show one failure."""
 
-class Claim(NamedTuple):
-    """A failure that is said to be gone."""
-
-    needs: Evidence | None  # the least evidence that would have shown it; None if an export would
+    evidence: Evidence | None  # the least that would show it; None if an export would
     op: str | None = None
     torch_op: str | None = None
-    whole: bool = False  # it takes the module's whole graph, so any other failure there hides it
+
+    @property
+    def whole_graph(self) -> bool:
+        """Whether the failure takes the module's whole graph, so that any other failure there hides it."""
+        return self.op == WHOLE_GRAPH
 
 
-def claim_of(finding: Finding) -> Claim:
-    needs: Evidence | None
-    if finding.kind in EXPORT_KINDS:
-        needs = None
-    elif finding.kind == "mismatch":
-        needs = "export_matched" if finding.numbers and finding.numbers.level == "export" else "matched"
-    elif finding.kind == "unsupported" or finding.stage in ("stablehlo", "ttir", "ttnn"):
-        needs = "compiled"
-    else:
-        needs = "ran"
-    return Claim(needs, finding.op, finding.torch_op, whole=finding.op == WHOLE_GRAPH)
+def requirement_of(finding: Finding) -> Requirement:
+    """Returns what another run must have tested to show this finding."""
+    evidence = evidence_needed(
+        finding.kind,
+        while_compiling=finding.stage is not None and not got_through_compiler(finding.stage),
+        level=finding.numbers.level if finding.numbers else "device",
+    )
+    return Requirement(evidence, finding.op, finding.torch_op)
 
 
-class Proof:
-    """What one analysis can vouch for."""
+class ModuleCoverage:
+    """Tells how well one analysis tested each of its modules."""
 
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
         self.modules = {module.path: module for module in analysis.modules}
 
-    @property
-    def original(self) -> bool:
-        return self.analysis.toolchain.front_end == ORIGINAL
-
-    @property
-    def ceiling(self) -> Evidence:
-        """The strongest evidence that the target and depth allow."""
-        if self.analysis.toolchain.target == "cpu":
-            return "export_matched"
-        if self.analysis.options.depth == "compile":
-            return "compiled"
-        computes = self.analysis.toolchain.target in ("device", "sim") and not self.original
-        return "matched" if computes else "ran"
-
-    def doubt(self, path: str, claim: Claim) -> str | None:
-        """Why the module at `path` does not bear the claim out, or None if it does."""
+    def why_not_covered(self, path: ModulePath, required: Requirement) -> str | None:
+        """Explains why the module could not have shown a failure, or returns None if it could have."""
         module = self.modules.get(path)
         if module is None:
             return "the module was removed"
@@ -67,120 +55,143 @@ class Proof:
             return f"skipped: {module.note}" if module.note else "skipped"
         if module.status == "ir_export_failed":
             return "its export fails"
-        if self.ceiling == "export_matched" and claim.needs != "export_matched":
+        strongest = self.analysis.target_info.strongest_evidence(self.analysis.options.depth)
+        if strongest == "export_matched" and required.evidence != "export_matched":
             return "the cpu target runs no Tenstorrent code"
-        if not reaches(self.ceiling, claim.needs):
-            return "it was only compiled" if self.ceiling == "compiled" else "no numbers were compared"
-        if claim.whole and module.status in FAILING:
+        if not reaches(strongest, required.evidence):
+            return _why_weak(strongest)
+        if required.whole_graph and module.status in FAILING:
             return "another failure hides it"
-        return self._excuse(path, claim) or self._weakness(module, claim)
+        return self._why_masked(path, required) or self._why_pass_is_weak(module, required)
 
-    def untraced_ancestors(self, path: str) -> list[str]:
-        return [other for other in self._untraced if other != path and is_within(path, other)]
+    def unexported_ancestors(self, path: ModulePath) -> list[ModulePath]:
+        """Returns the modules above this one whose export failed."""
+        return [other for other in self._unexported if other != path and is_within(path, other)]
 
-    def _excuse(self, path: str, claim: Claim) -> str | None:
-        """A finding that fails nothing, and stands where the failure would."""
+    def _why_masked(self, path: ModulePath, required: Requirement) -> str | None:
+        """Describes a finding that fails nothing and stands where the failure would, if there is one."""
         for finding in self.analysis.findings:
             if finding.fails or not any(is_within(owner, path) for owner in finding.modules):
                 continue
             names = {finding.op, finding.torch_op} - {None}
-            same = claim.op in names or claim.torch_op in names
-            if finding.kind == "cpu_fallback" and (same or claim.whole or path in finding.modules):
+            same_op = required.op in names or required.torch_op in names
+            if finding.info.on_host and (same_op or required.whole_graph or path in finding.modules):
                 return f"{finding.torch_op} runs on the host, which is allowed"
-            if finding.kind == "inconclusive" and (same or claim.whole):
+            if not finding.info.decided and (same_op or required.whole_graph):
                 return f"inconclusive: {finding.message}"
-            if finding.kind == "isolated_only" and same:
+            if finding.info.only_alone and same_op:
                 return "the op still fails alone"
         return None
 
-    def _weakness(self, module: Module, claim: Claim) -> str | None:
-        if module.status not in PASSING or reaches(module.evidence, claim.needs):
+    def _why_pass_is_weak(self, module: Module, required: Requirement) -> str | None:
+        """Explains how a module that passed falls short of the evidence required, if it does."""
+        if module.status not in PASSING or reaches(module.evidence, required.evidence):
             return None
         # Another op may have held the module's evidence down while this one passed in full.
-        if not claim.whole and reaches(self._op_evidence(module.path, claim.op), claim.needs):
+        op_evidence = None if required.whole_graph else self._op_evidence(module.path, required.op)
+        if reaches(op_evidence, required.evidence):
             return None
-        if module.evidence is None:
-            return "it was not tested itself"
-        return "it was only compiled" if module.evidence == "compiled" else "no numbers were compared"
+        return "it was not tested itself" if module.evidence is None else _why_weak(module.evidence)
 
-    def _op_evidence(self, path: str, op: str | None) -> Evidence | None:
+    def _op_evidence(self, path: ModulePath, op: str | None) -> Evidence | None:
+        """Returns the weakest evidence among a module's tests of one op, or None if any of them has none."""
         found: list[Evidence] = []
-        for unit in self.analysis.units:
-            for use in (use for graph in unit.graphs for use in graph.ops if use.op == op):
-                if any(origin.module == path for origin in use.origins):
-                    test = self.analysis.tests.get(use.test or "")
-                    if test is None or test.verdict.evidence is None:
-                        return None
-                    found.append(test.verdict.evidence)
+        uses = (use for unit in self.analysis.units for graph in unit.graphs for use in graph.ops)
+        for use in uses:
+            if use.op == op and any(origin.module == path for origin in use.origins):
+                test = self.analysis.tests.get(use.test) if use.test else None
+                if test is None or test.verdict.evidence is None:
+                    return None
+                found.append(test.verdict.evidence)
         return weakest(found)
 
     @cached_property
-    def _untraced(self) -> list[str]:
+    def _unexported(self) -> list[ModulePath]:
         return [module.path for module in self.analysis.modules if module.status == "ir_export_failed"]
 
 
-class Witness:
-    """A run that lacks a failure, held against the run that has it."""
+class CrossRunCoverage:
+    """Tells whether the analysis `checked` could have shown the findings of the analysis `failing`.
 
-    def __init__(self, silent: Analysis, failing: Analysis, paths: dict[str, str]) -> None:
-        self._silent = Proof(silent)
-        self._failing = Proof(failing)
-        self._paths = paths  # the failing run's -> the silent run's
+    `paths` maps the module paths of `failing` to those of `checked`.
+    """
 
-    def doubt(self, finding: Finding, owner: str) -> str | None:
-        """None if the silent run would have shown `finding` in `owner`, a path of the failing run."""
+    def __init__(self, checked: Analysis, failing: Analysis, paths: dict[ModulePath, ModulePath]) -> None:
+        self._checked, self._checked_coverage = checked, ModuleCoverage(checked)
+        self._failing, self._failing_coverage = failing, ModuleCoverage(failing)
+        self._paths = paths
+
+    def why_not_covered(self, finding: Finding, owner: ModulePath) -> str | None:
+        """Explains why the checked run could not have shown a finding, or returns None if it could have.
+
+        `owner` is the module that has the finding, by its path in the failing run.
+        """
         path = self._paths.get(owner)
         if path is None:
             return "the module was removed"
-        untraced = {self._paths.get(other) for other in self._failing.untraced_ancestors(owner)}
-        for ancestor in self._silent.untraced_ancestors(path):
+        unexported = {self._paths.get(other) for other in self._failing_coverage.unexported_ancestors(owner)}
+        for ancestor in self._checked_coverage.unexported_ancestors(path):
             # Alone, a module may pass where it failed as part of its parent's graph.
-            if ancestor not in untraced:
+            if ancestor not in unexported:
                 return f"the export of {ancestor} fails"
-        reason = self._silent.doubt(self._stand_in(owner, path), claim_of(finding))
-        return reason or self._laxer(finding) or self._original(finding, path)
+        return (
+            self._checked_coverage.why_not_covered(self._tested_through(owner, path), requirement_of(finding))
+            or self._why_less_strict(finding)
+            or self._why_original_falls_short(path)
+        )
 
-    def _stand_in(self, owner: str, path: str) -> str:
-        """The module through which both runs tested this one."""
-        if self._silent.analysis.options.root_only and self._failing.analysis.options.root_only:
+    def _tested_through(self, owner: ModulePath, path: ModulePath) -> ModulePath:
+        """Returns the module of the checked run through which both runs tested the one at `path`."""
+        if self._checked.options.root_only and self._failing.options.root_only:
             return ROOT
-        if self._silent.original and self._failing.original:
-            first = _first_of_group(self._silent.analysis, path)
-            if self._paths.get(_first_of_group(self._failing.analysis, owner)) == first:
+        if self._checked.front_end_info.original and self._failing.front_end_info.original:
+            # The original ttchop tests only the first occurrence of each unique module.
+            first = _first_occurrence(self._checked, path)
+            if self._paths.get(_first_occurrence(self._failing, owner)) == first:
                 return first
         return path
 
-    def _laxer(self, finding: Finding) -> str | None:
-        silent, failing = self._silent.analysis, self._failing.analysis
-        if finding.backward and not silent.options.backward:
+    def _why_less_strict(self, finding: Finding) -> str | None:
+        """Names an option or a target of the checked run that would have let the finding through."""
+        checked, failing = self._checked, self._failing
+        if finding.backward and not checked.options.backward:
             return "the backward pass was not tested"
-        if finding.kind == "mismatch" and _looser(silent, failing):
+        if finding.info.wrong_numbers and _may_be_looser(checked.options, failing.options):
             return "the tolerance is looser"
-        on_card = failing.toolchain.target in ("device", "sim") and claim_of(finding).needs == "ran"
-        if finding.kind in ("crash", "timeout") and on_card and silent.toolchain.target == "mock":
+        may_be_in_kernel = (
+            finding.info.in_kernels
+            and failing.target_info.executes_kernels
+            and requirement_of(finding).evidence == "ran"
+        )
+        if may_be_in_kernel and not checked.target_info.executes_kernels:
             return "the mock card executes no kernels"
         return None
 
-    def _original(self, finding: Finding, path: str) -> str | None:
-        if not self._silent.original:
+    def _why_original_falls_short(self, path: ModulePath) -> str | None:
+        """Explains why the checked run shows too little, if the original ttchop made it."""
+        if not self._checked.front_end_info.original:
             return None
-        if not self._failing.original:
+        if not self._failing.front_end_info.original:
             return "the original ttchop can pass a module without testing all of it"
-        for other in self._silent.analysis.findings:
-            if other.op is None and other.kind != "trace_error" and path in other.modules:
+        for other in self._checked.findings:
+            if other.op is None and not other.info.stops_export and path in other.modules:
                 return "the test run ended without a report"
         return None
 
 
-def _looser(silent: Analysis, failing: Analysis) -> bool:
-    now, then = silent.options, failing.options
-    if now.pcc < then.pcc:
+def _why_weak(evidence: Evidence) -> str:
+    return "it was only compiled" if evidence == "compiled" else "no numbers were compared"
+
+
+def _may_be_looser(checked: Options, failing: Options) -> bool:
+    """Returns whether the tolerance of `checked` may accept numbers that the one of `failing` refused."""
+    if checked.pcc < failing.pcc:
         return True
-    if now.max_error is None or then.max_error is None:
+    if checked.max_error is None or failing.max_error is None:
         # The default depends on the dtype, so a bound that was set cannot be ranked against it.
-        return now.max_error != then.max_error
-    return now.max_error > then.max_error
+        return checked.max_error != failing.max_error
+    return checked.max_error > failing.max_error
 
 
-def _first_of_group(analysis: Analysis, path: str) -> str:
+def _first_occurrence(analysis: Analysis, path: ModulePath) -> ModulePath:
     return next((unit.occurrences[0] for unit in analysis.units if path in unit.occurrences), path)

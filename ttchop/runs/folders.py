@@ -1,4 +1,4 @@
-"""An output folder as a run. It needs no store, so it may come from any machine."""
+"""Opens an output folder as a run. That needs no store, so the folder may come from any machine."""
 
 import os
 from functools import partial
@@ -9,14 +9,16 @@ import msgspec
 from ttchop.errors import InputError
 from ttchop.outdir.layout import MODULES_FILE, RUN_FILE, model_folders
 from ttchop.records.run import Run
-from ttchop.runs import OpenRun
 from ttchop.runs.codec import decode_run
+from ttchop.runs.opened import OpenRun
+from ttchop_cache.digests import Digest
 
 
 def open_folder(ref: str) -> OpenRun | None:
-    """The run in an output folder, in one model's part of a suite's, or in a folder of the original ttchop.
+    """Opens the run in an output folder, or returns None if `ref` holds no run.
 
-    The folder's run.json or unique_modules.json may be named in its place. None if there is no run.
+    `ref` may also be one model's part of a suite's folder, or a folder of the original ttchop. A folder's
+    run.json or unique_modules.json may be named in its place.
     """
     path = Path(ref)
     if path.name in (RUN_FILE, MODULES_FILE) and os.path.isfile(path):
@@ -28,13 +30,16 @@ def open_folder(ref: str) -> OpenRun | None:
     if part := _part_of_suite(path.resolve()):
         return OpenRun(part, partial(_blob, (path.resolve().parent,)), ref)
     if os.path.isfile(path / MODULES_FILE):
-        from ttchop.runs.original import convert
+        from ttchop.runs.original import read_original
 
-        return OpenRun(convert(_read(path / MODULES_FILE), str(path / MODULES_FILE)), lambda _: None, ref)
+        return OpenRun(
+            read_original(_read(path / MODULES_FILE), str(path / MODULES_FILE)), lambda _: None, ref
+        )
     return None
 
 
 def _part_of_suite(folder: Path) -> Run | None:
+    """Returns a run of one model, if `folder` is that model's part of a suite's output folder."""
     if not os.path.isfile(folder.parent / RUN_FILE):
         return None
     try:
@@ -59,7 +64,8 @@ def _read(path: Path) -> bytes:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _blob(folders: tuple[Path, ...], digest: str) -> bytes | None:
+def _blob(folders: tuple[Path, ...], digest: Digest) -> bytes | None:
+    """Returns a blob from the first of the folders that holds it."""
     from ttchop.outdir.manifest import read_blob
 
     return next((data for folder in folders if (data := read_blob(folder, digest)) is not None), None)

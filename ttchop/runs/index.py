@@ -1,4 +1,4 @@
-"""The few facts about a run that the store keeps beside it, so that listing runs decodes none."""
+"""Summaries of runs. The store keeps each as its run's label, so listing runs decodes none of them."""
 
 import msgspec
 
@@ -8,7 +8,7 @@ from ttchop_cache import Store
 
 
 class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
-    """Stored as JSON. Add fields only with defaults."""
+    """What `ttchop runs` shows of a run. It is stored as JSON, so add fields only with defaults."""
 
     id: str
     created: str
@@ -25,7 +25,7 @@ class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
     git: Git | None = None
 
 
-def label_of(run: Run) -> RunSummary:
+def summarize(run: Run) -> RunSummary:
     analyses = [model.analysis for model in run.models if model.analysis]
     failures = sum(len(model.blocking) for model in run.models)
     return RunSummary(
@@ -45,17 +45,17 @@ def label_of(run: Run) -> RunSummary:
     )
 
 
-def encode_label(run: Run) -> str:
-    return msgspec.json.encode(label_of(run)).decode()
+def encode_summary(run: Run) -> str:
+    return msgspec.json.encode(summarize(run)).decode()
 
 
 def list_runs(store: Store) -> list[RunSummary]:
-    """The store's runs, newest first. One whose label is unreadable comes last, with its id alone."""
+    """Returns the store's runs, newest first. One with an unreadable summary is last, with only its id."""
     decoder = msgspec.json.Decoder(RunSummary)
-    labels = []
+    summaries = []
     for info in store.runs():
         try:
-            labels.append(msgspec.structs.replace(decoder.decode(info.label), id=info.id))
+            summaries.append(msgspec.structs.replace(decoder.decode(info.label), id=info.id))
         except msgspec.DecodeError:
-            labels.append(RunSummary(id=info.id, created="", subject=""))
-    return sorted(labels, key=lambda label: (label.created, label.id), reverse=True)
+            summaries.append(RunSummary(id=info.id, created="", subject=""))
+    return sorted(summaries, key=lambda summary: (summary.created, summary.id), reverse=True)

@@ -1,7 +1,8 @@
-"""A folder of the original ttchop, read as a run.
+"""Reads a folder of the original ttchop as a run.
 
-All it holds of a result is unique_modules.json. A pass there means that the ops of the first module of
-a group ran one by one on a card: no whole graph was judged, and no host fallback or number was seen.
+All that such a folder holds of a result is unique_modules.json. A pass there means that the ops of the first
+module of a group ran one by one on a card: no whole graph was tested, and no host fallback or number was
+seen.
 """
 
 import re
@@ -15,7 +16,7 @@ from ttchop.records.cause import normalize_message
 from ttchop.records.depths import Stage
 from ttchop.records.front_ends import ORIGINAL
 from ttchop.records.kinds import Kind
-from ttchop.records.module_paths import ROOT, is_within
+from ttchop.records.module_paths import ROOT, ModulePath, is_within, unaliased
 from ttchop.records.options import Options
 from ttchop.records.run import (
     FAILING,
@@ -33,7 +34,8 @@ from ttchop.records.run import (
     UniqueModule,
     Work,
 )
-from ttchop_cache import digest
+from ttchop.text import decode
+from ttchop_cache.digests import Key, digest
 
 _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
 # The original lists these in place of ops when its test run ended without a report.
@@ -42,12 +44,24 @@ _LAST_STEP = re.compile(r"Last step successfully finished: (?:\w+\.)?GENERATED_(
 _STAGES: dict[str, Stage] = {"STABLE_HLO": "stablehlo", "TTIR": "ttir", "TTNN": "ttnn"}
 
 
-class _FailedOp(Struct, frozen=True):
+def original_module_path(name: str) -> ModulePath:
+    """Returns the module path that a name in the original's files stands for.
+
+    Its revisions wrote the root in several ways, but never as `root`, so that is a module of that name.
+    """
+    return ModulePath(name) if name == "root" else unaliased(name)
+
+
+class _OriginalFailedOp(Struct, frozen=True):
+    """One entry of a group's `failed_ops`."""
+
     op_name: str | None = None
     error_message: str | None = None
 
 
 class _Group(Struct, frozen=True):
+    """One entry of the file's `modules`: the modules that the original took to be alike."""
+
     module_path: str
     id: str = ""
     class_name: str = ""
@@ -58,15 +72,17 @@ class _Group(Struct, frozen=True):
     parameters: dict[str, Any] = {}
     occurrences: tuple[str, ...] = ()
     status: str | None = None
-    failed_ops: tuple[_FailedOp, ...] | None = None
+    failed_ops: tuple[_OriginalFailedOp, ...] | None = None
 
     @property
-    def paths(self) -> tuple[str, ...]:
-        named = (self.module_path, *self.occurrences)
-        return tuple(dict.fromkeys(ROOT if path in ("", "(root)") else path for path in named))
+    def paths(self) -> tuple[ModulePath, ...]:
+        """Each occurrence once. The first is the one that was tested."""
+        return tuple(dict.fromkeys(map(original_module_path, (self.module_path, *self.occurrences))))
 
 
-class _Metadata(Struct, frozen=True):
+class _OriginalMetadata(Struct, frozen=True):
+    """The file's `metadata`."""
+
     load_fn_name: str = ""
     model_class: str = "model"
     timestamp: str = ""
@@ -75,15 +91,17 @@ class _Metadata(Struct, frozen=True):
     front_end: str | None = None  # only this ttchop writes it
 
 
-class _File(Struct, frozen=True):
+class _OriginalFile(Struct, frozen=True):
+    """The parts of the original's unique_modules.json that a run is made from."""
+
     modules: tuple[_Group, ...]
-    metadata: _Metadata = _Metadata()
+    metadata: _OriginalMetadata = _OriginalMetadata()
 
 
-def convert(data: bytes, where: str) -> Run:
-    """`data` is a unique_modules.json, and `where` its path."""
+def read_original(data: bytes, where: str) -> Run:
+    """Returns the run that a unique_modules.json describes. `where` is the path of that file."""
     try:
-        file = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=_File)
+        file = msgspec.json.decode(decode(data), type=_OriginalFile)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{where} is damaged: {error}") from None
     if file.metadata.front_end is not None:
@@ -100,7 +118,7 @@ def convert(data: bytes, where: str) -> Run:
     )
 
 
-def _analysis(file: _File) -> Analysis:
+def _analysis(file: _OriginalFile) -> Analysis:
     meta = file.metadata
     modules = _modules(file.modules)
     below = [group.status for group in file.modules if ROOT not in group.paths]
@@ -122,6 +140,7 @@ def _analysis(file: _File) -> Analysis:
 
 
 def _status(group: _Group) -> tuple[Status, str]:
+    """Returns a group's status, and for a skipped group the note that says why."""
     called = group.input_shapes or group.output_shapes or group.class_name in _CONTAINERS
     if group.status == "inherited_success" and not called:
         return "skipped", "never called"
@@ -133,7 +152,7 @@ def _unit(group: _Group) -> UniqueModule:
     status = _status(group)[0]
     return UniqueModule(
         id=group.id or group.paths[0],
-        key="",
+        key=Key(""),
         class_name=group.class_name,
         occurrences=group.paths,
         signature=Signature(**{name: getattr(group, name) for name in Signature.__struct_fields__}),
@@ -143,17 +162,18 @@ def _unit(group: _Group) -> UniqueModule:
 
 
 def _modules(groups: tuple[_Group, ...]) -> tuple[Module, ...]:
+    """Returns the module tree, parents first. A module's parent is its nearest ancestor that is listed."""
     by_path = {path: group for group in groups for path in group.paths}
     by_path.setdefault(ROOT, _Group(module_path=ROOT, status="skipped"))
     modules = []
     for path in sorted(by_path, key=lambda path: 0 if path == ROOT else 1 + path.count(".")):
         group = by_path[path]
         status, note = _status(group)
-        parent = path.rpartition(".")[0]
+        parent = ModulePath(path.rpartition(".")[0])
         while parent and parent not in by_path:
-            parent = parent.rpartition(".")[0]
-        # Its groups merge modules that behave differently, and it tried only the first of each.
-        tried = path == group.paths[0]
+            parent = ModulePath(parent.rpartition(".")[0])
+        # The original groups modules that behave differently, and tests only the first of each group.
+        tested = path == group.paths[0]
         modules.append(
             Module(
                 path=path,
@@ -161,7 +181,7 @@ def _modules(groups: tuple[_Group, ...]) -> tuple[Module, ...]:
                 class_name=group.class_name,
                 container=group.class_name in _CONTAINERS,
                 status=status,
-                evidence="ran" if status in PASSING and tried else None,
+                evidence="ran" if status in PASSING and tested else None,
                 units=(group.id or group.paths[0],),
                 note=note,
             )
@@ -170,9 +190,12 @@ def _modules(groups: tuple[_Group, ...]) -> tuple[Module, ...]:
 
 
 def _findings(groups: tuple[_Group, ...]) -> tuple[Finding, ...]:
-    """One for each cause. The original lists a failing op again at each ancestor; the deepest own it."""
+    """Returns one finding for each cause, owned by the deepest modules that list it.
+
+    The original lists a failing op again at each ancestor.
+    """
     found: dict[str, Finding] = {}
-    owners: dict[str, dict[str, None]] = {}
+    owners: dict[str, dict[ModulePath, None]] = {}
     for group in groups:
         for finding in _failures(group, groups):
             found.setdefault(finding.id, finding)
@@ -186,6 +209,10 @@ def _findings(groups: tuple[_Group, ...]) -> tuple[Finding, ...]:
 
 
 def _failures(group: _Group, groups: tuple[_Group, ...]) -> list[Finding]:
+    """Returns a group's failures, as findings that have no modules yet.
+
+    A group that failed with no op recorded has none if a failure below it explains that.
+    """
     if group.status == "ir_export_failed":
         return [_finding("trace_error", None, "IR export failed", None)]
     if group.status != "failed":
@@ -198,7 +225,8 @@ def _failures(group: _Group, groups: tuple[_Group, ...]) -> list[Finding]:
     return [_finding("runtime_error", None, "failed, with no op recorded", None)]
 
 
-def _op_finding(op: _FailedOp) -> Finding:
+def _op_finding(op: _OriginalFailedOp) -> Finding:
+    """Returns the finding for a failed op, with its kind and stage read from the error message."""
     message = " ".join((op.error_message or "").split())
     if op.op_name in _PSEUDO_OPS:
         return _finding(_PSEUDO_OPS[op.op_name], None, f"{op.op_name}: {message}", None)

@@ -1,4 +1,4 @@
-"""Opening the runs that a command names, with the store and the `latest` that the user means."""
+"""Opens the runs that a command names, with the store and the `latest` that the user means."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from ttchop.config.store import open_store
 from ttchop.errors import InputError
 from ttchop.records.run import Run
-from ttchop.runs import OpenRun
 from ttchop.runs.folders import open_folder
 from ttchop.runs.history import is_latest, open_run
 from ttchop.runs.index import RunSummary, list_runs
+from ttchop.runs.opened import OpenRun
 from ttchop.text import some
 from ttchop_cache import Store
 
@@ -27,9 +27,10 @@ def reading_store(cache_dir: Path | None, remote: str | None) -> Store:
 def opened_runs(
     refs: Sequence[str], cache_dir: Path | None, remote: str | None, model: str | None = None
 ) -> Iterator[list[OpenRun]]:
-    """The runs for `refs`. If all are paths of folders, the store is not touched.
+    """Opens the run for each of `refs`. If all are paths of folders, the store is not touched.
 
-    `latest` is that of the run named beside it, else that of `model`, else the store's newest.
+    `latest` ranges over the subject of the run that is named beside it, else over that of `model`, else over
+    that of the store's newest run.
     """
     folders = [open_folder(ref) if os.sep in ref or ref.startswith(".") else None for ref in refs]
     if all(folders):
@@ -44,23 +45,25 @@ def opened_runs(
         if beside := next((opened.run for opened in named if opened), None):
             subject, models = beside.subject, [part.name for part in beside.models]
         elif model:
-            subject = labels_of(model, list_runs(store))[0].subject
+            subject = runs_of_model(model, list_runs(store))[0].subject
         yield [
             opened or open_run(ref, store, subject, models) for ref, opened in zip(refs, named, strict=True)
         ]
 
 
-def labels_of(model: str, labels: list[RunSummary]) -> list[RunSummary]:
-    """The runs that `--model` means: those of a file, file.py::function, ttchop.toml or model's name."""
-    found = [label for label in labels if model in label.models or _is_subject(model, label.subject)]
+def runs_of_model(model: str, summaries: list[RunSummary]) -> list[RunSummary]:
+    """Returns the runs that `--model` selects: by file, file.py::function, ttchop.toml or model's name."""
+    found = [
+        summary for summary in summaries if model in summary.models or _is_subject(model, summary.subject)
+    ]
     if not found:
-        names = list(dict.fromkeys(name for label in labels for name in label.models))
+        names = list(dict.fromkeys(name for summary in summaries for name in summary.models))
         raise InputError(f"{model} has no runs." + (f" These have: {some(names, 8)}" if names else ""))
     return found
 
 
 def only_model(runs: list[OpenRun], model: str | None) -> list[OpenRun]:
-    """The runs with each suite cut down to the model of that name. A file's name cuts nothing."""
+    """Returns the runs with each suite cut down to the model of that name. A file's name cuts nothing."""
     if model is None or any(_is_subject(model, opened.run.subject) for opened in runs):
         return runs
     names = list(dict.fromkeys(part.name for opened in runs for part in opened.run.models))
@@ -74,5 +77,6 @@ def only_model(runs: list[OpenRun], model: str | None) -> list[OpenRun]:
 
 
 def _is_subject(model: str, subject: str) -> bool:
+    """Returns whether `model`, a file or file.py::function, names a run's subject."""
     (file, _, function), (own_file, _, own_function) = model.partition("::"), subject.partition("::")
     return own_file in (os.path.abspath(file), os.path.realpath(file)) and function in ("", own_function)

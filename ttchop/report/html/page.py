@@ -1,4 +1,4 @@
-"""analysis_report.html. The findings are plain HTML; the tree and the viewer are drawn by its script."""
+"""Renders analysis_report.html. The findings are plain HTML; its script draws the tree and the viewer."""
 
 import shlex
 from collections import Counter
@@ -10,8 +10,8 @@ from ttchop.records.depths import STAGE_ORDER
 from ttchop.records.run import Finding
 from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop.report import labels
-from ttchop.report.html.page_data import PageData
-from ttchop.report.html.templating import render_page
+from ttchop.report.html.bundle import render_page
+from ttchop.report.html.page_data import PageDataBuilder
 from ttchop.report.view import View
 
 _SCRIPTS = ["dom", "data", "route", "highlight", "tree", "ops", "detail", "viewer", "main"]
@@ -21,9 +21,9 @@ _STEPS = ["StableHLO", "TTIR", "TTNN", "Binary", "Run", "Numbers"]
 
 
 def page(view: View, written: dict[str, bytes], version: str) -> bytes:
-    """`written` is the rest of the model's folder, by path."""
+    """Returns a model's page. `written` holds the other files of the model's folder, by path."""
     analysis = view.analysis
-    data, chunks = PageData(view, written).build()
+    data, chunks = PageDataBuilder(view, written).build()
     statuses = Counter(module.status for module in analysis.modules)
     owners = {graph.test: "".join(unit.occurrences[:1]) for unit in analysis.units for graph in unit.graphs}
     timed = [
@@ -53,8 +53,8 @@ def page(view: View, written: dict[str, bytes], version: str) -> bytes:
 
 
 def _track(finding: Finding) -> list[tuple[str, str]]:
-    """The steps from StableHLO to a result, each with its class in the page."""
-    if finding.kind == "mismatch":  # its numbers may come from the CPU, past none of the other steps
+    """Returns the steps from StableHLO to a result, each with the CSS class that shows if it was done."""
+    if finding.info.wrong_numbers:  # they may come from the CPU, without any of the earlier steps
         return [(_STEPS[-1], "stopped")]
     done = STAGE_ORDER.index(finding.stage) + 1 if finding.stage else 0
     return [

@@ -1,4 +1,4 @@
-"""What the page's script reads: the tree, each unit's ops, and every file once, compressed."""
+"""Builds the data that the page's script reads: the tree, each module's ops, and every file, compressed."""
 
 import base64
 import zlib
@@ -13,19 +13,20 @@ from ttchop.records.run import Module, Signature, Status, UniqueModule
 from ttchop.records.verdict import WHOLE_GRAPH, Test
 from ttchop.report import labels
 from ttchop.report.backtrace import tidy
-from ttchop.report.view import OpResult, Outcome, View
+from ttchop.report.view import OpResult, ProgramOutcome, View
+from ttchop_cache.digests import Digest, Key
 
 # Small files compress far better together, but a chunk is unpacked whole to show one of them.
 _CHUNK = 1024**2
 _LARGEST_FILE = 16 * 1024**2
 
 
-def _squeeze(data: bytes) -> str:
+def _compressed(data: bytes) -> str:
     return base64.b64encode(zlib.compress(data, 3)).decode()
 
 
-class Files:
-    """The embedded files. One that is added twice is held once."""
+class EmbeddedFiles:
+    """The files inside a page, packed into chunks. One that is added twice is held once."""
 
     def __init__(self) -> None:
         self.chunks = [bytearray()]
@@ -33,6 +34,7 @@ class Files:
         self._numbers: dict[bytes, int] = {}
 
     def add(self, data: bytes | None) -> int | None:
+        """Adds a file, and returns its index in `places`. None stands for no file."""
         if data is None:
             return None
         if data not in self._numbers:
@@ -57,6 +59,8 @@ class Tab(Struct):
 
 
 class PageTest(Struct):
+    """A tested program, with its verdict and files."""
+
     types: str
     attributes: str
     kind: str | None
@@ -66,10 +70,10 @@ class PageTest(Struct):
     numbers: str
     seconds: float
     tabs: list[Tab]
-    lines: dict[str, list[int]]  # by tab: where the op is among its constants and marks
+    lines: dict[str, list[int]]  # by tab: where the op is among its constants and markers
 
 
-class Use(Struct):
+class PageUse(Struct):
     """One occurrence of an op, with its lines in the graph at each level."""
 
     module: str
@@ -81,21 +85,27 @@ class Use(Struct):
 
 
 class PageOp(Struct):
+    """A unique op of one graph. `test` is an index into `PageData.tests`."""
+
     op: str
     graph: int
     test: int | None
-    outcome: Outcome
-    uses: list[Use]
+    outcome: ProgramOutcome
+    uses: list[PageUse]
 
 
 class PageGraph(Struct):
+    """One graph of a unique module. `test` is an index into `PageData.tests`."""
+
     backward: bool
     test: int | None
-    outcome: Outcome
+    outcome: ProgramOutcome
     numbers: list[str]
 
 
 class PageUnit(Struct):
+    """A unique module, with its graphs, ops and files."""
+
     id: str
     occurrences: tuple[str, ...]
     status: Status
@@ -110,6 +120,8 @@ class PageUnit(Struct):
 
 
 class PageFinding(Struct):
+    """A finding, with the files of its reproducer."""
+
     id: str
     title: str
     kind: str
@@ -118,7 +130,9 @@ class PageFinding(Struct):
     tabs: list[Tab]
 
 
-class Data(Struct):
+class PageData(Struct):
+    """All that the page's script reads, but for the contents of files."""
+
     modules: tuple[Module, ...]
     units: list[PageUnit]
     tests: list[PageTest]
@@ -128,8 +142,8 @@ class Data(Struct):
     evidence: dict[Evidence, str]
 
 
-class PageData:
-    """`written` is the rest of the model's folder, by path."""
+class PageDataBuilder:
+    """Builds one model's `PageData`. `written` holds the other files of the model's folder, by path."""
 
     def __init__(self, view: View, written: dict[str, bytes]) -> None:
         self._view = view
@@ -137,21 +151,28 @@ class PageData:
         for path, data in written.items():
             folder, _, name = path.rpartition("/")
             self._folders.setdefault(folder, {})[name] = data
-        self._files = Files()
-        self._numbers = {key: number for number, key in enumerate(view.analysis.tests)}
-        self._lowered: dict[str | None, dict[int, list[int]]] = {}
+        self._files = EmbeddedFiles()
+        self._test_numbers: dict[Key | None, int] = {key: n for n, key in enumerate(view.analysis.tests)}
+        self._lowered: dict[Digest | None, dict[int, list[int]]] = {}
 
     def build(self) -> tuple[str, list[str]]:
-        """The data and the chunks of files, each compressed and in base64."""
+        """Returns the data and the chunks of files, each compressed and in base64."""
         analysis = self._view.analysis
         findings = []
         for one in analysis.findings:
             files = self._folders.get(layout.repro_folder(one), {})
             tabs = self._tabs([(name, name, data) for name, data in files.items()])
             findings.append(
-                PageFinding(one.id, labels.finding_title(one), one.kind, one.fails, one.modules, tabs)
+                PageFinding(
+                    id=one.id,
+                    title=labels.finding_title(one),
+                    kind=one.kind,
+                    fails=one.fails,
+                    modules=one.modules,
+                    tabs=tabs,
+                )
             )
-        data = Data(
+        data = PageData(
             modules=analysis.modules,
             units=[self._unit(unit) for unit in analysis.units],
             tests=[self._test(test) for test in analysis.tests.values()],
@@ -160,9 +181,12 @@ class PageData:
             statuses=labels.STATUSES,
             evidence=labels.EVIDENCE,
         )
-        return _squeeze(msgspec.json.encode(data)), [_squeeze(bytes(chunk)) for chunk in self._files.chunks]
+        return _compressed(msgspec.json.encode(data)), [
+            _compressed(bytes(chunk)) for chunk in self._files.chunks
+        ]
 
     def _tabs(self, files: list[tuple[str, str, bytes | None]]) -> list[Tab]:
+        """Embeds files, given as key, label and contents, and returns a tab for each that exists."""
         added = ((key, label, self._files.add(data)) for key, label, data in files)
         return [Tab(key, label, number) for key, label, number in added if number is not None]
 
@@ -185,7 +209,7 @@ class PageData:
             numbers=labels.numbers(verdict.numbers) if verdict.numbers else "",
             seconds=round(sum(verdict.seconds.values()), 3),
             tabs=self._tabs(files) if is_op else [],
-            lines=self._own_lines(test) if is_op else {},
+            lines=self._op_lines(test) if is_op else {},
         )
 
     def _unit(self, unit: UniqueModule) -> PageUnit:
@@ -201,10 +225,10 @@ class PageData:
         files += [(name, name, logs.get(name)) for name in ("run.log", "op_by_op.log")]
         graphs = [
             PageGraph(
-                graph.backward,
-                self._numbers.get(graph.test or ""),
-                view.judge_graph(unit, graph),
-                [labels.numbers(comparison) for comparison in graph.numbers],
+                backward=graph.backward,
+                test=self._test_numbers.get(graph.test),
+                outcome=view.graph_outcome(unit, graph),
+                numbers=[labels.numbers(comparison) for comparison in graph.numbers],
             )
             for graph in unit.graphs
         ]
@@ -226,18 +250,32 @@ class PageData:
         use = result.use
         ttir, ttnn = self._lowerings(self._view.test(unit.graphs[result.graph].test))
         uses = [
-            Use(origin.module, origin.torch_op, origin.source, [line], ttir.get(line, []), ttnn.get(line, []))
+            PageUse(
+                module=origin.module,
+                torch_op=origin.torch_op,
+                source=origin.source,
+                stablehlo=[line],
+                ttir=ttir.get(line, []),
+                ttnn=ttnn.get(line, []),
+            )
             for origin, line in zip(use.origins, use.lines, strict=False)
         ]
-        return PageOp(use.op, result.graph, self._numbers.get(use.test or ""), result.outcome, uses)
+        return PageOp(
+            op=use.op,
+            graph=result.graph,
+            test=self._test_numbers.get(use.test),
+            outcome=result.outcome,
+            uses=uses,
+        )
 
-    def _own_lines(self, test: Test) -> dict[str, list[int]]:
+    def _op_lines(self, test: Test) -> dict[str, list[int]]:
+        """Returns the lines of the op itself in a one-op program, at each level."""
         line = op_line(self._view.blobs.text(test.program.text) or "", test.program.op)
         ttir, ttnn = self._lowerings(test)
         return {"stablehlo": [line], "ttir": ttir.get(line, []), "ttnn": ttnn.get(line, [])} if line else {}
 
     def _lowerings(self, test: Test | None) -> list[dict[int, list[int]]]:
-        """Where the program's lines went in its TTIR, and in its TTNN."""
+        """Returns where the program's lines went in its TTIR, and in its TTNN."""
         blobs = (test.verdict.ttir, test.verdict.ttnn) if test else (None, None)
         for blob in blobs:
             if blob not in self._lowered:

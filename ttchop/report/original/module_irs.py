@@ -1,4 +1,4 @@
-"""module_irs/<id>/: a unique module's IR, logs and op-by-op results."""
+"""Renders module_irs/<id>/: a unique module's IR, logs and op-by-op results."""
 
 import re
 import shlex
@@ -8,35 +8,37 @@ from datetime import datetime
 from msgspec import Struct
 
 from ttchop.outdir import layout
+from ttchop.records.depths import DEPTHS
 from ttchop.records.run import FAILING, PASSING, UniqueModule
 from ttchop.records.verdict import Test
 from ttchop.report import labels
 from ttchop.report.optest import op_properties, op_property
 from ttchop.report.original.unique_modules import to_json
-from ttchop.report.view import OpResult, Outcome, View
+from ttchop.report.view import OpResult, ProgramOutcome, View
 
 _TEST_NAME = "ttchop::test_op_by_op"
 _TTNN_OP = re.compile(r'"(ttnn\.\w+)"\(')
 _HOUSEKEEPING = {"ttnn.deallocate", "ttnn.get_device"}
 
 
-class Parsed(Struct):
+class ParsedOp(Struct):
     """One entry of <id>_op_by_op_parsed.json."""
 
     success: bool
-    last_ttnn_op: str | None
-    error_message: str | None
-    error_trace: str | None
+    last_ttnn_op: str | None = None
+    error_message: str | None = None
+    error_trace: str | None = None
 
 
-def exported(unit: UniqueModule) -> bool:
-    """Whether an export of the unit itself was tried."""
+def _export_was_tried(unit: UniqueModule) -> bool:
+    """Returns whether an export of the unique module itself was tried."""
     return bool(unit.graphs or unit.log or unit.error or unit.fallbacks)
 
 
 def unit_files(view: View, unit: UniqueModule) -> dict[str, bytes]:
+    """Returns a unique module's files, by path from the model's folder. Lost blobs are left out."""
     folder = layout.unit_folder(unit)
-    named = {f"{folder}/aten.txt": unit.aten} if exported(unit) else {}
+    named = {f"{folder}/aten.txt": unit.aten} if _export_was_tried(unit) else {}
     for number, graph in enumerate(unit.graphs):
         named[layout.ir_file(unit, "shlo", number)] = graph.text
         if test := view.test(graph.test):
@@ -47,22 +49,24 @@ def unit_files(view: View, unit: UniqueModule) -> dict[str, bytes]:
             name = layout.safe_name(result.use.op.replace(".", "_"))
             named[f"{folder}/failed_ops/{number:04}_{name}.mlir"] = result.test.program.text
     files = {path: data for path, blob in named.items() if (data := view.blobs.data(blob)) is not None}
-    if exported(unit):
-        files[f"{folder}/run.log"] = run_log(view, unit).encode()
+    if _export_was_tried(unit):
+        files[f"{folder}/run.log"] = _run_log(view, unit).encode()
     if unit.graphs:
-        files[f"{folder}/op_by_op.log"] = op_log(view, unit).encode()
-        files[layout.unit_file(unit, "op_by_op_report.json")] = _report(view, unit)
+        files[f"{folder}/op_by_op.log"] = _op_by_op_log(view, unit).encode()
+        files[layout.unit_file(unit, "op_by_op_report.json")] = _pytest_report(view, unit)
         parsed = [_parsed(view, result) for result in view.ops(unit)]
         files[layout.unit_file(unit, "op_by_op_parsed.json")] = to_json(parsed)
     return files
 
 
 def _log(view: View, title: str, failed: bool, parts: list[str | None]) -> str:
+    """Returns a log under the header that the original ttchop wrote."""
     head = f"=== {title} ===\nCommand: {shlex.join(view.analysis.command)}\nReturn code: {int(failed)}\n"
     return head + "\n=== OUTPUT ===\n" + "".join(part.rstrip("\n") + "\n" for part in parts if part)
 
 
-def run_log(view: View, unit: UniqueModule) -> str:
+def _run_log(view: View, unit: UniqueModule) -> str:
+    """Returns run.log: what the export printed, its host fallbacks, and how it ended."""
     parts = [view.blobs.text(unit.log)]
     parts += [
         f"{origin.torch_op} fell back to the host in {origin.module} ({origin.source or 'no source line'})"
@@ -72,29 +76,33 @@ def run_log(view: View, unit: UniqueModule) -> str:
     return _log(view, f"Run Log for {unit.id}", unit.status == "ir_export_failed", parts)
 
 
-def op_log(view: View, unit: UniqueModule) -> str:
+def _op_by_op_log(view: View, unit: UniqueModule) -> str:
+    """Returns op_by_op.log: what the test of each op and of each whole graph printed."""
     parts: list[str | None] = []
     results = view.ops(unit)
     for number, result in enumerate(results):
-        parts += _block(view, f"op {number:04} {result.use.op}", result.test, result.outcome)
+        parts += _log_section(view, f"op {number:04} {result.use.op}", result.test, result.outcome)
     for number, graph in enumerate(unit.graphs):
-        parts += _block(view, f"whole graph {number}", view.test(graph.test), view.judge_graph(unit, graph))
+        parts += _log_section(
+            view, f"whole graph {number}", view.test(graph.test), view.graph_outcome(unit, graph)
+        )
         parts += map(labels.numbers, graph.numbers)
     return _log(view, f"Op-by-Op Log for {unit.id}", unit.status in FAILING, parts)
 
 
-def _block(view: View, title: str, test: Test | None, outcome: Outcome) -> list[str | None]:
+def _log_section(view: View, title: str, test: Test | None, outcome: ProgramOutcome) -> list[str | None]:
+    """Returns one test's heading and log, and its diagnostic unless the log holds that already."""
     if test is None:
         return [f"--- {title}: not tested"]
     verdict = test.verdict
     head = f"--- {title} {labels.types(test.program)}: {outcome} ({verdict.kind or verdict.evidence})"
     log = view.blobs.text(verdict.log) or ""
-    said = verdict.trace or verdict.message
-    return [head, log, None if said in log else said]
+    diagnostic = verdict.trace or verdict.message
+    return [head, log, None if diagnostic in log else diagnostic]
 
 
-def _report(view: View, unit: UniqueModule) -> bytes:
-    """The shape that pytest-json-report gives a run of tt-xla's op_by_op_test.py."""
+def _pytest_report(view: View, unit: UniqueModule) -> bytes:
+    """Returns the op results in the form that pytest-json-report gives tt-xla's op_by_op_test.py."""
     analysis, results = view.analysis, view.ops(unit)
     ops = [
         op_properties(
@@ -116,7 +124,7 @@ def _report(view: View, unit: UniqueModule) -> bytes:
         ("extraction_failures", 0),
         ("ir_folder", layout.unit_folder(unit)),
         ("ir_file_prefix", "irs/shlo_"),
-        ("compile_only", analysis.options.depth == "compile"),
+        ("compile_only", not DEPTHS[analysis.options.depth].runs),
         ("whitelist", None),
         ("blacklist", None),
         ("failed_ops_folder", f"{layout.unit_folder(unit)}/failed_ops"),
@@ -159,13 +167,20 @@ def _epoch(when: str) -> float:
         return 0.0
 
 
-def _parsed(view: View, result: OpResult) -> Parsed:
+def _parsed(view: View, result: OpResult) -> ParsedOp:
     if result.test is None:
-        return Parsed(False, None, "not tested", None)
+        return ParsedOp(success=False, error_message="not tested")
     verdict = result.test.verdict
     if verdict.kind is not None:
         # The runtime does not say where it stopped, so only an op that the diagnostic names is given.
         named = re.search(r"\bttnn\.\w+", verdict.trace or verdict.message)
-        return Parsed(False, named[0] if named else None, verdict.message, verdict.trace or verdict.message)
+        return ParsedOp(
+            success=False,
+            last_ttnn_op=named[0] if named else None,
+            error_message=verdict.message,
+            error_trace=verdict.trace or verdict.message,
+        )
     ran = _TTNN_OP.findall(view.blobs.text(verdict.ttnn) or "") if verdict.stage == "ran" else []
-    return Parsed(True, next((op for op in reversed(ran) if op not in _HOUSEKEEPING), None), None, None)
+    return ParsedOp(
+        success=True, last_ttnn_op=next((op for op in reversed(ran) if op not in _HOUSEKEEPING), None)
+    )

@@ -1,4 +1,4 @@
-"""unique_modules.json, with every field that the original tool wrote."""
+"""Renders unique_modules.json, with every field that the original ttchop wrote."""
 
 import re
 
@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ttchop.outdir import layout
 from ttchop.records.depths import Evidence
-from ttchop.records.module_paths import ROOT
+from ttchop.records.module_paths import ROOT, ModulePath
 from ttchop.records.run import FAILING, Finding, Status, UniqueModule
 from ttchop.records.verdict import WHOLE_GRAPH, Test
 from ttchop.report import labels
@@ -16,7 +16,7 @@ from ttchop.report.view import View
 
 
 class FailedOp(Struct, omit_defaults=True):
-    """One with no program has no inputs or outputs."""
+    """One entry of a module's `failed_ops`. A failure with no program has no inputs or outputs."""
 
     op_name: str
     error_message: str
@@ -25,6 +25,8 @@ class FailedOp(Struct, omit_defaults=True):
 
 
 class ModuleEntry(Struct, kw_only=True):
+    """One entry of the file's `modules`: a unique module."""
+
     id: str
     class_name: str
     module_path: str
@@ -42,7 +44,9 @@ class ModuleEntry(Struct, kw_only=True):
     findings: list[str]
 
 
-class Metadata(Struct, kw_only=True):
+class ModulesMetadata(Struct, kw_only=True):
+    """The file's `metadata`."""
+
     load_fn_name: str
     model_class: str
     total_modules: int
@@ -60,12 +64,14 @@ class Metadata(Struct, kw_only=True):
 
 
 def to_json(value: object) -> bytes:
+    """Returns the contents of an indented JSON file."""
     return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
 
 
 def unique_modules(view: View) -> bytes:
+    """Returns the contents of a model's unique_modules.json."""
     analysis = view.analysis
-    metadata = Metadata(
+    metadata = ModulesMetadata(
         load_fn_name=analysis.model.rpartition("::")[2],
         model_class=analysis.model_class,
         total_modules=len(analysis.modules),
@@ -85,8 +91,8 @@ def unique_modules(view: View) -> bytes:
     return to_json({"metadata": metadata, "modules": [_entry(view, unit, order) for unit in analysis.units]})
 
 
-def _entry(view: View, unit: UniqueModule, order: dict[str, int]) -> ModuleEntry:
-    # In the order of the tree. The record starts with the one that was tested.
+def _entry(view: View, unit: UniqueModule, order: dict[ModulePath, int]) -> ModuleEntry:
+    # The file lists occurrences in the order of the tree, while the record starts with the tested one.
     occurrences = tuple(sorted(unit.occurrences, key=lambda path: order.get(path, len(order))))
     path = occurrences[0] if occurrences else ROOT
     reported = unit.status == "failed" and unit.graphs
@@ -106,7 +112,7 @@ def _entry(view: View, unit: UniqueModule, order: dict[str, int]) -> ModuleEntry
 
 
 def failed_ops(view: View, unit: UniqueModule) -> list[FailedOp]:
-    """What fails a unit: its ops, then what no one op stands for."""
+    """Returns what fails a unique module: its ops, then the findings that no one op stands for."""
     if unit.status not in FAILING:
         return []
     results = [result for result in view.ops(unit) if result.outcome == "failed"]
@@ -119,9 +125,11 @@ def failed_ops(view: View, unit: UniqueModule) -> list[FailedOp]:
     ]
     if not failed and unit.error:
         failed.append(FailedOp("ERROR", unit.error.strip().rpartition("\n")[2]))
-    for graph in unit.graphs if not failed else ():
-        # The finding of such a graph belongs to a module further down.
-        if (test := view.test(graph.test)) and view.judge(unit, graph.test)[0] == "failed":
+    if failed:
+        return failed
+    # A whole graph can fail here while its finding belongs to a module further down.
+    for graph in unit.graphs:
+        if (test := view.test(graph.test)) and view.outcome_of(unit, graph.test)[0] == "failed":
             failed.append(_of_test(test))
         failed += [FailedOp(WHOLE_GRAPH, labels.numbers(one)) for one in graph.numbers if not one.passed]
     return failed
@@ -136,5 +144,5 @@ def _of_test(test: Test, message: str | None = None) -> FailedOp:
 def _of_finding(view: View, finding: Finding) -> FailedOp:
     if test := view.first_test(finding):
         return _of_test(test, finding.message)
-    name = "ERROR" if finding.kind == "trace_error" else finding.op or finding.torch_op or "ERROR"
+    name = "ERROR" if finding.info.stops_export else finding.op or finding.torch_op or "ERROR"
     return FailedOp(name, finding.message)

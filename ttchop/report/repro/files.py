@@ -1,9 +1,8 @@
-"""repro/<finding>/: all that it takes to see a failure again and to file it, without the model."""
+"""Renders repro/<finding>/: all that it takes to see a failure again and to file it, without the model."""
 
 import shlex
 
-from msgspec.structs import replace
-
+from ttchop.ir.text import without_markers
 from ttchop.records.case import CASE_FILE, PROGRAM_FILE, SCRIPT_FILE, Case
 from ttchop.records.run import Finding
 from ttchop.records.verdict import Tensor, Test
@@ -11,9 +10,10 @@ from ttchop.report import labels
 from ttchop.report.markdown import bullets, cell, code, document, fence, plain, table
 from ttchop.report.original.unique_modules import to_json
 from ttchop.report.repro import mlir_opt
-from ttchop.report.repro.torch_script import Unwritable, torch_script
-from ttchop.report.summary import describe
+from ttchop.report.repro.torch_script import UnscriptableError, torch_script
+from ttchop.report.summary import describe_finding
 from ttchop.report.view import View
+from ttchop_cache.digests import Digest
 
 ISSUE_FILE = "issue.md"
 OPT_FILE = "ttmlir-opt.sh"
@@ -22,12 +22,10 @@ LOG_FILE = "toolchain.log"
 # GitHub refuses an issue of more than 65,536 characters.
 _LONGEST_QUOTE = 15_000
 _MOST_INPUTS = 20
-# Their paths would mean nothing to whoever gets the folder.
-_LIBRARIES = ("plugin", "simulator", "system_desc", "harness")
 
 
 def repro_files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
-    """By path from the reproducer's folder."""
+    """Returns the files of a finding's reproducer, by path from its folder."""
     analysis = view.analysis
     test = view.test(finding.shrunk) or view.first_test(finding)
     # An op that is harmless in its module is replayed alone, where it fails in its own way.
@@ -37,25 +35,25 @@ def repro_files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
         message=verdict.message if verdict else finding.message,
         program=test.program if test else None,
         aten=finding.aten,
-        options=replace(analysis.options, depends=(), **dict.fromkeys(_LIBRARIES)),
+        options=analysis.options.without_paths(),
         toolchain=analysis.toolchain,
     )
-    named: dict[str, str | None] = {}
+    blobs: dict[str, Digest | None] = {}
     if test:
-        named = {PROGRAM_FILE: test.program.text, "ttir.mlir": test.verdict.ttir}
-        named |= {"ttnn.mlir": test.verdict.ttnn, LOG_FILE: test.verdict.log}
-    named[TTNN_SCRIPT_FILE] = finding.ttnn_script
-    files = {name: data for name, blob in named.items() if (data := view.blobs.data(blob))}
+        blobs = {PROGRAM_FILE: test.program.text, "ttir.mlir": test.verdict.ttir}
+        blobs |= {"ttnn.mlir": test.verdict.ttnn, LOG_FILE: test.verdict.log}
+    blobs[TTNN_SCRIPT_FILE] = finding.ttnn_script
+    files = {name: data for name, blob in blobs.items() if (data := view.blobs.data(blob))}
     files[CASE_FILE] = to_json(case)
 
     steps = []
-    if test and PROGRAM_FILE in files and analysis.toolchain.target != "cpu":
-        steps += _with_tt_mlir(view, test, files)
+    if test and PROGRAM_FILE in files and analysis.target_info.tenstorrent_code:
+        steps += _add_tt_mlir_script(view, test, files)
     if finding.aten:
         try:
             files[SCRIPT_FILE] = torch_script(analysis, finding, finding.aten, case.program)
             steps += ["From PyTorch, without ttchop:", fence(f"python {SCRIPT_FILE}", "sh")]
-        except Unwritable as reason:
+        except UnscriptableError as reason:
             steps.append(f"There is no PyTorch script: {cell(str(reason))}.")
     if TTNN_SCRIPT_FILE in files:
         steps.append(f"`{TTNN_SCRIPT_FILE}` is the program as TTNN calls, from the plugin's code generator.")
@@ -66,11 +64,11 @@ def repro_files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
     return {ISSUE_FILE: _issue(view, finding, test, steps, version)} | files
 
 
-def _with_tt_mlir(view: View, test: Test, files: dict[str, bytes]) -> list[str]:
-    """Adds the script and its input to `files`, and gives the issue's words on it."""
+def _add_tt_mlir_script(view: View, test: Test, files: dict[str, bytes]) -> list[str]:
+    """Adds ttmlir-opt.sh and its input to `files`, and returns the issue's blocks on how to run it."""
     stablehlo = files[PROGRAM_FILE].decode(errors="replace")
-    if "ttir.mlir" not in files and (bare := mlir_opt.unmarked(stablehlo)) != stablehlo:
-        files[mlir_opt.OPT_INPUT] = bare.encode()
+    if "ttir.mlir" not in files and (unmarked := without_markers(stablehlo)) != stablehlo:
+        files[mlir_opt.OPT_INPUT] = unmarked.encode()
     lines = "\n".join(mlir_opt.commands(view.analysis, test, set(files)))
     head = '#!/bin/sh\n# Needs a build of tt-mlir with StableHLO enabled.\nset -eu\ncd "$(dirname "$0")"\n'
     files[OPT_FILE] = f"{head}{lines}\n".encode()
@@ -78,16 +76,17 @@ def _with_tt_mlir(view: View, test: Test, files: dict[str, bytes]) -> list[str]:
 
 
 def _issue(view: View, finding: Finding, test: Test | None, steps: list[str], version: str) -> bytes:
+    """Returns issue.md, the text of a bug report. `steps` are the Markdown blocks on how to reproduce."""
     analysis, toolchain = view.analysis, view.analysis.toolchain
     blocks = [
         f"# {plain(labels.finding_title(finding))}: {cell(finding.message, 120)}",
         f"Seen in {plain(analysis.model_class)}, as {plain(finding.kind)}.",
-        *describe(view, finding, _LONGEST_QUOTE),
+        *describe_finding(view, finding, _LONGEST_QUOTE),
         "## How to reproduce",
         *steps,
     ]
     if test:
-        blocks += ["## Program", *_program(view, finding, test)]
+        blocks += ["## Program", *_program_section(view, finding, test)]
     rows = [
         ["Target", cell(toolchain.target)],
         ["Device", cell(labels.device(analysis))],
@@ -102,11 +101,12 @@ def _issue(view: View, finding: Finding, test: Test | None, steps: list[str], ve
     return document([*blocks, "## Environment", table(["Part", "Value"], rows), notes])
 
 
-def _program(view: View, finding: Finding, test: Test) -> list[str]:
+def _program_section(view: View, finding: Finding, test: Test) -> list[str]:
+    """Returns the issue's blocks that quote the program and list its inputs."""
     blocks = []
     if view.test(finding.shrunk):
         blocks.append("This is a short chain, cut from the module's whole graph, that fails in the same way.")
-    if finding.kind == "mismatch" and not test.verdict.kind:
+    if finding.info.wrong_numbers and not test.verdict.kind:
         blocks.append(
             "The numbers diverged on the model's own inputs and weights; seeded ones may not show it."
         )
@@ -114,7 +114,9 @@ def _program(view: View, finding: Finding, test: Test) -> list[str]:
     if text is not None:
         blocks.append(fence(text, "mlir") if len(text) <= _LONGEST_QUOTE else f"It is in `{PROGRAM_FILE}`.")
     inputs = test.program.inputs
-    rows = [[str(n), code(str(one)), one.role, _values(one)] for n, one in enumerate(inputs[:_MOST_INPUTS])]
+    rows = [
+        [str(n), code(str(one)), one.role, _seeded_values(one)] for n, one in enumerate(inputs[:_MOST_INPUTS])
+    ]
     if rows:
         blocks.append(table(["Input", "Type", "Role", "Seeded values"], rows))
     if len(inputs) > _MOST_INPUTS:
@@ -122,7 +124,8 @@ def _program(view: View, finding: Finding, test: Test) -> list[str]:
     return blocks
 
 
-def _values(tensor: Tensor) -> str:
+def _seeded_values(tensor: Tensor) -> str:
+    """Describes how the values of an input are drawn."""
     if tensor.low is not None and tensor.high is not None:
         return f"uniform in \\[{tensor.low:g}, {tensor.high:g})"
     return "standard normal" if tensor.dtype.startswith(("f", "bf", "complex")) else "random"

@@ -1,4 +1,4 @@
-"""The tt-mlir commands that take a program through the stage at which it failed, with no front end."""
+"""Builds the tt-mlir commands that take a program through the stage at which it failed."""
 
 import re
 
@@ -7,7 +7,6 @@ from ttchop.records.verdict import Test
 
 OPT_INPUT = "stablehlo_unmarked.mlir"
 
-_MARK = re.compile(r"stablehlo\.custom_call @tt\.mark_argument\((%[\w.$#-]+)\).*( : \(.*\) -> .*)")
 _ARCHES = {"blackhole": "blackhole", "wormhole": "wormhole_b0"}
 # The plugin's compile options by the names that tt-mlir's pipeline gives them.
 _OPTIONS = {
@@ -26,18 +25,13 @@ _OPTIONS = {
     "experimental_enable_fusing_conv2d_with_multiply_pattern": "enable-fusing-conv2d-with-multiply-pattern",
     "experimental-enable-dram-space-saving-optimization": "enable-dram-space-saving-optimization-pass",
 }
-# Where the plugin's default is not the pipeline's.
+# The plugin's defaults, where they differ from those of the pipeline.
 _DEFAULTS = {"experimental_enable_permute_matmul_fusion": "true"}
 _BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
-def unmarked(stablehlo: str) -> str:
-    """The program without the marks on its parameters, which only the plugin understands. Lines stay."""
-    return _MARK.sub(r"stablehlo.reshape \1\2", stablehlo)
-
-
 def commands(analysis: Analysis, test: Test, files: set[str]) -> list[str]:
-    """Shell lines for a reproducer's folder that holds `files`."""
+    """Returns the shell lines to run in a reproducer's folder, which holds the files named in `files`."""
     if "ttir.mlir" in files:
         lines, ttir = [], "ttir.mlir"
     else:

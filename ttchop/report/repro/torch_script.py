@@ -1,19 +1,24 @@
-"""repro_torch.py: an ATen call as a script. A record gives only checked names and literals, never code."""
+"""Writes repro_torch.py, a script that makes one ATen call.
+
+A record may come from anyone, so it gives the script only checked names and literals, never code.
+"""
 
 import keyword
 import math
 import re
+from pathlib import Path
 
 from ttchop.records.run import Analysis, Finding
 from ttchop.records.verdict import Argument, AtenCall, Program, Tensor, byte_size
-from ttchop.report.html.templating import render
 from ttchop.report.labels import size
+from ttchop.report.templating import render_template
 from ttchop.text import one_line
 
+_TEMPLATE = Path(__file__).with_name("repro_torch.py.jinja")
 _NAME = re.compile(r"(aten|prims|torchvision)::(_?[a-z]\w*|__i?(?:and|or|xor|[lr]shift)__)", re.ASCII)
 _WORD = re.compile(r"_?[A-Za-z]\w*", re.ASCII)
 # These read or write files, whose names would come from the record.
-_NO_COMPUTATION = re.compile(r"from_file|save|load|read_file|write_file")
+_FILE_OPS = re.compile(r"from_file|save|load|read_file|write_file")
 _CONSTANT = re.compile(
     r"bool|bfloat16|u?int\d+|complex\d+|float\d+(_e\dm\d[a-z]*)?|q(u?int)\d+|strided|sparse_(coo|[cb]s[rc])"
     r"|contiguous_format|preserve_format|channels_last(_3d)?",
@@ -21,58 +26,67 @@ _CONSTANT = re.compile(
 )
 
 
-class Unwritable(Exception):
+class UnscriptableError(Exception):
     """The call cannot be written as a script. The message says why."""
 
 
-def written_call(call: AtenCall) -> tuple[str, list[Argument]]:
-    """The call as an expression of `device`, x0, x1 and so on, with the tensors that these stand for."""
+def call_expression(call: AtenCall) -> tuple[str, list[Argument]]:
+    """Returns the call as a Python expression of `device`, x0, x1 and so on, and the tensor for each x.
+
+    Raises UnscriptableError if a name or an argument of the call is not safe to write.
+    """
     name = _NAME.fullmatch(call.name)
-    if not name or _NO_COMPUTATION.fullmatch(name[2]):
-        raise Unwritable(f"{call.name} is not one of PyTorch's own tensor ops")
-    function = _attribute(_attribute(f"torch.ops.{name[1]}", name[2]), _word(call.overload or "default"))
+    if not name or _FILE_OPS.fullmatch(name[2]):
+        raise UnscriptableError(f"{call.name} is not one of PyTorch's own tensor ops")
+    function = _attribute(
+        _attribute(f"torch.ops.{name[1]}", name[2]), _checked_name(call.overload or "default")
+    )
     tensors: list[Argument] = []
     arguments = [_literal(argument, tensors) for argument in call.args]
     for key, argument in call.kwargs.items():
         value = _literal(argument, tensors)
-        arguments.append(f"**{{{key!r}: {value}}}" if keyword.iskeyword(key) else f"{_word(key)}={value}")
+        arguments.append(
+            f"**{{{key!r}: {value}}}" if keyword.iskeyword(key) else f"{_checked_name(key)}={value}"
+        )
     for tensor in tensors:
         _constant(tensor.dtype)
     return f"{function}({', '.join(arguments)})", tensors
 
 
 def torch_script(analysis: Analysis, finding: Finding, call: AtenCall, program: Program | None) -> bytes:
-    expression, tensors = written_call(call)
+    """Returns the script for a finding's ATen call, or raises UnscriptableError."""
+    expression, tensors = call_expression(call)
     input_bytes = sum(byte_size(Tensor(one.shape, one.dtype)) for one in tensors)
     if input_bytes > analysis.options.host_budget:
-        raise Unwritable(f"its inputs take {size(input_bytes)}, which is beyond the host budget")
+        raise UnscriptableError(f"its inputs take {size(input_bytes)}, which is beyond the host budget")
     output_bytes = sum(map(byte_size, program.outputs)) if program else 0
-    compiled = analysis.toolchain.front_end == "tt"
-    before_plugin = finding.kind in ("cpu_fallback", "trace_error") or (
-        finding.numbers is not None and finding.numbers.level == "export"
+    backend = analysis.front_end_info.compile_backend
+    before_plugin = (
+        finding.info.on_host
+        or finding.info.stops_export
+        or (finding.numbers is not None and finding.numbers.level == "export")
     )
-    return render(
-        "repro_torch.py.jinja",
+    compile_options = {} if before_plugin else analysis.options.compile_options
+    return render_template(
+        _TEMPLATE,
         call_name=call.name,
         needs_torchvision=call.name.startswith("torchvision::"),
         seen=repr(one_line(f"{finding.kind}: {finding.message}", 400)),
         inputs=[f"({tuple(tensor.shape)!r}, {_constant(tensor.dtype)})" for tensor in tensors],
         parameters=", ".join(["device", *(f"x{number}" for number in range(len(tensors)))]),
         call=expression,
-        compare=finding.kind == "mismatch",
-        compiled=compiled,
-        plugin=compiled or not before_plugin,
+        compare=finding.info.wrong_numbers,
+        backend=backend,
+        plugin=bool(backend) or not before_plugin,
         mock=repr("wormhole_N150.yaml" if analysis.toolchain.arch == "wormhole" else "blackhole_P150.yaml"),
-        options=analysis.options.compile_options
-        and not before_plugin
-        and repr(analysis.options.compile_options),
+        options=repr(compile_options) if compile_options else None,
         too_big=input_bytes + output_bytes > analysis.options.host_budget,
     )
 
 
-def _word(name: str) -> str:
+def _checked_name(name: str) -> str:
     if not _WORD.fullmatch(name):
-        raise Unwritable(f"{name!r} is not a name")
+        raise UnscriptableError(f"{name!r} is not a name")
     return name
 
 
@@ -81,12 +95,14 @@ def _attribute(owner: str, name: str) -> str:
 
 
 def _constant(name: object) -> str:
+    """Returns the source of a torch dtype, layout or memory format, after checking its name."""
     if not isinstance(name, str) or not _CONSTANT.fullmatch(name):
-        raise Unwritable(f"{name!r} is no dtype, layout or memory format")
+        raise UnscriptableError(f"{name!r} is no dtype, layout or memory format")
     return f"torch.{name}"
 
 
 def _literal(argument: Argument, tensors: list[Argument]) -> str:
+    """Returns the source of an argument. A tensor becomes a variable, and is appended to `tensors`."""
     match argument.kind:
         case "tensor":
             tensors.append(argument)
@@ -102,12 +118,12 @@ def _literal(argument: Argument, tensors: list[Argument]) -> str:
         case "device":
             return "device"
         case "other":
-            raise Unwritable("one of its arguments is an object that cannot be written as a literal")
+            raise UnscriptableError("one of its arguments is an object that cannot be written as a literal")
 
 
 def _float(text: object) -> str:
     try:
         value = float(str(text))
     except ValueError:
-        raise Unwritable(f"{text!r} is not a number") from None
+        raise UnscriptableError(f"{text!r} is not a number") from None
     return repr(value) if math.isfinite(value) else f'float("{value}")'

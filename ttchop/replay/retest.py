@@ -1,0 +1,184 @@
+"""Tests a recorded program or ATen call again, and compares the outcome with the recorded one."""
+
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from ttchop.engine.op_log import portable
+from ttchop.engine.session import Session
+from ttchop.engine.state import BuildState
+from ttchop.engine.verdict_cache import VerdictCache
+from ttchop.errors import InputError, ToolError
+from ttchop.frontends import toolchain
+from ttchop.records.case import Case
+from ttchop.records.cause import normalize_message
+from ttchop.records.depths import DEPTHS, Evidence, reaches
+from ttchop.records.front_ends import front_end_info
+from ttchop.records.kinds import KINDS, Kind, evidence_needed
+from ttchop.records.options import Options
+from ttchop.records.verdict import WHOLE_GRAPH, Verdict
+from ttchop.replay.recorded import RecordedTest, logged_tests, read_case, reproducer_folder
+from ttchop.report.repro.torch_script import UnscriptableError, call_expression
+from ttchop.workers.process import WorkerDiedError, tail
+
+# Applies the command's flags to the options that were recorded.
+Adjust = Callable[[Options], Options]
+
+_EXPORTED = "exported"  # what the worker prints for an ATen call that shows no failure
+_PASSES = (*get_args(Evidence), _EXPORTED)
+
+
+class Replayed(msgspec.Struct, kw_only=True):
+    """The result of one replay. Its fields are what `replay --json` prints: add, never change."""
+
+    op: str
+    before: str  # a finding's kind, or a pass's evidence
+    now: str
+    message: str
+    same: bool
+    fails: bool
+    doubt: str | None = None  # why a failure that did not show may still be there
+    notes: list[str] = []  # how this test differs from the first
+
+    @property
+    def failed_before(self) -> bool:
+        return _is_failure(self.before)
+
+
+def replay(session: Session, given: str, dumps: Path | None, adjust: Adjust) -> Iterator[Replayed]:
+    """Tests again each program that `given` holds, and yields the results as they come.
+
+    `given` is a reproducer's folder or its case.json, an op line, a log, or "-" for a log on stdin.
+    """
+    if folder := reproducer_folder(given):
+        yield _replay_folder(session, folder, adjust)
+        return
+    for recorded in logged_tests(given, dumps, session.store):
+        yield _replay_program(session, recorded, adjust)
+
+
+def _kind_of(outcome: str) -> Kind | None:
+    return next((kind for kind in KINDS if kind == outcome), None)
+
+
+def _is_failure(outcome: str) -> bool:
+    """Returns whether a kind or an evidence stands for a failure. One from a later release does."""
+    kind = _kind_of(outcome)
+    return KINDS[kind].decided if kind else outcome not in _PASSES
+
+
+def _replay_folder(session: Session, folder: Path, adjust: Adjust) -> Replayed:
+    case, text = read_case(folder)
+    if case.program is None:
+        return _replay_call(folder, case)
+    recorded = RecordedTest(
+        case.program,
+        text,
+        case.options,
+        outcome=case.kind,
+        message=case.message,
+        plugin=case.toolchain.plugin,
+    )
+    return _replay_program(session, recorded, adjust)
+
+
+def _replay_program(session: Session, recorded: RecordedTest, adjust: Adjust) -> Replayed:
+    options = adjust(portable(recorded.options))
+    target = session.target(options)
+    verdicts = VerdictCache(session, target, options, BuildState())
+    program = replace(recorded.program, text=session.store.put_blob(recorded.text))
+    verdict = verdicts.verdict(verdicts.ask(program, options.depth))
+    assert verdict  # there is no time budget
+    now = verdict.kind or verdict.evidence or verdict.stage
+    # Wrong numbers differ from one run to the next, and a pass's message is only a remark.
+    same_message = (
+        verdict.info is None
+        or verdict.info.wrong_numbers
+        or normalize_message(verdict.message) == normalize_message(recorded.message)
+    )
+    result = Replayed(
+        op=program.op,
+        before=recorded.outcome,
+        now=now,
+        message=verdict.message,
+        same=now == recorded.outcome and same_message,
+        fails=_is_failure(now),
+    )
+    if result.failed_before and not result.fails:
+        result.doubt = why_not_covered(recorded, verdict)
+    if recorded.plugin not in (None, target.label):
+        result.notes.append(f"it was found with {recorded.plugin}, and replayed with {target.label}")
+    if program != recorded.program:
+        result.notes.append("the program was edited since")
+    return result
+
+
+def why_not_covered(recorded: RecordedTest, verdict: Verdict) -> str | None:
+    """Explains why a test that did not fail could not have shown the recorded failure. None if it could."""
+    if verdict.kind:
+        return "this target, plugin build or host cannot run it"
+    kind = _kind_of(recorded.outcome)
+    if kind and KINDS[kind].wrong_numbers and recorded.program.op == WHOLE_GRAPH:
+        return "its numbers were wrong on the model's own inputs and weights: build the model again"
+    needed = evidence_needed(kind, while_compiling=not DEPTHS[recorded.options.depth].runs)
+    if reaches(verdict.evidence, needed):
+        return None
+    if needed == "matched":
+        return "no numbers were compared"
+    return "it was only compiled" if verdict.evidence == "compiled" else "no Tenstorrent code ran"
+
+
+def _replay_call(folder: Path, case: Case) -> Replayed:
+    """Replays a host fallback or a trace error, which has no program, by making its ATen call."""
+    try:
+        if case.aten is None:
+            raise UnscriptableError("it holds no program and no ATen call")
+        call_expression(case.aten)
+    except UnscriptableError as reason:
+        raise InputError(
+            f"{folder} cannot be replayed, as {reason}: only its model shows this failure"
+        ) from None
+    versions = toolchain.versions(ready_made=False)
+    now, message = _make_call(case)
+    same = now == case.kind and (
+        not KINDS[case.kind].stops_export or normalize_message(message) in normalize_message(case.message)
+    )
+    result = Replayed(
+        op=case.aten.name, before=case.kind, now=now, message=message, same=same, fails=now != _EXPORTED
+    )
+    for name in ("torch", "torch-xla"):
+        if (then := case.toolchain.parts.get(name)) != versions[name]:
+            result.notes.append(f"it was found with {name} {then}, and replayed with {versions[name]}")
+    # The worker traces without torch.compile, and cannot stand in for a front end that this release lacks.
+    front_end = front_end_info(case.toolchain.front_end)
+    if not result.fails and (front_end.compile_backend or not front_end.module):
+        result.doubt = f"it was found by the front end {case.toolchain.front_end}: run repro_torch.py"
+    elif not result.fails and not result.notes:
+        result.doubt = "the call works alone on the same toolchain, so the failure needs more of the model"
+    return result
+
+
+def _make_call(case: Case) -> tuple[str, str]:
+    """Makes the case's ATen call on the XLA device in a worker, and returns the outcome and its message."""
+    limit = case.options.export_timeout
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "ttchop.replay.worker"],
+            input=msgspec.json.encode(case.aten),
+            capture_output=True,
+            env=toolchain.worker_environment(),
+            timeout=limit,
+        )
+    except subprocess.TimeoutExpired:
+        return "timeout", f"the export gave no answer in {limit:g} s"
+    if done.returncode > 0 or done.returncode == -signal.SIGKILL:
+        raise ToolError(f"the call could not be made:\n{tail(done.stderr.decode(errors='replace'))}")
+    if done.returncode:
+        return "trace_error", f"the export died of {WorkerDiedError(done.returncode)}"
+    return msgspec.json.decode(done.stdout.splitlines()[-1], type=tuple[str, str])
