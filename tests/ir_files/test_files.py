@@ -1,12 +1,14 @@
-"""Which files of a folder are taken, and under what names."""
+"""Which files of a folder are taken, under what names, and how they are decoded."""
 
+import codecs
 import os
 
 import pytest
 
 from tests.ir_files.dumps import shlo, ttir, write_dump
 from ttchop.errors import InputError
-from ttchop.frontends.ir_files.files import find_files, name_parts
+from ttchop.frontends.ir_files.files import find_files, name_parts, read_file
+from ttchop.ir.text import UnreadableError
 from ttchop.records.manifest import Manifest
 
 
@@ -60,3 +62,24 @@ def test_a_folder_that_cannot_serve_is_bad_input(tmp_path, name, message):
     touch(tmp_path, name)
     with pytest.raises(InputError, match=message):
         found(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "a.mlir").write_bytes("// café\r\nmodule {}\r\n".encode(encoding))
+    assert read_file(str(tmp_path / "a.mlir")) == "// café\nmodule {}\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"\n\n\xe9 ",
+        codecs.BOM_UTF8 + b"\n\n\xe9 ",
+        "\u010a\n\n\udc00 ".encode("utf-16", "surrogatepass"),  # the first letter has a newline's byte
+    ],
+)
+def test_text_that_cannot_be_decoded_is_refused_with_its_line(tmp_path, data):
+    (tmp_path / "a.mlir").write_bytes(data)
+    with pytest.raises(UnreadableError, match="neither UTF-8 nor bytecode") as refusal:
+        read_file(str(tmp_path / "a.mlir"))
+    assert refusal.value.line == 3

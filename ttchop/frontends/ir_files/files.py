@@ -1,4 +1,4 @@
-"""Find and read files of ready-made IR. It needs no jaxlib."""
+"""Finds and reads files of ready-made IR. It needs no jaxlib."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from ttchop.deps import files
 from ttchop.errors import InputError
 from ttchop.ir.text import BYTECODE_MAGIC, UnreadableError, check_limits
 from ttchop.records.manifest import Manifest
+from ttchop.text import decode
 
 MAX_BYTES = 256 * 1024**2
 
@@ -21,7 +22,10 @@ _TIME = re.compile(r"_\d{13}(?=\.mlir$)")
 
 
 def find_files(given: Sequence[str], manifest: Manifest) -> tuple[list[str], list[str]]:
-    """The files, and notes on those left out. The folders that were searched go into `manifest`."""
+    """Returns the IR files that these paths name or hold, and notes on those left out.
+
+    The folders that were searched go into `manifest`.
+    """
     found: list[str] = []
     left_out = 0
     for path in given:
@@ -39,7 +43,7 @@ def find_files(given: Sequence[str], manifest: Manifest) -> tuple[list[str], lis
 
 
 def ir_folders(top: str, manifest: Manifest) -> Iterator[tuple[str, list[str]]]:
-    """Each folder under `top`, with the names of its IR files. Links are followed."""
+    """Yields each folder under `top`, with the names of its IR files. Links are followed."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot search {error.filename}: {error.strerror}")
@@ -47,14 +51,13 @@ def ir_folders(top: str, manifest: Manifest) -> Iterator[tuple[str, list[str]]]:
     seen = set()
     for folder, inner, names in os.walk(top, onerror=refuse, followlinks=True):
         real = os.path.realpath(folder)
-        # A build's own output must not become its next input. One made from a model is fair input.
+        # The output of a build of IR must not become its next input. That of a model's build may.
         if real in seen or (folder != top and _made_from_ir(folder, names)):
             inner.clear()
             continue
         seen.add(real)
-        # In an output folder, the rest are pieces of the modules' graphs.
-        pieces = ("repro",) if "unique_modules.json" in names else ("failed_ops",) * ("irs" in inner)
-        inner[:] = sorted(name for name in inner if not name.startswith(".") and name not in pieces)
+        pieces = _folder_of_pieces(inner, names)
+        inner[:] = sorted(name for name in inner if not name.startswith(".") and name != pieces)
         wanted = sorted(name for name in names if name.endswith(_ENDINGS) and not name.startswith("."))
         for path in (folder, *wanted):
             if (shown := path.encode(errors="backslashreplace").decode()) != path:
@@ -63,7 +66,15 @@ def ir_folders(top: str, manifest: Manifest) -> Iterator[tuple[str, list[str]]]:
         yield folder, wanted
 
 
+def _folder_of_pieces(folders: list[str], names: list[str]) -> str | None:
+    """Returns the subfolder, in a build's output, that only has pieces of the graphs found elsewhere."""
+    if "unique_modules.json" in names:
+        return "repro"
+    return "failed_ops" if "irs" in folders else None
+
+
 def _made_from_ir(folder: str, names: list[str]) -> bool:
+    """Returns whether a folder is the output of a build of IR files."""
     if "run.json" not in names or "unique_modules.json" not in names:
         return False
     with open(os.path.join(folder, "unique_modules.json"), "rb") as file:
@@ -71,13 +82,19 @@ def _made_from_ir(folder: str, names: list[str]) -> bool:
 
 
 def stage_of(folder: str, name: str) -> str | None:
-    """For a file that tt-xla or ttchop dumped. Anyone else's is never taken for a copy of another."""
+    """Returns the stage of a file that tt-xla or ttchop dumped, or None for any other file.
+
+    Other files have no stage so that they are never taken for a copy of another.
+    """
     dumped = os.path.basename(folder) == "irs" or _TIME.search(name)
     return found[1] if dumped and (found := _STAGE.fullmatch(name)) else None
 
 
 def one_stage(folder: str, names: list[str]) -> list[str]:
-    """Of a dump, the stage that holds the most graphs, and StableHLO if there is any."""
+    """Returns the names less the other stages of a dump.
+
+    The stage that stays is the one with the most graphs, and a StableHLO stage if there is any.
+    """
     stages = {name: stage for name in names if (stage := stage_of(folder, name))}
     counts = Counter(stages.values())
     best = max(_STAGES + LATE_STAGES, key=lambda stage: (stage in _STAGES and counts[stage], counts[stage]))
@@ -85,7 +102,7 @@ def one_stage(folder: str, names: list[str]) -> list[str]:
 
 
 def name_parts(shown: str) -> list[str]:
-    """A file's path as that of a module. A dump's time is left out, so that two dumps can be compared."""
+    """Returns the parts of a file's module path. A dump's time is left out, so two dumps can be compared."""
     return os.path.splitext(_TIME.sub("", shown))[0].replace(".", "_").split(os.sep)
 
 
@@ -94,7 +111,7 @@ def too_large(path: str) -> bool:
 
 
 def read_file(path: str) -> str | bytes:
-    """Text, or bytecode."""
+    """Returns a file's text, or its bytes if it is bytecode. Raises UnreadableError."""
     try:
         if not os.path.isfile(path):
             raise UnreadableError("it is not a regular file")
@@ -104,11 +121,11 @@ def read_file(path: str) -> str | bytes:
             data = file.read()
         if data.startswith(BYTECODE_MAGIC):
             return data
-        text = data.decode().removeprefix("\ufeff")
+        text = decode(data)
     except OSError as error:
         raise UnreadableError(error.strerror or str(error)) from None
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
         raise UnreadableError("it is neither UTF-8 nor bytecode", line) from None
     check_limits(text)
     return text
