@@ -16,7 +16,7 @@ pytestmark = pytest.mark.parametrize("seed", range(len(SHAPES) + 5))
 
 
 def split(source):
-    """Each op's step is its line in the source."""
+    """Splits a program, with each op's line in the source as the index of its origin."""
     blobs = {}
     splitter = Splitter(read_graphs(mlir.parse(source))["main"], blobs)
     return splitter, splitter.split(lambda op: mlir.line_of(op.location)), blobs

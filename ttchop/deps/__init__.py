@@ -1,1 +1,1 @@
-"""What a build read from outside, and whether it still reads the same."""
+"""Dependency tracking: records what a build read from outside, and checks whether any of it has changed."""

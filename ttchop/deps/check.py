@@ -1,4 +1,4 @@
-"""Hold a manifest against the machine as it is now. The same walk decides a miss and explains it."""
+"""Compares a manifest with the machine as it is now. One comparison both decides a miss and explains it."""
 
 import os
 from collections.abc import Iterator
@@ -9,11 +9,12 @@ from ttchop.records.manifest import Manifest
 from ttchop_cache import Store
 
 
-def _how(before: str, now: str) -> str:
+def _describe_change(before: str, now: str) -> str:
     return "now exists" if before == files.ABSENT else "is gone" if now == files.ABSENT else "changed"
 
 
 def _state_now(path: str, before: str, store: Store) -> str:
+    """Returns a file's present state in the same form as `before`: a digest or a stamp."""
     if before.startswith(files.CONTENT) and os.path.isfile(path):
         try:
             return files.CONTENT + files.content_digest(path, store)
@@ -23,10 +24,10 @@ def _state_now(path: str, before: str, store: Store) -> str:
 
 
 def changes(manifest: Manifest, store: Store, folder: str) -> Iterator[str]:
-    """One line for each thing that differs, the likeliest first. Paths are shown from `folder`."""
+    """Yields a line for each dependency that changed, the likeliest first. Paths are shown from `folder`."""
     for path, before in manifest.files.items():
         if (now := _state_now(path, before, store)) != before:
-            yield f"file {display(path, folder)} {_how(before, now)}"
+            yield f"file {display(path, folder)} {_describe_change(before, now)}"
     for name, before in manifest.variables.items():
         if (now := files.variable(name, os.environ)) != before:
             how = "is now set" if before == files.ABSENT else "is unset" if now == files.ABSENT else "changed"
@@ -40,7 +41,10 @@ def changes(manifest: Manifest, store: Store, folder: str) -> Iterator[str]:
 
 
 def import_changes(manifest: Manifest, folder: str) -> Iterator[str]:
-    """The changes that a process which has done its imports would not follow."""
+    """Yields the changes to imports and installed packages.
+
+    A process that has already done its imports would miss these, so it has to be restarted.
+    """
     for path, search in manifest.searches.items():
         found = files.importable(path, set(search.names))
         for name in sorted(set(found) ^ set(search.found)):
@@ -49,17 +53,17 @@ def import_changes(manifest: Manifest, folder: str) -> Iterator[str]:
             else:
                 how = "now exists" if name in found else "is gone"
                 yield f"import {display(os.path.join(path, name), folder)} {how}"
-    named = set()
+    reported = set()
     for path, before in manifest.installed.items():
         if files.stamp(path) != before:
             inside = site_relative(path) or path
-            if (package := inside.partition(os.sep)[0]) not in named:
-                named.add(package)
+            if (package := inside.partition(os.sep)[0]) not in reported:
+                reported.add(package)
                 yield f"package {package} changed ({inside})"
 
 
 def edited_meanwhile(manifest: Manifest, store: Store, folder: str) -> list[str]:
-    """What changed between being read and now, counting edits that were undone."""
+    """Returns what changed between being read and now, including edits that were undone."""
     touched = [path for path, before in manifest.stamps.items() if files.stamp(path) != before]
     found = [f"file {display(path, folder)} changed" for path in touched]
     return list(dict.fromkeys([*found, *changes(manifest, store, folder)]))

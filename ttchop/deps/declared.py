@@ -11,7 +11,10 @@ from ttchop_cache import Store
 
 
 def declare(paths: Iterable[str], manifest: Manifest, store: Store, folder: str) -> dict[str, str]:
-    """Put files, and all that is in folders, into `manifest`. Gives their digests by path from `folder`."""
+    """Adds files, and all that is in folders, to `manifest`.
+
+    Returns the files' digests, by path from `folder`.
+    """
     found = []
     for path in paths:
         found.append(path)
@@ -19,7 +22,7 @@ def declare(paths: Iterable[str], manifest: Manifest, store: Store, folder: str)
             folders[:] = [name for name in folders if name != "__pycache__"]
             manifest.listings[inner] = files.listing(inner)
             found += [os.path.join(inner, name) for name in names]
-    digests = {}
+    digests: dict[str, str] = {}
     for path in filter(os.path.isfile, found):
         manifest.stamps[path] = files.stamp(path)
         try:

@@ -1,4 +1,8 @@
-"""The state of a file, folder or variable, as a short string that changes when it does."""
+"""Describes the state of a file, folder or variable as a short string that changes when it does.
+
+A regular file's state is either CONTENT followed by its digest, or its stamp, "size:mtime:ctime:inode". Any
+other path's is "folder", "special" or ABSENT.
+"""
 
 import os
 import stat
@@ -7,6 +11,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ttchop_cache import Store, digest, digest_file, key_of
+from ttchop_cache.digests import Digest
 
 ABSENT = "absent"
 CONTENT = "content:"
@@ -24,18 +29,25 @@ def _stamp_of(status: os.stat_result) -> str:
 
 
 def stamp(path: str) -> str:
+    """Returns a path's state from `stat` alone, without reading the file."""
     try:
         return _stamp_of(os.stat(path))
     except (OSError, ValueError):
         return ABSENT
 
 
+def is_file_stamp(state: str) -> bool:
+    """Returns whether a state is a regular file's stamp, and so holds no digest of its content."""
+    return state[0].isdigit()  # a stamp begins with the size, and every other state with a word
+
+
 def _settled(status: os.stat_result) -> bool:
+    """Returns whether a file is old enough that any further edit must change its stamp."""
     return max(status.st_mtime, status.st_ctime) < time.time() - _YOUNG_SECONDS
 
 
 def state(path: str) -> str:
-    """The content's digest; for a large file that has settled, its stamp."""
+    """Returns a path's state by content. A large file that has settled gives its stamp instead."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode) or (status.st_size >= LARGE_BYTES and _settled(status)):
@@ -45,15 +57,15 @@ def state(path: str) -> str:
         return ABSENT
 
 
-def content_digest(path: str, store: Store) -> str:
-    """A file's digest. A large one is not hashed again while its stamp is that of a settled file."""
+def content_digest(path: str, store: Store) -> Digest:
+    """Returns a file's digest. For a large file that has settled, `store` remembers it by the stamp."""
     status = os.stat(path)
     if status.st_size < LARGE_BYTES or not _settled(status):
         return digest_file(Path(path))
     key = key_of({"path": path, "stamp": _stamp_of(status)})
     known = store.get("file", key, share=False)
     if known is not None:
-        return known.decode()
+        return Digest(known.decode())
     found = digest_file(Path(path))
     if stamp(path) == _stamp_of(status):
         store.put("file", key, found.encode(), share=False)
@@ -68,15 +80,20 @@ def _names(folder: str) -> list[str]:
 
 
 def listing(folder: str) -> str:
+    """Returns a digest of the names in a folder."""
     return digest(os.fsencode("/".join(_names(folder))))
 
 
 def importable(folder: str, wanted: Collection[str]) -> tuple[str, ...]:
-    """The entries of a folder that could answer one of these imports, or that mark an installed package."""
+    """Returns the entries of a folder that could answer one of these imports or mark an installed package.
+
+    A folder that has an `__init__.py` gets a "/", so that adding or removing that file shows.
+    """
     found = []
     for name in _names(folder):
         if name in wanted:
-            found.append(name + "/" * os.path.exists(os.path.join(folder, name, "__init__.py")))
+            is_package = os.path.exists(os.path.join(folder, name, "__init__.py"))
+            found.append(f"{name}/" if is_package else name)
         elif name.endswith(_INSTALL_MARKS) or (
             name.endswith((".py", ".pyc", ".so")) and name.partition(".")[0] in wanted
         ):
@@ -85,6 +102,9 @@ def importable(folder: str, wanted: Collection[str]) -> tuple[str, ...]:
 
 
 def variable(name: str, environ: Mapping[str, str]) -> str:
-    """Unset differs from empty. The name "*" stands for the list of all names."""
+    """Returns a digest of a variable's value, or ABSENT if it is unset, which differs from empty.
+
+    The name "*" stands for the list of all names.
+    """
     value = " ".join(sorted(environ)) if name == "*" else environ.get(name)
     return ABSENT if value is None else digest(os.fsencode(f"{name}={value}"))

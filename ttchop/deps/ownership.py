@@ -1,4 +1,4 @@
-"""Whose file is this?"""
+"""Tells whose a file is: the user's, a library's, torch's, Python's or ttchop's."""
 
 import os
 import site
@@ -14,6 +14,7 @@ _TORCH = ("torch", "torch_xla", "torchgen", "functorch", "tt_torch")
 
 
 def _roots(*folders: str) -> tuple[str, ...]:
+    """Returns the folders as path prefixes, both as given and with links resolved."""
     return tuple({form(folder) + os.sep: None for folder in folders for form in (str, os.path.realpath)})
 
 
@@ -22,12 +23,13 @@ _PYTHON_ROOTS = _roots(sysconfig.get_path("stdlib"))
 
 
 def site_relative(path: str) -> str | None:
+    """Returns a path relative to site-packages, or None if it lies elsewhere."""
     return next((path[len(root) :] for root in SITE_ROOTS if path.startswith(root)), None)
 
 
 @cache
 def owner(path: str) -> Owner:
-    """An editable install, or a folder on PYTHONPATH, is the user's."""
+    """Returns whose file this is. An editable install, or a folder on PYTHONPATH, is the user's."""
     if path.startswith(PACKAGE + os.sep) or f"{os.sep}ttchop_cache{os.sep}" in path:
         return "ttchop"
     inside = site_relative(path + os.sep)
@@ -39,5 +41,5 @@ def owner(path: str) -> Owner:
 
 
 def display(path: str, folder: str) -> str:
-    """A path as reports show it: from site-packages for a library, else from the model's folder."""
+    """Returns a path as reports show it: from site-packages for a library, else from `folder`."""
     return path if path.startswith("<") else site_relative(path) or os.path.relpath(path, folder)

@@ -19,6 +19,6 @@ _HARMLESS = WITHHELD | {"TTY", "TT_VISIBLE_DEVICES"}
 
 
 def variable_parts(environ: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:
-    """Every variable with one of these prefixes counts, unless it is known to be harmless."""
+    """Returns a key part for each variable with one of these prefixes, unless it is known to be harmless."""
     names = (name for name in sorted(environ) if name.startswith(prefixes) and not name.startswith("TTCHOP_"))
     return {f"${name}": variable(name, environ) for name in names if name not in _HARMLESS}

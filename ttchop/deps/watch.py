@@ -1,4 +1,4 @@
-"""Wait until something that a build read has changed."""
+"""Waits until something that a build read has changed."""
 
 import time
 from collections.abc import Sequence
@@ -9,10 +9,11 @@ from ttchop.records.manifest import Manifest
 from ttchop_cache import Store
 
 _POLL_SECONDS = 0.03
-_POLLS_PER_FULL_CHECK = 50  # that one looks at every installed file
+_POLLS_PER_FULL_CHECK = 50  # a full check also looks at every installed file
 
 
 def wait_for_change(manifests: Sequence[Manifest], store: Store) -> None:
+    """Returns once a dependency in any of the manifests has changed and the files have stopped changing."""
     paths = [path for manifest in manifests for path in manifest.files]
     while True:
         stamps = list(map(files.stamp, paths))

@@ -1,1 +1,1 @@
-"""Cut StableHLO into stand-alone programs. Runs in workers only, as it loads jaxlib."""
+"""Reads, splits and prints IR. The modules here work on text, and those in `worker` need jaxlib."""

@@ -1,4 +1,4 @@
-"""Which lines of a TTIR or TTNN text came from which lines of its StableHLO."""
+"""Maps the lines of a StableHLO program to the lines of the TTIR or TTNN that was made from it."""
 
 import re
 
@@ -6,12 +6,15 @@ from ttchop.ir.op_graph import parse_graph
 
 _ALIAS = re.compile(r"^(#loc\d*) = loc\((.*)\)$", re.MULTILINE)
 _PART = re.compile(r'"-":(\d+):\d+|"(?:[^"\\]|\\.)*"|(#loc\d*)')
-# An op with results, or a generic one without: not a function, a module or a return.
+# Matches an op with results, or a generic one without, but not a function, a module or a return.
 _OP = re.compile(r'\s*[%"]')
 
 
 def lowered_lines(text: str) -> dict[int, list[int]]:
-    """For each StableHLO line, the lines of `text` on which the ops made from it start. All count from 1."""
+    """Returns, for each StableHLO line, the lines of `text` on which the ops made from it start.
+
+    Lines count from 1.
+    """
     aliases = dict(_ALIAS.findall(text))
     found: dict[int, list[int]] = {}
     resolved: dict[str, set[int]] = {}
@@ -36,13 +39,13 @@ def lowered_lines(text: str) -> dict[int, list[int]]:
 
 
 def op_line(text: str, op: str) -> int | None:
-    """The line of a one-op program's op. It is the last of `main`, after its constants and marks."""
+    """Returns the line of a one-op program's op, which comes last in `main`, after constants and markers."""
     statements = [node for node in parse_graph(text).nodes if node.function == "main"]
     return next((node.line for node in reversed(statements) if node.op == op), None)
 
 
 def _sources(location: str, aliases: dict[str, str]) -> set[int]:
-    """The lines that a location names, through aliases, names, fusions and call sites."""
+    """Returns the lines that a location names, through aliases, names, fusions and call sites."""
     lines, seen, todo = set(), set(), [location]
     while todo:
         for line, alias in _PART.findall(todo.pop()):

@@ -16,6 +16,8 @@ _CALLEE = re.compile(r"@([\w.$-]+)")
 
 
 class OpNode(Struct, kw_only=True):
+    """An op or an input of an OpGraph."""
+
     id: str
     op: str  # "input" for an argument, or for a value from outside the chosen lines
     function: str
@@ -27,65 +29,77 @@ class OpNode(Struct, kw_only=True):
 
 
 class Edge(Struct, rename={"source": "from", "target": "to"}):
+    """A value that goes from the node that produces it to a node that uses it."""
+
     source: str
     target: str
     value: str
 
 
 class OpGraph(Struct, kw_only=True):
+    """The ops of an IR text and the values between them."""
+
     format: int = GRAPH_FORMAT
     nodes: list[OpNode]
     edges: list[Edge]
 
 
 def parse_graph(text: str, prefix: str = "") -> OpGraph:
-    """Node ids start with `prefix`, so that several graphs can be put side by side."""
+    """Returns the graph of an IR text.
+
+    Node ids start with `prefix`, so that several graphs can be put side by side.
+    """
     graph = OpGraph(nodes=[], edges=[])
-    makers: dict[tuple[str, str], str] = {}
+    producers: dict[tuple[str, str], str] = {}
 
     def add(node: OpNode) -> None:
         node.id = f"{prefix}n{len(graph.nodes)}"
         graph.nodes.append(node)
-        makers.update({(node.function, value): node.id for value in node.results})
+        producers.update({(node.function, value): node.id for value in node.results})
 
     for node, operands in _statements(text):
         for value in operands:
-            if not node.function and ("", value) not in makers:  # ATen calls declare no arguments
+            if not node.function and ("", value) not in producers:  # ATen calls declare no arguments
                 add(_input("", node.line, value, ""))
         # A value that the function never defined belongs to one of the op's own regions.
-        sources = [(makers[node.function, v], v) for v in operands if (node.function, v) in makers]
+        sources = [(producers[node.function, v], v) for v in operands if (node.function, v) in producers]
         add(node)
         graph.edges += [Edge(source, node.id, value) for source, value in sources]
     return graph
 
 
-def _input(function: str, line: int, value: str, kind: str) -> OpNode:
-    return OpNode(id="", op="input", function=function, line=line, last_line=line, results=[value], type=kind)
+def _input(function: str, line: int, value: str, value_type: str) -> OpNode:
+    return OpNode(
+        id="", op="input", function=function, line=line, last_line=line, results=[value], type=value_type
+    )
 
 
 def _statements(text: str) -> Iterator[tuple[OpNode, list[str]]]:
-    """Each argument and op of each function, with the values that it reads."""
+    """Yields each argument and op of each function, with the values that it reads.
+
+    A text without a function is a list of ATen calls, one on each line.
+    """
     lines = text.split("\n")
-    bare = not any(map(_FUNCTION.match, lines))
+    is_aten = not any(map(_FUNCTION.match, lines))
     function, depth = "", 0
     pending: tuple[OpNode, list[str]] | None = None
     for number, line in enumerate(lines, 1):
         code = _STRING.sub('""', line).partition("//")[0]
-        change = 0 if bare else code.count("{") - code.count("}")
-        if not bare and depth <= 0:
+        change = 0 if is_aten else code.count("{") - code.count("}")
+        if not is_aten and depth <= 0:
             if header := _FUNCTION.match(line):
                 function, depth = header[1].strip('"'), change
                 yield from ((_input(function, number, *found), []) for found in _ARGUMENT.findall(code))
             continue
-        start = _STATEMENT.match(line) if bare or depth == 1 else None
+        start = _STATEMENT.match(line) if is_aten or depth == 1 else None
         depth += change
-        if pending and (start or bare or depth <= 0):
+        if pending and (start or is_aten or depth <= 0):
             yield pending
             pending = None
         if start:
             results = _VALUE.findall(start[1] or "")
             code = code.partition(" = ")[2] if results else code
-            symbol = None if bare else _CALLEE.search(code)
+            symbol = None if is_aten else _CALLEE.search(code)
             node = OpNode(
                 id="",
                 op=start[2],
@@ -113,7 +127,7 @@ def _result_type(code: str) -> str:
 
 
 def part_of(graph: OpGraph, lines: Collection[int]) -> OpGraph:
-    """The ops that start on `lines`, with an input node for each op that feeds them from outside."""
+    """Returns the ops that start on `lines`, with an input node for each op that feeds them from outside."""
     inside = {node.id for node in graph.nodes if node.line in lines and node.op != "input"}
     edges = [edge for edge in graph.edges if edge.target in inside]
     feeding = {edge.source for edge in edges}

@@ -1,4 +1,4 @@
-"""What can be done with MLIR text before it is parsed, and so without jaxlib."""
+"""Checks and edits MLIR as text, which needs no parser and so no jaxlib."""
 
 import re
 from collections.abc import Iterator
@@ -15,6 +15,10 @@ _DEFINITION = re.compile(r"\n[ \t]*%[\w$.:#-]+ = ")
 _PASSED_OVER = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|//[^\n]*'
 _BRACKET = re.compile(_PASSED_OVER + r"|[-=]>|[<>]=|[\[\](){}<>]")
 _PARENTHESIS = re.compile(_PASSED_OVER + r"|= *loc\(|(?<![\w.$@%#!^-])loc\(|[()]")
+_MARKER = re.compile(r"(%[\w.$-]+) = stablehlo\.custom_call @tt\.mark_argument\((%[\w.$#-]+)\).*")
+_VALUE = re.compile(r"%[\w.$-]+")
+_OP = re.compile(r'^[ \t]*%[\w:#, %]+= "?(stablehlo|vhlo|chlo|ttir|ttnn)\.', re.M)
+_LOWERED: dict[str, Stage] = {"ttir": "ttir", "ttnn": "ttnn"}
 
 
 class UnreadableError(Exception):
@@ -26,23 +30,27 @@ class UnreadableError(Exception):
 
 
 def check_limits(text: str) -> None:
-    """Refuse what the parser would be slow to get through, or would crash on."""
+    """Raises UnreadableError for a text that the parser would be slow to get through, or would crash on."""
     if sum(1 for _ in _DEFINITION.finditer(text)) > MAX_OPS:
         raise UnreadableError(TOO_MANY_OPS)
     depth = 0
     for found in _BRACKET.finditer(text):
-        depth = max(0, depth + (found[0] in ("(", "[", "{", "<")) - (found[0] in (")", "]", "}", ">")))
+        if found[0] in ("(", "[", "{", "<"):
+            depth += 1
+        elif found[0] in (")", "]", "}", ">"):
+            depth = max(0, depth - 1)
         if depth > MAX_NESTING:
             line = text.count("\n", 0, found.start()) + 1
             raise UnreadableError(f"its brackets nest deeper than the limit of {MAX_NESTING}", line)
 
 
 def without_locations(text: str) -> str:
-    """The same lines without their `loc(...)`, so that the parser locates each op by its own line."""
+    """Returns the same lines without their `loc(...)`, so that the parser locates each op by its line."""
     return "".join(_between_locations(text)) if "loc(" in text else text
 
 
 def _between_locations(text: str) -> Iterator[str]:
+    """Yields the text around the locations, and the line breaks from within them."""
     kept = start = depth = 0
     for found in _PARENTHESIS.finditer(text):
         if found[0] == "loc(" and not depth:
@@ -55,14 +63,11 @@ def _between_locations(text: str) -> Iterator[str]:
     yield text[kept:]
 
 
-_MARKER = re.compile(r"(%[\w.$-]+) = stablehlo\.custom_call @tt\.mark_argument\((%[\w.$#-]+)\).*")
-_VALUE = re.compile(r"%[\w.$-]+")
-_OP = re.compile(r'^[ \t]*%[\w:#, %]+= "?(stablehlo|vhlo|chlo|ttir|ttnn)\.', re.M)
-_LOWERED: dict[str, Stage] = {"ttir": "ttir", "ttnn": "ttnn"}
-
-
 def first_op(text: str) -> tuple[Stage, int]:
-    """The stage that a program is at, and the line of the op that shows it. Locations can name any stage."""
+    """Returns the stage that a program is at, and the line of its first op, or 0 if it has none.
+
+    Only an op's dialect shows the stage, as locations can name any stage.
+    """
     found = _OP.search(text)
     if found is None:
         return "stablehlo", 0

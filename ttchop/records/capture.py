@@ -1,4 +1,4 @@
-"""What one pass over the model showed."""
+"""What one forward pass on the CPU showed of a model: its modules, their calls and the key of each."""
 
 from msgspec import Struct
 
@@ -20,6 +20,8 @@ class TreeNode(Struct, frozen=True, omit_defaults=True):
 
 
 class Call(Struct, frozen=True, array_like=True):
+    """One call of a module."""
+
     path: ModulePath
     key: Key
     caller: int | None  # an index into Capture.calls, which lists callers first
@@ -38,16 +40,18 @@ class Imports(Struct, frozen=True):
     """What `watch` may keep warm for a model."""
 
     libraries: str = ""  # the installed modules that it imported, with spaces between
-    statements: str = ""  # a digest of its import statements: the libraries hold while this does
+    statements: str = ""  # a digest of its import statements. If it changes, `libraries` is out of date
 
 
 class Capture(Struct, frozen=True, kw_only=True):
+    """A loaded model, as its worker describes it to the build."""
+
     nodes: tuple[TreeNode, ...]
     calls: tuple[Call, ...]
     groups: dict[Key, Group]
     manifest: Manifest
     provenance: Provenance = Provenance()
-    large_files: tuple[str, ...] = ()  # the model's files that the provenance still lacks
+    large_files: tuple[str, ...] = ()  # the model's files whose digests the command adds to `provenance`
     weightless: bool = False  # it has no real values
     imports: Imports = Imports()
     notes: tuple[str, ...] = ()

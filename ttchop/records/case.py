@@ -14,7 +14,10 @@ SCRIPT_FILE = "repro_torch.py"
 
 
 class Case(Struct, frozen=True, kw_only=True):
-    """A finding's recipe. A host fallback or a trace error has an ATen call and no program."""
+    """All that is needed to test a finding again.
+
+    A host fallback or a trace error has an ATen call and no program.
+    """
 
     format: int = CASE_FORMAT
     kind: Kind

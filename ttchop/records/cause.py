@@ -1,4 +1,4 @@
-"""When two failures are the same failure."""
+"""Normalizes error messages, so that two failures with one cause compare as equal."""
 
 import re
 
@@ -14,7 +14,7 @@ _NOISE = [
 
 
 def normalize_message(message: str) -> str:
-    """A message without what varies between layers and runs: sizes, ids, addresses and folders."""
+    """Returns a message without what varies between layers and runs: sizes, ids, addresses and folders."""
     for pattern, replacement in _NOISE:
         message = pattern.sub(replacement, message)
     return message.strip()

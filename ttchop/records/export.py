@@ -16,11 +16,11 @@ class Site(Struct, frozen=True, omit_defaults=True):
     line: int
     function: str = ""  # the digest of the function's syntax tree
     name: str = ""  # its qualified name
-    node: int = 0
+    node: int = 0  # an index into the function's syntax nodes
 
 
-class Step(Struct, frozen=True, omit_defaults=True):
-    """One ATen call of the export: what a group of StableHLO ops came from."""
+class ExportOrigin(Struct, frozen=True, omit_defaults=True):
+    """Where some of an export's ops came from: a module, a place in the source and an ATen call."""
 
     module: str = ""  # see relative_path
     site: Site | None = None
@@ -32,45 +32,56 @@ class SplitOp(Struct, frozen=True):
 
     program: Program
     steps: tuple[int, ...]  # indexes into Export.steps
-    lines: tuple[int, ...]
+    lines: tuple[int, ...]  # in the text of the whole graph
 
 
 class SplitGraph(Struct, frozen=True, omit_defaults=True):
+    """One graph of an export: the program of the whole, and those of its ops."""
+
     program: Program
     ops: tuple[SplitOp, ...]
     backward: bool = False
 
 
 class ExportError(Struct, frozen=True, omit_defaults=True):
+    """Why an export stopped. The graphs that were traced before then are kept."""
+
     message: str
     trace: str
-    step: int
+    step: int  # an index into Export.steps
     kind: Literal["trace_error", "timeout"] = "trace_error"
     backward: bool = False
 
 
 class Fallback(Struct, frozen=True, omit_defaults=True):
+    """An ATen op that torch-xla would compute on the host."""
+
     torch_op: str
-    step: int
+    step: int  # an index into Export.steps
     backward: bool = False
 
 
 class Reads(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What the export used that the module key cannot hold, as the CPU pass may never have gone there."""
+    """An export's dependencies that the module key cannot hold, as the run on the CPU may not reach them.
+
+    frontends/worker/freshness.py has the rule by which they keep a stored export valid.
+    """
 
     names: dict[str, tuple[str, ...]] = {}  # Python module -> the names in its functions that ran
     functions: tuple[str, ...] = ()  # the user's functions that ran, as "module::Class.name"
     libraries: tuple[str, ...] = ()  # installed files whose code ran, relative to site-packages
     diverges: bool = False  # the user's code may have acted otherwise than on the CPU
-    values: bool = False  # it read tensor values that the CPU pass did not
-    state: dict[str, str] = {}  # what all those stood for: label -> digest
+    values: bool = False  # it read tensor values that the run on the CPU did not
+    state: dict[str, str] = {}  # the state of all those at the time of the export: label -> digest
     manifest: Manifest
     folder: str | None = None  # the model's folder, if the manifest has paths
 
 
 class Export(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The result of tracing one module call."""
+
     graphs: tuple[SplitGraph, ...] = ()
-    steps: tuple[Step, ...] = (Step(),)  # the first stands for an unknown origin
+    steps: tuple[ExportOrigin, ...] = (ExportOrigin(),)  # the first stands for an unknown origin
     fallbacks: tuple[Fallback, ...] = ()
     error: ExportError | None = None
     log: Digest | None = None
@@ -78,6 +89,7 @@ class Export(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reads: Reads | None = None  # None if unknown, and then the export is never reused
 
     def blobs(self) -> list[Digest]:
+        """Returns the digests of the blobs that must be stored with it."""
         named = [self.log]
         for graph in self.graphs:
             named += [graph.program.text, *(op.program.text for op in graph.ops)]

@@ -10,6 +10,8 @@ _HEADER_BYTES = 8
 
 
 class Channel:
+    """One end of a connection between two processes."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
 
@@ -19,7 +21,10 @@ class Channel:
         self.connection.sendall(len(data).to_bytes(_HEADER_BYTES) + data)
 
     def receive(self, expected: object, timeout: float | None = None) -> Any:
-        """The next message, as `expected`. Raises EOFError if the other side is gone, or TimeoutError."""
+        """Returns the next message, decoded as the type `expected`.
+
+        Raises EOFError if the other side is gone, or TimeoutError.
+        """
         deadline = None if timeout is None else time.monotonic() + timeout
         size = int.from_bytes(self._read(_HEADER_BYTES, deadline))
         return msgspec.msgpack.decode(self._read(size, deadline), type=expected)

@@ -17,13 +17,18 @@ from ttchop.workers.server import End, Extend, Spawn
 
 
 class WorkerDiedError(Exception):
+    """A worker exited before it answered. A negative `code` is the signal that ended it."""
+
     def __init__(self, code: int) -> None:
         super().__init__(describe_exit(code))
         self.code = code
 
     @property
     def killed(self) -> bool:
-        """Someone outside ended it, most often the kernel for lack of memory. That is no verdict."""
+        """Whether it was killed from outside, most often by the kernel for lack of memory.
+
+        Such a death is no verdict on what the worker was doing.
+        """
         return self.code in (-signal.SIGKILL, -signal.SIGTERM)
 
 
@@ -32,17 +37,22 @@ def describe_exit(code: int) -> str:
 
 
 def tail(text: str, lines: int = 15) -> str:
+    """Returns the last lines of a text."""
     return "\n".join(text.strip().splitlines()[-lines:])
 
 
 class ForkServer:
-    """Starts at once and gets ready in the background. Safe to use from several threads."""
+    """A process that imports a worker module once, and forks workers that run it (see server.py).
+
+    The constructor returns at once, and the server gets ready in the background. It sends `setup` to the
+    module's `prepare`, and the logs go into `folder`. An instance is safe to use from several threads.
+    """
 
     def __init__(
-        self, role: str, setup: object, folder: Path, env: Mapping[str, str], cwd: Path | None = None
+        self, worker_module: str, setup: object, folder: Path, env: Mapping[str, str], cwd: Path | None = None
     ) -> None:
         self._folder = folder
-        self._name = role.split(".")[1]
+        self._name = worker_module.split(".")[1]
         self._lock = threading.Lock()
         self._ready = False
         self._spawned = 0
@@ -53,20 +63,21 @@ class ForkServer:
         paths = [os.path.abspath(path) for path in env.get("PYTHONPATH", "").split(os.pathsep) if path]
         with theirs, (folder / "server.log").open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", start, role, str(theirs.fileno())],
+                [sys.executable, "-P", "-u", "-c", start, worker_module, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env={**env, "PYTHONPATH": os.pathsep.join(paths)},
                 cwd=cwd,
-                start_new_session=True,  # Ctrl-C reaches the command alone, which then ends us in order
+                start_new_session=True,  # Ctrl-C reaches the command alone, which then stops the server
             )
         self._channel = Channel(ours)
         with contextlib.suppress(OSError):  # `spawn` reports a server that died
             self._channel.send(setup)
 
     def spawn(self) -> "Worker":
+        """Returns a new worker, after waiting for the server to be ready. Raises ToolError if it died."""
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
             self._spawned += 1
@@ -79,14 +90,17 @@ class ForkServer:
                 return Worker(self, self._channel.receive(int), Channel(ours), log)
             except (EOFError, OSError):
                 ours.close()
-                said = tail((self._folder / "server.log").read_text(errors="replace"))
+                output = tail((self._folder / "server.log").read_text(errors="replace"))
                 ending = describe_exit(self._process.wait())
                 raise ToolError(
-                    f"the {self._name} worker could not start ({ending}). Try `ttchop doctor`.\n{said}"
+                    f"the {self._name} worker could not start ({ending}). Try `ttchop doctor`.\n{output}"
                 ) from None
 
     def extend(self, message: bytes) -> None:
-        """The next `spawn` waits for this, and reports a server that died of it."""
+        """Passes a message to the worker module's `extend`, without waiting.
+
+        The next `spawn` waits for it to finish, and reports a server that died of it.
+        """
         with self._lock, contextlib.suppress(OSError):
             self._channel.send(Extend(message))
 
@@ -95,6 +109,7 @@ class ForkServer:
         return self._process.poll() is None
 
     def end(self, pid: int, grace: float) -> int:
+        """Gives a worker `grace` seconds to exit, then kills it. Returns its exit code."""
         with self._lock:
             try:
                 self._channel.send(End(pid, grace))
@@ -103,7 +118,7 @@ class ForkServer:
                 return -signal.SIGKILL  # a worker dies with its server
 
     def close(self) -> None:
-        """End the server and all its workers, and wake any thread that waits on one."""
+        """Ends the server and all its workers, and wakes any thread that waits on one."""
         with contextlib.suppress(OSError):
             self._channel.connection.shutdown(socket.SHUT_RDWR)
         try:
@@ -115,27 +130,29 @@ class ForkServer:
 
 
 class Worker:
+    """The command's handle on one forked worker: its channel and its log."""
+
     def __init__(self, server: ForkServer, pid: int, channel: Channel, log: Path) -> None:
         self._server = server
         self._pid = pid
         self._channel = channel
         self._log = log
         self._log_read = 0
-        self._code: int | None = None
+        self._exit_code: int | None = None
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # `receive` reports a worker that died
             self._channel.send(message)
 
     def receive(self, expected: object, timeout: float | None = None) -> Any:
-        """Raises WorkerDiedError, or TimeoutError with the worker still running."""
+        """Returns the next message. Raises WorkerDiedError, or TimeoutError with the worker still running."""
         try:
             return self._channel.receive(expected, timeout)
         except EOFError:
             raise WorkerDiedError(self.stop(grace=10)) from None
 
     def new_output(self) -> str:
-        """What it printed since this was last asked."""
+        """Returns what the worker printed since the last call."""
         with self._log.open("rb") as log:
             log.seek(self._log_read)
             data = log.read()
@@ -143,8 +160,11 @@ class Worker:
         return data.decode(errors="replace")
 
     def stop(self, grace: float = 0) -> int:
-        """Hang up, which asks it to exit, and kill it after `grace` seconds. Returns its exit code."""
-        if self._code is None:
+        """Closes the channel, which asks the worker to exit, and kills it after `grace` seconds.
+
+        Returns its exit code.
+        """
+        if self._exit_code is None:
             self._channel.close()
-            self._code = self._server.end(self._pid, grace)
-        return self._code
+            self._exit_code = self._server.end(self._pid, grace)
+        return self._exit_code

@@ -1,8 +1,8 @@
-"""The fork server: it pays for a role's imports once, and forks a fresh worker whenever asked.
+"""The fork server, which pays for a worker module's imports once and forks a fresh worker on request.
 
-A role is a module with `prepare(channel)`, run once here, and `serve(channel)`, run in each worker.
-It may also have `extend(message)`, to prepare more for later workers.
-When the command that started the server goes away, for whatever reason, so does every worker.
+A worker module defines `prepare(channel)`, which runs once in the server, and `serve(channel)`, which runs in
+each worker. It may also define `extend(message)`, to prepare more for later workers. When the command that
+started the server goes away, for whatever reason, so does every worker.
 """
 
 import contextlib
@@ -31,26 +31,29 @@ _libc = ctypes.CDLL(None)
 
 
 class Spawn(Struct, tag=True):
-    """Followed by the worker's socket. The answer is its pid."""
+    """Asks for a new worker, whose socket follows this message. The answer is its pid."""
 
     log: str
 
 
 class End(Struct, tag=True):
-    """The answer is the worker's exit code."""
+    """Asks to end a worker. The answer is its exit code."""
 
     pid: int
     grace: float
 
 
 class Extend(Struct, tag=True):
-    """There is no answer."""
+    """Carries a message to the worker module's `extend`. There is no answer."""
 
     message: bytes
 
 
 def fork(work: Callable[[], object], log: str) -> int:
-    """Run `work` in a child that writes to `log`, leads a process group, and dies with this process."""
+    """Runs `work` in a child process, and returns its pid.
+
+    The child writes to `log`, leads a process group, and dies with this process.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the other threads are libraries' idle pools
         pid = os.fork()
@@ -74,7 +77,7 @@ def fork(work: Callable[[], object], log: str) -> int:
 
 
 def end(pid: int, grace: float) -> int:
-    """Give a child time to exit, kill what is left of its group, and return its exit code."""
+    """Gives a child `grace` seconds to exit, kills what is left of its group, and returns its exit code."""
     deadline = time.monotonic() + grace
     while time.monotonic() < deadline and not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         time.sleep(0.002)
@@ -84,17 +87,19 @@ def end(pid: int, grace: float) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _serve(channel: Channel, role: ModuleType) -> None:
+def _serve(channel: Channel, worker_module: ModuleType) -> None:
+    """Answers the command's requests until it hangs up, and then ends every worker."""
+
     def run_worker() -> None:
         channel.close()
-        role.serve(Channel(theirs))
+        worker_module.serve(Channel(theirs))
 
     children: set[int] = set()
     try:
         while True:
             request = channel.receive(Spawn | End | Extend)
             if isinstance(request, Extend):
-                role.extend(request.message)
+                worker_module.extend(request.message)
                 gc.freeze()
                 continue
             if isinstance(request, End):
@@ -112,6 +117,7 @@ def _serve(channel: Channel, role: ModuleType) -> None:
 
 
 def main() -> None:
+    """Runs the server. Its arguments are the worker module's name and the descriptor of its socket."""
     channel = Channel(socket.socket(fileno=int(sys.argv[2])))
     channel.connection.set_inheritable(False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and a core is gigabytes
@@ -119,11 +125,11 @@ def main() -> None:
     # A crash must not take the last lines of native output with it.
     _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), None, _UNBUFFERED, 0)
     gc.disable()  # imports make many objects and little garbage
-    role = importlib.import_module(sys.argv[1])
+    worker_module = importlib.import_module(sys.argv[1])
     with contextlib.suppress(EOFError, ConnectionError):
-        role.prepare(channel)
+        worker_module.prepare(channel)
         gc.freeze()
         gc.enable()
         channel.send(True)
-        _serve(channel, role)
+        _serve(channel, worker_module)
     os._exit(0)

@@ -1,4 +1,8 @@
-"""The worker role for ready-made StableHLO. Each file stands where a module would."""
+"""The worker module for ready-made IR, in which each file takes the place of a module.
+
+StableHLO is split into ops like any export. TTIR and TTNN are passed on whole, to a target that takes them. A
+file's content is in its key, so a stored export has no other dependencies and is always valid.
+"""
 
 import os
 import re
@@ -11,7 +15,6 @@ from msgspec.structs import replace
 from ttchop.deps import files
 from ttchop.errors import InputError, ToolError
 from ttchop.frontends import messages
-from ttchop.frontends.ir_files import worker
 from ttchop.frontends.ir_files.files import find_files, name_parts, read_file, too_large
 from ttchop.frontends.messages import Exported, ModelServerSetup
 from ttchop.frontends.worker.serving import export_in_subprocess, serve_requests
@@ -21,17 +24,22 @@ from ttchop.ir.worker.graph import Graph, Op
 from ttchop.ir.worker.reader import read_graphs
 from ttchop.ir.worker.split import Splitter
 from ttchop.records.capture import Call, Capture, Group, TreeNode
-from ttchop.records.export import Export, ExportError, Reads, Site, SplitGraph, Step
+from ttchop.records.export import Export, ExportError, ExportOrigin, Reads, Site, SplitGraph
 from ttchop.records.manifest import Manifest
-from ttchop.records.module_paths import ROOT
+from ttchop.records.module_paths import ROOT, ModulePath
 from ttchop.records.run import Provenance, Signature, Snippet
 from ttchop.records.verdict import WHOLE_GRAPH, Argument, AtenCall, Program
 from ttchop.workers.channel import Channel
 from ttchop_cache import digest, key_of
+from ttchop_cache.digests import Digest
 
 _TORCH_OP = re.compile(r"\baten__(\w+)")
 _SHARDED = re.compile(r"sdy\.sharding|mhlo\.sharding|@Sharding")
 _SHARDED_NOTE = "Sharding annotations were dropped: each graph was tested whole, on one chip."
+_NEEDS_HARNESS = (
+    "TTIR and TTNN can be tested only with --harness CHECKOUT, a built checkout of tt-xla."
+    " Without one, give the StableHLO that they were made from (shlo_*.mlir)."
+)
 _LONGEST_LINE = 400
 _scratch: Path
 
@@ -47,14 +55,16 @@ def serve(channel: Channel) -> None:
 
 
 class IrFiles:
+    """IR files as a loaded model: the folders are its containers, and each file is a module with one call."""
+
     def __init__(self, request: messages.Load) -> None:
         manifest = Manifest()
         self._paths, notes = find_files(request.spec.ir, manifest)
         self._shown = [os.path.relpath(path, request.folder) for path in self._paths]
         self._timeout = request.timeout
-        self._harness = request.takes_ttir
-        if not self._harness and all(map(worker.is_lowered_file, self._paths)):
-            raise InputError(f"{self._shown[0]}: {worker.NEEDS_HARNESS}")
+        self._takes_ttir = request.takes_ttir
+        if not self._takes_ttir and all(map(_is_lowered_file, self._paths)):
+            raise InputError(f"{self._shown[0]}: {_NEEDS_HARNESS}")
         nodes = {ROOT: TreeNode(ROOT, None, "StableHLO", container=True)}
         calls, groups, digests = [], {}, {}
         copies: Counter[str] = Counter()
@@ -74,7 +84,9 @@ class IrFiles:
             manifest=manifest,
             provenance=Provenance(files=digests),
             large_files=tuple(
-                path for path, state in manifest.files.items() if state[0].isdigit() and not too_large(path)
+                path
+                for path, state in manifest.files.items()
+                if files.is_file_stamp(state) and not too_large(path)
             ),
             weightless=True,
             notes=tuple(notes),
@@ -84,10 +96,10 @@ class IrFiles:
         if isinstance(request, messages.MakeExport):
             path = self._paths[request.call]
             try:
-                made = export_in_subprocess(partial(_export, path, self._harness), _scratch, self._timeout)
+                made = export_in_subprocess(partial(_export, path, self._takes_ttir), _scratch, self._timeout)
             except ToolError as error:
                 raise ToolError(f"{self._shown[request.call]}: {error}") from None
-            # If it was edited since its key was made, the export must not be stored.
+            # If the file was edited since its key was made, the export must not be stored.
             read = Manifest(stamps={path: self.capture.manifest.stamps[path]})
             return replace(made, sources=self._sources(made.export, request.call), read=read)
         if isinstance(request, messages.CheckExport):
@@ -96,13 +108,16 @@ class IrFiles:
         return {source: found for source in request.sources if (found := self._snippet(source))}
 
     def _sources(self, export: Export, call: int) -> tuple[str | None, ...]:
-        return tuple(f"{self._shown[call]}:{step.site.line}" if step.site else None for step in export.steps)
+        """Returns the file:line of each of an export's origins."""
+        return tuple(
+            f"{self._shown[call]}:{origin.site.line}" if origin.site else None for origin in export.steps
+        )
 
     def _snippet(self, source: str) -> Snippet | None:
         shown, _, number = source.rpartition(":")
         try:
             data = read_file(self._paths[self._shown.index(shown)])
-        except mlir.UnreadableError:
+        except UnreadableError:
             return None
         if isinstance(data, bytes):
             return None
@@ -112,31 +127,63 @@ class IrFiles:
         )
 
 
-def _add_file(nodes: dict[str, TreeNode], parts: list[str]) -> str:
-    """Add a file's node, below those of its folders. Returns its path."""
+def _add_file(nodes: dict[ModulePath, TreeNode], parts: list[str]) -> ModulePath:
+    """Adds a file's node, below those of its folders, and returns its path. A taken path gets a number."""
     parent = ROOT
     for depth, part in enumerate(parts, 1):
         kind = "File" if depth == len(parts) else "Folder"
-        path = wanted = part if parent == ROOT else f"{parent}.{part}"
+        path = wanted = ModulePath(part if parent == ROOT else f"{parent}.{part}")
         number = 1
         while path in nodes and not nodes[path].class_name == kind == "Folder":
             number += 1
-            path = f"{wanted}_{number}"
+            path = ModulePath(f"{wanted}_{number}")
         nodes.setdefault(path, TreeNode(path, parent, kind, container=kind == "Folder"))
         parent = path
     return parent
 
 
-def _read(source: str | bytes) -> tuple[list[Graph], dict[Op, str]]:
-    """The graphs, in which an op's location is its line; and the location that the file gave each op."""
+def _export(path: str, takes_ttir: bool) -> Exported:
+    """Returns a file's export, whose error says why if it cannot be read. This runs in a forked process."""
+    origins = [ExportOrigin()]
+    blobs: dict[Digest, bytes] = {}
+
+    def add_origin(line: int, aten: AtenCall | None = None) -> int:
+        origins.append(ExportOrigin(site=Site("", line) if line else None, aten=aten))
+        return len(origins) - 1
+
+    def origin_index(op: Op) -> int:
+        named = _TORCH_OP.findall(locations[op])
+        aten = AtenCall(f"aten::{named[-1]}", "default", (Argument("other"),)) if named else None
+        return add_origin(mlir.line_of(op.location) if isinstance(source, str) else 0, aten)
+
+    reads = Reads(manifest=Manifest())
+    try:
+        source = read_file(path)
+        if lowered := _lowered_graph(source, takes_ttir, blobs):
+            return Exported(Export(graphs=(lowered,), reads=reads), blobs)
+        found, locations = _parse(source)
+        splitters = [Splitter(graph, blobs) for graph in found]
+        graphs = tuple(splitter.split(origin_index) for splitter in splitters if splitter.tested_ops())
+    except UnreadableError as error:
+        failure = ExportError(
+            f"it cannot be read: {error}"[:1000], str(error)[:20_000], add_origin(error.line)
+        )
+        return Exported(Export(steps=tuple(origins), error=failure, reads=reads))
+    shown = source if isinstance(source, str) else source.decode("latin-1")
+    notes = (_SHARDED_NOTE,) if _SHARDED.search(shown) else ()
+    return Exported(Export(graphs=graphs, steps=tuple(origins), notes=notes, reads=reads), blobs)
+
+
+def _parse(source: str | bytes) -> tuple[list[Graph], dict[Op, str]]:
+    """Returns the graphs, with each op located by its line, and the location that the file gave each op."""
     plain = without_locations(source) if isinstance(source, str) else source
     graphs = located = list(read_graphs(mlir.parse(plain)).values())
     if not graphs:
-        raise mlir.UnreadableError("it holds no function")
+        raise UnreadableError("it holds no function")
     for op in (op for graph in graphs for op in graph.ops):
         # Given a token as an argument, the plugin's compiler was seen to fill the machine's memory.
         if any("!stablehlo.token" in value.type for value in (*op.inputs(), *op.results)):
-            raise mlir.UnreadableError(
+            raise UnreadableError(
                 f"{op.name} needs a token, which no test can give", mlir.line_of(op.location)
             )
     if isinstance(source, str) and _TORCH_OP.search(source):
@@ -149,61 +196,30 @@ def _read(source: str | bytes) -> tuple[list[Graph], dict[Op, str]]:
     return graphs, {op: twin.location for op, twin in pairs}
 
 
-def _export(path: str, harness: bool) -> Exported:
-    steps = [Step()]
-    blobs: dict[str, bytes] = {}
-
-    def step_at(line: int, aten: AtenCall | None = None) -> int:
-        steps.append(Step(site=Site("", line) if line else None, aten=aten))
-        return len(steps) - 1
-
-    def step_of(op: Op) -> int:
-        named = _TORCH_OP.findall(locations[op])
-        aten = AtenCall(f"aten::{named[-1]}", "default", (Argument("other"),)) if named else None
-        return step_at(mlir.line_of(op.location) if isinstance(source, str) else 0, aten)
-
-    reads = Reads(manifest=Manifest())
+def _is_lowered_file(path: str) -> bool:
+    """Returns whether a file holds TTIR or TTNN."""
     try:
-        source = read_file(path)
-        if lowered := worker.whole_program(source, harness, blobs):
-            return Exported(Export(graphs=(lowered,), reads=reads), blobs)
-        found, locations = _read(source)
-        splitters = [Splitter(graph, blobs) for graph in found]
-        graphs = tuple(splitter.split(step_of) for splitter in splitters if splitter.tested_ops())
-    except mlir.UnreadableError as error:
-        failure = ExportError(f"it cannot be read: {error}"[:1000], str(error)[:20_000], step_at(error.line))
-        return Exported(Export(steps=tuple(steps), error=failure, reads=reads))
-    shown = source if isinstance(source, str) else source.decode("latin-1")
-    notes = (_SHARDED_NOTE,) if _SHARDED.search(shown) else ()
-    return Exported(Export(graphs=graphs, steps=tuple(steps), notes=notes, reads=reads), blobs)
-
-
-NEEDS_HARNESS = (
-    "TTIR and TTNN can be tested only with --harness CHECKOUT, a built checkout of tt-xla."
-    " Without one, give the StableHLO that they were made from (shlo_*.mlir)."
-)
-
-
-def is_lowered_file(path: str) -> bool:
-    try:
-        return _lowered_at(read_file(path)) > 0
+        return _first_lowered_line(read_file(path)) > 0
     except UnreadableError:
         return False
 
 
-def whole_program(source: str | bytes, harness: bool, blobs: dict[str, bytes]) -> SplitGraph | None:
-    """None for StableHLO. The harness does the splitting, so the graph has no ops of ours."""
-    if not (line := _lowered_at(source)):
+def _lowered_graph(source: str | bytes, takes_ttir: bool, blobs: dict[Digest, bytes]) -> SplitGraph | None:
+    """Returns TTIR or TTNN as one whole program, or None for StableHLO.
+
+    The harness does the splitting, so the graph lists no ops.
+    """
+    if not (line := _first_lowered_line(source)):
         return None
-    if not harness:
-        raise UnreadableError(NEEDS_HARNESS, line)
+    if not takes_ttir:
+        raise UnreadableError(_NEEDS_HARNESS, line)
     text = str(source).encode()
     blobs[digest(text)] = text
-    return SplitGraph(Program(digest(text), WHOLE_GRAPH, (), ()), ())
+    return SplitGraph(Program(digest(text), WHOLE_GRAPH, inputs=(), outputs=()), ops=())
 
 
-def _lowered_at(source: str | bytes) -> int:
-    """The line of its first op, if that is past StableHLO. Else 0."""
+def _first_lowered_line(source: str | bytes) -> int:
+    """Returns the line of the first op if that op is TTIR or TTNN, and else 0."""
     if isinstance(source, bytes):
         return 0
     stage, line = first_op(source)

@@ -1,4 +1,4 @@
-"""The tt front end: export through `torch.compile(backend="tt")`, with its decompositions and composites."""
+"""Exports through `torch.compile(backend="tt")`, with its decompositions and composites."""
 
 import importlib
 import os
@@ -15,7 +15,7 @@ from torch_xla.experimental import plugins
 
 from ttchop.errors import InputError, ToolError
 from ttchop.frontends.messages import DeviceLease
-from ttchop.frontends.worker.capture.tree import noting_code
+from ttchop.frontends.worker.capture.tree import collecting_code
 from ttchop.frontends.worker.trace.dynamo import CompiledTracer
 from ttchop.frontends.worker.trace.lazy import LazyExport, packed
 from ttchop.frontends.worker.trace.placeholders import Placeholders
@@ -29,13 +29,14 @@ _BACKEND, _DEVICE = "tt", "TT"
 
 
 class LeasedDevice:
-    """The target as torch-xla's device in one export: ops are lowered for the device at hand."""
+    """The target as torch-xla's device for one export, as the backend lowers ops for the device at hand."""
 
-    def __init__(self, loan: DeviceLease) -> None:
-        self._loan = loan
+    def __init__(self, lease: DeviceLease) -> None:
+        self._lease = lease
 
     def open(self, folder: Path) -> None:
-        library = self._loan.target.plugin
+        """Opens the device in the lease's environment. The runtime's files go into `folder`."""
+        library = self._lease.target.plugin
 
         class Plugin(plugins.DevicePlugin):  # type: ignore[misc]
             def library_path(self) -> str | None:
@@ -44,29 +45,32 @@ class LeasedDevice:
             def configure_single_process(self) -> None:
                 pass
 
-        lent = {name: value for name, value in self._loan.environ.items() if name.startswith("TT")}
+        variables = {name: value for name, value in self._lease.environ.items() if name.startswith("TT")}
         for name in [name for name in os.environ if name.startswith("TT")]:
             del os.environ[name]
-        os.environ.update(lent, TMPDIR=str(folder))
+        os.environ.update(variables, TMPDIR=str(folder))
         plugins.use_dynamic_plugins()
         plugins.register_plugin(_DEVICE, Plugin())
         torch_xla.runtime.set_device_type(_DEVICE)
         with chdir(folder):  # the runtime writes files where it starts
             plugin.preload(str(library))
-            os.environ.update(lent)  # libtt points its runtime at a new copy, whose kernels are cold
+            os.environ.update(variables)  # libtt points its runtime at a new copy, whose kernels are cold
             torch_xla.device()
 
     def close(self) -> None:
-        if self._loan.target.name == "device":
+        """Shuts the runtime down if it holds a real card."""
+        if self._lease.target.info.uses_cards:
             os.chdir(os.environ["TMPDIR"])
             torch_xla._XLAC._prepare_to_exit()
-            plugin.shut_down(self._loan.target)
+            plugin.shut_down(self._lease.target)
 
 
 class TenstorrentExport(LazyExport):
+    """An export that calls the module through Tenstorrent's backend for torch.compile."""
+
     @classmethod
     def load_backend(cls) -> None:
-        """Call it after the CPU pass: tt_torch rewrites some of torch's functions, also on the CPU."""
+        """Imports tt_torch. That must follow the capture, as it rewrites torch's functions on the CPU too."""
         if torch_xla._XLAC._xla_runtime_is_initialized():
             raise InputError(
                 "the model's file used the XLA device while it was loaded, so the tt front end cannot open"
@@ -77,9 +81,9 @@ class TenstorrentExport(LazyExport):
         try:
             importlib.import_module("torch_plugin_tt")  # it imports tt_torch, and sets dynamo up for it
         except Exception as error:
-            said = "".join(traceback.format_exception_only(error)).strip()
+            reason = "".join(traceback.format_exception_only(error)).strip()
             raise ToolError(
-                f"tt_torch does not load: {said}\n--front-end torch-xla does without it."
+                f"tt_torch does not load: {reason}\n--front-end torch-xla does without it."
             ) from None
 
     @classmethod
@@ -87,12 +91,14 @@ class TenstorrentExport(LazyExport):
         return LeasedDevice(lease)
 
     def _make_placeholders(self) -> Placeholders:
-        return _HostSlots()
+        return _HostPlaceholders()
 
     def _make_tracer(self) -> CompiledTracer:
-        return CompiledTracer(self._captured.tree, self._recording.path, self._steps, self._slots, self.ran)
+        return CompiledTracer(
+            self._forward_capture.tree, self._recording.path, self._origins, self._placeholders, self.executed
+        )
 
-    def _caller(self, module: Any) -> Callable[..., Any]:
+    def _callable_for(self, module: Any) -> Callable[..., Any]:
         return partial(_call_compiled, module)
 
 
@@ -100,16 +106,19 @@ EXPORTER = TenstorrentExport
 
 
 def _call_compiled(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with noting_code(None):
+    with collecting_code(None):
         compiled = torch.compile(module, backend=_BACKEND)
     return compiled(*args, **kwargs)
 
 
-class _HostSlots(Placeholders):
-    """What the model reads on the host must not hang on whether the card can compute it."""
+class _HostPlaceholders(Placeholders):
+    """Placeholders whose graphs are evaluated by JAX on the CPU.
+
+    A value that the model reads on the host must not depend on whether the card can compute it.
+    """
 
     def evaluate(self, graph: Graph, inputs: list[Any]) -> list[Any]:
-        with noting_code(None):
+        with collecting_code(None):
             import jax
 
             jax.config.update("jax_platforms", "cpu")

@@ -1,4 +1,4 @@
-"""The worker role that holds the user's model: it captures once, and then exports call after call."""
+"""The worker module for PyTorch models: a worker captures its model once, then exports call after call."""
 
 import contextlib
 import importlib
@@ -19,6 +19,7 @@ _own_modules: set[str]
 
 
 def prepare(channel: Channel) -> None:
+    """Starts recording dependencies, and imports torch and torch-xla."""
     global _recorder, _scratch, _own_modules
     setup: ModelServerSetup = channel.receive(ModelServerSetup)
     _scratch = Path(setup.scratch)
@@ -31,6 +32,7 @@ def prepare(channel: Channel) -> None:
 
 
 def extend(message: bytes) -> None:
+    """Imports a model's libraries ahead of its next build, for `watch`."""
     preload = msgspec.msgpack.decode(message, type=Preload)
     before = list(sys.path)
     sys.path[:0] = preload.folders

@@ -1,4 +1,4 @@
-"""What the two kinds of model worker share: the request loop, and a process of its own for each export."""
+"""What the workers for PyTorch models and for IR files share: the request loop, and a process per export."""
 
 import re
 import secrets
@@ -26,15 +26,16 @@ from ttchop.workers.channel import Channel
 from ttchop.workers.process import WorkerDiedError, tail
 from ttchop.workers.server import end, fork
 from ttchop_cache import digest
+from ttchop_cache.digests import Digest
 
-# torch-xla's remarks on each cut that we make, and what a crash says of our own frames and of libraries
+# Left out of an export's log: torch-xla's remark on each cut, and a crash's list of libraries and our frames.
 _NOISE = re.compile(f'Unexpected Execution Analysis|Extension modules: |  File "{re.escape(PACKAGE)}/')
 _LONGEST_LOG = 1024**2
 _OPEN_TIMEOUT, _CLOSE_GRACE = 600.0, 30.0
 
 
 class LoadedModel(Protocol):
-    """A loaded model."""
+    """What a worker serves: a PyTorch model, or a set of IR files."""
 
     capture: Capture
 
@@ -52,18 +53,22 @@ class ExportDevice(Protocol):
 def serve_requests(
     channel: Channel, load: Callable[[messages.Load], LoadedModel], read: Callable[[], Manifest] = Manifest
 ) -> None:
-    holder: LoadedModel | None = None
+    """Loads a model on the first request, and answers requests about it until the command hangs up.
+
+    An error becomes a Refusal. `read` gives the manifest for it, so that `watch` knows what to wait for.
+    """
+    model: LoadedModel | None = None
     while True:
-        request = channel.receive(messages.Request if holder else messages.Load)
+        request = channel.receive(messages.Request if model else messages.Load)
         try:
             answer: object
-            if holder is None:
-                holder = load(request)
-                answer = holder.capture
+            if model is None:
+                model = load(request)
+                answer = model.capture
+            elif isinstance(request, messages.MakeSubgraph):
+                answer = _make_subgraph(request)
             else:
-                answer = (
-                    _cut(request) if isinstance(request, messages.MakeSubgraph) else holder.answer(request)
-                )
+                answer = model.answer(request)
             channel.send(Answer(msgspec.msgpack.encode(answer)))
         except TtchopError as error:
             text = str(error).encode(errors="backslashreplace").decode()
@@ -72,8 +77,8 @@ def serve_requests(
             channel.send(Refusal(f"a fault in ttchop itself:\n{traceback.format_exc()}", False, read()))
 
 
-def _cut(request: messages.MakeSubgraph) -> Subgraph:
-    blobs: dict[str, bytes] = {}
+def _make_subgraph(request: messages.MakeSubgraph) -> Subgraph:
+    blobs: dict[Digest, bytes] = {}
     splitter = Splitter(read_graphs(mlir.parse(request.text))["main"], blobs)
     chosen = [op for op in splitter.graph.ops if mlir.line_of(op.location) in request.lines]
     program = splitter.program(splitter.part(chosen))
@@ -81,21 +86,25 @@ def _cut(request: messages.MakeSubgraph) -> Subgraph:
 
 
 def export_in_subprocess(
-    work: Callable[[], Exported], scratch: Path, timeout: float, card: ExportDevice | None = None
+    work: Callable[[], Exported], scratch: Path, timeout: float, device: ExportDevice | None = None
 ) -> Exported:
-    """A crash or a hang in `work` is that export's result. One in opening the card is not."""
+    """Runs `work` in a forked process, and returns its export with the process's output as the log.
+
+    A crash or a hang in `work` becomes the export's error. One in opening the device, or a kill from outside,
+    says nothing about the model and raises ToolError.
+    """
 
     def child() -> None:
         ours.close()
-        if card:
-            card.open(Path(folder))
+        if device:
+            device.open(Path(folder))
         Channel(theirs).send(True)
         try:
             Channel(theirs).send(work())
         except Exception:
             Channel(theirs).send(Refusal(traceback.format_exc(), False))
-        if card:
-            card.close()
+        if device:
+            device.close()
 
     log = scratch / f"export-{secrets.token_hex(8)}.log"
     ours, theirs = socket.socketpair()
@@ -107,9 +116,9 @@ def export_in_subprocess(
         try:
             opened = Channel(ours).receive(bool, _OPEN_TIMEOUT)
             answer = Channel(ours).receive(Exported | Refusal, timeout)
-        except (EOFError, TimeoutError) as silence:
-            answer = silence
-        exits = isinstance(answer, EOFError) or (card and not isinstance(answer, TimeoutError))
+        except (EOFError, TimeoutError) as no_answer:
+            answer = no_answer
+        exits = isinstance(answer, EOFError) or (device and not isinstance(answer, TimeoutError))
         ending = WorkerDiedError(end(pid, _CLOSE_GRACE if exits else 0))
     lines = log.read_text(errors="replace").splitlines(keepends=True)
     log.unlink()
@@ -119,14 +128,16 @@ def export_in_subprocess(
     if isinstance(answer, Refusal):
         raise ToolError(f"a fault in ttchop's export:\n{answer.message}")
     if isinstance(answer, TimeoutError):
-        error = ExportError(f"the export gave no answer in {timeout:g} s", tail(output, 50), 0, "timeout")
+        error = ExportError(
+            f"the export gave no answer in {timeout:g} s", tail(output, 50), step=0, kind="timeout"
+        )
         answer = Exported(Export(error=error))
     elif isinstance(answer, EOFError):
         if ending.killed:
             raise ToolError(f"an export was killed ({ending}). Is memory short?")
         words = next((line for line in output.splitlines() if "Check failed" in line or "what()" in line), "")
         message = f"the export died of {ending}" + (f": {words.partition('] ')[2] or words}" if words else "")
-        answer = Exported(Export(error=ExportError(message, tail(output, 50), 0)))
+        answer = Exported(Export(error=ExportError(message, tail(output, 50), step=0)))
     if not output:
         return answer
     name = digest(output.encode())

@@ -1,1 +1,1 @@
-"""Parses StableHLO with jaxlib, and cuts it into canonical one-op programs."""
+"""Parses StableHLO with jaxlib, and splits it into canonical one-op programs."""

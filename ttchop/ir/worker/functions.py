@@ -1,4 +1,4 @@
-"""Which functions of a module are entry points, and whether inlining them stays within our limits."""
+"""Finds a module's entry points, and checks that inlining their calls stays within the limits."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _SYMBOL = re.compile(r'@(?:"(?:[^"\\]|\\.)*"|[\w$.-]+)')
 
 
 def functions_by_module(module: Any) -> Iterator[dict[str, Any]]:
-    """The functions with a body, by name, of this module and then of each within it."""
+    """Yields the functions that have a body, by name: first this module's, then each inner module's."""
     functions, inner = {}, []
     for view in module.regions[0].blocks[0].operations:
         op = view.operation
@@ -34,7 +34,7 @@ def functions_by_module(module: Any) -> Iterator[dict[str, Any]]:
 
 
 def callees(op: Any) -> dict[str, str]:
-    """The functions that an op names: the symbol as it is printed, and the name."""
+    """Returns the names of the functions that an op refers to, by the symbol as it is printed."""
     if op.name not in _CALLERS:
         return {}
     texts = (str(op.attributes[name]) for name in CALLEE_ATTRIBUTES if name in op.attributes)
@@ -43,40 +43,46 @@ def callees(op: Any) -> dict[str, str]:
 
 
 def entry_points(functions: dict[str, Any]) -> list[str]:
-    """`main`, and each function that no other calls. Beside a `main`, a private one is dead code."""
-    sizes = _Sizes(functions)
+    """Returns `main` and each function that no other calls.
+
+    Where there is a `main`, a private function that nothing calls is dead code, and is left out.
+    """
+    sizes = _InlinedSizes(functions)
     wanted = [
         name for name, op in functions.items() if name == "main" or "main" not in functions or _is_public(op)
     ]
     for name in wanted:
-        sizes.inlined(name, ())
+        sizes.count(name, ())
     found = [name for name in wanted if name == "main" or name not in sizes.called]
-    if sum(sizes.inlined(name, ()) for name in found) > MAX_OPS:
+    if sum(sizes.count(name, ()) for name in found) > MAX_OPS:
         raise UnreadableError(TOO_MANY_OPS)
     return found
 
 
 def _is_public(function: Any) -> bool:
-    marks = function.attributes
-    return "sym_visibility" not in marks or marks["sym_visibility"].value == "public"
+    attributes = function.attributes
+    return "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
 
 
-class _Sizes:
-    """Counts without inlining: forty functions that each call the next twice make a trillion ops."""
+class _InlinedSizes:
+    """Counts the ops that functions would have with their calls inlined.
+
+    It does not inline them, as forty functions that each call the next twice make a trillion ops.
+    """
 
     def __init__(self, functions: dict[str, Any]) -> None:
         self.called: set[str] = set()
         self._functions = functions
         self._known: dict[str, int] = {}
 
-    def inlined(self, name: str, callers: tuple[str, ...]) -> int:
+    def count(self, name: str, callers: tuple[str, ...]) -> int:
         if name not in self._known:
             size, calls = _contents(self._functions[name])
             for op in calls:
                 for callee in callees(op).values():
                     self._check(callee, (*callers, name), line_of(str(op.location)))
                     self.called.add(callee)
-                    size += self.inlined(callee, (*callers, name))
+                    size += self.count(callee, (*callers, name))
             self._known[name] = size
         return self._known[name]
 
@@ -90,15 +96,15 @@ class _Sizes:
 
 
 def _contents(function: Any) -> tuple[int, list[Any]]:
-    """The number of its ops, at any depth, and those of them that can name a function."""
+    """Returns the number of a function's ops, at any depth, and those ops that can name a function."""
     size, calls = 0, []
 
-    def note(op: Any) -> Any:
+    def visit(op: Any) -> Any:
         nonlocal size
         size += 1
         if op.name in _CALLERS:
             calls.append(op)
         return ir.WalkResult.ADVANCE
 
-    function.walk(note)
+    function.walk(visit)
     return size, calls

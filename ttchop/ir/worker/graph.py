@@ -14,21 +14,27 @@ CALLEE_ATTRIBUTES = ("callee", "decomposition", "called_computations")
 
 @dataclass(eq=False, slots=True)
 class Value:
+    """An SSA value: an argument, or the result of its `producer`."""
+
     type: str
     role: Role = "input"
     producer: "Op | None" = None
     position: int | None = None  # for an argument: its place in the function that was read
-    slot: int | None = None  # for an argument: the exporter's number for the tensor behind it
+    placeholder: int | None = None  # for an argument: its index in the exporter's Placeholders
 
 
 @dataclass(eq=False, slots=True)
 class Block:
+    """The single block of one of an op's regions."""
+
     arguments: list[Value]
     ops: list["Op"]
 
 
 @dataclass(eq=False, slots=True)
 class Op:
+    """An MLIR operation, with its attributes as printed text."""
+
     name: str
     operands: list[Value]
     results: list[Value]
@@ -38,7 +44,7 @@ class Op:
     location: str = ""
 
     def inputs(self) -> list[Value]:
-        """Its operands, then what its regions capture from outside, at any depth; each once."""
+        """Returns its operands, then what its regions capture from outside at any depth, each once."""
         found = dict.fromkeys(self.operands)
         for block in self.regions:
             own = {*block.arguments, *(result for op in block.ops for result in op.results)}
@@ -46,6 +52,7 @@ class Op:
         return list(found)
 
     def walk(self) -> Iterator["Op"]:
+        """Yields this op, and every op in its regions and in the functions that it names."""
         yield self
         bodies = [block.ops for block in self.regions] + [callee.ops for callee in self.callees.values()]
         for body in bodies:

@@ -1,23 +1,27 @@
-"""Describe a program: its tensors, and the range of values that is valid for each argument."""
+"""Describes a program: its tensors, and the range of values that is valid for each argument."""
 
 import re
 
 from ttchop.ir.worker.graph import CALLEE_ATTRIBUTES, Graph, Op, Value
 from ttchop.records.verdict import WHOLE_GRAPH, Program, Tensor, byte_size
+from ttchop_cache.digests import Digest
 
 _TENSOR = re.compile(r"tensor<((?:(?:\d+|\?)x)*)(complex<\w+>|[^,>]+)")
 _POSITIVE = ("log", "log_plus_one", "sqrt", "rsqrt", "power", "lgamma", "digamma")
 _WITHIN_ONE = ("asin", "acos", "atanh", "erf_inv", "tan")
-# Large enough that bfloat16 cannot hold them, which is how a device loses integers.
+# Integers go high enough that bfloat16 cannot hold them all, which is how a device loses integers.
 _INTEGER_LIMIT = 4096
 _ATTRIBUTES_SHOWN = 400
 
 
-def describe(graph: Graph, op: Op | None, text: str) -> Program:
-    """`op` is the op under test, or None for a whole graph. `text` is the digest of the program's text."""
+def describe(graph: Graph, op: Op | None, text: Digest) -> Program:
+    """Returns the record of a program whose text has the digest `text`.
+
+    `op` is the op under test, or None for a whole graph.
+    """
     everything = [inner for outer in graph.ops for inner in outer.walk()]
     weights = [tensor(each.operands[1]) for each in everything if each.name == "stablehlo.convolution"]
-    # A function's name differs from model to model, and this is part of the test's key.
+    # Callees are left out: their names differ from model to model, and the attributes are in the test's key.
     shown = (
         {name: value for name, value in op.attributes.items() if name not in CALLEE_ATTRIBUTES} if op else {}
     )
@@ -34,6 +38,7 @@ def describe(graph: Graph, op: Op | None, text: str) -> Program:
 
 
 def tensor(value: Value, low: float | None = None, high: float | None = None) -> Tensor:
+    """Returns a value's shape, dtype and role, with the given range."""
     found = _TENSOR.match(value.type)
     if not found:
         return Tensor((), value.type)  # a token or a tuple
@@ -42,6 +47,7 @@ def tensor(value: Value, low: float | None = None, high: float | None = None) ->
 
 
 def _bounds(value: Value, op: Op | None) -> tuple[float | None, float | None]:
+    """Returns the range [low, high) in which an argument is valid for `op`. Two Nones mean any float."""
     dtype = tensor(value).dtype
     integer = re.fullmatch(r"u?i(\d+)", dtype)
     if dtype == "i1":
@@ -63,7 +69,7 @@ def _bounds(value: Value, op: Op | None) -> tuple[float | None, float | None]:
 
 
 def _index_limit(op: Op, name: str, position: int) -> int | None:
-    """How many values are in range, if this operand holds indices."""
+    """Returns how many indices are in range for the operand at `position`, or None if it holds none."""
     shape = tensor(op.operands[0]).shape
     if name == "gather" and position == 1:
         sizes = _numbers(op.attributes["slice_sizes"].partition(":")[2])
@@ -84,6 +90,7 @@ def _index_limit(op: Op, name: str, position: int) -> int | None:
 
 
 def _field(op: Op, name: str) -> list[int]:
+    """Returns a list of numbers from within an op's attributes, such as a gather's start_index_map."""
     found = re.search(rf"{name} = \[([^\]]*)\]", " ".join(op.attributes.values()))
     return _numbers(found[1]) if found else []
 

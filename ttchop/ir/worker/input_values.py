@@ -16,16 +16,18 @@ _FAMILIES = {"f8E": "float8_e", "f4E": "float4_e", "ui": "uint", "i": "int", "f"
 
 
 class Packed(msgspec.Struct, array_like=True):
+    """A tensor's values as bytes, in which form they go from torch's process to jax's."""
+
     dtype: str  # as numpy and torch spell it
     shape: tuple[int, ...]
     data: memoryview
 
     def array(self) -> Array:
-        return np.frombuffer(self.data, _named(self.dtype)).reshape(self.shape)
+        return np.frombuffer(self.data, _dtype_by_name(self.dtype)).reshape(self.shape)
 
 
 class Sample(msgspec.Struct):
-    """A graph's real inputs, and what PyTorch gave for each result; None where that is not known."""
+    """A graph's real inputs, and what PyTorch gave for each result, or None where that is not known."""
 
     inputs: list[Packed]
     expected: list[Packed | None]
@@ -35,14 +37,14 @@ def read_sample(path: str) -> Sample:
     return msgspec.msgpack.decode(Path(path).read_bytes(), type=Sample)
 
 
-def _named(name: str) -> np.dtype[Any]:
+def _dtype_by_name(name: str) -> np.dtype[Any]:
     import ml_dtypes  # it takes a second to load, which an export has no need to spend
 
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-def spelling(mlir: str) -> str:
-    """An element type as numpy and torch spell it."""
+def numpy_name(mlir: str) -> str:
+    """Returns an MLIR element type's name in numpy and torch, such as float32 for f32."""
     for prefix, family in _FAMILIES.items():
         if mlir not in _NAMES and mlir.startswith(prefix):
             return family + mlir.removeprefix(prefix).lower()
@@ -50,16 +52,16 @@ def spelling(mlir: str) -> str:
 
 
 def numpy_dtype(mlir: str) -> np.dtype[Any]:
-    return _named(spelling(mlir))
+    return _dtype_by_name(numpy_name(mlir))
 
 
 def zeros(tensors: Sequence[Tensor]) -> list[Array]:
-    """For a target that computes nothing. They take no memory until they are read."""
+    """Returns zeros, for a target that computes nothing. They take no memory until they are read."""
     return [np.zeros(tensor.shape, numpy_dtype(tensor.dtype)) for tensor in tensors]
 
 
 def seeded(tensors: Sequence[Tensor]) -> list[Array]:
-    """The same values every time, each within the range that is valid for its argument."""
+    """Returns the same random values every time, each within the range that is valid for its argument."""
     random = np.random.default_rng(0)
     values = []
     for tensor in tensors:

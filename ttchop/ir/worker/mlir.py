@@ -1,4 +1,4 @@
-"""All our uses of jaxlib's MLIR context: parse, verify and print."""
+"""Parses, verifies and prints MLIR. Every use of jaxlib's MLIR context is here."""
 
 import importlib
 import io
@@ -9,12 +9,12 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import chlo, sdy, stablehlo
 
-from ttchop.ir.text import BYTECODE_MAGIC
-from ttchop.ir.text import UnreadableError as UnreadableError
+from ttchop.ir.text import BYTECODE_MAGIC, UnreadableError
 
 
 @cache
 def context() -> Any:
+    """Returns the process's one MLIR context, with every dialect that a program may use."""
     made = ir.Context()
     made.enable_multithreading(False)  # workers fork
     made.allow_unregistered_dialects = True  # for ttcore attributes
@@ -35,7 +35,7 @@ def context() -> Any:
 
 
 def parse(source: str | bytes) -> Any:
-    """A verified module from text or bytecode, in StableHLO or its portable form VHLO."""
+    """Returns a verified module from text or bytecode, in StableHLO or its portable form VHLO."""
     try:
         module = ir.Module.parse(source, context())
         if any(op.operation.name.startswith("vhlo.") for op in module.body.operations):
@@ -57,7 +57,7 @@ def _bytecode(module: Any) -> bytes:
 
 
 def pretty(generic: str) -> str:
-    """Verify a program of our own making, and print it in the usual form."""
+    """Verifies a program that ttchop printed in the generic syntax, and returns it in the usual one."""
     try:
         return str(parse(generic).operation.get_asm(enable_debug_info=False))
     except UnreadableError as error:
@@ -65,12 +65,12 @@ def pretty(generic: str) -> str:
 
 
 def portable(text: str) -> bytes:
-    """A program as bytecode that torch-xla's older StableHLO can read."""
+    """Returns a program as bytecode that torch-xla's older StableHLO can read."""
     return bytes(stablehlo.serialize_portable_artifact(parse(text), "1.8.0"))
 
 
 def op_lines(text: str) -> list[int]:
-    """The line of each op in the first function of a program."""
+    """Returns the line of each op in the first function of a program."""
     module = parse(text)
     body = module.body.operations[0].regions[0].blocks[0]
     return [line_of(str(op.location)) for op in body.operations]
@@ -82,5 +82,6 @@ def tuple_elements(tuple_type: str) -> list[str]:
 
 
 def line_of(location: str) -> int:
+    """Returns the line in a location that the parser gave, or 0 for any other location."""
     found = re.match(r'loc\("-":(\d+)', location)
     return int(found[1]) if found else 0

@@ -1,4 +1,4 @@
-"""Print a graph in canonical form: values and functions are numbered, and no location is left."""
+"""Prints a graph in canonical form: values and functions are numbered, and no location is left."""
 
 import re
 
@@ -6,18 +6,23 @@ from ttchop.ir.worker.graph import CALLEE_ATTRIBUTES, Block, Graph, Op, Value
 
 
 def generic_text(graph: Graph, mark: bool = True) -> str:
-    """A module in MLIR's generic syntax whose first function is `main`. `mark` is for the weights."""
+    """Returns a module in MLIR's generic syntax whose first function is `main`.
+
+    With `mark`, each weight gets the marker that Tenstorrent's compiler looks for.
+    """
     printer = _Printer()
     main = printer.function("@main", graph, mark)
     return "module {\n" + "".join([main, *printer.helpers]) + "}\n"
 
 
 def marked(graph: Graph) -> list[Value]:
-    """The arguments that get a marker. Each marker is one op at the top of `main`."""
+    """Returns the arguments that get a marker. Each marker is one op at the top of `main`."""
     return [value for value in graph.arguments if value.role != "input" and value.type.startswith("tensor")]
 
 
 class _Printer:
+    """Prints functions, numbering their values. The functions that ops name are collected in `helpers`."""
+
     def __init__(self) -> None:
         self.helpers: list[str] = []
         self._names: dict[Value, str] = {}
@@ -25,7 +30,8 @@ class _Printer:
 
     def function(self, name: str, graph: Graph, mark: bool = False) -> str:
         lines = [f"func.func {name}({self._declare(graph.arguments)}) -> ({_types(graph.results)}) {{"]
-        for index, value in enumerate(marked(graph) if mark else ()):
+        weights = marked(graph) if mark else []
+        for index, value in enumerate(weights):
             # Tenstorrent's backend marks weights this way; it lets the compiler evaluate them ahead of time.
             roles = f'{{ttcore.argument_type = "{value.role}", ttir.name = "w{index}"}}'
             attributes = {"call_target_name": '"tt.mark_argument"', "mhlo.frontend_attributes": roles}
@@ -49,15 +55,15 @@ class _Printer:
             pairs = (f'"{name}" = {self._attribute(op, name)}' for name in op.attributes)
             text += f" {{{', '.join(pairs)}}}"
         results = ", ".join(self._define(value) for value in op.results)
-        return (
-            f"{results}{' = ' if results else ''}{text} : ({_types(op.operands)}) -> ({_types(op.results)})"
-        )
+        text += f" : ({_types(op.operands)}) -> ({_types(op.results)})"
+        return f"{results} = {text}" if results else text
 
     def _region(self, block: Block) -> str:
         head = f"^bb0({self._declare(block.arguments)}):"
         return "\n".join(["{", head, *(self._op(op) for op in block.ops), "}"])
 
     def _attribute(self, op: Op, name: str) -> str:
+        """Returns an attribute's text, with each function that it names printed and renamed."""
         attribute = op.attributes[name]
         if not op.callees or name not in CALLEE_ATTRIBUTES:
             return attribute
@@ -65,6 +71,7 @@ class _Printer:
         return re.sub(symbols, lambda found: self._helper(op.callees[found[0]]), attribute)
 
     def _helper(self, callee: Graph) -> str:
+        """Prints a function that an op names, and returns its new symbol."""
         index = len(self.helpers)
         self.helpers.append("")
         self.helpers[index] = self.function(f"private @f{index}", callee)

@@ -1,14 +1,15 @@
-"""Read an MLIR module into graphs: inline calls, fold tuples, and turn markers into roles."""
+"""Reads an MLIR module into graphs: inlines calls, folds tuples, and turns markers into roles."""
 
 import re
 from typing import Any, cast
 
+from ttchop.ir.text import UnreadableError
 from ttchop.ir.worker.functions import MAX_DEPTH, callees, entry_points, functions_by_module
 from ttchop.ir.worker.graph import Block, Graph, Op, Role, Value
-from ttchop.ir.worker.mlir import UnreadableError, line_of
+from ttchop.ir.worker.mlir import line_of
 
-# The exporter wraps each input in a custom call of this name, followed by ".ROLE.SLOT".
-SLOT_MARKER = "ttchop.slot"
+# The exporter wraps each input in a custom call of this name, followed by ".ROLE.INDEX".
+PLACEHOLDER_MARKER = "ttchop.slot"
 RESULT_MARKER = "ttchop.result"  # and each result in one of this name
 
 _DIALECTS = ("stablehlo", "chlo", "func")
@@ -21,8 +22,8 @@ _SHARDING_HINTS = (
     "xla.sdy.FuncResultSharding",
     "xla.sdy.PropagationBarrier",
 )
-# These go between a tensor and one chip's share of it.
-_SHARE_CHANGES = (
+# These convert between a whole tensor and one chip's shard of it.
+_SHARD_CONVERSIONS = (
     "SPMDFullToShardShape",
     "SPMDShardToFullShape",
     "xla.sdy.GlobalToLocalShape",
@@ -36,7 +37,7 @@ _ROLE = re.compile(r'argument_type(?: = "|<)(input|parameter|constant)')
 
 
 def read_graphs(module: Any) -> dict[str, Graph]:
-    """The graph of each entry point, by name. Those of a further module in the file get a ' added."""
+    """Returns the graph of each entry point, by name. A name that an earlier module has gets a ' added."""
     graphs: dict[str, Graph] = {}
     for functions in functions_by_module(module.operation):
         for name in entry_points(functions):
@@ -58,6 +59,8 @@ def _role(text: str) -> Role:
 
 
 class _Reader:
+    """Converts the functions of one module. A `scope` maps MLIR's values to the graph's."""
+
     def __init__(self, functions: dict[str, Any]) -> None:
         self.functions = functions
 
@@ -66,33 +69,35 @@ class _Reader:
         block = function.regions[0].blocks[0]
         arguments = [Value(str(value.type), position=index) for index, value in enumerate(block.arguments)]
         if depth == 0 and "arg_attrs" in function.attributes:
-            for argument, marks in zip(arguments, function.attributes["arg_attrs"], strict=True):
-                argument.role = _role(str(marks))
+            for argument, attributes in zip(arguments, function.attributes["arg_attrs"], strict=True):
+                argument.role = _role(str(attributes))
         ops: list[Op] = []
         results = self._inline(function, arguments, ops, {}, depth)
         return Graph(arguments, ops, results)
 
     def _inline(
-        self, holder: Any, arguments: list[Value], into: list[Op], scope: dict[Any, Value], depth: int
+        self, parent: Any, arguments: list[Value], into: list[Op], scope: dict[Any, Value], depth: int
     ) -> list[Value]:
-        """Append the ops of `holder`'s body to `into`, and return what the body returns."""
-        *body, last = self._enter(holder, holder.regions[0], arguments, scope, depth)
+        """Appends the ops of `parent`'s body to `into`, and returns what the body returns."""
+        *body, last = self._enter(parent, parent.regions[0], arguments, scope, depth)
         for op in body:
             self._add(op, into, scope, depth)
         return [scope[value] for value in last.operands]
 
     def _enter(
-        self, holder: Any, region: Any, arguments: list[Value], scope: dict[Any, Value], depth: int
+        self, parent: Any, region: Any, arguments: list[Value], scope: dict[Any, Value], depth: int
     ) -> list[Any]:
-        line = line_of(str(holder.location))
+        """Binds a region's arguments in `scope`, and returns its ops."""
+        line = line_of(str(parent.location))
         if depth > MAX_DEPTH:
             raise UnreadableError(f"its calls and regions nest deeper than the limit of {MAX_DEPTH}", line)
         if len(region.blocks) != 1:
-            raise UnreadableError(f"{holder.name} has {len(region.blocks)} blocks in a region, not one", line)
+            raise UnreadableError(f"{parent.name} has {len(region.blocks)} blocks in a region, not one", line)
         scope.update(zip(region.blocks[0].arguments, arguments, strict=True))
         return [view.operation for view in region.blocks[0].operations]
 
     def _add(self, source: Any, into: list[Op], scope: dict[Any, Value], depth: int) -> None:
+        """Appends one of MLIR's ops to `into`, unless it computes nothing itself, and binds its results."""
         name = "stablehlo.constant" if source.name == "sdy.constant" else source.name
         op = Op(name, [scope[value] for value in source.operands], [], _attributes(source))
         op.location = str(source.location)
@@ -106,11 +111,14 @@ class _Reader:
     def _resolve(
         self, op: Op, source: Any, into: list[Op], scope: dict[Any, Value], depth: int
     ) -> list[Value] | None:
-        """The results of an op that computes nothing itself. None for any other op."""
+        """Returns the results of an op that computes nothing itself, or None for any other op.
+
+        Such ops are markers, sharding hints, calls, which are inlined, and the unpacking of a known tuple.
+        """
         target = op.attributes.get("call_target_name", op.name).strip('"')
-        if target.startswith(SLOT_MARKER):
-            role, slot = target.split(".")[-2:]
-            op.operands[0].role, op.operands[0].slot = cast(Role, role), int(slot)
+        if target.startswith(PLACEHOLDER_MARKER):
+            role, index = target.split(".")[-2:]
+            op.operands[0].role, op.operands[0].placeholder = cast(Role, role), int(index)
             # Under XLA_USE_BF16 and its like, the device holds a narrower type than the placeholder has.
             op.operands[0].type = str(source.results[0].type)
             return op.operands
@@ -128,7 +136,7 @@ class _Reader:
             return self._inline(callee, op.operands, into, {}, depth + 1)
         if target in ("sdy.sharding_group", "xla.sdy.ShardingGroup") and not len(source.results):
             return []
-        if target in _SHARE_CHANGES:
+        if target in _SHARD_CONVERSIONS:
             return _on_one_chip(op.operands, source.results, op)
         if op.name == "sdy.manual_computation":
             given = _on_one_chip(op.operands, source.regions[0].blocks[0].arguments, op)
@@ -140,6 +148,7 @@ class _Reader:
         return None
 
     def _complete(self, op: Op, source: Any, scope: dict[Any, Value], depth: int) -> None:
+        """Fills in the canonical attributes, results, regions and callees of an op that is kept."""
         if op.name.partition(".")[0] not in _DIALECTS:
             hint = " (TTIR and TTNN need --harness)" if op.name.startswith(("ttir.", "ttnn.")) else ""
             raise UnreadableError(f"{op.name} is not StableHLO{hint}", line_of(op.location))
@@ -158,14 +167,15 @@ class _Reader:
 
 
 def _is_dropped(attribute: str, op: Op) -> bool:
-    if attribute == "mhlo.frontend_attributes":  # on any other op they are remarks, and may name a mesh
+    if attribute == "mhlo.frontend_attributes":  # on any other op they are only hints, and may name a mesh
         return op.name != "stablehlo.custom_call"
     if attribute == "precision_config":  # the portable form leaves the default out, and JAX's text spells it
         return set(re.findall(r"[A-Z]+", op.attributes[attribute])) <= {"DEFAULT"}
     return bool(_DROPPED_ATTRIBUTE.fullmatch(attribute))
 
 
-def _on_one_chip(values: list[Value], shares: Any, op: Op) -> list[Value]:
-    if [value.type for value in values] != [str(share.type) for share in shares]:
+def _on_one_chip(values: list[Value], shards: Any, op: Op) -> list[Value]:
+    """Returns `values` if each has the type of its shard, as on one chip. Else raises UnreadableError."""
+    if [value.type for value in values] != [str(shard.type) for shard in shards]:
         raise UnreadableError("it is sharded over several chips", line_of(op.location))
     return values

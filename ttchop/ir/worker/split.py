@@ -1,4 +1,4 @@
-"""Cut a graph into one-op programs, or into any other part of it."""
+"""Splits a graph into one-op programs, or makes a program of any other part of it."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -12,22 +12,24 @@ from ttchop_cache import digest
 from ttchop_cache.digests import Digest
 
 # The compiler's patterns match on constants and on what these ops make of them, so such a chain
-# travels with each op that uses it.
-_CONSTANTS = ("stablehlo.constant", "stablehlo.iota")
+# is copied into the program of each op that uses it.
+_LITERAL = "stablehlo.constant"
+_CONSTANTS = (_LITERAL, "stablehlo.iota")
 _CONSTANT_SHAPERS = ("stablehlo.reshape", "stablehlo.broadcast_in_dim", "stablehlo.convert")
 _PACK, _UNPACK = "stablehlo.tuple", "stablehlo.get_tuple_element"
 
 
 class Splitter:
-    """The texts of the programs that it makes are put in `blobs`, by digest."""
+    """Makes stand-alone programs from one graph, and puts their texts into `blobs`, by digest."""
 
     def __init__(self, graph: Graph, blobs: dict[Digest, bytes]) -> None:
         self.graph = _without_outer_tuples(graph)
         self._blobs = blobs
         self._order = {op: index for index, op in enumerate(self.graph.ops)}
+        # The user None stands for the graph's return.
         self._users: dict[Value, list[Op | None]] = {value: [None] for value in self.graph.results}
         self._constant: set[Op] = set()
-        self._texts: dict[str, str] = {}
+        self._digests: dict[str, Digest] = {}  # by a program's generic text
         for op in self.graph.ops:
             inputs = op.inputs()
             for value in inputs:
@@ -42,15 +44,19 @@ class Splitter:
                     value.role = "parameter" if "parameter" in roles else "constant"
 
     def split(
-        self, step_of: Callable[[Op], int], backward: bool = False, only: list[Op] | None = None
+        self, origin_index: Callable[[Op], int], backward: bool = False, only: list[Op] | None = None
     ) -> SplitGraph:
+        """Returns the whole graph's program, and each distinct one-op program with its occurrences.
+
+        `origin_index` gives an op's index in `Export.steps`. With `only`, just those ops get programs.
+        """
         whole = self.program(self.graph)
         lines = self.lines(whole)
         found: dict[Program, list[Op]] = {}
         for op in self.tested_ops() if only is None else only:
             found.setdefault(self.program(self.part([op]), op), []).append(op)
         ops = tuple(
-            SplitOp(program, tuple(map(step_of, uses)), tuple(lines[op] for op in uses))
+            SplitOp(program, tuple(map(origin_index, uses)), tuple(lines[op] for op in uses))
             for program, uses in found.items()
         )
         # A graph of one op is that op's program, and one test serves both.
@@ -58,22 +64,22 @@ class Splitter:
         return SplitGraph(whole, ops, backward)
 
     def lines(self, whole: Program) -> dict[Op, int]:
-        """Each op's line in the text of the whole graph."""
+        """Returns each op's line in the text of the whole graph."""
         numbers = mlir.op_lines(self._blobs[whole.text].decode())[len(marked(self.graph)) : -1]
         return dict(zip(self.graph.ops, numbers, strict=True))
 
     def tested_ops(self) -> list[Op]:
-        """Every op but those that travel with another."""
+        """Returns the ops that get a program of their own: all but the companions of other ops."""
 
-        def travels(op: Op) -> bool:
+        def is_companion(op: Op) -> bool:
             if op in self._constant:
-                return op.name == _CONSTANTS[0] or None not in self._users.get(op.results[0], [None])
+                return op.name == _LITERAL or None not in self._users.get(op.results[0], [None])
             return op.name in (_PACK, _UNPACK)
 
-        return [op for op in self.graph.ops if not travels(op)]
+        return [op for op in self.graph.ops if not is_companion(op)]
 
     def part(self, ops: Iterable[Op]) -> Graph:
-        """These ops as a graph of their own. It shares its values with the whole."""
+        """Returns these ops and their companions as a graph, which shares its values with the whole."""
         chosen = set(ops)
         kept = set(chosen)
         pending = list(chosen)
@@ -98,39 +104,48 @@ class Splitter:
         used = [value for value in made if any(user not in kept for user in self._users.get(value, ()))]
         # A program that returned nothing would be compiled away, and pass.
         unused = [value for value in made if value not in self._users]
-        lines = list(body)
-        results = [leaf for value in used or unused for leaf in _opened(value, lines)]
-        return Graph(list(arguments), lines, results)
+        ordered = list(body)
+        results = [leaf for value in used or unused for leaf in _unpacked(value, ordered)]
+        return Graph(list(arguments), ordered, results)
 
     def program(self, graph: Graph, op: Op | None = None) -> Program:
+        """Prints a graph into `blobs`, and returns its record. `op` is the op under test, if it has one."""
         generic = generic_text(graph)
-        if generic not in self._texts:
+        if generic not in self._digests:
             text = mlir.pretty(generic).encode()
-            self._texts[generic] = digest(text)
+            self._digests[generic] = digest(text)
             self._blobs[digest(text)] = text
-        return describe(graph, op, self._texts[generic])
+        return describe(graph, op, self._digests[generic])
 
     def _companions(self, op: Op) -> Iterable[Op]:
-        """What must come along: its constants, and whatever keeps tuples out of the signature."""
+        """Yields the ops that an op's program needs: its constants, and those that pack or unpack tuples.
+
+        The latter keep tuples out of the program's signature.
+        """
         for value in op.inputs():
             if value.producer and (value.producer in self._constant or value.type.startswith("tuple")):
                 yield value.producer
-        for value in op.results if op.name != _PACK else ():
+        if op.name == _PACK:
+            return
+        for value in op.results:
             yield from (user for user in self._users.get(value, ()) if user and user.name == _UNPACK)
 
 
-def _opened(value: Value, ops: list[Op]) -> Iterator[Value]:
-    """What is in a value, as the plugin returns no tuples. The ops that take it out are added to `ops`."""
+def _unpacked(value: Value, ops: list[Op]) -> Iterator[Value]:
+    """Yields the tensors in a value, and adds the ops that unpack them to `ops`.
+
+    The plugin cannot return a tuple.
+    """
     if not value.type.startswith("tuple"):
         yield value
         return
     for index, inner in enumerate(mlir.tuple_elements(value.type)):
         ops.append(Op(_UNPACK, [value], [Value(inner)], {"index": f"{index} : i32"}))
-        yield from _opened(ops[-1].results[0], ops)
+        yield from _unpacked(ops[-1].results[0], ops)
 
 
 def _without_outer_tuples(graph: Graph) -> Graph:
-    """The graph with flat arguments and results, and its arguments in order of first use."""
+    """Returns the graph with flat arguments and results, and its arguments in order of first use."""
 
     def flat(value: Value) -> list[Value]:
         if value.producer and value.producer.name == _PACK:
@@ -141,7 +156,7 @@ def _without_outer_tuples(graph: Graph) -> Graph:
     needed = set(results)
     ops = []
     for op in reversed(graph.ops):
-        if op.name not in (_PACK, _UNPACK, _CONSTANTS[0]) or needed.intersection(op.results):
+        if op.name not in (_PACK, _UNPACK, _LITERAL) or needed.intersection(op.results):
             needed.update(op.inputs())
             ops.append(op)
     body = []

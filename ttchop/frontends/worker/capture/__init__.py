@@ -1,1 +1,1 @@
-"""One eager pass over the model: its module calls, and a key for each. Runs where torch may be imported."""
+"""Runs the model once on the CPU, to find its module calls and give each a key."""

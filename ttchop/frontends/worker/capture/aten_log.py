@@ -1,4 +1,7 @@
-"""The ATen calls of a pass. They catch what source cannot show: a changed global, hook or data file."""
+"""Logs the ATen calls of the forward pass.
+
+They are in the module key, where they catch what source cannot show: a changed global, hook or data file.
+"""
 
 import weakref
 from collections.abc import Iterator
@@ -10,42 +13,52 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ttchop.frontends.worker.capture.key_text import tensor_bytes, tensor_type
 from ttchop.frontends.worker.capture.modes import OpMode
-from ttchop.frontends.worker.capture.snapshot import Held, Snapshot
-from ttchop.frontends.worker.capture.tree import noting_code
+from ttchop.frontends.worker.capture.snapshot import Snapshot, TensorSnapshot
+from ttchop.frontends.worker.capture.tree import collecting_code
 from ttchop.frontends.worker.capture.weightless import HostCopies
 from ttchop_cache import digest
 
 
-class Entry(NamedTuple):
+class AtenEntry(NamedTuple):
+    """One logged call."""
+
     text: str  # "aten.add.Tensor({}, {})"
     inputs: tuple[int, ...]  # tensor numbers
     outputs: tuple[int, ...]
 
 
 class AtenLog(OpMode):
-    def __init__(self, shadows: HostCopies | None) -> None:
+    """A dispatch mode that logs each ATen call, with its tensors numbered.
+
+    For a model without weights, the calls are made through `host_copies`.
+    """
+
+    def __init__(self, host_copies: HostCopies | None) -> None:
         super().__init__()
-        self.entries: list[Entry] = []
+        self.entries: list[AtenEntry] = []
         self.types: list[str] = []  # by tensor number
         self.tensors: list[weakref.ref[Any]] = []
-        self.values: dict[int, str] = {}  # those that the export writes into the program
-        self.made: set[int] = set()
+        self.values: dict[
+            int, str
+        ] = {}  # by number: digests of the literals and scalars that a program embeds
+        self.produced: set[int] = set()  # the numbers of the tensors that a logged call returned
         self._numbers = WeakIdKeyDictionary()
-        self._shadows = shadows
-        self._held: dict[int, weakref.WeakSet[Held]] = {}
+        self._host_copies = host_copies
+        self._guarded: dict[int, weakref.WeakSet[TensorSnapshot]] = {}  # by storage
         self._paused = False
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For our own work in the middle of the pass."""
+        """Logs neither ATen calls nor executed code meanwhile, for ttchop's own work between the model's."""
         before, self._paused = self._paused, True
         try:
-            with noting_code(None):
+            with collecting_code(None):
                 yield
         finally:
             self._paused = before
 
     def number(self, tensor: Any) -> int:
+        """Returns a tensor's number, which it gets when it is first seen."""
         found: int | None = self._numbers.get(tensor)
         if found is None:
             found = self._numbers[tensor] = len(self.types)
@@ -54,74 +67,80 @@ class AtenLog(OpMode):
         return found
 
     def guard(self, snapshot: Snapshot) -> Snapshot:
-        """Have its tensors saved before anything overwrites them."""
-        for held in snapshot.tensors.values():
-            self._held.setdefault(_storage(held.tensor), weakref.WeakSet()).add(held)
+        """Has a snapshot's tensors copied before any call overwrites them. Returns the snapshot."""
+        for saved in snapshot.tensors.values():
+            self._guarded.setdefault(_storage(saved.tensor), weakref.WeakSet()).add(saved)
         return snapshot
 
     def on_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._paused:
             return func(*args, **kwargs)
         inputs: list[Any] = []
-        words = [_word(value, inputs) for value in args]
-        words += [f"{name}={_word(value, inputs)}" for name, value in kwargs.items()]
+        words = [_format_value(value, inputs) for value in args]
+        words += [f"{name}={_format_value(value, inputs)}" for name, value in kwargs.items()]
         numbers = tuple(map(self.number, inputs))
         for number, tensor in zip(numbers, inputs, strict=True):
             literal = func is torch.ops.aten.lift_fresh.default
-            if tensor.is_cpu and number not in self.made and (literal or tensor.dim() == 0):
+            if tensor.is_cpu and number not in self.produced and (literal or tensor.dim() == 0):
                 self.values.setdefault(number, digest(bytes(tensor_bytes(tensor))))
         if func._schema.is_mutable:
             self._save_written(func, args, kwargs)
-        result = self._shadows.call(func, args, kwargs) if self._shadows else func(*args, **kwargs)
+        result = self._host_copies.call(func, args, kwargs) if self._host_copies else func(*args, **kwargs)
         outputs: list[Any] = []
-        _word(result, outputs)
-        made = tuple(map(self.number, outputs))
-        self.made.update(made)
-        self.entries.append(Entry(f"{func}({', '.join(words)})", numbers, made))
+        _format_value(result, outputs)
+        produced = tuple(map(self.number, outputs))
+        self.produced.update(produced)
+        self.entries.append(AtenEntry(f"{func}({', '.join(words)})", numbers, produced))
         return result
 
     def _save_written(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Copies the guarded tensors that share their storage with an argument that this call writes to."""
         written: list[Any] = []
         for index, argument in enumerate(func._schema.arguments):
             if argument.alias_info and argument.alias_info.is_write:
-                _word(args[index] if index < len(args) else kwargs.get(argument.name), written)
+                _format_value(args[index] if index < len(args) else kwargs.get(argument.name), written)
         for tensor in written:
             copies: dict[int, Any] = {}
-            for held in self._held.pop(_storage(tensor), ()):
-                if id(held.tensor) not in copies:
-                    copies[id(held.tensor)] = held.tensor.detach().clone()
-                held.saved = copies[id(held.tensor)]
+            for saved in self._guarded.pop(_storage(tensor), ()):
+                if id(saved.tensor) not in copies:
+                    copies[id(saved.tensor)] = saved.tensor.detach().clone()
+                saved.copy = copies[id(saved.tensor)]
 
     def listing(self, start: int, end: int, given: list[int]) -> tuple[list[str], dict[int, int], list[int]]:
-        """Entries as lines, with tensors numbered anew from `given` on. Also that numbering, and the tensors
-        that were there before."""
+        """Returns a range of the entries as lines, with the tensors numbered anew, starting with `given`.
+
+        Also returns the new numbers by the old, and the old numbers of the tensors that existed before the
+        range.
+        """
         local = {number: index for index, number in enumerate(dict.fromkeys(given))}
         outer = list(local)
         lines = []
         for entry in self.entries[start:end]:
             outer += [number for number in dict.fromkeys(entry.inputs) if number not in local]
             used = [f"%{local.setdefault(number, len(local))}" for number in entry.inputs]
-            made = ", ".join(f"%{local.setdefault(number, len(local))}" for number in entry.outputs)
+            produced = ", ".join(f"%{local.setdefault(number, len(local))}" for number in entry.outputs)
             types = ", ".join(self.types[number] for number in entry.outputs)
             line = entry.text.format(*used)
-            lines.append(f"{made} = {line} : {types}" if made else line)
+            lines.append(f"{produced} = {line} : {types}" if produced else line)
         return lines, local, outer
 
 
-def _word(value: Any, tensors: list[Any]) -> str:
+def _format_value(value: Any, tensors: list[Any]) -> str:
+    """Returns a value as a format string with "{}" for each tensor, and adds those to `tensors`."""
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return "{}"
     if isinstance(value, tuple | list):
-        return f"[{', '.join(_word(item, tensors) for item in value)}]"
+        return f"[{', '.join(_format_value(item, tensors) for item in value)}]"
     if isinstance(value, torch.device):
-        return "device"  # a model on meta is the same model
+        return "device"  # a model on meta must get the same key as on the CPU
     if isinstance(value, torch.Generator | torch.ScriptObject | torch.UntypedStorage):
         return type(value).__name__
     return repr(value).replace("{", "{{").replace("}", "}}")
 
 
 def _storage(tensor: Any) -> int:
+    """Returns an id that all views of one storage share."""
     try:
         return int(tensor.untyped_storage()._cdata)
     except (RuntimeError, ValueError):  # sparse, or not initialised yet

@@ -1,4 +1,4 @@
-"""Values as text for a key. The text holds no address, and no tensor's values."""
+"""Describes values as text for a key. The text holds no address, and no tensor's values but a scalar's."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ MODULE_ATTRS = (
     "elementwise_affine",
 )
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
-_DEEPEST = 12
+_MAX_DEPTH = 12
 
 
 def dtype_name(tensor: Any) -> str:
@@ -47,23 +47,24 @@ def class_name(kind: type) -> str:
 
 
 def outline(value: Any, depth: int = 0) -> str:
-    """Tensors by type, plain data by value, and any other object by its class alone.
+    """Describes tensors by their type, plain data by its value, and any other object by its class alone.
 
-    A cache object grows from layer to layer, yet the layers are alike. What a call takes out of such an
-    object shows in its ATen calls.
+    A key-value cache grows from layer to layer, yet the layers must get one key. What a call takes out of
+    such an object shows in its ATen calls.
     """
     if isinstance(value, torch.Tensor):
         return tensor_type(value)
     if isinstance(value, (*PLAIN, slice)):
         return repr(value)
-    if depth < _DEEPEST and (parts := _parts(value)) is not None:
+    if depth < _MAX_DEPTH and (parts := _items(value)) is not None:
         return (
             f"{type(value).__name__}({', '.join(f'{key}{outline(item, depth + 1)}' for key, item in parts)})"
         )
     return class_name(type(value))
 
 
-def _parts(value: Any) -> list[tuple[str, Any]] | None:
+def _items(value: Any) -> list[tuple[str, Any]] | None:
+    """Returns the labelled items of a mapping, sequence or dataclass, or None for any other value."""
     if isinstance(value, Mapping):
         return [(f"{outline(key)}: ", item) for key, item in value.items()]
     if isinstance(value, tuple | list | deque):
@@ -74,22 +75,27 @@ def _parts(value: Any) -> list[tuple[str, Any]] | None:
 
 
 def listed_tensors(value: Any, depth: int = 0) -> list[Any]:
-    """The tensors that `outline` shows, in its order."""
+    """Returns the tensors that `outline` shows, in its order."""
     if isinstance(value, torch.Tensor):
         return [value]
-    parts = _parts(value) if depth < _DEEPEST else None
+    parts = _items(value) if depth < _MAX_DEPTH else None
     return [tensor for _, item in parts or () for tensor in listed_tensors(item, depth + 1)]
 
 
 def returned_tensors(result: Any) -> list[Any]:
-    """The listed ones, which leaves out a cache beside them. Else all, as in an object of the user's."""
+    """Returns the tensors that count as a module's results.
+
+    These are the listed ones, which leaves out a key-value cache beside them. If none is listed, as when the
+    result is an object of the user's, all reachable tensors count.
+    """
     return listed_tensors(result) or tensors_in(result)
 
 
-def fingerprint(value: Any, sources: Sources, met: dict[int, Any] | None = None) -> str:
-    """A digest of all that a value holds: objects by their attributes, and functions by their code.
+def fingerprint(value: Any, sources: Sources, reached: dict[int, Any] | None = None) -> str:
+    """Returns a digest of all that a value holds: objects by their attributes, and functions by their code.
 
-    A class or a Python module counts by its name alone. All but plain data is added to `met`, by id.
+    A class or a Python module counts by its name alone. Every object on the way, other than plain data and
+    tensors, is added to `reached`, by id.
     """
     seen: dict[int, Any] = {}
 
@@ -99,24 +105,25 @@ def fingerprint(value: Any, sources: Sources, met: dict[int, Any] | None = None)
             return tensor_type(value) + (repr(value.item()) if scalar else "")
         if isinstance(value, (*PLAIN, slice, torch.device, os.PathLike)):
             return repr(value)
-        if met is not None:
-            met[id(value)] = value
+        if reached is not None:
+            reached[id(value)] = value
         if isinstance(value, types.ModuleType):
             return value.__name__
         if isinstance(value, type):
             return class_name(value)
-        if id(value) in seen or depth > _DEEPEST:
+        if id(value) in seen or depth > _MAX_DEPTH:
             return "..."
         seen[id(value)] = value
         if isinstance(value, set | frozenset):
             return repr(sorted(text(item, depth + 1) for item in value))
-        parts = _parts(value) or _insides(value, sources)
+        parts = _items(value) or _members(value, sources)
         return f"{class_name(type(value))}({','.join(key + text(item, depth + 1) for key, item in parts)})"
 
     return digest(text(value, 0).encode(errors="backslashreplace"))
 
 
-def _insides(value: Any, sources: Sources) -> list[tuple[str, Any]]:
+def _members(value: Any, sources: Sources) -> list[tuple[str, Any]]:
+    """Returns the labelled values by which a function or another object counts in a fingerprint."""
     if isinstance(value, types.FunctionType):
         found = [("", sources.identify(value.__code__) or f"{value.__module__}.{value.__qualname__}")]
         if not sources.functions(value.__code__):
@@ -141,11 +148,12 @@ def _insides(value: Any, sources: Sources) -> list[tuple[str, Any]]:
 
 
 def own_attributes(module: Any) -> dict[str, Any]:
+    """Returns a module's attributes, less those that every nn.Module has."""
     return {name: value for name, value in vars(module).items() if name not in _MODULE_PLUMBING}
 
 
-def within_reach(module: Any, arguments: object) -> object:
-    """All that a call is handed: its arguments, and the state, forward and hooks of each module in it."""
+def reachable_state(module: Any, arguments: object) -> object:
+    """Returns all that a call is handed: its arguments, and each module's state, forward and hooks."""
     below = [(type(one), type(one).forward, own_attributes(one), _hooks(one)) for one in module.modules()]
     return below, arguments
 
@@ -155,7 +163,7 @@ def _hooks(module: Any) -> list[list[Any]]:
 
 
 def listed_attributes(module: Any) -> dict[str, object]:
-    """As JSON values. It runs no property, as one may raise."""
+    """Returns a module's MODULE_ATTRS as JSON values. It runs no property, as one may raise."""
     state = {**module._buffers, **module._parameters, **vars(module)}
     found = {name: _as_json(state[name]) for name in MODULE_ATTRS if name in state}
     if "bias" in found and not isinstance(state["bias"], bool):
@@ -183,5 +191,6 @@ def signature(inputs: list[Any], outputs: list[Any], parameters: dict[str, objec
 
 
 def tensor_bytes(tensor: Any) -> memoryview:
+    """Returns a tensor's values as bytes in row-major order, whatever its layout."""
     dense = tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous()
     return memoryview(dense.reshape(-1).view(torch.uint8).numpy())

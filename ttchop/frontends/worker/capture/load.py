@@ -1,4 +1,4 @@
-"""The model with its inputs, made ready for the pass."""
+"""Loads the user's model and inputs, and prepares them for the forward pass."""
 
 import inspect
 import itertools
@@ -20,6 +20,8 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "flo
 
 @dataclass
 class ModelAndInputs:
+    """A model, with the arguments for its `forward`."""
+
     model: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -27,7 +29,10 @@ class ModelAndInputs:
 
 
 def seed() -> None:
-    """Each of the user's steps starts from the same state, so that an edit to one leaves the others be."""
+    """Seeds Python's, torch's and numpy's random generators.
+
+    Each of the user's functions starts from the same state, so an edit to one does not change the others.
+    """
     random.seed(0)
     torch.default_generator.manual_seed(0)
     if numpy := sys.modules.get("numpy"):
@@ -37,6 +42,7 @@ def seed() -> None:
 def load_model_and_inputs(
     load: Callable[[], Any], get_inputs: Callable[[], Any], dtype: str | None
 ) -> ModelAndInputs:
+    """Calls the user's two functions, puts the model in eval mode, and casts its floats to `dtype`."""
     cast = _float_type(dtype) if dtype else None
     model = _model(_call(load), _name(load))
     args, kwargs = _arguments(_call(get_inputs), model, _name(get_inputs))
@@ -51,7 +57,7 @@ def load_model_and_inputs(
         if cast:
             model.to(cast)
             given = Snapshot((args, kwargs))
-            args, kwargs = given.restore(lambda held: _cast(held.tensor, cast))
+            args, kwargs = given.restore(lambda saved: _cast(saved.tensor, cast))
     return ModelAndInputs(model, args, kwargs, "meta" in devices)
 
 
@@ -77,8 +83,9 @@ def _cast(tensor: Any, dtype: Any) -> Any:
 
 
 def _model(model: Any, loader: str) -> Any:
+    """Returns the module to capture, given what `loader` returned. Raises InputError if there is none."""
     if not isinstance(model, nn.Module):
-        raise InputError(f"{loader} returned {_kind(model)}, not a torch.nn.Module")
+        raise InputError(f"{loader} returned {_describe_type(model)}, not a torch.nn.Module")
     model = model._modules.get("_orig_mod", model)  # what torch.compile wrapped
     for path, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
@@ -89,12 +96,14 @@ def _model(model: Any, loader: str) -> Any:
 
 
 def _arguments(inputs: Any, model: Any, source: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns the positional and keyword arguments for `forward`, given what `source` returned."""
     if inputs is None or isinstance(inputs, str | bytes):
-        raise InputError(f"{source} returned {_kind(inputs)}, not a tensor, tuple, list or dict")
+        raise InputError(f"{source} returned {_describe_type(inputs)}, not a tensor, tuple, list or dict")
     spread: tuple[tuple[Any, ...], dict[str, Any]]
     if isinstance(inputs, Mapping):
         spread = (), dict(inputs)
-        # The original tool ignored the keys. That is safe only if none is a name: another may be misspelt.
+        # The original ttchop ignored the keys. That is safe only if no key names a parameter: if one does,
+        # another may be misspelt.
         if any(_accepts(model, (), {key: None}, "bind_partial") for key in inputs):
             return spread
         if _accepts(model, tuple(inputs.values()), {}):
@@ -109,6 +118,7 @@ def _arguments(inputs: Any, model: Any, source: str) -> tuple[tuple[Any, ...], d
 
 
 def _accepts(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], how: str = "bind") -> bool:
+    """Returns whether these arguments fit the signature of the model's `forward`."""
     try:
         getattr(inspect.signature(model.forward), how)(*args, **kwargs)
     except (TypeError, ValueError):
@@ -116,5 +126,5 @@ def _accepts(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], how: str
     return True
 
 
-def _kind(value: object) -> str:
+def _describe_type(value: object) -> str:
     return "None" if value is None else f"a {type(value).__name__}"

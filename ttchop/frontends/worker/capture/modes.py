@@ -13,6 +13,8 @@ _ASKS_FOR_MODE = "_get_current_dispatch_mode"
 
 
 class OpMode(TorchDispatchMode):  # type: ignore[misc]
+    """Passes each ATen call to `on_op`. A higher-order op runs under the mode, so its calls are seen too."""
+
     supports_higher_order_operators = True
 
     def on_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -26,13 +28,16 @@ class OpMode(TorchDispatchMode):  # type: ignore[misc]
         on_xla = any(getattr(leaf, "is_xla", False) for leaf in tree_leaves((args, kwargs)))
         keys = torch._C.DispatchKey
         kernel = func.py_kernels[resolve_key(func, keys.XLA if on_xla else keys.CPU)]
-        with self, _unnoticed_by(kernel):
+        with self, _mode_hidden_from(kernel):
             return kernel(*args, **kwargs or {})
 
 
 @contextmanager
-def _unnoticed_by(kernel: Any) -> Iterator[None]:
-    """Some of these kernels assert that no mode is on, though they work as well under one."""
+def _mode_hidden_from(kernel: Any) -> Iterator[None]:
+    """Makes a higher-order op's kernel see no dispatch mode.
+
+    Some of these kernels assert that no mode is on, though they work as well under one.
+    """
     names = getattr(kernel, "__globals__", {})
     before = names.get(_ASKS_FOR_MODE)
     if before:

@@ -1,4 +1,4 @@
-"""What the model was made of, for `--explain` and for naming the cause in a diff."""
+"""Lists what the model was made of, for `--explain` and for naming the cause in a diff."""
 
 import os
 import sys
@@ -16,7 +16,10 @@ _MOST_PARSED = 200
 
 
 def provenance(sources: Sources, recorder: Recorder, manifest: Manifest, libraries: list[str]) -> Provenance:
-    """Large files are left out: the command adds them, as it keeps their digests."""
+    """Returns the model's files, functions, packages and variables, each with a digest or a version.
+
+    Large files are left out. The command adds them, as it has the store that remembers their digests.
+    """
     found: dict[str, str] = {}
     functions: dict[str, str] = {}
     for path, state in manifest.files.items():
@@ -25,7 +28,7 @@ def provenance(sources: Sources, recorder: Recorder, manifest: Manifest, librari
         if path in recorder.sources and own and (file := sources.file(path)):
             found[shown] = file.whole.digest
             functions |= {f"{shown}::{name}": value for name, value in file.digests.items()}
-        elif state.startswith(files.CONTENT) and is_models(path, recorder, sources.folder):
+        elif state.startswith(files.CONTENT) and belongs_to_model(path, recorder, sources.folder):
             found[shown] = state.removeprefix(files.CONTENT)
     tops = sorted({name.partition(".")[0] for name in libraries})
     return Provenance(
@@ -36,13 +39,13 @@ def provenance(sources: Sources, recorder: Recorder, manifest: Manifest, librari
     )
 
 
-def is_models(path: str, recorder: Recorder, folder: str) -> bool:
-    """Whether a file belongs to the model, and not to the machine."""
+def belongs_to_model(path: str, recorder: Recorder, folder: str) -> bool:
+    """Returns whether a file belongs to the model, and not to the machine."""
     return path in recorder.sources or path in recorder.user_files or path.startswith(folder + os.sep)
 
 
 def imported_libraries(before: set[str]) -> list[str]:
-    """The installed modules that were imported beyond `before`."""
+    """Returns the installed modules that are imported now and are not in `before`."""
     paths = (
         (name, getattr(module, "__dict__", {}).get("__file__")) for name, module in list(sys.modules.items())
     )

@@ -1,7 +1,7 @@
-"""Remember objects as they were when a call began, so that it can be made again.
+"""Remembers objects as they were when a call began, so that the call can be made again.
 
-Nothing is copied deeply. A snapshot keeps the contents of each mutable container, and `restore` writes
-them back into the very same objects: it is meant for a forked process.
+Nothing is copied deeply. A snapshot keeps the contents of each mutable container, and `restore` writes them
+back into the very same objects, so it is meant for a forked process.
 """
 
 import enum
@@ -23,24 +23,26 @@ _HOOKS = tuple(name for name in sorted(_MODULE_PLUMBING) if name.startswith("_fo
 _LARGEST = 4096
 
 
-class Held:
-    """A tensor as it was. `saved` is set just before something overwrites it."""
+class TensorSnapshot:
+    """A tensor as it was. `AtenLog.guard` sets `copy` just before something overwrites the tensor."""
 
-    __slots__ = ("__weakref__", "saved", "tensor")
+    __slots__ = ("__weakref__", "copy", "tensor")
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor
-        self.saved: Any = None
+        self.copy: Any = None
 
     @property
     def value(self) -> Any:
-        return self.tensor if self.saved is None else self.saved
+        return self.tensor if self.copy is None else self.copy
 
 
 class Snapshot:
+    """The state of all containers, objects and tensors that can be reached from `root`."""
+
     def __init__(self, root: Any) -> None:
         self.root = root
-        self.tensors: dict[int, Held] = {}  # by id, in the order found
+        self.tensors: dict[int, TensorSnapshot] = {}  # by id, in the order found
         self._contents: list[tuple[Any, list[Any]]] = []
         self._slots: list[tuple[Any, str, Any]] = []
         self._seen: set[int] = set()
@@ -52,14 +54,15 @@ class Snapshot:
             return
         self._seen.add(id(value))
         if isinstance(value, torch.Tensor):
-            self.tensors[id(value)] = Held(value)
+            self.tensors[id(value)] = TensorSnapshot(value)
             return
         if isinstance(value, PLAIN + _OPAQUE):
             return
         if isinstance(value, nn.Module):
             state = vars(value)
             self._contents.append((state, list(state.items())))
-            # A pass may add hooks, as transformers does. A lazy module's has done its work for good.
+            # A forward pass may add hooks, as transformers does. A lazy module's hook must not come back,
+            # as it has initialised the module for good.
             if not isinstance(value, nn.modules.lazy.LazyModuleMixin):
                 self._contents += [
                     (state[name], list(state[name].items())) for name in _HOOKS if name in state
@@ -86,9 +89,12 @@ class Snapshot:
         for item in items:
             self._visit(item)
 
-    def restore(self, convert: Callable[[Held], Any], device: Any = None) -> Any:
-        """Put all back, with `convert` of each tensor and `device` for the host. Returns the root."""
-        made = {key: convert(held) for key, held in self.tensors.items()}
+    def restore(self, convert: Callable[[TensorSnapshot], Any], device: Any = None) -> Any:
+        """Writes the remembered state back, and returns the root.
+
+        Each tensor is replaced by what `convert` makes of it, and each torch.device by `device`, if given.
+        """
+        made = {key: convert(saved) for key, saved in self.tensors.items()}
 
         def swap(value: Any) -> Any:
             if id(value) in made:
@@ -110,17 +116,18 @@ class Snapshot:
             else:
                 container.clear()
                 (container.update if isinstance(container, set) else container.extend)(map(swap, items))
-        for holder, name, value in self._slots:
-            object.__setattr__(holder, name, swap(value))
+        for instance, name, value in self._slots:
+            object.__setattr__(instance, name, swap(value))
         return swap(self.root)
 
 
 def tensors_in(value: Any) -> list[Any]:
-    """The tensors that can be reached from a value, each once."""
-    return [held.tensor for held in Snapshot(value).tensors.values()]
+    """Returns the tensors that can be reached from a value, each once."""
+    return [saved.tensor for saved in Snapshot(value).tensors.values()]
 
 
 def slots_of(kind: type) -> list[str]:
+    """Returns the names in the `__slots__` of a class and of its bases."""
     return [
         name
         for base in kind.__mro__

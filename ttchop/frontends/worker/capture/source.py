@@ -1,4 +1,4 @@
-"""The user's source by syntax tree, so that comments and layout change no key, and lines can move."""
+"""Identifies the user's code by syntax tree, so that comments and layout change no key and lines can move."""
 
 import ast
 import itertools
@@ -18,11 +18,13 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _DEVICE_FLAGS = ("is_xla", "is_cpu", "is_cuda", "is_meta", "is_xla_tensor", "xla_device_hw")
 _CONTEXT_LINES = 3
 
-Place = tuple[CodeType, int]  # code, and the offset of an instruction in it
+CodePosition = tuple[CodeType, int]  # code, and the offset of an instruction in it
 
 
 @dataclass(eq=False)
-class Function:
+class SourceFunction:
+    """A function or lambda in the user's source, or a whole file."""
+
     name: str  # qualified
     node: ast.AST
     first_line: int  # that of its first decorator, as in a code object
@@ -38,7 +40,7 @@ class Function:
 
     @cached_property
     def asks_device(self) -> bool:
-        """Whether it may act otherwise on another device. `.to(x.device)` only hands one on."""
+        """Whether it may act differently on another device. `.to(x.device)` only hands a device on."""
         for node in self.nodes:
             if isinstance(node, ast.Attribute) and node.attr in _DEVICE_FLAGS:
                 return True
@@ -51,17 +53,19 @@ class Function:
 
 
 class SourceFile:
+    """A parsed Python file, without its docstrings."""
+
     def __init__(self, source: bytes) -> None:
         self._tree = ast.parse(source)
         for node in ast.walk(self._tree):
             documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
             if documented and ast.get_docstring(node, clean=False) is not None:  # type: ignore[arg-type]
                 del node.body[0]  # type: ignore[attr-defined]
-        self.whole = Function("<module>", self._tree, 0, source.count(b"\n") + 1)
+        self.whole = SourceFunction("<module>", self._tree, 0, source.count(b"\n") + 1)
         self.functions = list(_functions(self._tree, ""))
 
-    def holding(self, code: CodeType) -> list[Function]:
-        """The function that `code` is, or is part of. Several lambdas may share a line."""
+    def functions_of(self, code: CodeType) -> list[SourceFunction]:
+        """Returns the function that `code` is, or is part of. Lambdas that share a line are all returned."""
         line = code.co_firstlineno
         starting = [one for one in self.functions if one.first_line == line]
         if exact := [one for one in starting if one.name.rpartition(".")[2] == code.co_name]:
@@ -70,35 +74,40 @@ class SourceFile:
 
     @cached_property
     def digests(self) -> dict[str, str]:
+        """The digests of the functions by qualified name. Functions of one name share a digest."""
         named: dict[str, list[str]] = {}
         for function in self.functions:
             named.setdefault(function.name, []).append(function.digest)
         return {name: digest("".join(found).encode()) for name, found in named.items()}
 
 
-def _functions(node: ast.AST, prefix: str) -> Iterator[Function]:
+def _functions(node: ast.AST, prefix: str) -> Iterator[SourceFunction]:
     for child in ast.iter_child_nodes(node):
         inner = prefix
         if isinstance(child, (*_FUNCTIONS, ast.ClassDef)):
             inner = f"{prefix}{getattr(child, 'name', '<lambda>')}."
         if isinstance(child, _FUNCTIONS):
             first = min(part.lineno for part in [child, *getattr(child, "decorator_list", [])])
-            yield Function(inner[:-1], child, first, child.end_lineno or first)
+            yield SourceFunction(inner[:-1], child, first, child.end_lineno or first)
         yield from _functions(child, inner)
 
 
 class Sources:
-    """All the code of one model. `loaded` holds the user's files as they were compiled."""
+    """Parses, identifies and quotes the code of one model.
+
+    `loaded` holds the user's files as they were compiled, and is preferred to what is on disk now.
+    """
 
     def __init__(self, folder: str, loaded: Mapping[str, bytes]) -> None:
         self.folder = folder
         self._loaded = loaded
         self.parsed: dict[str, SourceFile | None] = {}
         self._library_digests: dict[str, str] = {}
-        self._known: dict[int, tuple[CodeType, list[Function]]] = {}
+        self._known: dict[int, tuple[CodeType, list[SourceFunction]]] = {}
         self._paths: dict[str, str] = {}  # as shown -> real
 
     def file(self, path: str) -> SourceFile | None:
+        """Returns a parsed file, or None if it cannot be read or parsed."""
         if path not in self.parsed:
             try:
                 self.parsed[path] = SourceFile(self._read(path))
@@ -106,15 +115,18 @@ class Sources:
                 self.parsed[path] = None
         return self.parsed[path]
 
-    def functions(self, code: CodeType) -> list[Function]:
-        """Empty for code that is not the user's, or has no file."""
+    def functions(self, code: CodeType) -> list[SourceFunction]:
+        """Returns the source functions of a code object: none if it is not the user's, or has no file."""
         if id(code) not in self._known:
             file = self.file(code.co_filename) if owner(code.co_filename) == "user" else None
-            self._known[id(code)] = code, file.holding(code) if file else []
+            self._known[id(code)] = code, file.functions_of(code) if file else []
         return self._known[id(code)][1]
 
     def identify(self, code: CodeType) -> tuple[str, str] | None:
-        """A label and a digest for code that ran. None for torch and Python, which the toolchain covers."""
+        """Returns a label and a digest for code that ran.
+
+        Returns None for torch, Python and ttchop, which the toolchain's key parts cover.
+        """
         path = code.co_filename
         if functions := self.functions(code):
             return f"function {functions[0].name}", "".join(function.digest for function in functions)
@@ -125,12 +137,13 @@ class Sources:
         return "generated code", digest(repr(_bytecode(code)).encode())
 
     def imports(self) -> str:
-        """A digest of the import statements in the files that were parsed."""
+        """Returns a digest of the import statements in the files that were parsed."""
         nodes = [node for file in self.parsed.values() if file for node in file.whole.nodes]
         found = {ast.dump(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)}
         return digest(" ".join(sorted(found)).encode())
 
     def library_digest(self, path: str) -> str:
+        """Returns the digest of a file's bytes, or "" if it cannot be read."""
         if path not in self._library_digests:
             try:
                 self._library_digests[path] = digest_file(path)
@@ -138,8 +151,9 @@ class Sources:
                 self._library_digests[path] = ""
         return self._library_digests[path]
 
-    def site(self, place: Place) -> Site:
-        code, offset = place
+    def site(self, position: CodePosition) -> Site:
+        """Returns a position in the form that is stored: in the user's code, as a function's syntax node."""
+        code, offset = position
         start, end, column, end_column = next(itertools.islice(code.co_positions(), offset // 2, None))
         line = start or code.co_firstlineno
         shown = display(code.co_filename, self.folder)
@@ -154,11 +168,11 @@ class Sources:
         return Site(shown, line)
 
     def locate(self, site: Site) -> str:
-        """Where a site is now, as file:line."""
+        """Returns where a site is now, as file:line. Its function may have moved, even to another file."""
+        if not site.function:
+            return f"{site.file}:{site.line}"
         files = [(display(path, self.folder), path, file) for path, file in self.parsed.items() if file]
-        for shown, path, file in (
-            sorted(files, key=lambda item: item[0] != site.file) if site.function else ()
-        ):
+        for shown, path, file in sorted(files, key=lambda item: item[0] != site.file):
             for function in (*file.functions, file.whole):
                 if function.name == site.name and function.digest == site.function:
                     self._paths[shown] = path
@@ -166,6 +180,7 @@ class Sources:
         return f"{site.file}:{site.line}"
 
     def snippet(self, source: str, roots: tuple[str, ...]) -> Snippet | None:
+        """Returns the lines around a file:line, whose file is in the model's folder or under `roots`."""
         shown, _, number = source.rpartition(":")
         for path in [
             self._paths.get(shown, ""),
@@ -193,15 +208,19 @@ def _line(node: ast.expr | ast.stmt) -> int:
 
 
 def _bytecode(code: CodeType) -> object:
+    """Returns what identifies code that has no file: its instructions, names and constants."""
     constants = [_bytecode(value) if isinstance(value, CodeType) else value for value in code.co_consts]
     return code.co_code, code.co_names, constants
 
 
-def calling_place(frame: FrameType | None, boundary: CodeType, stop: FrameType | None = None) -> Place | None:
-    """The line to blame: the user's within the innermost module that has code beyond torch, else a library's,
-    else that of a layer of torch.
+def calling_position(
+    frame: FrameType | None, boundary: CodeType, stop: FrameType | None = None
+) -> CodePosition | None:
+    """Returns the line of a stack to which a call is attributed.
 
-    `boundary` is the code that stands between one module's frames and its caller's.
+    That is the user's line within the innermost module that has code beyond torch, else a library's line,
+    else a line of one of torch's layers. `boundary` is the code that stands between one module's frames and
+    its caller's. The search ends at the frame `stop`.
     """
     library = layer = None
     while frame is not None and frame is not stop and not (library and frame.f_code is boundary):
@@ -217,13 +236,13 @@ def calling_place(frame: FrameType | None, boundary: CodeType, stop: FrameType |
     return library or layer
 
 
-def raising_place(error: BaseException) -> Place | None:
-    """The innermost line of the user's that an error has come through so far, else of a library's."""
-    places: dict[str, Place] = {}
+def raising_position(error: BaseException) -> CodePosition | None:
+    """Returns the innermost line of the user's that an error has come through, else of a library's."""
+    positions: dict[str, CodePosition] = {}
     trace = error.__traceback__
     while trace:
         code = trace.tb_frame.f_code
         if not code.co_filename.startswith("<"):
-            places[owner(code.co_filename)] = code, trace.tb_lasti
+            positions[owner(code.co_filename)] = code, trace.tb_lasti
         trace = trace.tb_next
-    return places.get("user") or places.get("library")
+    return positions.get("user") or positions.get("library")

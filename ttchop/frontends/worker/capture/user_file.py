@@ -1,4 +1,4 @@
-"""Load the user's functions, and show their errors as the user would see them. It needs no torch."""
+"""Loads the user's functions, and shows their errors as the user would see them. It needs no torch."""
 
 import importlib
 import importlib.machinery
@@ -17,7 +17,7 @@ from ttchop.errors import InputError
 
 
 def trace_of(error: BaseException) -> str:
-    """A traceback without our own frames, nor those of torch's call machinery."""
+    """Returns a traceback without ttchop's frames and those of torch's call machinery."""
     shown = traceback.TracebackException.from_exception(error)
     plumbing = ("_call_impl", "_wrapped_call_impl", "inner")
     shown.stack[:] = [
@@ -32,6 +32,7 @@ def trace_of(error: BaseException) -> str:
 
 @contextmanager
 def user_code(doing: str) -> Iterator[None]:
+    """Turns any error of the user's code into an InputError that says what it was `doing`."""
     try:
         yield
     except (Exception, SystemExit) as error:
@@ -41,7 +42,7 @@ def user_code(doing: str) -> Iterator[None]:
 
 
 def load_function(spec: str) -> Callable[[], Any]:
-    """`spec` is /absolute/file.py::name."""
+    """Returns the function that `spec` names as /absolute/file.py::name."""
     path, _, name = spec.rpartition("::")
     with user_code(f"importing {os.path.basename(path)}"):
         module = import_file(path)
@@ -56,7 +57,7 @@ def load_function(spec: str) -> Callable[[], Any]:
 
 
 def import_file(path: str) -> ModuleType:
-    """Import a file once, with its folder first on the path, as running it would."""
+    """Imports a file once, with its folder first on the path, as running it would."""
     folder, file = os.path.split(path)
     if folder not in sys.path:
         sys.path.insert(0, folder)
@@ -82,7 +83,10 @@ def import_file(path: str) -> ModuleType:
 
 
 def _name_in_package(path: str) -> str | None:
-    """The dotted name of a file that needs its package, for relative imports."""
+    """Returns the dotted name of a file that has relative imports, or else None.
+
+    It also puts the folder above the file's package on the path.
+    """
     with open(path, "rb") as file:
         if not any(line.lstrip().startswith(b"from .") for line in file):
             return None

@@ -1,6 +1,6 @@
-"""Let a model on the meta device run, though it reads masks and positions on the host.
+"""Lets a model on the meta device run, though it reads masks and positions on the host.
 
-Small tensors that follow from known values get a shadow on the CPU, and a read is answered from that.
+Small tensors that follow from known values get a copy on the CPU, from which a read is answered.
 """
 
 from typing import Any
@@ -18,11 +18,14 @@ _CPU = torch.device("cpu")
 
 
 class HostCopies:
+    """The known values of meta tensors. `assumed` is set once ones stood in for an unknown value."""
+
     def __init__(self) -> None:
         self.known = WeakIdKeyDictionary()
         self.assumed = False
 
     def to_meta(self, tensor: Any) -> Any:
+        """Returns a tensor on the meta device, and remembers its values."""
         if tensor.is_meta:
             return tensor
         moved = tensor.to("meta")
@@ -30,10 +33,11 @@ class HostCopies:
         return moved
 
     def value(self, tensor: Any) -> Any:
-        """None if it is not known."""
+        """Returns a tensor's values on the CPU, or None if they are not known."""
         return self.known.get(tensor) if tensor.is_meta else tensor
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes an ATen call on meta, or on the CPU if it needs values, and updates the host copies."""
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         on_meta = any(tensor.is_meta for tensor in tensors)
         if on_meta and (torch.Tag.data_dependent_output in func.tags or kwargs.get("device") == _CPU):
@@ -57,6 +61,8 @@ class HostCopies:
         return result
 
     def _on_cpu(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes an ATen call on the host copies, with ones for each tensor that has none."""
+
         def real(tensor: Any) -> Any:
             found = self.value(tensor)
             self.assumed |= found is None

@@ -1,4 +1,4 @@
-"""Where each op of an export came from."""
+"""Tracks where each op of an export came from: its module, source line and ATen call."""
 
 import re
 from typing import Any, NamedTuple
@@ -7,10 +7,10 @@ import msgspec
 import torch
 
 from ttchop.frontends.worker.capture.key_text import dtype_name
-from ttchop.frontends.worker.capture.source import Place, Sources
+from ttchop.frontends.worker.capture.source import CodePosition, Sources
 from ttchop.ir.worker.graph import Op
-from ttchop.records.export import Step
-from ttchop.records.module_paths import relative_path
+from ttchop.records.export import ExportOrigin
+from ttchop.records.module_paths import ModulePath, relative_path
 from ttchop.records.verdict import Argument, AtenCall
 
 # Locations are long, and a search that starts with a letter is many times quicker than one with \b.
@@ -18,46 +18,56 @@ _TAG = re.compile(r"step(?<!\wstep)(\d+)\.\d+/")
 _LOWERED = re.compile(r"\b(?:aten|xla)__(\w+)")
 
 
-class Note(NamedTuple):
-    path: str
-    place: Place | None
+class TraceOrigin(NamedTuple):
+    """An origin as the tracer sees it, with an absolute module path and a live code object."""
+
+    path: ModulePath
+    position: CodePosition | None
     aten: AtenCall | None = None
     backward: bool = False
 
 
-class Steps:
-    """Notes are taken for every call that torch makes. Only those that something points to become steps."""
+class OriginTable:
+    """The origins of one export, whose module is at `base`.
 
-    def __init__(self, base: str, sources: Sources) -> None:
-        self.notes = [Note(base, None)]
-        self.kept = [Step()]
+    Every call that torch makes adds an origin. Only those that an op, a fallback or an error points to are
+    stored with the export.
+    """
+
+    def __init__(self, base: ModulePath, sources: Sources) -> None:
+        self.unknown = TraceOrigin(base, None)
+        self._seen = [self.unknown]
+        self.stored = [ExportOrigin()]  # becomes Export.steps
         self._base = base
         self._sources = sources
-        self._indexes = {msgspec.msgpack.encode(Step()): 0}
+        self._indexes = {msgspec.msgpack.encode(ExportOrigin()): 0}
 
-    def add(self, note: Note) -> str:
-        """Returns the name of the scope that puts the note into the locations of ops."""
-        self.notes.append(note)
-        return f"step{len(self.notes) - 1}"
+    def add(self, origin: TraceOrigin) -> str:
+        """Adds an origin, and returns the name of the scope that tags the locations of ops with it."""
+        self._seen.append(origin)
+        return f"step{len(self._seen) - 1}"
 
-    def note_of(self, op: Op) -> Note:
+    def origin_of(self, op: Op) -> TraceOrigin:
+        """Returns the origin of an op, by the innermost tag in its location."""
         tags = _TAG.findall(op.location)
-        note = self.notes[int(tags[-1]) if tags else 0]
-        if note.aten is None and (lowered := _LOWERED.findall(op.location)):
+        origin = self._seen[int(tags[-1]) if tags else 0]
+        if origin.aten is None and (lowered := _LOWERED.findall(op.location)):
             # torch-xla took the call before we could see its arguments.
-            return note._replace(aten=AtenCall(f"aten::{lowered[-1]}", "default", (Argument("other"),)))
-        return note
+            return origin._replace(aten=AtenCall(f"aten::{lowered[-1]}", "default", (Argument("other"),)))
+        return origin
 
-    def keep(self, note: Note) -> int:
-        site = self._sources.site(note.place) if note.place else None
-        step = Step(relative_path(note.path, self._base), site, note.aten)
-        index = self._indexes.setdefault(msgspec.msgpack.encode(step), len(self.kept))
-        if index == len(self.kept):
-            self.kept.append(step)
+    def store(self, origin: TraceOrigin) -> int:
+        """Returns an origin's index in `stored`, where it is added if it is new."""
+        site = self._sources.site(origin.position) if origin.position else None
+        record = ExportOrigin(relative_path(origin.path, self._base), site, origin.aten)
+        index = self._indexes.setdefault(msgspec.msgpack.encode(record), len(self.stored))
+        if index == len(self.stored):
+            self.stored.append(record)
         return index
 
 
 def aten_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AtenCall:
+    """Returns an ATen call as plain data, with each tensor's shape and dtype but no values."""
     name = func._schema.name
     if torch.Tag.view_copy in func.tags:
         name = name.removesuffix("_copy")  # the model made a view; the copy is torch-xla's way to trace it

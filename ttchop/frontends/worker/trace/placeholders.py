@@ -1,6 +1,6 @@
-"""Tensors on the XLA device that hold no data, and the graphs that are computed from them.
+"""Placeholders, which are tensors on the XLA device that hold no data, and the graphs computed from them.
 
-Tracing needs no values. One is worked out only when the model reads it on the host.
+Tracing needs no values. A value is computed only when the model reads it on the host, or for a sample.
 """
 
 import sys
@@ -14,19 +14,21 @@ from torch_xla.core import xla_builder, xla_model
 
 from ttchop.ir.worker import input_ranges, mlir
 from ttchop.ir.worker.graph import Graph, Value
-from ttchop.ir.worker.input_values import spelling
+from ttchop.ir.worker.input_values import numpy_name
 from ttchop.ir.worker.printer import generic_text
-from ttchop.ir.worker.reader import RESULT_MARKER, SLOT_MARKER, read_graphs
+from ttchop.ir.worker.reader import PLACEHOLDER_MARKER, RESULT_MARKER, read_graphs
 
 LazyValue = Callable[[], Any]  # gives a tensor on the CPU, or None where a model has no weights
 _SEED_TYPE = "tensor<i64>"
 
 
 def _marked(tensor: Any, name: str, shape: Sequence[int], dtype: Any) -> Any:
+    """Returns a tensor wrapped in a custom call of this name, which the IR reader finds and removes."""
     return _XLAC._xla_custom_call([tensor], name, [list(shape)], [dtype], False, "", 0, {})[0]
 
 
 def fits_xla(tensor: Any) -> bool:
+    """Returns whether XLA can hold a tensor of this kind."""
     return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
@@ -40,21 +42,27 @@ def _stablehlo(tensors: list[Any]) -> Any:
 
 
 class Placeholders:
+    """Makes the placeholders of one export, and keeps a function for the value of each."""
+
     def __init__(self) -> None:
         self.values: list[LazyValue] = []
 
     def new(self, like: Any, role: str, value: LazyValue) -> Any:
-        """The marker tells the splitter what the argument is, and keeps a fallback off the missing data."""
+        """Returns a placeholder with the shape and dtype of `like`.
+
+        Its marker tells the IR reader the argument's role and index, and keeps a host fallback from touching
+        the missing data.
+        """
         if not fits_xla(like):
             raise NotImplementedError("XLA has no sparse, quantized or nested tensors")
         self.values.append(cache(value))
         empty = xla_builder.create_placeholder_tensor(tuple(like.shape), like.dtype)
-        marked = _marked(empty, f"{SLOT_MARKER}.{role}.{len(self.values) - 1}", like.shape, like.dtype)
+        marked = _marked(empty, f"{PLACEHOLDER_MARKER}.{role}.{len(self.values) - 1}", like.shape, like.dtype)
         # A marker's node is a tuple, on which index_select aborts. This view leaves no op behind.
         return torch.ops.aten.view_copy(marked, marked.shape)
 
     def evaluate(self, graph: Graph, inputs: list[Any]) -> list[Any]:
-        """A graph's results, on the CPU."""
+        """Computes a graph's results, and returns them on the CPU."""
         program = mlir.portable(generic_text(graph, mark=False))
         _XLAC._set_allow_execution(True)
         try:
@@ -63,40 +71,45 @@ class Placeholders:
             _XLAC._set_allow_execution(False)
 
 
-class Traced:
+class TracedGraph:
     """The graph that computes some tensors. Its results are these tensors, in order."""
 
-    def __init__(self, tensors: Sequence[Any], slots: Placeholders) -> None:
+    def __init__(self, tensors: Sequence[Any], placeholders: Placeholders) -> None:
         marked = [_marked(tensor, RESULT_MARKER, tensor.shape, tensor.dtype) for tensor in tensors]
         self.graph: Graph = read_graphs(mlir.parse(_stablehlo(marked)))["main"]
         self._data = _XLAC._get_tensors_xla_device_data_node(marked)[1]
         self._dtypes = [tensor.dtype for tensor in tensors]
-        self._slots = slots
+        self._placeholders = placeholders
         for argument in self.graph.arguments:
-            if argument.slot is None and argument.type != _SEED_TYPE:
+            if argument.placeholder is None and argument.type != _SEED_TYPE:
                 argument.role = "constant"  # the forward pass moved it to the device
 
     def argument(self, value: Value) -> Any:
-        """In the graph's type, which under XLA_USE_BF16 and its like is narrower than the model's."""
-        given = self._given(value)
+        """Returns an argument's value on the CPU, or None if it is not known.
+
+        It has the graph's dtype, which under XLA_USE_BF16 and its like is narrower than the model's.
+        """
+        given = self._argument_value(value)
         if given is None:
             return None
-        return given.to(getattr(torch, spelling(input_ranges.tensor(value).dtype), given.dtype))
+        return given.to(getattr(torch, numpy_name(input_ranges.tensor(value).dtype), given.dtype))
 
-    def _given(self, value: Value) -> Any:
-        if value.slot is not None:
-            return self._slots.values[value.slot]()
+    def _argument_value(self, value: Value) -> Any:
+        """Returns a placeholder's value, or the data of a tensor that the model moved to the device."""
+        if value.placeholder is not None:
+            return self._placeholders.values[value.placeholder]()
         assert value.position is not None
         return torch.as_tensor(self._data[value.position]).cpu()
 
     def result(self, index: int) -> Any:
+        """Returns a result's value on the CPU, or None if it is not known."""
         value = self.graph.results[index]
-        return self._given(value) if value.producer is None else self._results[index]
+        return self._argument_value(value) if value.producer is None else self._results[index]
 
     @cached_property
     def _results(self) -> list[Any]:
         inputs = [self.argument(value) for value in self.graph.arguments]
         if any(tensor is None for tensor in inputs):
             return [None] * len(self.graph.results)
-        results = self._slots.evaluate(self.graph, inputs)
+        results = self._placeholders.evaluate(self.graph, inputs)
         return [tensor.to(dtype) for tensor, dtype in zip(results, self._dtypes, strict=True)]

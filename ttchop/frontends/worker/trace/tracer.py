@@ -1,7 +1,8 @@
-"""Trace a module on the lazy XLA device without ever letting it execute.
+"""Traces a module on the lazy XLA device without ever letting it execute.
 
-Left alone, torch-xla runs the graph so far at a host fallback or an `.item()`, and that graph is lost.
-Here the attempt raises. We keep the graph, and stand in for what the host would have done.
+Left alone, torch-xla runs the graph so far at a host fallback or an `.item()`, and that graph is lost. Here
+the attempt raises. We keep the graph, and stand in for what the host would have done. Such a graph break is
+called a cut.
 """
 
 import bisect
@@ -18,10 +19,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_xla import _XLAC
 
 from ttchop.frontends.worker.capture.modes import OpMode
-from ttchop.frontends.worker.capture.source import calling_place, raising_place
+from ttchop.frontends.worker.capture.source import calling_position, raising_position
 from ttchop.frontends.worker.capture.tree import ModuleTree
-from ttchop.frontends.worker.trace.origins import Note, Steps, aten_call
-from ttchop.frontends.worker.trace.placeholders import Placeholders, Traced
+from ttchop.frontends.worker.trace.origins import OriginTable, TraceOrigin, aten_call
+from ttchop.frontends.worker.trace.placeholders import Placeholders, TracedGraph
+from ttchop.records.module_paths import ModulePath
 
 _REFUSED = "Unexpected execution"
 _SCALAR_READ = "aten::_local_scalar_dense"
@@ -31,129 +33,164 @@ _TO_NUMPY = (torch.Tensor.numpy, torch.Tensor.__array__)
 
 
 class Tracer:
-    def __init__(self, tree: ModuleTree, base: str, steps: Steps, slots: Placeholders) -> None:
-        self.cuts: list[Traced] = []
-        self.fallbacks: list[tuple[str, Note]] = []
-        self.scalar_reads = 0
-        self.other_reads = 0
+    """Tags each op with its origin, and cuts the graph wherever the model needs the host.
+
+    `base` is the path of the module that is traced.
+    """
+
+    def __init__(
+        self, tree: ModuleTree, base: ModulePath, origins: OriginTable, placeholders: Placeholders
+    ) -> None:
+        self.cuts: list[TracedGraph] = []  # the graphs that ended at a graph break
+        self.fallbacks: list[tuple[str, TraceOrigin]] = []
+        self.scalar_reads = 0  # values that the model read on the host, as with .item()
+        self.other_reads = 0  # and in any other way
         self.assumed = False  # it read a value that a model without weights does not have
-        self.random = False
-        self.stand_ins: dict[int, Any] = {}  # by id: for tensors that a snapshot cannot replace
-        self.host_tensors: dict[int, Any] = {}  # by a slot's id: a plain attribute, which `.to` leaves behind
+        self.random = False  # an op drew random numbers
+        # Placeholders for the tensors that a snapshot cannot replace, by the id of the tensor.
+        self.replacements: dict[int, Any] = {}
+        # Tensors that are plain attributes, which `.to` leaves on the host, by the id of their placeholder.
+        self.host_tensors: dict[int, Any] = {}
         self._tree = tree
         self._base = base
-        self._steps = steps
-        self._slots = slots
-        self._blamed: tuple[BaseException, Note] | None = None
-        self._forward_notes: list[tuple[int, Note]] = []  # by autograd's sequence number
+        self._origins = origins
+        self._placeholders = placeholders
+        self._error_origin: tuple[BaseException, TraceOrigin] | None = None
+        self._forward_origins: list[tuple[int, TraceOrigin]] = []  # by autograd's sequence number
         self._boundary: CodeType
-        self._top = sys._getframe(1)
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        with self._tree.watching(self._around, self._base) as self._boundary, _Calls(self), Ops(self):
+        """Traces the module calls, torch functions and ATen ops that run meanwhile."""
+        with (
+            self._tree.tracking_calls(self._wrap_call, self._base) as self._boundary,
+            _FunctionTracingMode(self),
+            OpTracingMode(self),
+        ):
             yield
 
-    def blame(self, error: BaseException) -> Note:
-        return self._blamed[1] if self._blamed and self._blamed[0] is error else self._steps.notes[0]
+    def origin_of_error(self, error: BaseException) -> TraceOrigin:
+        """Returns where an error was raised, if the tracer saw it pass."""
+        if self._error_origin and self._error_origin[0] is error:
+            return self._error_origin[1]
+        return self._origins.unknown
 
-    def _around(self, path: str, module: Any, args: object, kwargs: object, call: Callable[[], Any]) -> Any:
-        self._note_forward(Note(path, None))  # a custom autograd function makes its node unseen
+    def _wrap_call(
+        self, path: ModulePath, module: Any, args: object, kwargs: object, call: Callable[[], Any]
+    ) -> Any:
+        """Makes one module call, and records the origin of any error in it."""
+        self._record_forward(TraceOrigin(path, None))  # a custom autograd function makes its node unseen
         try:
             return call()
         except Exception as error:
-            note = self._here(sys._getframe())
-            self._note_error(error, note._replace(place=raising_place(error) or note.place))
+            origin = self._current_origin(sys._getframe())
+            self._record_error(error, origin._replace(position=raising_position(error) or origin.position))
             raise
         finally:
-            self._note_forward(Note(self._tree.running[-2:][0], None))
+            caller = self._tree.running[-2:][0]  # the outermost module has none, and stands for itself
+            self._record_forward(TraceOrigin(caller, None))
 
-    def _note_forward(self, note: Note) -> None:
+    def _record_forward(self, origin: TraceOrigin) -> None:
+        """Records the origin of the autograd nodes that are made from now on, for their backward ops."""
         if torch.is_grad_enabled() and not torch._C._current_autograd_node():
-            self._forward_notes.append((torch._C._autograd._get_sequence_nr(), note))
+            self._forward_origins.append((torch._C._autograd._get_sequence_nr(), origin))
 
-    def _note_error(self, error: BaseException, note: Note) -> None:
-        if not self._blamed or self._blamed[0] is not error:  # the innermost witness knows most
-            self._blamed = error, note
+    def _record_error(self, error: BaseException, origin: TraceOrigin) -> None:
+        if not self._error_origin or self._error_origin[0] is not error:  # the innermost origin is the best
+            self._error_origin = error, origin
 
-    def _here(self, frame: FrameType | None) -> Note:
-        place = calling_place(frame, self._boundary, self._top)
+    def _current_origin(self, frame: FrameType | None) -> TraceOrigin:
+        """Returns the origin of the call that `frame` makes. A backward op gets its forward op's module."""
+        position = calling_position(frame, self._boundary)
         if node := torch._C._current_autograd_node():
-            index = bisect.bisect_right(self._forward_notes, node._sequence_nr(), key=lambda pair: pair[0])
-            forward = self._forward_notes[index - 1][1] if index else self._steps.notes[0]
-            return Note(forward.path, place or forward.place, backward=True)
+            index = bisect.bisect_right(self._forward_origins, node._sequence_nr(), key=lambda pair: pair[0])
+            forward = self._forward_origins[index - 1][1] if index else self._origins.unknown
+            return TraceOrigin(forward.path, position or forward.position, backward=True)
         path = self._tree.running[-1] if self._tree.running else self._base
-        return Note(path, place)
+        return TraceOrigin(path, position)
 
     def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes a call of a torch function in its origin's scope, with `replacements` among its arguments."""
         if func in _TO_NUMPY and id(args[0]) in self.host_tensors:
             self.other_reads += 1
             return func(self.host_tensors[id(args[0])], *args[1:], **kwargs)
-        if self.stand_ins:
-            swap = lambda tensor: self.stand_ins.get(id(tensor), tensor)  # noqa: E731
-            args, kwargs = tree_map_only(torch.Tensor, swap, (args, kwargs))
-        note = self._here(sys._getframe())
-        self._note_forward(note)
-        with self._scope(note):
+        if self.replacements:
+            args, kwargs = tree_map_only(
+                torch.Tensor, lambda tensor: self.replacements.get(id(tensor), tensor), (args, kwargs)
+            )
+        origin = self._current_origin(sys._getframe())
+        self._record_forward(origin)
+        with self._scope(origin):
             if func in _TO_TEXT and _on_device(args[0]):  # printing turns dispatch modes off
                 args = (args[0].cpu(), *args[1:])
             result = func(*args, **kwargs)
-        # As from `x.new_zeros(2, device="cpu")`. `_as_without_a_mode` counts on host tensors being plain.
+        # A call like `x.new_zeros(2, device="cpu")` gives a host tensor wrapped for functionalization.
+        # `_as_without_a_mode` counts on host tensors being plain.
         if "device" in kwargs and getattr(result, "is_cpu", False) and torch._is_functional_tensor(result):
             return torch._from_functional_tensor(result)
         return result
 
     def on_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes an ATen call in its origin's scope. If it would execute the graph, the graph is cut."""
         with torch._C.DisableTorchFunction():
-            note = self._here(sys._getframe())._replace(aten=aten_call(func, args, kwargs))
+            origin = self._current_origin(sys._getframe())._replace(aten=aten_call(func, args, kwargs))
             self.random |= torch.Tag.nondeterministic_seeded in func.tags
-            with self._scope(note), _as_without_a_mode(args, kwargs):
+            with self._scope(origin), _as_without_a_mode(args, kwargs):
                 if _copies_to_host(func, args, kwargs):  # a refused copy would leave its source unusable
-                    return self._on_host(func, args, kwargs, False)
+                    return self._on_host(func, args, kwargs, fallback=False)
                 try:
                     result = func(*args, **kwargs)
                 except RuntimeError as error:
                     if _REFUSED not in str(error):
                         raise
                 else:
-                    self._note_fallbacks(note)
+                    self._record_fallbacks(origin)
                     return result
-                return self._on_host(func, args, kwargs, self._note_fallbacks(note))
+                return self._on_host(func, args, kwargs, fallback=self._record_fallbacks(origin))
 
     @contextmanager
-    def _scope(self, note: Note) -> Iterator[None]:
-        scope = _XLAC.profiler.scope_pusher(self._steps.add(note))
+    def _scope(self, origin: TraceOrigin) -> Iterator[None]:
+        """Tags the ops that are made meanwhile with an origin, and attributes any error to it."""
+        scope = _XLAC.profiler.scope_pusher(self._origins.add(origin))
         try:
             yield
         except Exception as error:
-            self._note_error(error, note)
+            self._record_error(error, origin)
             raise
         finally:
             del scope
 
-    def _note_fallbacks(self, note: Note) -> bool:
+    def _record_fallbacks(self, origin: TraceOrigin) -> bool:
+        """Records the host fallbacks that torch-xla counted since the last op. Returns whether it had any."""
         counted = _XLAC._get_executed_fallback_ops()
         if counted:
             _XLAC._clear_xla_counters()
         names = sorted(name for name in counted if name != _SCALAR_READ)
-        self.fallbacks += [(name, note) for name in names]
+        self.fallbacks += [(name, origin) for name in names]
         return bool(names)
 
-    def cut(self, tensors: list[Any]) -> Traced:
-        """Keep the graph that computes these. As after a real execution, later graphs start from them."""
-        cut = Traced(tensors, self._slots)
+    def cut(self, tensors: list[Any]) -> TracedGraph:
+        """Keeps the graph that computes these tensors, and turns them into placeholders.
+
+        Later graphs then start from them, as they would after a real execution.
+        """
+        cut = TracedGraph(tensors, self._placeholders)
         self.cuts.append(cut)
         for index, tensor in enumerate(tensors):
             if cut.graph.results[index].producer:
-                slot = self._slots.new(tensor, "input", partial(cut.result, index))
-                _XLAC._replace_xla_tensor(tensor, slot)
+                placeholder = self._placeholders.new(tensor, "input", partial(cut.result, index))
+                _XLAC._replace_xla_tensor(tensor, placeholder)
         return cut
 
     def _on_host(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], fallback: bool) -> Any:
-        """Cut the graph at this op's operands, and give what the host would have given."""
+        """Cuts the graph at an op's operands, and returns what the host would have computed.
+
+        A result that goes back to the device is a placeholder, and is computed now only if its shape follows
+        from the values. A result that stays on the host is always computed.
+        """
         operands = list({id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if _on_device(leaf)}.values())
         cut = self.cut(operands)
-        places = {id(tensor): index for index, tensor in enumerate(operands)}
+        indexes = {id(tensor): index for index, tensor in enumerate(operands)}
 
         def moved(convert: Callable[[Any], Any], device: str) -> Any:
             def move(leaf: Any) -> Any:
@@ -166,9 +203,9 @@ class Tracer:
 
         @cache
         def computed(assume: bool) -> Any:
-            if not assume and any(cut.result(index) is None for index in places.values()):
+            if not assume and any(cut.result(index) is None for index in indexes.values()):
                 return None
-            return moved(lambda tensor: self._or_ones(cut.result(places[id(tensor)]), tensor), "cpu")
+            return moved(lambda tensor: self._value_or_ones(cut.result(indexes[id(tensor)]), tensor), "cpu")
 
         to_device = fallback or kwargs.get("device") not in (None, _CPU)
         to_device |= "device" not in kwargs and not func._schema.is_mutable
@@ -180,31 +217,38 @@ class Tracer:
             except (RuntimeError, NotImplementedError):
                 pass  # the shape follows from the values, or the result is a number
             else:
-                return self._as_slots(shapes, partial(computed, False))
+                return self._as_placeholders(shapes, partial(computed, False))
         if func._schema.name == _SCALAR_READ:
             self.scalar_reads += 1
         else:
             self.other_reads += 1
         result = computed(True)
-        return self._as_slots(result, lambda: result) if to_device else result
+        return self._as_placeholders(result, lambda: result) if to_device else result
 
-    def _or_ones(self, value: Any, like: Any) -> Any:
+    def _value_or_ones(self, value: Any, like: Any) -> Any:
         self.assumed |= value is None
         return torch.ones(like.shape, dtype=like.dtype) if value is None else value
 
-    def _as_slots(self, like: Any, compute: Callable[[], Any]) -> Any:
+    def _as_placeholders(self, like: Any, compute: Callable[[], Any]) -> Any:
+        """Returns `like` with a placeholder for each tensor. `compute` gives their values when needed."""
+
         def value(index: int) -> Any:
             return None if compute() is None else tree_leaves(compute())[index]
 
-        places = {id(leaf): index for index, leaf in enumerate(tree_leaves(like))}
+        indexes = {id(leaf): index for index, leaf in enumerate(tree_leaves(like))}
         return tree_map_only(
-            torch.Tensor, lambda leaf: self._slots.new(leaf, "input", partial(value, places[id(leaf)])), like
+            torch.Tensor,
+            lambda leaf: self._placeholders.new(leaf, "input", partial(value, indexes[id(leaf)])),
+            like,
         )
 
 
 def _as_without_a_mode(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """torch-xla wraps a tensor that is new on the device for functionalization, which is off in a dispatch
-    mode. Views of an unwrapped tensor are lowered in another way, and some of them wrongly."""
+    """Returns a context in which an op that makes a tensor on the device acts as it does without a mode.
+
+    torch-xla wraps such a tensor for functionalization, which is off in a dispatch mode. Views of an
+    unwrapped tensor are lowered in another way, and some of them wrongly.
+    """
     if getattr(kwargs.get("device"), "type", None) != "xla" or any(map(_on_device, args)):
         return nullcontext()
     return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False)
@@ -220,8 +264,11 @@ def _on_device(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_xla
 
 
-class _Calls(TorchFunctionMode):  # type: ignore[misc]
-    """Sees every call of torch's functions, also those that torch-xla takes before they are ATen ops."""
+class _FunctionTracingMode(TorchFunctionMode):  # type: ignore[misc]
+    """Passes each call of a torch function to the tracer.
+
+    That includes the calls that torch-xla takes before they become ATen ops.
+    """
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
@@ -233,7 +280,9 @@ class _Calls(TorchFunctionMode):  # type: ignore[misc]
         return self._tracer.on_call(func, args, kwargs or {})
 
 
-class Ops(OpMode):
+class OpTracingMode(OpMode):
+    """Passes each ATen call to the tracer."""
+
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
