@@ -1,6 +1,6 @@
 """The artifact store: blobs, keyed entries, saved runs and tags. It knows nothing of models.
 
-PYTEST_DONT_REWRITE: it ships beside a pytest plugin, and pytest would warn if it was imported first.
+PYTEST_DONT_REWRITE: this package ships beside a pytest plugin, so pytest would warn if it was imported first.
 """
 
 from ttchop_cache.digests import digest, digest_file, key_of

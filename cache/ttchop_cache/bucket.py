@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from ttchop_cache.errors import StoreError
 from ttchop_cache.layout import FORMAT
-from ttchop_cache.remote_io import Link
+from ttchop_cache.remote_io import TransferQueue
 
 if TYPE_CHECKING:
     from obstore.store import LocalStore, S3Store
@@ -21,12 +21,13 @@ _PREFIX = f"v{FORMAT}/"
 
 
 def locate(text: str) -> str:
-    """A shared cache's address in one spelling: an absolute path, or s3://bucket/prefix."""
+    """Returns a shared cache's address in its normal form: an absolute path, or s3://bucket/prefix."""
     if text.startswith("file:///"):
         address = os.path.abspath(unquote(text.removeprefix("file://")))
     elif re.fullmatch(r"s3://[\w.-]+(/[^?#]*)?", text, re.ASCII):
         address = text.rstrip("/")
     elif re.match(r"[\w+.-]+:/", text):
+        # A URL can hold credentials before its host and in its query.
         shown = re.sub(r"//.*@|\?.*", lambda secret: "//" if secret[0][0] == "/" else "", text)
         raise ValueError(f"{shown} is not a shared cache: give a folder, or s3://bucket/prefix")
     else:
@@ -37,11 +38,11 @@ def locate(text: str) -> str:
 
 
 class Bucket:
-    """Every call can block, so it belongs in a job of `link`."""
+    """Reads and writes a shared cache's objects. Any call can block, so make it in a job of `queue`."""
 
-    def __init__(self, address: str, link: Link, *, writable: bool) -> None:
+    def __init__(self, address: str, queue: TransferQueue, *, writable: bool) -> None:
         self._address = address
-        self._link = link
+        self._queue = queue
         self._writable = writable
 
     @cached_property
@@ -60,38 +61,38 @@ class Bucket:
             client_options={
                 "allow_http": any(endpoint.startswith("http://") for endpoint in endpoints),
                 "connect_timeout": timedelta(seconds=3),
-                "timeout": timedelta(minutes=10),  # the link decides how long anyone waits
+                "timeout": timedelta(minutes=10),  # the queue decides how long a caller waits
             },
             retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=3)},
         )
 
     def get(self, name: str) -> bytes | None:
-        with self._link.transfer():
+        with self._queue.transfer():
             try:
                 answer = self._objects.get(_PREFIX + name)
             except FileNotFoundError as error:
                 if "NoSuchBucket" in str(error):
                     raise StoreError("there is no such bucket") from error
                 return None
-        with self._link.transfer(answer.meta["size"]):
+        with self._queue.transfer(answer.meta["size"]):
             return bytes(answer.bytes())
 
     def size(self, name: str) -> int | None:
-        with self._link.transfer(), suppress(FileNotFoundError):
+        with self._queue.transfer(), suppress(FileNotFoundError):
             return self._objects.head(_PREFIX + name)["size"]
         return None
 
     def put(self, name: str, data: bytes, *, replace: bool) -> bool:
-        """Write an object at one stroke, and say whether it was written."""
+        """Writes an object atomically. Returns False if it exists and `replace` is not set."""
         from obstore.exceptions import AlreadyExistsError
 
-        with self._link.transfer(), self._link.transfer(len(data)), suppress(AlreadyExistsError):
+        with self._queue.transfer(), self._queue.transfer(len(data)), suppress(AlreadyExistsError):
             mode = "overwrite" if replace else "create"
             self._objects.put(_PREFIX + name, data, mode=mode, use_multipart=False)  # type: ignore[arg-type]
             return True
         return False
 
     def names(self, folder: str) -> list[str]:
-        with self._link.transfer():
+        with self._queue.transfer():
             found = self._objects.list_with_delimiter(_PREFIX + folder)["objects"]
         return sorted(item["path"].rpartition("/")[2] for item in found)

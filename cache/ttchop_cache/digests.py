@@ -26,7 +26,10 @@ def digest_file(path: str | os.PathLike[str]) -> Digest:
 
 
 def key_of(parts: Mapping[str, str]) -> Key:
-    """One key for named parts, in any order. Length prefixes keep text from sliding between parts."""
+    """Returns the key of some named parts, whatever their order.
+
+    Each text is prefixed with its length, so that ("ab", "c") and ("a", "bc") give different keys.
+    """
     fields = (text.encode("utf-8", "surrogatepass") for part in sorted(parts.items()) for text in part)
     return Key(digest(b"".join(len(field).to_bytes(8, "little") + field for field in fields)))
 

@@ -1,28 +1,30 @@
 """The envelope of an entry or a run, the same on this machine and in a shared cache.
 
-A line with the checksum of all the rest, a line of heading, a line of blob digests, then the body.
+It has a line with the checksum of all that follows, a heading line, a line of blob digests, and the body.
 """
 
 from collections.abc import Iterable
 
-from ttchop_cache.digests import digest, is_digest
+from ttchop_cache.digests import Digest, digest, is_digest
 
 
-def blob_list(blobs: Iterable[str]) -> tuple[str, ...]:
-    listed = tuple(sorted(set(blobs)))
-    for name in listed:
+def blob_list(blobs: Iterable[str]) -> tuple[Digest, ...]:
+    """Returns the digests sorted and without repeats. Anything else among them raises ValueError."""
+    digests = []
+    for name in sorted(set(blobs)):
         if not is_digest(name):
             raise ValueError(f"{name!r} is not a digest")
-    return listed
+        digests.append(name)
+    return tuple(digests)
 
 
-def seal(heading: str, blobs: tuple[str, ...], body: bytes) -> bytes:
+def wrap(heading: str, blobs: tuple[Digest, ...], body: bytes) -> bytes:
     rest = f"{heading}\n{' '.join(blobs)}\n".encode() + body
     return digest(rest).encode() + b"\n" + rest
 
 
-def unseal(data: bytes | None) -> tuple[str, tuple[str, ...], bytes] | None:
-    """What was sealed, or None if `data` is damaged."""
+def unwrap(data: bytes | None) -> tuple[str, tuple[Digest, ...], bytes] | None:
+    """Returns the heading, the blobs and the body, or None if `data` is missing or damaged."""
     checksum, _, rest = (data or b"").partition(b"\n")
     if checksum != digest(rest).encode():
         return None

@@ -7,20 +7,20 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-_OURS = re.compile(r"ttchop-[0-9a-f]{16}")
+_UNIQUE_NAME = re.compile(r"ttchop-[0-9a-f]{16}")
 
 
-def fresh_name() -> str:
+def unique_name() -> str:
     return f"ttchop-{os.urandom(8).hex()}"
 
 
-def is_ours(name: str) -> bool:
-    """Whether `fresh_name` made it. Clean-up asks, in case the store's folder holds other things too."""
-    return _OURS.fullmatch(name) is not None
+def is_unique_name(name: str) -> bool:
+    """Returns whether `unique_name` made this name. Clean-up leaves all others, which may be the user's."""
+    return _UNIQUE_NAME.fullmatch(name) is not None
 
 
 def read(path: str) -> bytes | None:
-    """A file's content, or None if there is no such file."""
+    """Returns a file's content, or None if there is no such file."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall()
@@ -29,6 +29,7 @@ def read(path: str) -> bytes | None:
 
 
 def names(folder: str) -> list[str]:
+    """Returns the sorted names in a folder. A missing folder counts as empty."""
     try:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
@@ -36,7 +37,7 @@ def names(folder: str) -> list[str]:
 
 
 def create(path: str, flags: int) -> int:
-    """Open a file, making it and its folders if need be: any part of a store may be deleted at any time."""
+    """Opens a file, and makes it and its folders if need be, as any part of a store may be deleted."""
     try:
         return os.open(path, flags | os.O_CREAT, 0o600)
     except FileNotFoundError:
@@ -45,9 +46,9 @@ def create(path: str, flags: int) -> int:
 
 
 def write(root: str, path: str, data: bytes, *, durable: bool = False) -> None:
-    """Replace a file at one stroke. `durable` is for what a rebuild cannot make again."""
-    temp = f"{root}/tmp/{fresh_name()}"
-    with lock(temp):  # so that gc can tell it from what a killed process left
+    """Replaces a file atomically. `durable` also syncs it, for data that a rebuild cannot make again."""
+    temp = f"{root}/tmp/{unique_name()}"
+    with lock(temp):  # the lock tells gc that the file is not left over from a killed process
         try:
             with open(create(temp, os.O_WRONLY), "wb") as file:
                 file.write(data)
@@ -65,7 +66,7 @@ def write(root: str, path: str, data: bytes, *, durable: bool = False) -> None:
 
 
 def remove(path: str) -> None:
-    """Remove a file or a folder, if it is there."""
+    """Removes a file or a folder, if it is there."""
     try:
         os.unlink(path)
     except IsADirectoryError:
@@ -77,7 +78,7 @@ def remove(path: str) -> None:
 
 
 def disk_usage(path: str) -> int:
-    """The bytes that a file or folder takes on disk. Links are not followed."""
+    """Returns the bytes that a file or folder takes on disk. Links are not followed."""
     with suppress(OSError):
         status = os.lstat(path)
         if stat.S_ISDIR(status.st_mode):
@@ -88,7 +89,7 @@ def disk_usage(path: str) -> int:
 
 @contextmanager
 def lock(path: str, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
-    """Hold a lock file, and yield whether it was had. It also keeps out other threads."""
+    """Locks a file against other processes and threads. Yields False if it is taken and `wait` is off."""
     mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
     owner = os.getpid()
     while True:

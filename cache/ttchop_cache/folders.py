@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ttchop_cache import files, usage
-from ttchop_cache.errors import StoreError, explained
+from ttchop_cache.errors import StoreError, as_store_error
 
-# Only a folder with this file beside it is ours to remove. The file's time is that of the folder's last use.
+# The store removes a folder only if this file lies beside it. The file's mtime is the folder's last use.
 _LOCK = ".ttchop-lock"
 _SIZE = ".ttchop-size"
 _NAME = re.compile(r"\w[\w.+-]{0,199}", re.ASCII)
@@ -20,6 +20,8 @@ _MEASURE_EVERY = 60.0
 
 
 class KernelFolder(NamedTuple):
+    """A folder of compiled kernels, with its bytes on disk and the time of its last use."""
+
     path: str
     size: int
     used: float
@@ -27,9 +29,10 @@ class KernelFolder(NamedTuple):
 
 @contextmanager
 def scratch(root: str) -> Iterator[Path]:
-    path, owner = f"{root}/scratch/{files.fresh_name()}", os.getpid()
+    """Yields a new private folder, and removes it afterwards. A forked child leaves that to its parent."""
+    path, owner = f"{root}/scratch/{files.unique_name()}", os.getpid()
     with ExitStack() as stack:
-        with explained(root):
+        with as_store_error(root):
             remove_abandoned(f"{root}/scratch")
             stack.enter_context(files.lock(path + _LOCK))
             os.mkdir(path, 0o700)
@@ -41,9 +44,9 @@ def scratch(root: str) -> Iterator[Path]:
 
 
 def remove_abandoned(parent: str) -> None:
-    """Remove the temporary folders in `parent` that no live process holds."""
+    """Removes the temporary folders in `parent` that no live process holds."""
     for name in {name.removesuffix(_LOCK) for name in files.names(parent)}:
-        if files.is_ours(name):
+        if files.is_unique_name(name):
             with files.lock(f"{parent}/{name}{_LOCK}", wait=False) as abandoned:
                 if abandoned:
                     _remove_locked(f"{parent}/{name}")
@@ -56,11 +59,12 @@ def _remove_locked(path: str) -> None:
 
 @contextmanager
 def kernels(root: str, parent: str, name: str) -> Iterator[Path]:
+    """Yields the kernel folder `name` under `parent`, with a shared lock that keeps gc away from it."""
     if not _NAME.fullmatch(name):
         raise StoreError(f"{name!r} cannot name a folder of kernels: use letters, digits, and . _ + -")
     path = f"{parent}/{name}"
     with ExitStack() as stack:
-        with explained(parent):
+        with as_store_error(parent):
             stack.enter_context(files.lock(path + _LOCK, shared=True))
             os.makedirs(path, 0o700, exist_ok=True)
             os.utime(path + _LOCK)
@@ -73,14 +77,15 @@ def kernels(root: str, parent: str, name: str) -> Iterator[Path]:
 
 
 def _count_growth(root: str, path: str) -> None:
-    note = Path(path + _SIZE)
+    """Adds what a kernel folder has grown since it was last measured to the store's size estimate."""
+    size_file = Path(path + _SIZE)
     before = 0
     with suppress(FileNotFoundError, ValueError):
-        before = int(note.read_bytes())
-        if before and time.time() - note.stat().st_mtime < _MEASURE_EVERY:
+        before = int(size_file.read_bytes())
+        if before and time.time() - size_file.stat().st_mtime < _MEASURE_EVERY:
             return
     size = files.disk_usage(path)
-    note.write_text(str(size))
+    size_file.write_text(str(size))
     usage.grow(root, max(size - before, 0))
 
 
@@ -95,13 +100,16 @@ def kernel_folders(parent: str) -> list[KernelFolder]:
 
 
 def remove_kernels(path: str) -> bool:
-    """Remove a folder of kernels unless it is in use. It is renamed first, so half of it is never seen."""
+    """Removes a kernel folder unless it is in use, and returns whether it did.
+
+    The folder is renamed first, so that no build ever sees half of it.
+    """
     parent = os.path.dirname(path)
     with files.lock(path + _LOCK, wait=False) as idle:
         if not idle:
             return False
         with suppress(FileNotFoundError):
-            os.rename(path, f"{parent}/{files.fresh_name()}")
+            os.rename(path, f"{parent}/{files.unique_name()}")
         files.remove(path + _SIZE)
         files.remove(path + _LOCK)
     remove_abandoned(parent)

@@ -1,4 +1,4 @@
-"""A store's folder and its format."""
+"""Creates a store's folder, and checks its format and its file system."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _NETWORK_FUSE = ("fuse.sshfs", "fuse.glusterfs", "fuse.s3fs", "fuse.gcsfuse", "f
 
 
 def prepare(root: str, warn: Callable[[str], None]) -> None:
-    """Make the store if need be. One of a newer format is refused before anything is written."""
+    """Makes the store if need be. One of a newer format is refused before anything is written."""
     marker = files.read(f"{root}/{FORMAT_FILE}")
     found = re.match(rb"ttchop store (\d+)\n", marker or b"")
     if found and int(found[1]) > FORMAT:
@@ -42,7 +42,7 @@ def prepare(root: str, warn: Callable[[str], None]) -> None:
 
 
 def file_system(path: str, mounts: str) -> str:
-    """The type of the file system that holds `path`, given the text of /proc/self/mounts."""
+    """Returns the type of the file system that holds `path`, given the text of /proc/self/mounts."""
     longest, kind = -1, ""
     for fields in (line.split(" ") for line in mounts.split("\n") if line):
         point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[1]).rstrip("/")

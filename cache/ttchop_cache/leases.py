@@ -9,12 +9,15 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import TypeVar
 
 from ttchop_cache import files
 
+Name = TypeVar("Name", bound=str)
+
 
 def gc_lock(root: str) -> str:
-    """Held for the whole of a gc."""
+    """Returns the path of the lock that is held for the whole of a gc."""
     return f"{root}/locks/gc"
 
 
@@ -23,12 +26,12 @@ def _batch_lock(root: str) -> str:
 
 
 def between_batches(root: str) -> AbstractContextManager[bool]:
-    """Meanwhile, gc removes nothing."""
+    """Returns a lock under which gc removes nothing."""
     return files.lock(_batch_lock(root), shared=True)
 
 
-def batches(names: Sequence[str], size: int = 250) -> Iterator[Sequence[str]]:
-    """By default, pieces small enough that a build does not notice waiting for gc to finish one."""
+def batches(names: Sequence[Name], size: int = 250) -> Iterator[Sequence[Name]]:
+    """Splits `names` into batches. The default is so small that a build does not notice gc finish one."""
     return (names[start : start + size] for start in range(0, len(names), size))
 
 
@@ -44,10 +47,11 @@ class Lease:
 
     @contextmanager
     def held(self) -> Iterator[None]:
+        """Holds the lease during the block. Blocks may nest or overlap, and the last to end releases it."""
         owner = os.getpid()
         with self._mutex:
             if not self._holders:
-                path = f"{self._root}/leases/{files.fresh_name()}"
+                path = f"{self._root}/leases/{files.unique_name()}"
                 self._stack.enter_context(files.lock(f"{path}.lock"))
                 self._path = path
             self._holders += 1
@@ -74,6 +78,7 @@ class Lease:
                     files.remove(f"{path}.lock")
 
     def pin(self, names: Iterable[str]) -> None:
+        """Keeps gc from removing these blobs, entries or runs. Without a held lease it does nothing."""
         if (path := self._path) is None or not (text := "".join(f"{name}\n" for name in names)):
             return
         # A full disk must not stop reads. At worst, a lost pin is a miss.
@@ -105,15 +110,16 @@ class Pins:
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        """Bring the pins up to date, and let nobody add one meanwhile."""
+        """Brings the pins up to date, and lets no build add one during the block."""
         with files.lock(_batch_lock(self._root)):
             self._refresh()
             yield
 
     def _listing(self) -> list[str]:
-        return [name for name in files.names(self._folder) if files.is_ours(name.partition(".")[0])]
+        return [name for name in files.names(self._folder) if files.is_unique_name(name.partition(".")[0])]
 
     def _refresh(self) -> None:
+        """Reads the whole lines that each lease has added since the last call."""
         for name in self._listing():
             with suppress(FileNotFoundError), open(f"{self._folder}/{name}", "rb") as file:
                 if name.endswith(".lock"):

@@ -1,4 +1,4 @@
-"""The parts of a store on this machine, and the order in which they must be touched."""
+"""The store on this machine. It pins each thing before it reads or writes it, as leases.py requires."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ttchop_cache import entries, usage
-from ttchop_cache.blobs import Blobs
-from ttchop_cache.digests import digest, is_digest
-from ttchop_cache.entries import Entry
+from ttchop_cache.blobs import BlobFolder
+from ttchop_cache.digests import Digest, digest, is_digest
+from ttchop_cache.entries import CacheEntry
 from ttchop_cache.errors import StoreError
 from ttchop_cache.leases import Lease, between_batches
 from ttchop_cache.runs import Runs, SavedRun, is_run_id
@@ -17,20 +17,22 @@ from ttchop_cache.runs import Runs, SavedRun, is_run_id
 if TYPE_CHECKING:
     from ttchop_cache.index import Index
 
-# The index's rows.
+# The prefixes of the index's keys.
 ENTRY = "entry/"
-SENT = "sent/"  # an object was seen in a shared cache
-SENT_FOR = 24 * 3600.0  # how long that is believed: a shared cache may be emptied
-RUN = "run:"  # what a run's id follows among the pins
-_TOUCH_EVERY = 60.0  # a time of last use is this exact, so that most reads write nothing
+SENT = "sent/"  # the row records that an object was seen in a shared cache
+SENT_FOR = 24 * 3600.0  # seconds for which such a row is trusted, as a shared cache may be emptied
+RUN = "run:"  # the prefix of a run's id among the pins
+_TOUCH_EVERY = 60.0  # an entry's time of last use is only this exact, so that most reads write nothing
 
 
 class Local:
+    """The blobs, the index, the runs and this process's lease of one store."""
+
     def __init__(self, root: str, kernel_dir: str, warn: Callable[[str], None]) -> None:
         self.root = root
         self.kernel_dir = kernel_dir
         self.warn = warn
-        self.blobs = Blobs(root)
+        self.blobs = BlobFolder(root)
         self.runs = Runs(root)
         self.lease = Lease(root)
 
@@ -41,7 +43,7 @@ class Local:
 
         return Index(self.root, self.warn)
 
-    def put_blob(self, data: bytes) -> str:
+    def put_blob(self, data: bytes) -> Digest:
         name = digest(data)
         self.lease.pin([name])
         with between_batches(self.root):
@@ -49,24 +51,25 @@ class Local:
         self.blobs.put(name, data)
         return name
 
-    def get_blob(self, name: str) -> bytes | None:
+    def get_blob(self, name: Digest) -> bytes | None:
         if not is_digest(name):
             return None
         self.lease.pin([name])
         return self.blobs.get(name)
 
-    def missing(self, blobs: tuple[str, ...]) -> list[str]:
-        """Those of `blobs` that are absent or damaged."""
+    def missing(self, blobs: tuple[Digest, ...]) -> list[Digest]:
+        """Pins `blobs`, and returns those that are absent or damaged."""
         self.lease.pin(blobs)
         return [name for name in blobs if self.blobs.get(name) is None]
 
-    def put_entry(self, entry: Entry) -> None:
+    def put_entry(self, entry: CacheEntry) -> None:
         self.lease.pin([entry.name, *entry.blobs])
         data = entries.encode(entry)
         self.index.set({ENTRY + entry.name: data})
         usage.grow(self.root, len(data))
 
-    def get_entry(self, name: str) -> Entry | None:
+    def get_entry(self, name: str) -> CacheEntry | None:
+        """Returns an entry if it and all its blobs are intact, and records the use."""
         row = self.index.get(ENTRY + name)
         if row is None or (entry := entries.decode(name, row.value)) is None:
             return None
@@ -78,15 +81,18 @@ class Local:
                 self.index.touch(row.key)
         return entry
 
-    def entries(self) -> Iterator[tuple[str, float, Entry | None]]:
-        """Each entry's name, last use and content (None if it is damaged). Blobs are not looked at."""
+    def entries(self) -> Iterator[tuple[str, float, CacheEntry | None]]:
+        """Yields each entry's name, last use and content (None if it is damaged). Blobs are not checked."""
         return ((row.key, row.used, entries.decode(row.key, row.value)) for row in self.index.rows(ENTRY))
 
     def pin_run(self, run_id: str) -> SavedRun | None:
-        """A run, with its blobs pinned."""
-        self.lease.pin([RUN + run_id] if is_run_id(run_id) else [])
+        """Pins a run and its blobs. Returns the run, or None if it is missing or damaged."""
+        if not is_run_id(run_id):
+            return None
+        self.lease.pin([RUN + run_id])
         run = self.runs.get(run_id)
-        self.lease.pin(run.blobs if run else ())
+        if run:
+            self.lease.pin(run.blobs)
         return run
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""diskcache without pickles, side files or eviction, whatever its database says."""
+"""Opens diskcache without pickles, side files or eviction, whatever its database says."""
 
 import sqlite3
 from collections.abc import Iterator, Mapping
@@ -9,11 +9,15 @@ import diskcache
 
 
 class _PlainDisk(diskcache.Disk):  # type: ignore[misc]
+    """diskcache's storage, without the power to delete files."""
+
     def remove(self, file_path: str) -> None:
-        """There are no side files, so a row that names one is not ours to act on."""
+        """Does nothing. The index has no side files, so a row that names one must not get a file deleted."""
 
 
 class _Cache(diskcache.Cache):  # type: ignore[misc]
+    """A cache that waits for locks, distrusts its stored settings and raises SQLite's own errors."""
+
     # diskcache stops waiting for locks while it opens, and then fails if another process is writing.
     _timeout = property(lambda _: 60, lambda *_: None)
 
@@ -28,12 +32,12 @@ class _Cache(diskcache.Cache):  # type: ignore[misc]
         try:
             with super().transact():
                 yield
-        except diskcache.Timeout as timeout:  # its name for any failure to begin
+        except diskcache.Timeout as timeout:  # diskcache raises this for any failure to begin
             raise timeout.__context__ or timeout from None
 
 
 def open_cache(folder: str, pragmas: Mapping[str, object]) -> Any:
-    """For writing text keys and bytes. Never read through it: it would unpickle a row that asks for that."""
+    """Returns a cache for writing. Never read through it, as it would unpickle a row marked as a pickle."""
     return _Cache(
         folder,
         disk=_PlainDisk,

@@ -1,6 +1,7 @@
-"""A shared cache. Blobs go before the record that names them, both ways, and all that arrives is checked.
+"""Downloads from a shared cache and uploads to it.
 
-An object never changes, with two exceptions: a tag moves, and a damaged object is replaced by a sound one.
+In both directions, blobs go before the entry or run that names them, and all that arrives is checked. An
+object never changes, with two exceptions: a tag moves, and a damaged object is replaced by an intact one.
 """
 
 import time
@@ -12,48 +13,54 @@ from typing import NamedTuple
 
 from ttchop_cache import entries, runs
 from ttchop_cache.bucket import Bucket, locate
-from ttchop_cache.digests import digest
-from ttchop_cache.entries import Entry
+from ttchop_cache.digests import Digest, digest
+from ttchop_cache.entries import CacheEntry
 from ttchop_cache.errors import StoreError
 from ttchop_cache.leases import batches
 from ttchop_cache.local import SENT, SENT_FOR, Local
-from ttchop_cache.remote_io import Link, RemoteDownError
+from ttchop_cache.remote_io import RemoteDownError, TransferQueue
 from ttchop_cache.runs import SavedRun, Tag
 
 CLOSING_WAIT = 60.0
-_BLOBS_A_JOB = 8
+_BLOBS_PER_JOB = 8
 
 
 class Transferred(NamedTuple):
+    """What a push or a fetch moved."""
+
     runs: tuple[str, ...]
     tags: dict[str, str]
     objects: int  # those that the other side did not have
     missing: int  # blobs of those runs that the sending side lacks
 
 
-def _blob(name: str) -> str:
+def _blob_path(name: Digest) -> str:
     return f"blobs/{name[:2]}/{name}"
 
 
 class Remote:
-    """Methods that wait raise RemoteDownError: call them under `optional` or `required`."""
+    """A shared cache behind a local store.
+
+    Methods that wait raise RemoteDownError, so call them under `optional` or `required`.
+    """
 
     def __init__(self, address: str, local: Local, *, read_only: bool) -> None:
         self.address = locate(address)
         self._read_only = read_only
         self._local = local
-        self._down, self._up = Link(), Link()
-        self._source = Bucket(self.address, self._down, writable=not read_only)
-        self._sink = Bucket(self.address, self._up, writable=not read_only)
-        self._rows = f"{SENT}{digest(self.address.encode(errors='surrogateescape'))[:12]}/"
-        self._broken: set[str] = set()  # objects that were there and of no use
-        self._moved: set[str] = set()
-        self._lacking: set[str] = set()
-        self._reported = False
-        self._believe_notes = True
+        self._downloads, self._uploads = TransferQueue(), TransferQueue()
+        self._source = Bucket(self.address, self._downloads, writable=not read_only)
+        self._sink = Bucket(self.address, self._uploads, writable=not read_only)
+        self._sent_prefix = f"{SENT}{digest(self.address.encode(errors='surrogateescape'))[:12]}/"
+        self._damaged: set[str] = set()  # remote objects that could not be used, for uploads to replace
+        self._transferred: set[str] = set()
+        self._missing_blobs: set[Digest] = set()
+        self._warned = False
+        self._trust_sent_rows = True
 
     @contextmanager
     def optional(self) -> Iterator[None]:
+        """Turns a fault of the remote in the block into a warning. Only the first is shown."""
         try:
             yield
         except RemoteDownError as error:
@@ -61,71 +68,78 @@ class Remote:
 
     @contextmanager
     def required(self) -> Iterator[None]:
-        """For what the user asked for by name: a fault is an error, and no note of an upload is believed."""
-        self._moved.clear()
-        self._lacking.clear()
-        self._believe_notes = False
+        """Turns a fault of the remote in the block into a StoreError, for a transfer that the user asked for.
+
+        The block counts its transfers afresh, and does not trust the records of earlier uploads.
+        """
+        self._transferred.clear()
+        self._missing_blobs.clear()
+        self._trust_sent_rows = False
         try:
             yield
         except RemoteDownError as error:
-            self._reported = True
+            self._warned = True
             raise StoreError(f"cannot use the shared cache {self.address}: {error}") from None
         finally:
-            self._believe_notes = True
+            self._trust_sent_rows = True
 
     def transferred(self, run_ids: Iterable[str], tags: dict[str, str]) -> Transferred:
-        return Transferred(tuple(dict.fromkeys(run_ids)), tags, len(self._moved), len(self._lacking))
+        """Returns the summary of the present `required` block."""
+        return Transferred(
+            tuple(dict.fromkeys(run_ids)), tags, len(self._transferred), len(self._missing_blobs)
+        )
 
     def _warn(self, message: str) -> None:
-        if not self._reported:
-            self._reported = True
+        if not self._warned:
+            self._warned = True
             self._local.warn(message)
 
     # Downloads
 
-    def fetch_entry(self, name: str) -> Entry | None:
+    def fetch_entry(self, name: str) -> CacheEntry | None:
+        """Downloads an entry and its blobs into the local store. Returns None unless all are intact."""
         path = f"entries/{name}"
-        data = self._down.call(partial(self._source.get, path))
+        data = self._downloads.call(partial(self._source.get, path))
         if data is None:
             return None
         entry = entries.decode(name, data)
         if entry is None or not entry.shared or not self._fetch_blobs(entry.blobs):
-            self._broken.add(path)
+            self._damaged.add(path)
             return None
         self._local.put_entry(entry)
-        self._note_sent([path, *map(_blob, entry.blobs)])
+        self._record_sent([path, *map(_blob_path, entry.blobs)])
         return entry
 
-    def _fetch_blobs(self, blobs: tuple[str, ...]) -> bool:
-        """Whether all of them are in the local store now."""
+    def _fetch_blobs(self, blobs: tuple[Digest, ...]) -> bool:
+        """Downloads the blobs that the local store lacks. Returns whether it has all of them now."""
 
-        def fetch(piece: Sequence[str]) -> OSError | None:
-            for name in piece:
-                data = self._source.get(_blob(name))
+        def fetch(batch: Sequence[Digest]) -> OSError | None:
+            for name in batch:
+                data = self._source.get(_blob_path(name))
                 if data is None or digest(data) != name:
-                    self._broken.add(_blob(name))
-                    self._lacking.add(name)
+                    self._damaged.add(_blob_path(name))
+                    self._missing_blobs.add(name)
                     continue
                 try:
                     self._local.put_blob(data)
                 except OSError as error:  # a fault of this disk is not the remote's
                     return error
-                self._lacking.discard(name)
-                self._moved.add(name)
+                self._missing_blobs.discard(name)
+                self._transferred.add(name)
             return None
 
-        pieces = batches(self._local.missing(blobs), _BLOBS_A_JOB)
-        jobs = [self._down.submit(partial(fetch, piece)) for piece in pieces]
-        for error in filter(None, self._down.results(jobs)):
+        blob_batches = batches(self._local.missing(blobs), _BLOBS_PER_JOB)
+        jobs = [self._downloads.submit(partial(fetch, batch)) for batch in blob_batches]
+        for error in filter(None, self._downloads.results(jobs)):
             raise error
-        return not self._local.missing(tuple(self._lacking.intersection(blobs)))
+        return not self._local.missing(tuple(self._missing_blobs.intersection(blobs)))
 
     def fetch_run(self, run_id: str) -> bool:
-        """Whether the run is in the local store now. It opens also if the remote lacks some of its blobs."""
+        """Downloads a run and its blobs. Returns whether the run is here now, even if some blobs are not."""
         if run := self._local.pin_run(run_id):
             self._fetch_blobs(run.blobs)
             return True
-        data = self._down.call(partial(self._source.get, f"runs/{run_id}"))
+        data = self._downloads.call(partial(self._source.get, f"runs/{run_id}"))
         run = runs.decode_run(run_id, data)
         if run is None:
             if data is not None:
@@ -133,12 +147,12 @@ class Remote:
             return False
         self._fetch_blobs(run.blobs)
         self._local.runs.put_fetched(run)
-        self._moved.add(run_id)
+        self._transferred.add(run_id)
         return True
 
     def fetch_ref(self, ref: str) -> str | None:
-        """The id of the run that a tag or an id names, once it is in the local store."""
-        theirs = self._down.call(partial(self._read_tag, self._source, ref))
+        """Downloads the run that a tag or an id names, and returns its id. Of two tags, the later wins."""
+        theirs = self._downloads.call(partial(self._read_tag, self._source, ref))
         ours = self._local.runs.tag(ref)
         if theirs and (not ours or theirs.set_at > ours.set_at) and self.fetch_run(theirs.run_id):
             self._local.runs.put_tag(ref, theirs)
@@ -147,9 +161,12 @@ class Remote:
         return run_id if runs.is_run_id(run_id) and self.fetch_run(run_id) else None
 
     def tags(self) -> dict[str, str]:
-        names = list(filter(None, map(runs.tag_of, self._down.call(partial(self._source.names, "tags")))))
-        jobs = [self._down.submit(partial(self._read_tag, self._source, name)) for name in names]
-        return {name: tag.run_id for name, tag in zip(names, self._down.results(jobs), strict=True) if tag}
+        """Returns the remote's tags, each with its run's id."""
+        file_names = self._downloads.call(partial(self._source.names, "tags"))
+        names = list(filter(None, map(runs.tag_of, file_names)))
+        jobs = [self._downloads.submit(partial(self._read_tag, self._source, name)) for name in names]
+        tags = self._downloads.results(jobs)
+        return {name: tag.run_id for name, tag in zip(names, tags, strict=True) if tag}
 
     @staticmethod
     def _read_tag(bucket: Bucket, name: str) -> Tag | None:
@@ -158,10 +175,14 @@ class Remote:
 
     # Uploads. They return at once; `flush` waits for them.
 
-    def send_entry(self, entry: Entry, *, fresh: bool) -> None:
-        """Share an entry that was just made, or one that was read and may be older than the remote."""
+    def send_entry(self, entry: CacheEntry, *, fresh: bool) -> None:
+        """Uploads an entry and its blobs.
+
+        Without `fresh` it was a local hit, which the remote may lack. It is then skipped if it is recorded
+        as sent.
+        """
         path = f"entries/{entry.name}"
-        if self._read_only or self._up.down or self._down.down or not entry.shared:
+        if self._read_only or self._uploads.down or self._downloads.down or not entry.shared:
             return
         if not fresh and self._was_sent(path):
             return
@@ -171,10 +192,11 @@ class Remote:
             if all(job.result() for job in blobs):
                 self._send_record(path, entries.encode(entry), partial(entries.decode, entry.name))
 
-        self._up.submit(send)
+        self._uploads.submit(send)
 
     def send_run(self, run: SavedRun, tags: dict[str, Tag]) -> None:
-        if self._read_only or self._up.down or self._down.down:
+        """Uploads a run, the blobs of it that are still here, and those tags that are newer here."""
+        if self._read_only or self._uploads.down or self._downloads.down:
             return
         blobs = self._send_blobs(run.blobs)
 
@@ -188,62 +210,69 @@ class Remote:
                 theirs = self._read_tag(self._sink, name)
                 if theirs is None or ours.set_at > theirs.set_at:
                     self._sink.put(f"tags/{runs.tag_file(name)}", runs.encode_tag(ours), replace=True)
-                    self._moved.add(name)
+                    self._transferred.add(name)
 
-        self._up.submit(send)
+        self._uploads.submit(send)
 
-    def _send_blobs(self, blobs: tuple[str, ...]) -> list[Future[bool]]:
-        def send(piece: Sequence[str]) -> bool:
-            sent, whole = [], True
-            for name in piece:
-                path = _blob(name)
+    def _send_blobs(self, blobs: tuple[Digest, ...]) -> list[Future[bool]]:
+        """Starts uploading blobs in batches. Each future says whether all of its batch were here to send."""
+
+        def send(batch: Sequence[Digest]) -> bool:
+            sent, complete = [], True
+            for name in batch:
+                path = _blob_path(name)
                 if self._was_sent(path):
                     continue
                 data = self._local.blobs.get(name)
                 if data is None:
-                    self._lacking.add(name)
-                    whole = False
+                    self._missing_blobs.add(name)
+                    complete = False
                     continue
-                if path in self._broken or self._sink.size(path) != len(data):
+                if path in self._damaged or self._sink.size(path) != len(data):
                     self._sink.put(path, data, replace=True)  # its name allows no other content
-                    self._moved.add(name)
+                    self._transferred.add(name)
                 sent.append(path)
-            self._note_sent(sent)
-            return whole
+            self._record_sent(sent)
+            return complete
 
-        return [self._up.submit(partial(send, piece)) for piece in batches(blobs, _BLOBS_A_JOB)]
+        return [self._uploads.submit(partial(send, batch)) for batch in batches(blobs, _BLOBS_PER_JOB)]
 
     def _send_record(self, path: str, data: bytes, decode: Callable[[bytes], object]) -> None:
-        there = self._sink.get(path)
-        unsound = there is not None and there != data and (path in self._broken or not decode(there))
-        if (there is None or unsound) and self._sink.put(path, data, replace=unsound):
-            self._moved.add(path)
-        self._note_sent([path])
+        """Uploads an entry or a run, unless the remote has one there that is intact."""
+        existing = self._sink.get(path)
+        damaged = (
+            existing is not None and existing != data and (path in self._damaged or not decode(existing))
+        )
+        if (existing is None or damaged) and self._sink.put(path, data, replace=damaged):
+            self._transferred.add(path)
+        self._record_sent([path])
 
     def _was_sent(self, path: str) -> bool:
-        if not self._believe_notes or path in self._broken:
+        if not self._trust_sent_rows or path in self._damaged:
             return False
-        note = self._local.index.get(self._rows + path)
-        return note is not None and time.time() - note.used < SENT_FOR
+        row = self._local.index.get(self._sent_prefix + path)
+        return row is not None and time.time() - row.used < SENT_FOR
 
-    def _note_sent(self, paths: list[str]) -> None:
-        self._broken.difference_update(paths)
+    def _record_sent(self, paths: list[str]) -> None:
+        self._damaged.difference_update(paths)
         if paths and not self._read_only:
-            self._local.index.set({self._rows + path: b"" for path in paths})
+            self._local.index.set({self._sent_prefix + path: b"" for path in paths})
 
     def flush(self) -> None:
-        self._down.check()
-        self._up.drain(float("inf"))
-        self._up.check()
+        """Waits for all uploads. Raises RemoteDownError if either direction has failed."""
+        self._downloads.raise_if_down()
+        self._uploads.drain(float("inf"))
+        self._uploads.raise_if_down()
 
     def close(self) -> None:
+        """Waits a bounded time for uploads, and warns if any did not arrive."""
         with suppress(RemoteDownError):
             # One wait for a dead remote is enough.
-            self._up.drain(0 if self._down.down else CLOSING_WAIT)
-        if self._up.fault:
+            self._uploads.drain(0 if self._downloads.down else CLOSING_WAIT)
+        if self._uploads.fault:
             self._warn(
-                f"not all results reached the shared cache {self.address}: {self._up.fault}. "
+                f"not all results reached the shared cache {self.address}: {self._uploads.fault}. "
                 "`ttchop cache push` sends them."
             )
-        self._up.stop()
-        self._down.stop()
+        self._uploads.stop()
+        self._downloads.stop()

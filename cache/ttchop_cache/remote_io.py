@@ -1,7 +1,8 @@
-"""Work against a remote that may be slow or dead, on threads that nobody has to wait for.
+"""Runs requests to a remote that may be slow or dead, on threads that no caller has to wait for.
 
-Waiting uses up patience, and answers earn it back: a quarter of a second for each request and a second for
-each megabyte. A remote that keeps that pace is waited for. One that does not is left alone for a while.
+Time spent waiting is taken from a budget, and answers refill it: a quarter of a second for each request and
+a second for each megabyte. A remote that keeps that pace is waited for. When the budget runs out, or a
+request fails, the remote counts as down for ten minutes.
 """
 
 import threading
@@ -14,10 +15,10 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-PATIENCE = 5.0
-_PER_REQUEST = 0.25
-_PER_BYTE = 1e-6
-_REST = 600.0
+WAIT_BUDGET = 5.0
+_CREDIT_PER_REQUEST = 0.25
+_CREDIT_PER_BYTE = 1e-6
+_BACKOFF = 600.0
 _THREADS = 8
 _TICK = 0.05
 
@@ -26,15 +27,18 @@ class RemoteDownError(Exception):
     """The remote failed, now or a short while ago."""
 
 
-class Link:
-    """One direction of traffic, so that reads never queue behind writes and outlive a refusal of them."""
+class TransferQueue:
+    """The jobs of one direction, downloads or uploads, with their threads and their wait budget.
+
+    Each direction has its own, so that reads never queue behind writes, and go on if writes are refused.
+    """
 
     def __init__(self) -> None:
         self.fault = ""  # the latest reason to give up
         self._down_until = 0.0
-        self._patience = PATIENCE
-        self._promised = 0.0  # what the transfers under way will earn
-        self._charged = 0.0
+        self._budget = WAIT_BUDGET
+        self._credit_in_flight = 0.0  # what the transfers under way will add to the budget
+        self._charged_until = 0.0
         self._mutex = threading.Lock()
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], object]] | None] = SimpleQueue()
         self._pending: set[Future[Any]] = set()
@@ -45,14 +49,15 @@ class Link:
         return time.monotonic() < self._down_until
 
     def give_up(self, reason: str) -> None:
+        """Marks the remote as down for a while. If it is down already, the first reason stays."""
         with self._mutex:
             if not self.down:
                 self.fault = reason
-                self._down_until = time.monotonic() + _REST
-                self._patience = PATIENCE
+                self._down_until = time.monotonic() + _BACKOFF
+                self._budget = WAIT_BUDGET
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
-        """Jobs start in order, so one may wait for an earlier one."""
+        """Queues a job. Jobs start in order, so one may wait for an earlier one without a deadlock."""
         future: Future[T] = Future()
         with self._mutex:
             self._pending.add(future)
@@ -67,64 +72,66 @@ class Link:
         while item := self._jobs.get():
             future, job = item
             try:
-                self.check()
+                self.raise_if_down()
                 future.set_result(job())
-            except Exception as error:  # whatever goes wrong out there, the build goes on
+            except Exception as error:  # no fault of the remote may stop the build
                 self.give_up(" ".join(str(error).split("\n\n")[0].split()) or type(error).__name__)
                 future.set_exception(RemoteDownError(self.fault))
             with self._mutex:
                 self._pending.discard(future)
 
-    def check(self) -> None:
+    def raise_if_down(self) -> None:
         if self.down:
             raise RemoteDownError(self.fault)
 
     @contextmanager
     def transfer(self, size: int | None = None) -> Iterator[None]:
-        """Wrap a request, or with `size` the moving of a body."""
-        self.check()
-        promise = (size or 0) * _PER_BYTE
+        """Credits the budget for the request in the block, or with `size` for moving that many bytes."""
+        self.raise_if_down()
+        credit = (size or 0) * _CREDIT_PER_BYTE
         with self._mutex:
-            self._promised += promise
+            self._credit_in_flight += credit
         try:
             yield
         finally:
             with self._mutex:
-                self._promised -= promise
-                self._patience = min(
-                    self._patience + promise + (_PER_REQUEST if size is None else 0), PATIENCE
+                self._credit_in_flight -= credit
+                self._budget = min(
+                    self._budget + credit + (_CREDIT_PER_REQUEST if size is None else 0), WAIT_BUDGET
                 )
 
     def results(self, futures: Iterable[Future[T]], deadline: float = float("inf")) -> list[T]:
-        """Wait for jobs, or raise RemoteDownError."""
+        """Returns the jobs' results. Raises RemoteDownError if one fails, or the budget or time runs out."""
         found = []
         for future in futures:
             while not future.done():
-                self.check()
+                self.raise_if_down()
                 start = time.monotonic()
                 wait([future], _TICK)
                 now = time.monotonic()
                 with self._mutex:
-                    # Threads that wait together pay once, and time spent suspended is not the remote's fault.
-                    self._patience -= max(min(now - max(start, self._charged), 10 * _TICK), 0)
-                    self._charged = now
-                    spent = self._patience + self._promised < 0
+                    # Threads that wait together are charged once. The cap leaves out time spent suspended.
+                    self._budget -= max(min(now - max(start, self._charged_until), 10 * _TICK), 0)
+                    self._charged_until = now
+                    spent = self._budget + self._credit_in_flight < 0
                 if (spent or now > deadline) and not future.done():
                     self.give_up("it is too slow")
             found.append(future.result())
         return found
 
     def call(self, job: Callable[[], T]) -> T:
-        self.check()
+        """Runs one job and returns its result, or raises RemoteDownError."""
+        self.raise_if_down()
         return self.results([self.submit(job)])[0]
 
     def drain(self, seconds: float) -> None:
-        """Wait for all the jobs so far, or raise RemoteDownError."""
+        """Waits for all the jobs so far, or raises RemoteDownError."""
         with self._mutex:
             pending = list(self._pending)
         self.results(pending, time.monotonic() + seconds)
 
     def stop(self) -> None:
+        """Tells the threads to end once the queue is empty, and does not wait for them."""
         with self._mutex:
             for _ in range(self._threads):
                 self._jobs.put(None)

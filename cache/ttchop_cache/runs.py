@@ -1,6 +1,6 @@
 """Saved runs and tags: plain files, which need no index. A shared cache holds the same bytes.
 
-A run is sealed, with a heading of JSON for listings and its data under zlib.
+A run is in an envelope (envelope.py), with a JSON heading for listings and its data under zlib.
 A tag is a line with a run's id and the time it was set.
 """
 
@@ -14,25 +14,32 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from ttchop_cache import files, usage
-from ttchop_cache.envelope import seal, unseal
+from ttchop_cache.digests import Digest
+from ttchop_cache.envelope import unwrap, wrap
 from ttchop_cache.errors import StoreError
 
 _RUN_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
 
 class RunInfo(NamedTuple):
+    """What a listing shows of a run."""
+
     id: str
     label: str
     saved: float  # seconds since the epoch
 
 
 class SavedRun(NamedTuple):
+    """A run as it is stored, with the blobs that it refers to."""
+
     info: RunInfo
-    blobs: tuple[str, ...]
-    packed: bytes
+    blobs: tuple[Digest, ...]
+    compressed: bytes
 
 
 class Tag(NamedTuple):
+    """The run that a tag points at."""
+
     run_id: str
     set_at: int  # nanoseconds since the epoch: of two tags with one name, the later wins
 
@@ -42,16 +49,16 @@ def is_run_id(text: str) -> bool:
 
 
 def encode_run(run: SavedRun) -> bytes:
-    return seal(json.dumps(run.info._asdict()), run.blobs, run.packed)
+    return wrap(json.dumps(run.info._asdict()), run.blobs, run.compressed)
 
 
 def decode_run(run_id: str, data: bytes | None) -> SavedRun | None:
-    """The run in `data`, or None if it is damaged or is another run."""
-    if not (found := unseal(data)):
+    """Returns the run in `data`, or None if it is damaged or is another run."""
+    if not (found := unwrap(data)):
         return None
-    heading, blobs, packed = found
+    heading, blobs, compressed = found
     info = _decode_info(run_id, heading)
-    return SavedRun(info, blobs, packed) if info else None
+    return SavedRun(info, blobs, compressed) if info else None
 
 
 def _decode_info(run_id: str, line: str | bytes) -> RunInfo | None:
@@ -73,17 +80,20 @@ def decode_tag(data: bytes | None) -> Tag | None:
 
 
 def tag_file(tag: str) -> str | None:
-    """A tag as one file name that needs no escaping in a URL, or None if it is empty or too long."""
+    """Returns a tag's file name, which needs no escaping in a URL, or None if it is empty or too long."""
     name = re.sub(r"^\.|~", lambda odd: f"%{ord(odd[0]):02X}", quote(tag, safe="", errors="replace"))
     return name.replace("%", "=") if 0 < len(name) <= 240 else None
 
 
 def tag_of(file_name: str) -> str | None:
+    """Returns the tag that has this file name, or None if `tag_file` gives no such name."""
     tag = unquote(file_name.replace("=", "%"))
     return tag if tag_file(tag) == file_name else None
 
 
 class Runs:
+    """The run files and tag files of one store."""
+
     def __init__(self, root: str) -> None:
         self._root = root
 
@@ -102,8 +112,11 @@ class Runs:
         usage.grow(self._root, len(data))
 
     def put_fetched(self, run: SavedRun) -> None:
-        """The mark comes first, so that a kill cannot leave another machine's run looking like ours."""
-        if not os.path.lexists(self.path(run.info.id)):  # a damaged run that is mended stays what it was
+        """Stores a run from a shared cache, and marks it as fetched.
+
+        The mark is written first, so that a kill cannot leave another machine's run looking like ours.
+        """
+        if not os.path.lexists(self.path(run.info.id)):  # repairing a run of ours does not make it foreign
             files.write(self._root, f"{self._root}/fetched/{run.info.id}", b"", durable=True)
         self.put(run)
 
@@ -114,7 +127,8 @@ class Runs:
         files.remove(self.path(run_id))
         files.remove(f"{self._root}/fetched/{run_id}")
 
-    def save(self, run_id: str, data: bytes, blobs: tuple[str, ...], label: str) -> None:
+    def save(self, run_id: str, data: bytes, blobs: tuple[Digest, ...], label: str) -> None:
+        """Saves a new run. Saving the same data again does nothing, and other data raises StoreError."""
         if not is_run_id(run_id):
             raise StoreError(f"{run_id!r} is not a run id: use letters, digits, and . _ -")
         run = SavedRun(RunInfo(run_id, label, time.time()), blobs, zlib.compress(data, 1))
@@ -125,6 +139,7 @@ class Runs:
                 raise StoreError(f"another run is saved as {run_id}, and a saved run never changes")
 
     def load(self, run_id: str) -> bytes | None:
+        """Returns a run's data, or None if there is no such run. Damage raises StoreError."""
         data = files.read(self.path(run_id)) if is_run_id(run_id) else None
         if data is None:
             return None
@@ -132,11 +147,12 @@ class Runs:
             os.utime(self.path(run_id))  # gc takes the blobs of the least recently opened run first
         run = decode_run(run_id, data)
         try:
-            return zlib.decompress(run.packed if run else b"")
+            return zlib.decompress(run.compressed if run else b"")
         except zlib.error:
             raise StoreError(f"run {run_id} is damaged: {self.path(run_id)} fails its checksum") from None
 
     def listing(self) -> list[RunInfo]:
+        """Returns the runs, oldest first. It reads only their headings, and checks no checksum."""
         found = []
         for run_id in self.ids():
             try:
@@ -161,6 +177,7 @@ class Runs:
         files.write(self._root, f"{self._root}/tags/{tag_file(name)}", encode_tag(tag), durable=True)
 
     def move_tag(self, name: str, run_id: str) -> None:
+        """Points a tag at a run, as of now."""
         if tag_file(name) is None:
             raise StoreError(f"{name!r} cannot be a tag: it is empty or too long")
         # A move must win over what it replaces, also if that came from a machine whose clock is ahead.

@@ -1,4 +1,4 @@
-"""The store's public face."""
+"""`Store`, the one class through which other packages use the store."""
 
 import os
 import time
@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Self
 
 from ttchop_cache import files, folders, layout, notices, usage
 from ttchop_cache.digests import Digest, Key
-from ttchop_cache.entries import Entry, entry_name
+from ttchop_cache.entries import CacheEntry, entry_name
 from ttchop_cache.envelope import blob_list
-from ttchop_cache.errors import StoreError, explained
+from ttchop_cache.errors import StoreError, as_store_error
 from ttchop_cache.leases import gc_lock
 from ttchop_cache.local import RUN, Local
 from ttchop_cache.runs import RunInfo, SavedRun
@@ -42,7 +42,10 @@ class Store:
         kernel_dir: str | os.PathLike[str] | None = None,
         warn: Callable[[str], None] = notices.warn,
     ) -> None:
-        """`read_only` is about the shared cache. An address that cannot be one raises ValueError."""
+        """Opens the store at `root`, and makes it if need be.
+
+        `read_only` applies to the shared cache alone. A malformed `remote` address raises ValueError.
+        """
         self.root = Path(os.path.abspath(root))
         self.max_size = max_size
         self.read_only = read_only
@@ -52,7 +55,7 @@ class Store:
             from ttchop_cache import remote as sharing
 
             self._remote = sharing.Remote(remote, self._local, read_only=read_only)
-        with explained(self.root):
+        with as_store_error(self.root):
             layout.prepare(str(self.root), warn)
 
     @property
@@ -63,28 +66,32 @@ class Store:
     # Blobs and entries
 
     def put_blob(self, data: bytes) -> Digest:
-        with explained(self.root):
+        """Stores a blob and returns its digest. gc may take it unless an entry or a run refers to it."""
+        with as_store_error(self.root):
             return self._local.put_blob(data)
 
     def get_blob(self, digest: Digest) -> bytes | None:
-        """A blob from the local store. Those of the shared cache arrive with their entry or run."""
-        with explained(self.root):
+        """Returns a blob from the local store. Those of the shared cache arrive with their entry or run."""
+        with as_store_error(self.root):
             return self._local.get_blob(digest)
 
     def put(
         self, kind: str, key: Key, value: bytes, blobs: Iterable[Digest] = (), *, share: bool = True
     ) -> None:
-        """Store a value that needs `blobs`, which were put before. With `share`, also upload it."""
-        entry = Entry(entry_name(kind, key), share, blob_list(blobs), value)
-        with explained(self.root):
+        """Stores a value that needs `blobs`, which were put before. With `share`, also uploads it."""
+        entry = CacheEntry(entry_name(kind, key), share, blob_list(blobs), value)
+        with as_store_error(self.root):
             self._local.put_entry(entry)
             if self._remote:
                 self._remote.send_entry(entry, fresh=True)
 
     def get(self, kind: str, key: Key, *, share: bool = True) -> bytes | None:
-        """A value, if it and all its blobs are sound. With `share`, a local miss asks the shared cache."""
+        """Returns a value if it and all its blobs are intact.
+
+        With `share`, a local miss asks the shared cache, and a local hit is uploaded if it may be missing.
+        """
         name = entry_name(kind, key)
-        with explained(self.root):
+        with as_store_error(self.root):
             entry = self._local.get_entry(name)
             if share and self._remote:
                 with self._remote.optional():
@@ -97,38 +104,39 @@ class Store:
     # Runs and tags
 
     def save_run(self, run_id: str, data: bytes, blobs: Iterable[Digest], label: str) -> None:
-        """Save a run for good. `label` is a short text that `runs` gives back."""
+        """Saves a run durably. `label` is a short text that `runs` gives back."""
         listed = blob_list(blobs)
-        with self.in_use(), explained(self.root):
+        with self.in_use(), as_store_error(self.root):
             self._local.lease.pin([RUN + run_id, *listed])
             self._local.runs.save(run_id, data, listed, label)
 
     def load_run(self, run_id: str) -> bytes | None:
-        """A run's data, or None if there is no such run. Damage raises StoreError: no build can mend it."""
-        with explained(self.root):
+        """Returns a run's data, or None if there is none. Damage raises StoreError: no build repairs it."""
+        with as_store_error(self.root):
             self._local.pin_run(run_id)
             return self._local.runs.load(run_id)
 
     def runs(self) -> list[RunInfo]:
-        """All saved runs, oldest first. Only the head of each file is read."""
-        with explained(self.root):
+        """Returns all saved runs, oldest first. Only the head of each file is read."""
+        with as_store_error(self.root):
             return self._local.runs.listing()
 
     def fetched_runs(self) -> set[str]:
-        """The ids of the runs that were saved elsewhere, and came from a shared cache."""
-        with explained(self.root):
+        """Returns the ids of the runs that were saved elsewhere, and came from a shared cache."""
+        with as_store_error(self.root):
             return self._local.runs.fetched()
 
     def tags(self) -> dict[str, str]:
-        with explained(self.root):
+        """Returns the local tags, each with its run's id."""
+        with as_store_error(self.root):
             return {name: tag.run_id for name, tag in self._local.runs.tags().items()}
 
     def set_tag(self, tag: str, run_id: str) -> None:
-        with self.in_use(), explained(self.root):
-            self._saved(run_id)
+        with self.in_use(), as_store_error(self.root):
+            self._require_run(run_id)
             self._local.runs.move_tag(tag, run_id)
 
-    def _saved(self, run_id: str) -> SavedRun:
+    def _require_run(self, run_id: str) -> SavedRun:
         run = self._local.pin_run(run_id)
         if run is None:
             raise StoreError(f"the store at {self.root} has no sound run {run_id}")
@@ -138,44 +146,45 @@ class Store:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Meanwhile, gc spares all that this process reads or writes."""
+        """Keeps gc from removing anything that this process reads or writes during the block."""
         with ExitStack() as stack:
-            with explained(self.root):
+            with as_store_error(self.root):
                 stack.enter_context(self._local.lease.held())
             yield
 
     def scratch(self) -> AbstractContextManager[Path]:
-        """A private folder, removed at the end. If the process is killed, the next call or gc removes it."""
+        """Yields a private folder and then removes it. After a kill, the next call or gc removes it."""
         return folders.scratch(str(self.root))
 
     def kernels(self, name: str) -> AbstractContextManager[Path]:
-        """A lasting folder with a stable path, shared by processes. gc removes it only whole and unused."""
+        """Yields a lasting folder that processes share. gc removes it only whole, and never while in use."""
         return folders.kernels(str(self.root), self._local.kernel_dir, name)
 
     def stats(self) -> "Stats":
         from ttchop_cache.scan import stats
 
-        with explained(self.root):
+        with as_store_error(self.root):
             return stats(self._local)
 
     def verify(self) -> "Verified":
+        """Checks all that the store holds, and removes damaged things that a build can make again."""
         from ttchop_cache.verify import verify
 
-        with explained(self.root), files.lock(gc_lock(str(self.root))):
+        with as_store_error(self.root), files.lock(gc_lock(str(self.root))):
             return verify(self._local)
 
     def gc(self, max_size: int | None = None, *, forget_runs_after: float | None = None) -> "Collected":
-        """Shrink the store. Runs are removed only with `forget_runs_after`, an age in seconds."""
+        """Shrinks the store. Runs are removed only with `forget_runs_after`, an age in seconds."""
         from ttchop_cache.gc import collect
 
         limit = self.max_size if max_size is None else max_size
         before = None if forget_runs_after is None else time.time() - forget_runs_after
-        with explained(self.root), files.lock(gc_lock(str(self.root))):
+        with as_store_error(self.root), files.lock(gc_lock(str(self.root))):
             return collect(self._local, limit=limit, target=limit, forget_before=before)
 
     def maybe_gc(self) -> None:
-        """Keep the size limit. Unless the store has outgrown it, this reads two small files."""
-        with explained(self.root):
+        """Runs gc if the store has outgrown its limit. Otherwise it only looks at two small files."""
+        with as_store_error(self.root):
             if not usage.gc_is_due(str(self.root), self.max_size):
                 return
             from ttchop_cache.gc import collect
@@ -187,29 +196,29 @@ class Store:
     # The shared cache
 
     def push_run(self, run_id: str) -> None:
-        """Upload a run with its blobs and tags in the background, if there is a writable shared cache."""
+        """Uploads a run with its blobs and tags in the background, if there is a writable shared cache."""
         if self._remote and not self.read_only:
-            with explained(self.root):
+            with as_store_error(self.root):
                 self._send_run(self._remote, run_id)
 
     def fetch_run(self, ref: str) -> str | None:
-        """Bring a tag or a run up to date from the shared cache, and give the run's id if it can."""
+        """Updates a tag or a run from the shared cache. Returns the run's id, or None if that fails."""
         if self._remote:
-            with self.in_use(), explained(self.root), self._remote.optional():
+            with self.in_use(), as_store_error(self.root), self._remote.optional():
                 return self._remote.fetch_ref(ref)
         return None
 
     def remote_tags(self) -> dict[str, str]:
-        remote = self._need_remote()
+        remote = self._require_remote()
         with remote.required():
             return remote.tags()
 
     def push(self, run_ids: Sequence[str] | None = None) -> "Transferred":
-        """Upload these runs, or else every shareable entry and every run. Waits, and raises on a fault."""
-        remote = self._need_remote()
+        """Uploads these runs, or else every shareable entry and every run. Waits, and raises on a fault."""
+        remote = self._require_remote()
         if self.read_only:
             raise StoreError(f"the shared cache {remote.address} is read-only here")
-        with self.in_use(), explained(self.root), remote.required():
+        with self.in_use(), as_store_error(self.root), remote.required():
             if run_ids is None:
                 run_ids = [run.id for run in self.runs() if self._local.runs.get(run.id)]
                 for _, _, entry in self._local.entries():
@@ -223,9 +232,9 @@ class Store:
             )
 
     def fetch(self, refs: Sequence[str] | None = None) -> "Transferred":
-        """Download these tags or runs, or else every tag. The answer leaves out those that nobody has."""
-        remote = self._need_remote()
-        with self.in_use(), explained(self.root), remote.required():
+        """Downloads these tags or runs, or else every tag. The result omits those that neither side has."""
+        remote = self._require_remote()
+        with self.in_use(), as_store_error(self.root), remote.required():
             found = {ref: run for ref in refs or remote.tags() if (run := remote.fetch_ref(ref))}
             return remote.transferred(
                 found.values(), {tag: run for tag, run in self.tags().items() if tag in found}
@@ -233,15 +242,15 @@ class Store:
 
     def _send_run(self, remote: "Remote", run_id: str) -> None:
         tags = {name: tag for name, tag in self._local.runs.tags().items() if tag.run_id == run_id}
-        remote.send_run(self._saved(run_id), tags)
+        remote.send_run(self._require_run(run_id), tags)
 
-    def _need_remote(self) -> "Remote":
+    def _require_remote(self) -> "Remote":
         if self._remote is None:
             raise StoreError("no shared cache is set")
         return self._remote
 
     def close(self) -> None:
-        """Wait a bounded time for uploads, and let go of the index."""
+        """Waits a bounded time for uploads, and closes the index."""
         if self._remote:
             self._remote.close()
         self._local.close()

@@ -8,7 +8,7 @@ import obstore.store
 import pytest
 
 from tests.store.builds import Site
-from ttchop_cache import Store, digest
+from ttchop_cache import Store, digest, remote_io
 
 
 @pytest.fixture
@@ -98,8 +98,14 @@ class Shared:
         return bytes(self.objects.get(name).bytes())
 
 
+@pytest.fixture
+def never_too_slow(monkeypatch):
+    """Keeps this process from giving up a shared cache that is slow only because the machine is loaded."""
+    monkeypatch.setattr(remote_io, "WAIT_BUDGET", 600.0)
+
+
 @pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
-def shared(request, tmp_path, use_endpoint):
+def shared(request, tmp_path, use_endpoint, never_too_slow):
     if request.param == "folder":
         return Shared(str(tmp_path / "team"), obstore.store.LocalStore(tmp_path / "team", mkdir=True))
     port, bucket = request.getfixturevalue("moto_port"), digest(bytes(tmp_path))

@@ -6,7 +6,7 @@ import pytest
 
 from tests.store.helpers import blob_path, content, has, hits, put, save, snapshot, value
 from ttchop_cache import StoreError, digest, runs
-from ttchop_cache.envelope import seal
+from ttchop_cache.envelope import wrap
 
 
 def test_an_empty_store_gets_what_another_made_and_keeps_it(new_store, shared, warnings):
@@ -100,7 +100,7 @@ def test_damage_out_there_is_a_miss_that_the_next_writer_mends(new_store, shared
 def test_nothing_fetched_can_name_a_path(new_store, shared, tmp_path):
     laptop, key = new_store("laptop", shared), digest(b"key")
     outside = "../../outside"
-    shared.objects.put(f"v1/entries/test/{key}", seal(f"test/{key} shared", (outside,), b"value"))
+    shared.objects.put(f"v1/entries/test/{key}", wrap(f"test/{key} shared", (outside,), b"value"))
     shared.objects.put("v1/tags/up", f"{outside} 1\n".encode())
     shared.objects.put("v1/runs/moved", runs.encode_run(runs.SavedRun(runs.RunInfo(outside, "", 0), (), b"")))
     shared.objects.put(

@@ -83,7 +83,7 @@ def build(store):
 
 @pytest.mark.parametrize("fault", ["silent", "trickling", "sluggish", "cut_short", "broken", "forbidden"])
 def test_a_bad_server_is_soon_left_alone(new_store, server, warnings, monkeypatch, fault):
-    monkeypatch.setattr(remote_io, "PATIENCE", 1.5)
+    monkeypatch.setattr(remote_io, "WAIT_BUDGET", 1.5)
     server.fault = fault
     build(new_store(remote=ADDRESS))
     assert [ADDRESS in warning and "\n" not in warning for warning in warnings] == [True]
@@ -99,7 +99,7 @@ def test_a_port_that_refuses_connections(new_store, use_endpoint, warnings):
     assert [ADDRESS in warning for warning in warnings] == [True]
 
 
-def test_reads_go_on_when_writes_are_refused(new_store, server, warnings):
+def test_reads_go_on_when_writes_are_refused(new_store, server, warnings, never_too_slow):
     server.fault = "closed_to_writes"
     build(new_store(remote=ADDRESS))
     assert server.requests.count("GET") >= 100
@@ -115,7 +115,7 @@ def test_a_local_hit_waits_for_nothing_and_uploads_end(new_store, server, warnin
     assert ["not all results reached" in warning for warning in warnings] == [True]
 
 
-def test_a_push_or_fetch_that_was_asked_for_fails_aloud(new_store, server, warnings):
+def test_a_push_or_fetch_that_was_asked_for_fails_aloud(new_store, server, warnings, never_too_slow):
     server.fault = "forbidden"
     save(store := new_store(remote=ADDRESS), 0)
     for transfer in (store.push, store.fetch):
