@@ -20,7 +20,7 @@ OURS = Target(
 )
 
 
-def offer(node, arch="blackhole", **parts):
+def node_target(node, arch="blackhole", **parts):
     parts = {"plugin": "p", "firmware": "19"} | parts
     return NodeTarget(node, replace(OURS, name="device", arch=arch, plugin="/theirs.so", parts=parts))
 
@@ -74,22 +74,29 @@ def test_a_fingerprint_is_content_and_not_place():
 
 
 def test_the_target_is_that_of_most_cards_with_our_software():
-    offers = [offer("a", firmware="18")] * 3 + [offer("b"), offer("c")] * 2 + [offer("d", plugin="old")] * 8
-    for order in (offers, offers[::-1]):
-        assert choose(OURS, order, None) == replace(offer("b").target, plugin="/ours.so")
+    node_targets = (
+        [node_target("a", firmware="18")] * 3
+        + [node_target("b"), node_target("c")] * 2
+        + [node_target("d", plugin="old")] * 8
+    )
+    for order in (node_targets, node_targets[::-1]):
+        assert choose(OURS, order, None) == replace(node_target("b").target, plugin="/ours.so")
 
 
 def test_an_architecture_that_is_asked_for_wins_over_numbers():
-    assert choose(OURS, [offer("a"), offer("a"), offer("b", "wormhole")], "wormhole").arch == "wormhole"
+    assert (
+        choose(OURS, [node_target("a"), node_target("a"), node_target("b", "wormhole")], "wormhole").arch
+        == "wormhole"
+    )
 
 
 def test_each_unusable_node_is_explained():
-    offers = [offer("a", plugin="old")] * 2 + [
-        offer("b", **{"$TT_X": "1"}),
+    node_targets = [node_target("a", plugin="old")] * 2 + [
+        node_target("b", **{"$TT_X": "1"}),
         NodeTarget("c", problem="no card"),
     ]
     with pytest.raises(ToolError) as caught:
-        choose(OURS, offers, None)
+        choose(OURS, node_targets, None)
     assert str(caught.value).splitlines()[1:] == [
         "  node a: plugin is old there and p here",
         "  node b: $TT_X is 1 there and absent here",

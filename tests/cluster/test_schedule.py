@@ -1,4 +1,4 @@
-"""Who gets which job when cards fail, with events written by hand."""
+"""Who gets which job when cards fail, with scripted events."""
 
 import random
 
@@ -17,24 +17,24 @@ PASSED = Result(verdict=Verdict(stage="ran", evidence="ran"))
 class Bench:
     def __init__(self, ready, opening=0):
         self.sent, self.warnings, self.now = [], [], 0
-        self.schedule = ClusterScheduler(
-            lambda test: self.sent.append(test.card), self.warnings.append, lambda: self.now
+        self.scheduler = ClusterScheduler(
+            lambda assigned: self.sent.append(assigned.card), self.warnings.append, lambda: self.now
         )
-        self.tell(*(CardRequested(card, f"n{card}") for card in range(ready + opening)), Heartbeat())
-        self.tell(*map(Ready, range(ready)))
+        self.deliver(*(CardRequested(card, f"n{card}") for card in range(ready + opening)), Heartbeat())
+        self.deliver(*map(Ready, range(ready)))
 
-    def tell(self, *events):
+    def deliver(self, *events):
         for event in events:
-            self.schedule.notice(event)
+            self.scheduler.handle(event)
 
     def add(self):
-        task = QueuedJob(CANARY)
-        self.schedule.add(task)
-        return task.future
+        queued = QueuedJob(CANARY)
+        self.scheduler.add(queued)
+        return queued.future
 
     def wait(self, seconds):
         self.now += seconds
-        self.tell(Heartbeat())
+        self.deliver(Heartbeat())
 
 
 def test_a_card_has_one_job_at_a_time_and_a_cancelled_job_is_never_sent():
@@ -42,7 +42,7 @@ def test_a_card_has_one_job_at_a_time_and_a_cancelled_job_is_never_sent():
     futures = [bench.add() for _ in range(4)]
     assert bench.sent == [0, 1]
     assert futures[2].cancel()
-    bench.tell(Done(1, PASSED), Done(1, PASSED))
+    bench.deliver(Done(1, PASSED), Done(1, PASSED))
     assert bench.sent == [0, 1, 1]
     assert [future.done() for future in futures] == [False, True, True, True]
 
@@ -53,7 +53,7 @@ def test_a_card_has_one_job_at_a_time_and_a_cancelled_job_is_never_sent():
 def test_a_job_without_a_verdict_goes_elsewhere_before_new_ones(event):
     bench = Bench(2)
     first, _, _, last = (bench.add() for _ in range(4))
-    bench.tell(event, Done(1, PASSED), Done(1, PASSED))
+    bench.deliver(event, Done(1, PASSED), Done(1, PASSED))
     assert first.result(0) == PASSED
     assert not last.done()
 
@@ -61,7 +61,7 @@ def test_a_job_without_a_verdict_goes_elsewhere_before_new_ones(event):
 def test_a_job_that_ends_three_cards_is_not_given_a_fourth():
     bench = Bench(4)
     future = bench.add()
-    bench.tell(*(CardLost(card, "out of memory", working=True) for card in range(3)))
+    bench.deliver(*(CardLost(card, "out of memory", working=True) for card in range(3)))
     with pytest.raises(ToolError, match=r"3 cards in turn gave no verdict on stablehlo\.add.*out of memory"):
         future.result(0)
     assert bench.sent == [0, 1, 2]
@@ -70,14 +70,14 @@ def test_a_job_that_ends_three_cards_is_not_given_a_fourth():
 def test_cards_that_were_lost_while_idle_do_not_count_against_a_job():
     bench = Bench(9)
     future = bench.add()
-    bench.tell(*(CardLost(card, "lost") for card in range(8)), Done(8, PASSED))
+    bench.deliver(*(CardLost(card, "lost") for card in range(8)), Done(8, PASSED))
     assert future.result(0) == PASSED
 
 
 def test_bad_input_is_not_tried_again():
     bench = Bench(2)
     future = bench.add()
-    bench.tell(Failed(0, "no such option", bad_input=True))
+    bench.deliver(Failed(0, "no such option", bad_input=True))
     assert isinstance(future.exception(0), InputError)
     assert bench.sent == [0]
 
@@ -85,7 +85,7 @@ def test_bad_input_is_not_tried_again():
 def test_a_fault_waits_a_while_for_a_second_card():
     bench = Bench(1, opening=1)
     future = bench.add()
-    bench.tell(Failed(0, "disk full"))
+    bench.deliver(Failed(0, "disk full"))
     bench.wait(59)
     assert not future.done()
     bench.wait(2)
@@ -96,7 +96,7 @@ def test_a_card_that_fails_where_others_do_not_is_dropped():
     bench = Bench(2)
     for _ in range(3):
         bench.add()
-        bench.tell(Failed(0, "wedged"), Done(1, PASSED))
+        bench.deliver(Failed(0, "wedged"), Done(1, PASSED))
     bench.add()
     assert bench.sent == [0, 1] * 3 + [1]
     assert bench.warnings == ["a card of node n0 gets no more work, as it fails where others do not: wedged"]
@@ -105,7 +105,7 @@ def test_a_card_that_fails_where_others_do_not_is_dropped():
 def test_with_every_card_gone_the_error_gives_each_node_s_reason():
     bench = Bench(1, opening=1)
     futures = [bench.add(), bench.add()]
-    bench.tell(
+    bench.deliver(
         CardLost(1, "n1 is refused"),
         CardRequested(2, "n0"),
         CardLost(0, "n0 was lost", True),
@@ -141,5 +141,5 @@ def test_every_job_ends_whatever_the_cards_do(seed):
         events = [Done(card, PASSED), Failed(card, "fault"), CardLost(card, "lost", chance.random() < 0.5)]
         [event] = chance.choices(events, [6, 3, 1])
         verdicts += isinstance(event, Done)
-        bench.tell(event)
+        bench.deliver(event)
     assert sum(future.exception(0) is None for future in futures) == verdicts

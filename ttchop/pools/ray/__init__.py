@@ -1,1 +1,5 @@
-"""Tests on the cards of a Ray cluster: pool -> relay (the one process here that loads Ray) -> card."""
+"""Runs tests on the cards of a Ray cluster.
+
+The pool, in the command's process, sends jobs to the driver, which is the one process on this machine that
+loads Ray. The driver passes each job to the actor that holds a card.
+"""

@@ -1,4 +1,4 @@
-"""The command's side of the relay: start it, reach the cluster in a bounded time, and say why not."""
+"""Starts the driver process and connects it to the cluster in a bounded time, or explains the failure."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from ttchop.workers.process import ForkServer, Worker, WorkerDiedError, tail
 from ttchop_cache import Store
 
 _ADDRESS = re.compile(r"(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0-9]{1,5})")
-_KNOCK_TIMEOUT = 5.0
+_PROBE_TIMEOUT = 5.0
 _CONNECT_TIMEOUT = 90.0
 _RAY_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -22,32 +22,39 @@ _RAY_SETTINGS = {
 
 
 def _check_address(address: str) -> None:
-    """Ray retries a dead address for many minutes, so the head's port is tried first."""
+    """Raises unless Ray is installed and something listens at `address`.
+
+    Ray itself would retry a dead address for many minutes.
+    """
     found = _ADDRESS.fullmatch(address)
     if not found or not 0 < int(found["port"]) < 65536:
         raise InputError(f"--ray takes the head's HOST:PORT, as `ray start --address` does, not {address!r}")
     if distribution("ray") is None:
         raise ToolError(f"--ray needs the ray extra:\n  {sys.executable} -m pip install 'ttchop[ray]'")
     try:
-        socket.create_connection((found["host"].strip("[]"), int(found["port"])), _KNOCK_TIMEOUT).close()
+        socket.create_connection((found["host"].strip("[]"), int(found["port"])), _PROBE_TIMEOUT).close()
     except (OSError, UnicodeError) as error:
         raise ToolError(f"no Ray cluster answers at {address}: {error}") from None
 
 
 class ClusterConnection:
-    """One thread may `send` while another waits in `receive` with no timeout. `close` wakes both."""
+    """The command's channel to the driver process.
+
+    One thread may `send` while another waits in `receive` with no timeout. `close` wakes both.
+    """
 
     def __init__(self, address: str, store: Store) -> None:
         _check_address(address)
         self.address = address
         self._worker: Worker | None = None
-        self._held = contextlib.ExitStack()
-        folder = self._held.enter_context(store.scratch())
+        self._resources = contextlib.ExitStack()
+        folder = self._resources.enter_context(store.scratch())
         environment = _RAY_SETTINGS | dict(os.environ)
         self._server = ForkServer("ttchop.pools.ray.worker.driver", None, folder, environment, cwd=folder)
-        self._held.callback(self._server.close)
+        self._resources.callback(self._server.close)
 
     def connect(self, request: object) -> None:
+        """Has the driver join the cluster, and sends it `request`."""
         worker = self._server.spawn()
         worker.send(self.address)
         if problem := self._receive(worker, str | None, _CONNECT_TIMEOUT):
@@ -64,6 +71,7 @@ class ClusterConnection:
         self._worker.send(message)
 
     def receive(self, expected: object, timeout: float | None = None) -> Any:
+        """Returns the driver's next message. Raises ToolError if it has died or the timeout passes."""
         assert self._worker
         return self._receive(self._worker, expected, timeout)
 
@@ -78,4 +86,4 @@ class ClusterConnection:
             ) from None
 
     def close(self) -> None:
-        self._held.close()
+        self._resources.close()

@@ -1,4 +1,4 @@
-"""Whether another machine would judge a program as this one does."""
+"""Checks whether another machine would give a program the same verdict as this one."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -12,15 +12,20 @@ from ttchop_cache import Store
 
 
 def own_code() -> str:
+    """Returns the digest of the code that runs on a node. It must equal that of the command's machine."""
     return code_digest(["ttchop.pools", "ttchop.targets"])
 
 
 def fingerprint(target: Target) -> dict[str, str]:
-    """Paths are left out: machines may keep one toolchain in different places."""
+    """Returns all of a target that can change a verdict.
+
+    Paths are left out, as machines may keep one toolchain in different places.
+    """
     return {"target": target.name, "arch": target.arch, **target.parts}
 
 
 def differences(here: Mapping[str, str], there: Mapping[str, str], names: Iterable[str] | None = None) -> str:
+    """Describes how two fingerprints differ, in `names` alone if given. Equal ones give an empty text."""
     return "; ".join(
         f"{name} is {there.get(name) or 'absent'} there and {here.get(name) or 'absent'} here"
         for name in sorted({*here, *there} if names is None else names)
@@ -29,12 +34,12 @@ def differences(here: Mapping[str, str], there: Mapping[str, str], names: Iterab
 
 
 def resolve_like(target: Target, store: Store, environ: Mapping[str, str]) -> Target:
-    """This machine's own version of a target that was resolved on another."""
-    chosen = target.name != "device"  # a card says for itself what it is
+    """Returns this machine's own version of a target that was resolved on another."""
+    on_card = target.info.uses_cards  # a card reports its own architecture
     options = Options(
         target="auto" if target.harness else target.name,
-        depth="compile" if target.name == "mock" and target.system_desc else "run",
-        arch=next((arch for arch in get_args(Arch) if chosen and arch == target.arch), None),
+        depth="compile" if target.system_desc and not on_card else "run",
+        arch=None if on_card else next((arch for arch in get_args(Arch) if arch == target.arch), None),
         plugin=target.plugin if not target.harness and os.path.isfile(target.plugin or "") else None,
         simulator=target.simulator,
         system_desc=target.system_desc,

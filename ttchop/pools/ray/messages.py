@@ -1,4 +1,4 @@
-"""What the command, the relay and the cards tell each other."""
+"""The messages between the command and the driver. The driver numbers the cards, in `card`."""
 
 from msgspec import Struct
 
@@ -7,21 +7,21 @@ from ttchop.records.targets import Machine, Target
 
 
 class StartWorkers(Struct, tag=True):
-    """Take the cluster's cards for this target. The relay then sends events until it is sent None."""
+    """Asks for the cluster's cards for this target. The driver then sends events until it is sent None."""
 
     target: Target
     machine: Machine
     runs: bool
 
 
-class Survey(Struct, tag=True):
-    """Ask each node what it has for this target. The answer is a list of Offers."""
+class ListTargets(Struct, tag=True):
+    """Asks each node for its own version of this target. The answer is a list of NodeTarget."""
 
     target: Target
 
 
 class NodeTarget(Struct):
-    """One card, or why a node has none."""
+    """The target that one card of a node would be, or why the node has none."""
 
     node: str
     target: Target | None = None
@@ -29,30 +29,38 @@ class NodeTarget(Struct):
 
 
 class AssignJob(Struct):
+    """Gives an idle card a job. The answer is Done, Failed or CardLost."""
+
     card: int
     job: Job
 
 
 class Heartbeat(Struct, tag=True):
-    """Every node's cards have been asked for. It comes again and again, as a sign of life."""
+    """Says that the cards of every known node have been requested. It repeats, as a sign of life."""
 
 
 class CardRequested(Struct, tag=True):
+    """The driver has asked Ray for a card. Ready or CardLost follows, once the card is free."""
+
     card: int
     node: str
 
 
 class Ready(Struct, tag=True):
+    """The card has the right toolchain, and takes jobs."""
+
     card: int
 
 
 class Done(Struct, tag=True):
+    """The card's job has a verdict."""
+
     card: int
     result: Result
 
 
 class Failed(Struct, tag=True):
-    """The card lives, but has no verdict."""
+    """The card's job has no verdict, but the card can take another."""
 
     card: int
     why: str
@@ -64,7 +72,7 @@ class CardLost(Struct, tag=True):
 
     card: int
     why: str
-    working: bool = False  # it had begun its job, which may be what ended it
+    working: bool = False  # the card had begun its job, so the job may be the cause
 
 
 Event = Heartbeat | CardRequested | Ready | Done | Failed | CardLost

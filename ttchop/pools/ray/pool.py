@@ -1,4 +1,4 @@
-"""The cards of a Ray cluster, as a Pool."""
+"""The pool whose workers are the cards of a Ray cluster."""
 
 import contextlib
 import queue
@@ -18,14 +18,18 @@ from ttchop.records.job import Job, Result
 from ttchop.records.targets import Machine, Target
 from ttchop_cache import Store, notices
 
-# The relay calls the roll every second while the head answers.
+# In seconds. The driver sends a heartbeat every second while the head answers.
 _LONGEST_SILENCE = 120
 _CLOSE_GRACE = 60.0
 _STOPPED = "the workers were stopped"
 
 
 class RayPool:
-    """One thread listens to the relay. Another takes its events and our jobs, and keeps the schedule."""
+    """Runs jobs on a cluster's cards.
+
+    A listener thread puts the driver's events into an inbox, and `submit` puts jobs there. A dispatcher
+    thread passes both to the scheduler, which no other thread touches.
+    """
 
     def __init__(
         self,
@@ -40,85 +44,89 @@ class RayPool:
             raise InputError(
                 "with --ray the cluster hands out the cards, so none can be named. -j limits them."
             )
-        self._local = (target, replace(machine, ray=None, jobs=None), store)
-        self._link = ClusterConnection(machine.ray, store)
-        self._schedule = ClusterScheduler(self._link.send, warn, time.monotonic)
-        self._inbox: queue.SimpleQueue[QueuedJob | Event | str] = (
-            queue.SimpleQueue()
-        )  # a text says why it all ends
+        self._local_arguments = (target, replace(machine, ray=None, jobs=None), store)
+        self._connection = ClusterConnection(machine.ray, store)
+        self._scheduler = ClusterScheduler(self._connection.send, warn, time.monotonic)
+        # A text in the inbox is the reason why the pool has ended.
+        self._inbox: queue.SimpleQueue[QueuedJob | Event | str] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._ended: str | None = None
+        self._end_reason: str | None = None
         self._connected = False
         self._listener = threading.Thread(
             target=self._listen, args=(StartWorkers(target, machine, runs),), daemon=True
         )
-        self._keeper = threading.Thread(target=self._keep, daemon=True)
+        self._dispatcher = threading.Thread(target=self._dispatch, daemon=True)
         self._listener.start()
-        self._keeper.start()
+        self._dispatcher.start()
 
     def submit(self, job: Job) -> Future[Result]:
-        task = QueuedJob(job)
+        queued = QueuedJob(job)
         with self._lock:
-            if self._ended:
-                fail(task, self._ended)
+            if self._end_reason:
+                fail(queued, self._end_reason)
             else:
-                self._inbox.put(task)
-        return task.future
+                self._inbox.put(queued)
+        return queued.future
 
     @contextlib.contextmanager
     def reserve_device(self) -> Iterator[dict[str, str]]:
-        """The borrower runs on this machine, so the card is this machine's too."""
+        """Reserves a device of this machine, as the export that needs one runs here."""
         with (
-            contextlib.closing(LocalPool(*self._local, runs=False)) as pool,
+            contextlib.closing(LocalPool(*self._local_arguments, runs=False)) as pool,
             pool.reserve_device() as environ,
         ):
             yield environ
 
     def close(self) -> None:
+        """Ends all jobs, and gives the driver time to close the cards in order."""
         self._end(_STOPPED)
-        self._keeper.join()
-        if self._connected and self._ended == _STOPPED:
-            self._link.send(None)
+        self._dispatcher.join()
+        if self._connected and self._end_reason == _STOPPED:
+            self._connection.send(None)
             self._listener.join(_CLOSE_GRACE)
-        self._link.close()
+        self._connection.close()
         self._listener.join()
 
     def _end(self, why: str) -> None:
-        """Nothing is submitted after this, so the keeper sees every job."""
+        """Ends the pool. No job enters the inbox after the reason, so the dispatcher sees every job."""
         with self._lock:
-            if not self._ended:
-                self._ended = why
+            if not self._end_reason:
+                self._end_reason = why
                 self._inbox.put(why)
 
     def _listen(self, request: StartWorkers) -> None:
         try:
-            self._link.connect(request)
+            self._connection.connect(request)
             self._connected = True
             while True:
-                self._inbox.put(self._link.receive(Event))
+                self._inbox.put(self._connection.receive(Event))
         except TtchopError as error:
             self._end(str(error))
         except Exception as error:  # jobs must not wait for a listener that is gone
-            self._end(f"lost the Ray cluster at {self._link.address}: {error!r}")
+            self._end(f"lost the Ray cluster at {self._connection.address}: {error!r}")
 
-    def _keep(self) -> None:
-        silence = 0  # counted, not timed: a command that was suspended has missed nothing
+    def _dispatch(self) -> None:
+        """Passes the inbox to the scheduler until the pool ends, and ends it if the driver falls silent."""
+        silence = 0  # seconds are counted and not timed, so that suspending the command is no silence
         while True:
             try:
                 item = self._inbox.get(timeout=1)
             except queue.Empty:
-                silence += self._connected
+                if self._connected:
+                    silence += 1
                 if silence > _LONGEST_SILENCE:
-                    self._end(f"the Ray cluster at {self._link.address} was silent for {_LONGEST_SILENCE} s")
+                    self._end(
+                        f"the Ray cluster at {self._connection.address} was silent for {_LONGEST_SILENCE} s"
+                    )
                 continue
             if isinstance(item, str):
-                self._schedule.abandon(item, cancel=item == _STOPPED)
+                self._scheduler.abandon(item, cancel=item == _STOPPED)
                 return
             try:
                 if isinstance(item, QueuedJob):
-                    self._schedule.add(item)
+                    self._scheduler.add(item)
                 else:
                     silence = 0
-                    self._schedule.notice(item)
-            except Exception as error:  # jobs must not wait for a keeper that is gone
+                    self._scheduler.handle(item)
+            except Exception as error:  # jobs must not wait for a dispatcher that is gone
                 self._end(f"cannot hand out jobs: {error!r}")

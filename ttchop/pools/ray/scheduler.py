@@ -1,4 +1,4 @@
-"""Which job goes to which card, and what becomes of a job whose card fails. It knows nothing of Ray."""
+"""Assigns jobs to a cluster's cards, and retries a job whose card fails. It knows nothing of Ray."""
 
 from collections import Counter, deque
 from collections.abc import Callable
@@ -18,26 +18,29 @@ from ttchop.pools.ray.messages import (
 )
 from ttchop.records.job import Job, Result
 
-# A job that brings down this many cards is not given the rest.
+# A job fails once this many cards gave no verdict on it, so that it cannot bring down all the others.
 _TRIES = 3
-# A card is dropped when this many jobs in a row failed on it and were then judged elsewhere.
+# A card is dropped when this many jobs in a row failed on it and then got a verdict elsewhere.
 _STRIKES = 3
-# Seconds to wait for a card that has not opened, when there is none at all, and for a second opinion.
-_PATIENCE = 600.0
-_RETRY_PATIENCE = 60.0
+# Seconds that a job waits for a requested card to open, when no card is usable.
+_CARD_WAIT = 600.0
+# The same for a retry, when the job has failed on every usable card.
+_RETRY_WAIT = 60.0
 
 
 @dataclass(eq=False)
 class QueuedJob:
+    """A job with its future and the record of its failed tries."""
+
     job: Job
     future: Future[Result] = field(default_factory=Future)
-    since: float = 0.0  # when it began to wait
+    waiting_since: float = 0.0
     failed_on: list[int] = field(default_factory=list)
-    why: str = ""
+    why: str = ""  # the reason of the latest failure
 
 
 class ClusterScheduler:
-    """For one thread alone."""
+    """Gives each card one job at a time, and retries before new jobs. Only one thread may use it."""
 
     def __init__(
         self, send: Callable[[AssignJob], None], warn: Callable[[str], None], clock: Callable[[], float]
@@ -46,24 +49,25 @@ class ClusterScheduler:
         self._warn = warn
         self._clock = clock
         self._new: deque[QueuedJob] = deque()
-        self._again: list[QueuedJob] = []
-        self._nodes: dict[int, str] = {}
+        self._retries: list[QueuedJob] = []
+        self._nodes: dict[int, str] = {}  # the node of every card that was ever requested
         self._opening: set[int] = set()
         self._cards: dict[int, QueuedJob | None] = {}  # those that are open, each with its job
         self._strikes: Counter[int] = Counter()
-        self._troubles: dict[str, str] = {}  # by node
-        self._all_asked = False
-        self._last_open = 0.0
+        self._node_problems: dict[str, str] = {}  # by node
+        self._all_requested = False
+        self._last_healthy = 0.0
 
-    def add(self, task: QueuedJob) -> None:
-        task.since = self._clock()
-        self._new.append(task)
+    def add(self, queued: QueuedJob) -> None:
+        queued.waiting_since = self._clock()
+        self._new.append(queued)
         self._dispatch()
 
-    def notice(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
+        """Takes in an event from the driver, and assigns the jobs that can now run."""
         match event:
             case Heartbeat():
-                self._all_asked = True
+                self._all_requested = True
             case CardRequested(card, node):
                 self._nodes[card] = node
                 self._opening.add(card)
@@ -77,104 +81,115 @@ class ClusterScheduler:
             case Failed(card, why):
                 self._retry(self._release(card), card, why)
             case CardLost():
-                self._gone(event)
+                self._card_lost(event)
         self._dispatch()
 
     def abandon(self, why: str, *, cancel: bool = False) -> None:
-        """End every job without a verdict. With `cancel`, those that have not begun are just dropped."""
-        for task in (*self._new, *self._again, *filter(None, self._cards.values())):
+        """Fails every unfinished job. With `cancel`, those that have not begun are cancelled instead."""
+        for queued in (*self._new, *self._retries, *filter(None, self._cards.values())):
             if cancel:
-                task.future.cancel()
-            fail(task, why)
+                queued.future.cancel()
+            fail(queued, why)
         self._new.clear()
-        self._again.clear()
+        self._retries.clear()
         self._cards.clear()
 
     def _release(self, card: int) -> QueuedJob:
-        task, self._cards[card] = self._cards[card], None
-        assert task
-        return task
+        """Marks a card as idle, and returns the job that it had."""
+        queued, self._cards[card] = self._cards[card], None
+        assert queued
+        return queued
 
     def _done(self, card: int, result: Result) -> None:
-        task = self._release(card)
+        """Completes a job, and counts a strike against each card that it failed on before."""
+        queued = self._release(card)
         self._strikes[card] = 0
-        self._strikes.update(task.failed_on)
-        task.future.set_result(result)
-        for other in task.failed_on:
+        self._strikes.update(queued.failed_on)
+        queued.future.set_result(result)
+        for other in queued.failed_on:
             if self._strikes[other] == _STRIKES and other in self._cards:
                 node = self._nodes[other]
-                self._troubles[node] = (
+                self._node_problems[node] = (
                     f"a card of node {node} gets no more work, as it fails where others do not"
                 )
-                self._warn(f"{self._troubles[node]}: {task.why}")
+                self._warn(f"{self._node_problems[node]}: {queued.why}")
 
-    def _retry(self, task: QueuedJob, card: int, why: str) -> None:
-        task.failed_on.append(card)
-        task.why, task.since = why, self._clock()
-        if len(task.failed_on) < _TRIES:
-            self._again.append(task)
+    def _retry(self, queued: QueuedJob, card: int, why: str) -> None:
+        queued.failed_on.append(card)
+        queued.why, queued.waiting_since = why, self._clock()
+        if len(queued.failed_on) < _TRIES:
+            self._retries.append(queued)
         else:
-            fail(task, f"{_TRIES} cards in turn gave no verdict on {task.job.program.op}. The last: {why}")
+            fail(
+                queued, f"{_TRIES} cards in turn gave no verdict on {queued.job.program.op}. The last: {why}"
+            )
 
-    def _gone(self, event: CardLost) -> None:
+    def _card_lost(self, event: CardLost) -> None:
+        """Drops a card and requeues its job, with one warning for each node.
+
+        The loss counts as one of the job's tries only if the card had begun it.
+        """
         node = self._nodes[event.card]
-        if node not in self._troubles:
+        if node not in self._node_problems:
             self._warn(event.why)
-        if node not in self._troubles or event.card in self._cards:
-            self._troubles[node] = event.why
+        if node not in self._node_problems or event.card in self._cards:
+            self._node_problems[node] = event.why
         self._opening.discard(event.card)
-        if task := self._cards.pop(event.card, None):
+        if queued := self._cards.pop(event.card, None):
             if event.working:
-                self._retry(task, event.card, event.why)
+                self._retry(queued, event.card, event.why)
             else:
-                self._again.append(task)
+                self._retries.append(queued)
 
     def _dispatch(self) -> None:
+        """Assigns waiting jobs to idle cards, and fails the retries that have no card left to try."""
         now = self._clock()
-        sound = [card for card in self._cards if self._strikes[card] < _STRIKES]
-        if not sound:
-            self._give_up_if_hopeless(now)
+        healthy = [card for card in self._cards if self._strikes[card] < _STRIKES]
+        if not healthy:
+            self._fail_if_no_card_will_come(now)
             return
-        self._last_open = now
-        for task in list(self._again):
-            untried = [card for card in sound if card not in task.failed_on]
+        self._last_healthy = now
+        for queued in list(self._retries):
+            untried = [card for card in healthy if card not in queued.failed_on]
             idle = [card for card in untried if self._cards[card] is None]
             if idle:
-                self._again.remove(task)
-                self._give(idle[0], task)
-            elif not untried and (not self._opening or now - task.since > _RETRY_PATIENCE):
-                self._again.remove(task)
-                fail(task, task.why)
-        for card in sound:
+                self._retries.remove(queued)
+                self._assign(idle[0], queued)
+            elif not untried and (not self._opening or now - queued.waiting_since > _RETRY_WAIT):
+                self._retries.remove(queued)
+                fail(queued, queued.why)
+        for card in healthy:
             while self._cards[card] is None and self._new:
-                task = self._new.popleft()
-                if task.future.set_running_or_notify_cancel():
-                    self._give(card, task)
+                queued = self._new.popleft()
+                if queued.future.set_running_or_notify_cancel():
+                    self._assign(card, queued)
 
-    def _give(self, card: int, task: QueuedJob) -> None:
-        self._cards[card] = task
-        self._send(AssignJob(card, task.job))
+    def _assign(self, card: int, queued: QueuedJob) -> None:
+        self._cards[card] = queued
+        self._send(AssignJob(card, queued.job))
 
-    def _give_up_if_hopeless(self, now: float) -> None:
-        waiting = self._again or self._new
-        if not waiting or not self._all_asked:
+    def _fail_if_no_card_will_come(self, now: float) -> None:
+        """Fails all waiting jobs, unless a card may still open. Call it when no card is usable."""
+        waiting = self._retries or self._new
+        if not waiting or not self._all_requested:
             return
         if self._opening:
-            if now - max(self._last_open, waiting[0].since) < _PATIENCE:
+            if now - max(self._last_healthy, waiting[0].waiting_since) < _CARD_WAIT:
                 return
-            why = f"no card of the Ray cluster came free in {_PATIENCE:g} s. `ray status` shows their use."
+            why = f"no card of the Ray cluster came free in {_CARD_WAIT:g} s. `ray status` shows their use."
         elif self._nodes:
-            why = "\n  ".join(["no card of the Ray cluster can be used:", *self._troubles.values()])
+            why = "\n  ".join(["no card of the Ray cluster can be used:", *self._node_problems.values()])
         else:
             why = (
                 """the Ray cluster has no cards. Declare them with `ray start --resources '{"TTNPU": N}'`."""
             )
-        for task in (*self._again, *self._new):
-            fail(task, why)
-        self._again.clear()
+        for queued in (*self._retries, *self._new):
+            fail(queued, why)
+        self._retries.clear()
         self._new.clear()
 
 
-def fail(task: QueuedJob, why: str) -> None:
-    if task.future.running() or task.future.set_running_or_notify_cancel():
-        task.future.set_exception(ToolError(why))
+def fail(queued: QueuedJob, why: str) -> None:
+    """Ends a job with a ToolError, unless it was cancelled."""
+    if queued.future.running() or queued.future.set_running_or_notify_cancel():
+        queued.future.set_exception(ToolError(why))

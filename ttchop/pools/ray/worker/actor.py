@@ -22,11 +22,15 @@ from ttchop_cache import StoreError
 
 
 class ActorError(msgspec.Struct, tag=True):
+    """The answer of a call that failed in an expected way."""
+
     why: str
     bad_input: bool
 
 
 class Reply(msgspec.Struct, tag=True):
+    """The answer of a call that succeeded. The caller knows the type of `value`."""
+
     value: msgspec.Raw
 
 
@@ -34,55 +38,62 @@ def _reply(value: object) -> bytes:
     return msgspec.msgpack.encode(Reply(msgspec.Raw(msgspec.msgpack.encode(value))))
 
 
-def _refusal(error: Exception) -> bytes:
+def _error_reply(error: Exception) -> bytes:
     return msgspec.msgpack.encode(ActorError(str(error), isinstance(error, InputError)))
 
 
 class CardActor:
+    """Tests programs on one card. Call `code`, `resolve`, `open`, `test` for each job, and `close`."""
+
     def __init__(self) -> None:
-        self._held = contextlib.ExitStack()
+        self._resources = contextlib.ExitStack()
         self._lock = threading.Lock()
 
     def code(self) -> str:
-        """Asked first: the other calls mean something only between equal versions."""
+        """Returns the digest of the node's ttchop. The other calls are valid only between equal versions."""
         return own_code()
 
-    def survey(self, request: bytes) -> bytes:
-        """The target that each of the node's cards would be."""
+    def list_targets(self, request: bytes) -> bytes:
+        """Returns the target that each of the node's cards would be."""
         wanted = msgspec.msgpack.decode(request, type=Target)
         try:
-            views = [os.environ | {VISIBLE_DEVICES: card.address} for card in visible_cards(os.environ)]
+            environs = [os.environ | {VISIBLE_DEVICES: card.address} for card in visible_cards(os.environ)]
             with open_store(remote="") as store:  # with no card, `resolve_like` says so
-                return _reply([resolve_like(wanted, store, view) for view in views or [dict(os.environ)]])
+                return _reply(
+                    [resolve_like(wanted, store, environ) for environ in environs or [dict(os.environ)]]
+                )
         except (TtchopError, StoreError) as error:
-            return _refusal(error)
+            return _error_reply(error)
 
     def resolve(self, request: bytes) -> bytes:
+        """Returns this node's version of the requested target, and keeps it for `open`."""
         wanted = msgspec.msgpack.decode(request, type=Target)
-        if wanted.name != "device":  # Ray names our card there, and a mock has no such number
+        if not wanted.info.uses_cards:  # Ray sets the variable to a card's number, which a mock does not have
             os.environ.pop(VISIBLE_DEVICES, None)
         try:
             with open_store(remote="") as store:
                 self._target = resolve_like(wanted, store, os.environ)
         except (TtchopError, StoreError) as error:
-            return _refusal(error)
+            return _error_reply(error)
         return _reply(self._target)
 
     def open(self, request: bytes) -> bytes:
-        employ = msgspec.msgpack.decode(request, type=StartWorkers)
-        machine = replace(employ.machine, jobs=1, ray=None)
+        """Opens the node's store and a local pool of one worker."""
+        start = msgspec.msgpack.decode(request, type=StartWorkers)
+        machine = replace(start.machine, jobs=1, ray=None)
         try:
             with self._lock:
-                store = self._held.enter_context(open_store(remote=""))
-                self._held.callback(store.maybe_gc)  # kernels pile up, and no build runs on this node
-                self._folder = self._held.enter_context(store.scratch())
-                self._pool = LocalPool(self._target, machine, store, employ.runs)
-                self._held.callback(self._pool.close)
+                store = self._resources.enter_context(open_store(remote=""))
+                self._resources.callback(store.maybe_gc)  # kernels pile up, and no build runs on this node
+                self._folder = self._resources.enter_context(store.scratch())
+                self._pool = LocalPool(self._target, machine, store, start.runs)
+                self._resources.callback(self._pool.close)
         except (TtchopError, StoreError) as error:
-            return _refusal(error)
+            return _error_reply(error)
         return _reply(None)
 
     def test(self, request: bytes, sample: bytes | None) -> bytes:
+        """Returns a job's result. `sample` is the content of its sample file, which this node cannot read."""
         job = msgspec.msgpack.decode(request, type=Job)
         path = self._folder / "sample"
         try:
@@ -91,10 +102,10 @@ class CardActor:
                 job = replace(job, sample=str(path))
             return _reply(self._pool.submit(job).result())
         except (TtchopError, StoreError, OSError) as error:
-            return _refusal(error)
+            return _error_reply(error)
         finally:
             path.unlink(missing_ok=True)
 
     def close(self) -> None:
         with self._lock:
-            self._held.close()
+            self._resources.close()

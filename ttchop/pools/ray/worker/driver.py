@@ -31,10 +31,10 @@ from ttchop.pools.ray.messages import (
     Done,
     Failed,
     Heartbeat,
+    ListTargets,
     NodeTarget,
     Ready,
     StartWorkers,
-    Survey,
 )
 from ttchop.pools.ray.worker.actor import ActorError, CardActor, Reply
 from ttchop.records.job import Job, Result
@@ -44,14 +44,16 @@ from ttchop.workers.process import tail
 
 # Ray's own name for a Tenstorrent card. Other jobs that ask for it are kept off ours.
 RESOURCE = "TTNPU"
-_ROLL_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 _CALL_TIMEOUT = 120.0
 _CLOSE_TIMEOUT = 40.0
 
 _Actor = ray.remote(CardActor)
 
 
-class _Node(NamedTuple):
+class _ClusterNode(NamedTuple):
+    """A node, with the number of cards that it declares."""
+
     id: str
     name: str
     cards: int
@@ -62,6 +64,7 @@ def prepare(channel: Channel) -> None:
 
 
 def serve(channel: Channel) -> None:
+    """Joins the cluster, answers with None or with why that failed, and then serves one request."""
     try:
         ray.init(channel.receive(str), log_to_driver=False, configure_logging=False)
     except Exception as error:
@@ -69,27 +72,28 @@ def serve(channel: Channel) -> None:
         return
     try:
         channel.send(None)
-        request = channel.receive(StartWorkers | Survey)
-        if isinstance(request, Survey):
+        request = channel.receive(StartWorkers | ListTargets)
+        if isinstance(request, ListTargets):
             with ThreadPoolExecutor(32) as threads:
-                offers = threads.map(lambda node: _offers(node, request.target), _nodes())
-                channel.send(list(itertools.chain.from_iterable(offers)))
+                targets = threads.map(lambda node: _node_targets(node, request.target), _nodes())
+                channel.send(list(itertools.chain.from_iterable(targets)))
         else:
-            _Driver(channel, request).work()
+            _Driver(channel, request).run()
     finally:
         ray.shutdown()
 
 
-def _nodes() -> list[_Node]:
+def _nodes() -> list[_ClusterNode]:
+    """Returns the live nodes that declare cards, by name."""
     nodes = (
-        _Node(node["NodeID"], node["NodeName"], int(node["Resources"].get(RESOURCE, 0)))
+        _ClusterNode(node["NodeID"], node["NodeName"], int(node["Resources"].get(RESOURCE, 0)))
         for node in ray.nodes()
         if node["Alive"]
     )
     return sorted((node for node in nodes if node.cards), key=lambda node: node.name)
 
 
-def _start(node: _Node, cards: int) -> Any:
+def _start_actor(node: _ClusterNode, cards: int) -> Any:
     return _Actor.options(
         num_cpus=0,
         resources={RESOURCE: cards},
@@ -98,23 +102,25 @@ def _start(node: _Node, cards: int) -> Any:
     ).remote()
 
 
-def _get(call: Any, expected: object, timeout: float = _CALL_TIMEOUT) -> Any:
+def _await_reply(call: Any, expected: object, timeout: float = _CALL_TIMEOUT) -> Any:
+    """Returns the value of an actor's call, or raises the error that the actor answered with."""
     answer = msgspec.msgpack.decode(ray.get(call, timeout=timeout), type=Reply | ActorError)
     if isinstance(answer, ActorError):
         raise (InputError if answer.bad_input else ToolError)(answer.why)
     return msgspec.msgpack.decode(answer.value, type=expected)
 
 
-def _check_version(actor: Any, patience: float | None) -> None:
-    if ray.get(actor.code.remote(), timeout=patience) != own_code():
+def _check_version(actor: Any, timeout: float | None) -> None:
+    if ray.get(actor.code.remote(), timeout=timeout) != own_code():
         raise ToolError("it has another version of ttchop")
 
 
-def _offers(node: _Node, wanted: Target) -> list[NodeTarget]:
-    actor = _start(node, cards=0)  # also while another build has the cards
+def _node_targets(node: _ClusterNode, wanted: Target) -> list[NodeTarget]:
+    """Returns the target of each of a node's cards, or one item that says why there is none."""
+    actor = _start_actor(node, cards=0)  # it takes no card, so it starts also while they are in use
     try:
         _check_version(actor, _CALL_TIMEOUT)
-        targets = _get(actor.survey.remote(msgspec.msgpack.encode(wanted)), list[Target])
+        targets = _await_reply(actor.list_targets.remote(msgspec.msgpack.encode(wanted)), list[Target])
         return [NodeTarget(node.name, target) for target in targets[: node.cards]]
     except (TtchopError, RayError) as error:
         return [NodeTarget(node.name, problem=_reason(error))]
@@ -123,6 +129,7 @@ def _offers(node: _Node, wanted: Target) -> list[NodeTarget]:
 
 
 def _reason(error: Exception) -> str:
+    """Returns an error's cause, without the text that Ray puts around it."""
     if isinstance(error, GetTimeoutError):
         return "it did not answer in time"
     if isinstance(error, RayError):  # the cause follows lines about the actor, and general advice follows it
@@ -131,24 +138,25 @@ def _reason(error: Exception) -> str:
 
 
 class _Driver:
-    """A thread for each card, and one that looks for new nodes."""
+    """Runs the command's jobs, with a thread for each card and one that looks for new nodes."""
 
     def __init__(self, channel: Channel, request: StartWorkers) -> None:
         self._channel = channel
         self._request = request
-        self._sending = threading.Lock()
-        self._numbers = itertools.count()
+        self._send_lock = threading.Lock()
+        self._card_numbers = itertools.count()
         self._inboxes: dict[int, queue.SimpleQueue[Job]] = {}
         self._opened: dict[int, Any] = {}
-        self._places = threading.Semaphore(request.machine.jobs or sys.maxsize)
+        self._job_limit = threading.Semaphore(request.machine.jobs or sys.maxsize)
         self._closing = False
 
-    def work(self) -> None:
-        threading.excepthook = _die
-        threading.Thread(target=self._call_the_roll, daemon=True).start()
+    def run(self) -> None:
+        """Passes jobs to their cards' threads until the command sends None, and then closes the cards."""
+        threading.excepthook = _exit_on_thread_error
+        threading.Thread(target=self._watch_nodes, daemon=True).start()
         try:
-            while test := self._channel.receive(AssignJob | None):
-                self._inboxes[test.card].put(test.job)
+            while assigned := self._channel.receive(AssignJob | None):
+                self._inboxes[assigned.card].put(assigned.job)
         finally:
             self._closing = True
             # Ray would kill the actors, and a card that is not closed in order may need a reset.
@@ -156,71 +164,78 @@ class _Driver:
                 ray.wait(calls, num_returns=len(calls), timeout=_CLOSE_TIMEOUT)
 
     def _send(self, event: object) -> None:
-        with self._sending, contextlib.suppress(OSError):  # `work` notices that the command has gone
+        with self._send_lock, contextlib.suppress(OSError):  # `run` notices that the command has gone
             self._channel.send(event)
 
-    def _call_the_roll(self) -> None:
+    def _watch_nodes(self) -> None:
+        """Requests the cards of each node as it appears, and sends a heartbeat after each look."""
         seen: set[str] = set()
         while not self._closing:
             for node in _nodes():
                 if node.id not in seen:
                     seen.add(node.id)
                     for _ in range(node.cards):
-                        self._ask_for_card(node)
+                        self._request_card(node)
             self._send(Heartbeat())
-            time.sleep(_ROLL_SECONDS)
+            time.sleep(_HEARTBEAT_SECONDS)
 
-    def _ask_for_card(self, node: _Node) -> None:
-        card = next(self._numbers)
+    def _request_card(self, node: _ClusterNode) -> None:
+        card = next(self._card_numbers)
         self._inboxes[card] = queue.SimpleQueue()
         self._send(CardRequested(card, node.name))
-        threading.Thread(target=self._attend, args=(card, node), daemon=True).start()
+        threading.Thread(target=self._run_card, args=(card, node), daemon=True).start()
 
-    def _attend(self, card: int, node: _Node) -> None:
+    def _run_card(self, card: int, node: _ClusterNode) -> None:
+        """Acquires a card, runs its jobs, and reports when it is refused or lost."""
         try:
-            with self._take(node) as actor:
+            with self._acquire_actor(node) as actor:
                 self._opened[card] = actor
-                _get(actor.open.remote(msgspec.msgpack.encode(self._request)), None)
+                _await_reply(actor.open.remote(msgspec.msgpack.encode(self._request)), None)
                 self._send(Ready(card))
-                gone = self._test_until_lost(card, actor, node)
+                lost = self._test_until_lost(card, actor, node)
         except (TtchopError, RayError) as error:
             verb = "is refused" if isinstance(error, TtchopError) else "cannot be used"
-            gone = CardLost(card, f"node {node.name} {verb}: {_reason(error)}")
+            lost = CardLost(card, f"node {node.name} {verb}: {_reason(error)}")
         else:
-            self._ask_for_card(node)  # if only the actor died, the node can have another
+            self._request_card(node)  # if only the actor died, the node can have another
         self._opened.pop(card, None)
-        self._send(gone)
+        self._send(lost)
 
     @contextlib.contextmanager
-    def _take(self, node: _Node) -> Iterator[Any]:
-        """An actor with our toolchain. With -j, the first cards are kept and the rest are spares."""
+    def _acquire_actor(self, node: _ClusterNode) -> Iterator[Any]:
+        """Yields an actor that holds one of the node's cards and has our toolchain.
+
+        With -j, only that many cards are held. The others are given back, and wait as spares.
+        """
         wanted = self._request.target
         while True:
             with contextlib.ExitStack() as stack:
-                actor = _start(node, cards=1)
+                actor = _start_actor(node, cards=1)
                 stack.callback(ray.kill, actor)
-                _check_version(actor, patience=None)  # this waits while another job has the card
-                theirs = _get(actor.resolve.remote(msgspec.msgpack.encode(wanted)), Target)
+                _check_version(actor, timeout=None)  # this waits while another job has the card
+                theirs = _await_reply(actor.resolve.remote(msgspec.msgpack.encode(wanted)), Target)
                 if found := differences(fingerprint(wanted), fingerprint(theirs)):
                     raise ToolError(f"its toolchain differs: {found}")
-                if self._places.acquire(blocking=False):
-                    stack.callback(self._places.release)
+                if self._job_limit.acquire(blocking=False):
+                    stack.callback(self._job_limit.release)
                     yield actor
                     return
-            with self._places:  # wait for one to come free
+            with self._job_limit:  # a spare waits here until a held card is lost
                 pass
 
-    def _test_until_lost(self, card: int, actor: Any, node: _Node) -> CardLost:
+    def _test_until_lost(self, card: int, actor: Any, node: _ClusterNode) -> CardLost:
+        """Runs a card's jobs and sends their outcomes. Returns the event for the loss of its actor."""
         while True:
             job = self._inboxes[card].get()
             working = False
             try:
-                ray.get(actor.code.remote(), timeout=_CALL_TIMEOUT)  # an idle card's loss is no job's doing
+                # This call finds an actor that died while it was idle, which must not count against the job.
+                ray.get(actor.code.remote(), timeout=_CALL_TIMEOUT)
                 working = True
                 sample = Path(job.sample).read_bytes() if job.sample else None
-                # The node keeps the job's own time limit for each attempt. This is for a stuck actor.
+                # The node enforces the job's own limit on each attempt. This one is for a stuck actor.
                 limit = 6 * job.timeout + 3600
-                result = _get(actor.test.remote(msgspec.msgpack.encode(job), sample), Result, limit)
+                result = _await_reply(actor.test.remote(msgspec.msgpack.encode(job), sample), Result, limit)
                 self._send(Done(card, result))
             except InputError as error:
                 self._send(Failed(card, str(error), bad_input=True))
@@ -232,7 +247,7 @@ class _Driver:
                 self._send(Failed(card, f"cannot read the values for {job.program.op}: {error}"))
 
 
-def _die(failure: threading.ExceptHookArgs) -> None:
-    """A job must not wait for a thread that has died. The command reports the relay's end."""
+def _exit_on_thread_error(failure: threading.ExceptHookArgs) -> None:
+    """Ends the driver, which the command then reports, so that no job waits for a thread that has died."""
     traceback.print_exception(failure.exc_value)
     os._exit(1)
