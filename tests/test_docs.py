@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,18 @@ PLACEHOLDERS = {
 NOT_RUN = re.compile(
     r"^(pip|make|xdg-open|git) |\bray\b|://|ttchop watch|--target (device|sim)|--harness|--system-desc", re.I
 )
+_FAILED = r"(?m)^FAILED  .*\b1 failure"
+_RAISED = r"Traceback .*\n(  .*\n)+RuntimeError: failed to legalize operation 'stablehlo.reduce_window'"
+# The model has a failure. A row has a pattern for a command, its exit code, and a pattern for what it must
+# print. The first row that matches counts, and a command that matches none must exit with 0.
+OUTCOMES = [
+    (r"^pytest .* -k dot_general", 0, r"\b1 passed"),  # it selects only an op that passes
+    (r"^pytest ", 1, r"(?m)^FAILED .*reduce_window"),
+    (r"^ttchop --model-path ", 0, _FAILED),  # the original's interface exits with 0 once it has a report
+    (r"\bttchop build ", 1, _FAILED),
+    (r"\bttchop replay ", 1, r"unsupported, fails the same way"),
+    (r"^python \S+/repro_torch.py", 1, _RAISED),  # a reproducer shows the failure by raising it
+]
 
 
 def blocks(page, language):
@@ -70,8 +84,8 @@ RUNNABLE = [page for page in PAGES if commands(page) and page.name != "cluster.m
 
 
 @pytest.fixture(scope="module")
-def reader(tmp_path_factory):
-    """A folder with all that the docs take for granted."""
+def prepared(tmp_path_factory):
+    """A project with all that the docs take for granted, and a copy of its folder and store."""
     project = Project(tmp_path_factory.mktemp("reader"))
     for name in ("model.py", "net.py"):
         project.write(name, net(BAD))
@@ -82,17 +96,68 @@ def reader(tmp_path_factory):
         project.write(name, program)
     (project.path / "new").mkdir()
     os.symlink(package_file("jax_plugins/libtt/libtt.so"), project.path / "new/libtt.so")
+    copy = tmp_path_factory.mktemp("prepared")
+    shutil.copytree(project.path.parent, copy, symlinks=True, dirs_exist_ok=True)
+    return project, copy
+
+
+@pytest.fixture
+def reader(prepared):
+    """The project as it was prepared. The copy goes back to the same place, as build keys hold paths."""
+    project, copy = prepared
+    shutil.rmtree(project.path.parent)
+    shutil.copytree(copy, project.path.parent, symlinks=True)
     return project
+
+
+def check_commands(project, lines):
+    """Runs the lines in one shell, and checks the exit code and the output of each."""
+    with tempfile.TemporaryDirectory() as results:
+        script = "".join(
+            f"{{ {line}\n}} > {results}/{index}.out 2>&1; echo $? > {results}/{index}.code\n"
+            for index, line in enumerate(lines)
+        )
+        project.run("bash", "-o", "pipefail", "-c", script)
+        for index, line in enumerate(lines):
+            printed = Path(results, f"{index}.out").read_text()
+            for log in re.findall(r"2> *([\w./]+)", line):
+                printed += (project.path / log).read_text()
+            check_outcome(line, int(Path(results, f"{index}.code").read_text()), printed)
+
+
+def check_outcome(line, code, printed):
+    right_code, output = next((row[1:] for row in OUTCOMES if re.search(row[0], line)), (0, ""))
+    rest, found = re.subn(output, "", printed, count=1)
+    shown = f"{line}\n{printed}"
+    assert "Traceback" not in rest and "a fault in ttchop" not in rest, f"it crashed: {shown}"
+    assert code == right_code, f"it exited with {code}: {shown}"
+    assert found, f"it does not print {output}: {shown}"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_the_commands_run(reader, page):
-    lines = [line for line in commands(page) if not NOT_RUN.search(line)]
-    # Exit code 1 is the model's failure, which they are there to show.
-    script = "".join(f"echo + {index}; {line}\n[ $? -le 1 ] || exit 9\n" for index, line in enumerate(lines))
-    done = reader.run("sh", "-c", script)
-    assert "a fault in ttchop" not in done.err and "not found" not in done.err
+    check_commands(reader, [line for line in commands(page) if not NOT_RUN.search(line)])
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("python -c 'raise KeyError'", "it crashed"),
+        ("python -c 'raise KeyError' 2> build.log || true", "it crashed"),
+        ("cat out/issue.md", "it exited with 1"),
+        ("cat out/issue.md | sort", "it exited with 1"),
+        ("ttchop build absent.py", "it exited with 2"),
+        ("ttchop build --help", "it exited with 0"),
+        ("cat absent.py && ttchop build absent.py", "it does not print .*FAILED.*"),
+        ("python repro/repro_torch.py", "it crashed"),
+    ],
+)
+def test_a_command_that_goes_wrong_is_noticed(tmp_path, line, complaint):
+    project = Project(tmp_path)
+    project.write("repro/repro_torch.py", "raise RuntimeError('a fault of the script itself')")
+    with pytest.raises(AssertionError, match=f"^{complaint}: "):
+        check_commands(project, ["true", line, "true"])
 
 
 @pytest.mark.slow
