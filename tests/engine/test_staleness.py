@@ -1,12 +1,15 @@
 """Each change here turns a passing model into a failing one without touching the model's own file."""
 
+import json
 import os
 import py_compile
+from fnmatch import fnmatch
 from typing import NamedTuple
 
 import pytest
 
 from tests.engine.project import BAD, GOOD, failures, net, work
+from tests.stored import search
 
 pytestmark = pytest.mark.slow
 
@@ -197,7 +200,7 @@ CHANGES = {
         "folder parts has other entries",
     ),
     "variable": Change(
-        net(BY_FLAG.format("os.environ['MODEL_TOKEN'] == 'second-secret'")),
+        net(BY_FLAG.format("os.environ['MODEL_TOKEN'].startswith('second')")),
         {"$MODEL_TOKEN": "first-secret"},
         {"$MODEL_TOKEN": "second-secret"},
         "variable MODEL_TOKEN changed",
@@ -281,11 +284,20 @@ def test_a_model_beside_them_is_not_built_again(after):
 
 
 def test_no_variables_value_is_stored(shared, after):
-    stored = [
-        path for path in shared.path.parent.rglob("*") if path.is_file() and "variable" not in path.parts
-    ]
-    assert len(stored) > 100
-    assert not [path for path in stored if b"first-secret" in path.read_bytes()]
+    secrets = [CHANGES["variable"].before["$MODEL_TOKEN"], CHANGES["variable"].after["$MODEL_TOKEN"]]
+    found = search(shared.path.parent, [*secrets, "MODEL_TOKEN", "stablehlo.reduce_window"])
+    assert [found[secret] for secret in secrets] == [set(), set()]
+    assert not [secret for secret in secrets if secret in json.dumps(after)]
+    # The same search finds what is stored, in each kind of file and under each encoding.
+    for value, where in [
+        ("MODEL_TOKEN", "store/index/*/cache.db sqlite"),
+        ("MODEL_TOKEN", "store/runs/* zlib"),
+        ("MODEL_TOKEN", "work/ttchop-out/run.json"),
+        ("stablehlo.reduce_window", "store/blobs/*"),
+        ("stablehlo.reduce_window", "work/ttchop-out/*blobs.zip zip"),
+        ("stablehlo.reduce_window", "work/ttchop-out/variable/analysis_report.html base64 zlib"),
+    ]:
+        assert any(fnmatch(" ".join(place), where) for place in found[value]), where
 
 
 # torch and torch-xla keep these in native code. Each changes the graph, and nothing on the CPU.
