@@ -2,6 +2,32 @@ import os
 
 import pytest
 
+# In CI every other skip fails, as it means that the machine was not set up and a test has silently stopped
+# running. Each key is a skip's exact reason, and its value says why a proper CI machine may give it.
+SKIPS_ALLOWED_IN_CI = {
+    "needs a machine without a card": "CI may run on a machine that has one",
+    "this machine lets no process mount a disk of its own": "a container may lack the right to mount a tmpfs",
+}
+
+
+def _fail_a_skip_in_ci(report):
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if reason not in SKIPS_ALLOWED_IN_CI:
+            report.outcome = "failed"
+            report.longrepr = f"CI must not skip this: {reason}\nSee SKIPS_ALLOWED_IN_CI in conftest.py."
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_a_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_a_skip_in_ci((yield))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def own_folders(tmp_path_factory, pytestconfig):

@@ -4,8 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
+
+import psutil
 
 MODEL = """\
 import torch
@@ -40,6 +43,27 @@ ONE_AT_A_TIME = ("--jobs", "1")  # for a test that catches a build midway, howev
 QUICK = ("--target", "mock", "--depth", "compile")
 
 
+def read_until(stream, words):
+    """Returns the lines up to and including the first that starts with `words`."""
+    lines = []
+    for line in stream:
+        lines.append(line)
+        if line.startswith(words):
+            return "".join(lines)
+    raise AssertionError("".join(lines))
+
+
+def kill_with_descendants(pid):
+    """Kills a process and all below it. They are stopped first, so that none sees another go."""
+    root = psutil.Process(pid)
+    root.suspend()
+    processes = [root, *root.children(recursive=True)]
+    for act in (psutil.Process.suspend, psutil.Process.kill):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                act(process)
+
+
 class Workspace:
     def __init__(self, home):
         self.path = home / "work"
@@ -53,11 +77,23 @@ class Workspace:
     def model(self, expression, file="model.py", name="suspect"):
         (self.path / file).write_text(MODEL.format(expression=expression, name=name))
 
+    @contextmanager
+    def started(self, *command, **options):
+        """Yields a running command. If it outlasts the block, it is killed with all that it started."""
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, cwd=self.path, env=self.env, **pipes, **options) as process:
+            try:
+                yield process
+            finally:
+                if process.poll() is None:
+                    kill_with_descendants(process.pid)
+
     def run(self, *command, code=0):
-        """What a command printed: `out`, `err` and `json()`. It must exit with `code`."""
-        done = subprocess.run(command, cwd=self.path, env=self.env, capture_output=True, text=True)
-        assert done.returncode == code, done.stdout + done.stderr
-        return SimpleNamespace(out=done.stdout, err=done.stderr, json=lambda: json.loads(done.stdout))
+        """Returns what a command printed: `out`, `err` and `json()`. It must exit with `code`."""
+        with self.started(*command) as process:
+            out, err = process.communicate()
+        assert process.returncode == code, out + err
+        return SimpleNamespace(out=out, err=err, json=lambda: json.loads(out))
 
     def ttchop(self, *arguments, code=0):
         return self.run(sys.executable, "-m", "ttchop", *arguments, code=code)

@@ -25,7 +25,10 @@ def lab(running_lab, monkeypatch):
     for name in ("one", "two"):
         if name not in running_lab.nodes:
             running_lab.start(name, cards=1)
+    running_lab.wait_until_ray_agrees()
     yield running_lab
+    for gate in running_lab.gates.values():
+        gate.open()
     for name in reversed(list(running_lab.nodes)):
         if "one" not in running_lab.nodes or name not in ("one", "two"):
             running_lab.kill(name)

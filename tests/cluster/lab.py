@@ -12,7 +12,9 @@ from pathlib import Path
 import psutil
 
 import ttchop
-from tests.store.builds import wait_for
+import ttchop_cache
+from tests.gates import Gate, wait_for
+from tests.workspace import kill_with_descendants
 
 
 class Lab:
@@ -20,7 +22,7 @@ class Lab:
         self.folder = Path(tempfile.mkdtemp(prefix="lab"))  # short, for Ray's socket paths
         self.address = None
         self.nodes = {}
-        self.frozen = []  # these cannot notice that their node is gone
+        self.gates = {}  # by node
         # What every process that loads Ray needs, the build included.
         self.variables = {
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes loopback a node's address
@@ -29,6 +31,7 @@ class Lab:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_gcs_rpc_server_reconnect_timeout_s": "20",  # a lost head is given up sooner
+            "RAY_health_check_period_ms": "1000",  # and so is a killed node, which refuses connections
             "RAY_worker_niceness": "0",  # or a busy machine starves the cards
             "RAY_TMPDIR": str(self.folder),
         }
@@ -51,7 +54,8 @@ class Lab:
         self.address = address
 
     def _launch(self, name, cards, path, variables, log):
-        path = [*path, self.folder / "absent", Path(ttchop.__file__).parent.parent]
+        packages = [Path(package.__file__).parent.parent for package in (ttchop, ttchop_cache)]
+        path = [*path, self.folder / "absent", *packages]
         inherited = {
             key: value
             for key, value in os.environ.items()
@@ -62,6 +66,8 @@ class Lab:
             "PYTHONPATH": os.pathsep.join(map(str, path)),
             "TTCHOP_CACHE_DIR": str(self.folder / name),
         }
+        self.gates[name] = Gate(self.folder / f"{name}.gate")
+        self.gates[name].install(own)
         script = Path(__file__).with_name("node.py")
         head = [self.address] if self.nodes else []
         with log.open("w") as errors:
@@ -74,8 +80,17 @@ class Lab:
                 stderr=errors,
                 text=True,
             )
-        with process.stdout:
-            return process.stdout.readline().strip()
+        return process.stdout.readline().strip()
+
+    def wait_until_ray_agrees(self):
+        """Waits until Ray lists no node that was killed. A build would try such a node, and warn of it."""
+        head = next(iter(self.nodes.values()))
+
+        def alive():
+            print(file=head.stdin, flush=True)
+            return sorted(head.stdout.readline().split())
+
+        wait_for(lambda: alive() == sorted(self.nodes))
 
     def processes(self, name):
         root = psutil.Process(self.nodes[name].pid)
@@ -90,12 +105,15 @@ class Lab:
     def wait_for_cards(self):
         wait_for(lambda: self.toolchains("one") and self.toolchains("two"))
 
-    def freeze_in_a_job(self, name):
-        """Once the node has begun testing, stop its toolchain, so that it is left holding a job."""
-        wait_for(lambda: any((self.folder / name).glob("scratch/*/station-*/job")))
-        for process in self.toolchains(name):
-            process.suspend()
-            self.frozen.append(process)
+    @contextlib.contextmanager
+    def both_hold_a_job(self):
+        """Waits, after a block that starts work, until `one` and `two` each hold a job at their gate."""
+        gates = [self.gates["one"], self.gates["two"]]
+        for gate in gates:
+            gate.close()
+        yield
+        for gate in gates:
+            gate.wait_until_holding()
 
     def _running(self, name, text):
         found = []
@@ -107,22 +125,17 @@ class Lab:
 
     def kill(self, name):
         """As a power cut would: nothing gets to say goodbye."""
-        processes = self.processes(name)
-        for act in (psutil.Process.suspend, psutil.Process.kill):
-            for process in processes:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    act(process)
+        kill_with_descendants(self.nodes[name].pid)
         self._forget(name)
 
     def _forget(self, name):
         process = self.nodes.pop(name)
+        self.gates.pop(name).open()
         process.stdin.close()
+        process.stdout.close()
         process.wait()
 
     def close(self):
         for name in reversed(list(self.nodes)):
             self.kill(name)
-        for process in self.frozen:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
         shutil.rmtree(self.folder, ignore_errors=True)

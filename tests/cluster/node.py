@@ -1,4 +1,6 @@
-"""One Ray node on loopback, as a process: `node.py NAME CARDS FOLDER [HEAD]`. It prints the head's address.
+"""One Ray node on loopback, as a process: `node.py NAME CARDS FOLDER [HEAD]`.
+
+It prints the head's address. For each line of input it then prints the nodes that Ray takes to be alive.
 
 `ray start` will not do, as it joins a head only in the mode that finds its own address by way of 8.8.8.8.
 """
@@ -35,4 +37,6 @@ if __name__ == "__main__":
         ray_init_cluster=not head,  # any other head reports to Ray's makers that its reports are off
     )
     print(node.gcs_address, flush=True)
-    sys.stdin.read()  # until the tests end, however they do
+    for _ in sys.stdin:  # until the tests end, however they do
+        known = node.get_gcs_client().get_all_node_info().values()
+        print(*(one.node_name for one in known if one.state == one.ALIVE), flush=True)

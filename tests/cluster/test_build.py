@@ -1,10 +1,10 @@
 """`ttchop build --ray`, set against a local build."""
 
-import signal
+import contextlib
 
 import pytest
 
-from tests.store.builds import Site, answer, ir_files, wait_for, warnings_in, work
+from tests.store.builds import Site, answer, ir_files, warnings_in, work
 from tests.store.helpers import verdicts
 from ttchop.targets.resolve import has_card
 
@@ -24,21 +24,20 @@ def site(lab, tmp_path):
     return Site(tmp_path)
 
 
-def start_on_both_nodes(site, lab):
-    """The build is held until both cards are open, so that the quicker one cannot do it all."""
-    wait_for(lambda: not any(map(lab.actors, lab.nodes)))
-    build = site.start("--ray", lab.address)
-    wait_for(lambda: any(map(lab.actors, lab.nodes)))
-    build.send_signal(signal.SIGSTOP)
-    try:
-        lab.wait_for_cards()
-    finally:
-        build.send_signal(signal.SIGCONT)
-    return build
+@contextlib.contextmanager
+def started_on_both_nodes(site, lab):
+    """Yields a build of which each node holds a job, so that the quicker node cannot do it all."""
+    with contextlib.ExitStack() as stack:
+        with lab.both_hold_a_job():
+            build = stack.enter_context(site.start("--ray", lab.address))
+        yield build
 
 
 def test_the_findings_are_those_of_a_local_build_and_serve_the_next_one(local, lab, site):
-    result = site.finish(start_on_both_nodes(site, lab))
+    with started_on_both_nodes(site, lab) as build:
+        lab.gates["one"].open()
+        lab.gates["two"].open()
+        result = site.finish(build)
     assert (answer(result), work(result)) == (answer(local.result), work(local.result))
     assert ir_files(site.out) == ir_files(local.out)
     assert not warnings_in(result["err"])
@@ -46,10 +45,10 @@ def test_the_findings_are_those_of_a_local_build_and_serve_the_next_one(local, l
 
 
 def test_a_node_that_is_killed_midway_changes_nothing(local, lab, site):
-    build = start_on_both_nodes(site, lab)
-    lab.freeze_in_a_job("two")
-    lab.kill("two")
-    result = site.finish(build)
+    with started_on_both_nodes(site, lab) as build:
+        lab.gates["one"].open()
+        lab.kill("two")
+        result = site.finish(build)
     assert (answer(result), work(result)) == (answer(local.result), work(local.result))
     [warning] = warnings_in(result["err"])
     assert warning.startswith("warning: a card of node two was lost: ")

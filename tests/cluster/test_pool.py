@@ -13,7 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 import ttchop
-from tests.store.builds import wait_for
+from tests.gates import wait_for
 from tests.targets.machine import FIRST, SECOND, STAND_INS, FakeMachine
 from tests.targets.programs import ADD, CHOLESKY, elementwise, job
 from ttchop.errors import InputError, ToolError
@@ -84,9 +84,9 @@ def test_verdicts_equal_local_ones_and_nothing_is_left_running(lab, new_pool, ca
 
 def test_a_killed_node_s_job_runs_elsewhere(lab, new_pool, capfd):
     with new_pool(lab.address) as pool:
-        lab.wait_for_cards()
-        futures = [pool.submit(one) for one in compiles(60)]
-        lab.freeze_in_a_job("two")
+        with lab.both_hold_a_job():
+            futures = [pool.submit(one) for one in compiles(60)]
+        lab.gates["one"].open()
         wait_for(lambda: sum(future.done() for future in futures) == 59)
         lab.kill("two")
         assert outcomes(futures) == [COMPILED] * 60
@@ -114,17 +114,10 @@ def test_nodes_that_differ_are_refused_also_when_they_join_late(lab, new_pool, c
         lab.start("tuned", 2, TT_METAL_WATCHER="1")
         lab.start("stale", 1, path=[copy.parent])
         said = []
-
-        def both_refused():
-            # The lab is shared, so there may be a warning about a node that another test killed.
-            lines = capfd.readouterr().err.splitlines()
-            said.extend(line for line in lines if "node stale " in line or "node tuned " in line)
-            return len(said) >= 2
-
-        wait_for(both_refused)
+        wait_for(lambda: said.extend(capfd.readouterr().err.splitlines()) or len(said) >= 2)
         assert outcomes([pool.submit(one) for one in compiles(6)]) == [COMPILED] * 6
         assert not lab.toolchains("tuned") + lab.toolchains("stale")
-    stale, tuned = sorted(said)
+    stale, tuned = sorted(said + capfd.readouterr().err.splitlines())
     assert stale == "warning: node stale is refused: it has another version of ttchop"
     assert tuned.startswith("warning: node tuned is refused: its toolchain differs: $TT_METAL_WATCHER is ")
 
@@ -176,10 +169,8 @@ def test_a_second_pool_waits_for_the_cards_of_the_first(lab, new_pool):
 
 
 def test_closing_ends_running_jobs_and_drops_waiting_ones(lab, new_pool):
-    with new_pool(lab.address) as pool:
-        lab.wait_for_cards()
+    with new_pool(lab.address) as pool, lab.both_hold_a_job():
         futures = [pool.submit(one) for one in compiles(60)]
-        lab.freeze_in_a_job("two")
     assert all(future.done() for future in futures)
     assert futures[-1].cancelled()
     assert any(not future.cancelled() and future.exception() for future in futures)
@@ -233,10 +224,8 @@ def test_a_port_that_is_not_ray_s_costs_a_bounded_wait(lab, new_pool, monkeypatc
 
 def test_a_lost_head_ends_the_jobs_and_not_the_command(lab, new_pool):
     with new_pool(lab.address) as pool:
-        lab.wait_for_cards()
-        futures = [pool.submit(one) for one in compiles(60)]
-        lab.freeze_in_a_job("one")
-        lab.freeze_in_a_job("two")  # or it would finish the work without a head
+        with lab.both_hold_a_job():
+            futures = [pool.submit(one) for one in compiles(60)]
         lab.kill("one")
         wait_for(lambda: all(future.done() for future in futures))
     errors = [future.exception() for future in futures if future.exception()]

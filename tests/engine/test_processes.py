@@ -6,49 +6,31 @@ import pty
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import psutil
 import pytest
 
 from tests.engine.project import BAD, GOOD, failures, module, net, work
-from tests.workspace import ONE_AT_A_TIME, QUICK
+from tests.gates import closed_gate, time_exports_from_hang
+from tests.workspace import ONE_AT_A_TIME, QUICK, read_until
 
 pytestmark = pytest.mark.slow
 
 
-@contextmanager
 def started(project, *arguments):
-    command = [sys.executable, "-m", "ttchop", *arguments, *QUICK]
-    with subprocess.Popen(
-        command,
-        cwd=project.path,
-        env=project.env,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+    def allow_interrupts():  # a background job ignores them
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-
-def read_until(stream, words):
-    lines = []
-    for line in stream:
-        lines.append(line)
-        if line.startswith(words):
-            return "".join(lines)
-    raise AssertionError("".join(lines))
+    return project.started(sys.executable, "-m", "ttchop", *arguments, *QUICK, preexec_fn=allow_interrupts)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_build_leaves_no_worker_and_resumes(project, ending):
     project.env["TTCHOP_VERBOSE"] = "1"
     project.write("model.py", module("x: [x * scale for scale in range(2, 62)]"))
+    gate = closed_gate(project, after=5)
     with started(project, "build", "model.py", *ONE_AT_A_TIME) as process:
+        gate.wait_until_holding()
         for _ in range(3):
             read_until(process.stderr, "ttchop_op")
         workers = psutil.Process(process.pid).children(recursive=True)
@@ -58,15 +40,17 @@ def test_an_interrupted_build_leaves_no_worker_and_resumes(project, ending):
     _, alive = psutil.wait_procs(workers, timeout=30)
     assert len(workers) >= 4 and not [one for one in alive if one.status() != psutil.STATUS_ZOMBIE]
     assert not (project.path / "Net").exists()
+    gate.open()
     done = project.build("model.py", code=0)["work"]
     assert (done["modules_exported"], done["ops_tested"] + done["ops_reused"]) == (0, 61)
     assert done["ops_reused"] >= 3
 
 
 def test_an_export_that_hangs_costs_one_verdict_and_is_never_reused(project):
-    project.write("model.py", net("while x.is_xla:\n    pass\nreturn -x"))
+    hang = f"open({str(time_exports_from_hang(project))!r}, 'w').close(); time.sleep(3600)"
+    project.write("model.py", net(f"if x.is_xla:\n    {hang}\nreturn -x", "import time"))
     for _ in range(2):
-        result = project.build("model.py", "--export-timeout", "4")
+        result = project.build("model.py", "--export-timeout", "0.5")
         assert failures(result) == [("timeout", "block.suspect")]
         assert result["modules"]["block.before"] == "success"
     assert work(result) == (True, 3, 0)

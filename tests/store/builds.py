@@ -1,21 +1,11 @@
 """Real builds of one failing model, and what must be equal between any two of them."""
 
 import json
-import subprocess
 import sys
-import time
 
 from tests.workspace import BAD, QUICK, Workspace
 
 MANY_OPS = f"{BAD} + sum(x[..., :n].sum() for n in range(1, 13))"
-
-
-def wait_for(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
 
 
 def answer(result):
@@ -47,25 +37,17 @@ class Site(Workspace):
         self.model(MANY_OPS)
 
     def start(self, *flags):
+        """Returns a context manager for a build that runs in the background."""
         command = ["ttchop", "build", "model.py", *QUICK, "--json", "--dir", self.out, *flags]
-        return subprocess.Popen(
-            [sys.executable, "-m", *command],
-            cwd=self.path,
-            env=self.env,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
+        return self.started(sys.executable, "-m", *command)
 
     def finish(self, process, code=1):
-        """What `--json` printed, with stderr as `err`."""
-        try:
-            out, err = process.communicate(timeout=900)
-        finally:
-            process.kill()
+        """Waits for a build, and returns what `--json` printed, with stderr as `err`."""
+        out, err = process.communicate()
         assert process.returncode == code, out + err
         assert "Traceback" not in err, err
         return json.loads(out or "{}") | {"err": err}
 
     def build(self, *flags, code=1):
-        return self.finish(self.start(*flags), code)
+        with self.start(*flags) as process:
+            return self.finish(process, code)

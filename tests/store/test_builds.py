@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from tests.store.builds import answer, ir_files, programs, wait_for, warnings_in, work
+from tests.gates import closed_gate, wait_for
+from tests.store.builds import answer, ir_files, programs, warnings_in, work
 from tests.store.helpers import age, database, hits, put, snapshot, verdicts
 from tests.workspace import ONE_AT_A_TIME
 
@@ -21,7 +22,15 @@ def test_the_cold_build_does_everything_and_the_next_nothing(cold, warm, store):
 
 def test_two_builds_at_once(cold, site, store):
     other = site.out.with_name("other")
-    results = [site.finish(one) for one in [site.start(), site.start("--dir", other)]]
+    first_gate = closed_gate(site, after=0, name="first-gate")
+    with site.start() as first:
+        second_gate = closed_gate(site, after=0, name="second-gate")
+        with site.start("--dir", other) as second:
+            first_gate.wait_until_holding()
+            second_gate.wait_until_holding()
+            first_gate.open()
+            second_gate.open()
+            results = [site.finish(first), site.finish(second)]
     for result, folder in zip(results, (site.out, other), strict=True):
         assert result["work"]["captured"]  # neither began after the other's end
         assert (answer(result), programs(result)) == (answer(cold.result), programs(cold.result))
@@ -36,14 +45,17 @@ def test_two_builds_at_once(cold, site, store):
 
 def test_gc_during_a_build_takes_all_but_what_the_build_needs(cold, site, store, command):
     put(store, 0)
-    build = site.start(*ONE_AT_A_TIME)
-    wait_for(lambda: verdicts(store))
-    store.gc(0)  # the command could take longer to start than the build to end
-    assert build.poll() is None
-    assert hits(store, 1) == []
-    while build.poll() is None:
+    gate = closed_gate(site, after=3)
+    with site.start(*ONE_AT_A_TIME) as build:
+        gate.wait_until_holding()
+        wait_for(lambda: verdicts(store))
         command("cache", "gc", "--max-size", "0")
-    result = site.finish(build)
+        assert build.poll() is None
+        assert hits(store, 1) == []
+        gate.open()
+        while build.poll() is None:
+            command("cache", "gc", "--max-size", "0")
+        result = site.finish(build)
     assert (answer(result), work(result)) == (answer(cold.result), work(cold.result))
     assert ir_files(site.out) == ir_files(cold.out)
     command("cache", "verify")
@@ -62,9 +74,13 @@ def test_a_build_keeps_the_size_limit(cold, warm, store):
 
 
 def test_a_killed_build_resumes_where_it_stopped(cold, site, store):
+    gate = closed_gate(site, after=5)
     with site.start(*ONE_AT_A_TIME) as build:
+        gate.wait_until_holding()
         wait_for(lambda: verdicts(store) >= 3)
         build.kill()
+        build.wait()
+    gate.open()
     kept = verdicts(store)
     assert 3 <= kept < programs(cold.result)
     result = site.build()

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.store.builds import Site, answer, wait_for
+from tests.gates import closed_gate, wait_for
+from tests.store.builds import Site, answer
 from tests.store.helpers import content, finish, has, hits, put, save, start, value, verdicts
 from tests.workspace import ONE_AT_A_TIME
 from ttchop_cache import Store, StoreError
@@ -73,8 +74,8 @@ def build_while_the_disk_fills(disk, moment):
     home = Path(disk).parent
     site, store = Site(home), Store(f"{disk}/store")
     site.env["TTCHOP_CACHE_DIR"] = str(store.root)
-    reached = {"start": lambda: True, "testing": lambda: verdicts(store)}[moment]
-    with open(f"{disk}/rest", "wb", buffering=0) as rest:
+    gate = closed_gate(site, after=3 if moment == "testing" else 0)
+    with open(f"{disk}/rest", "wb", buffering=0) as rest, site.start(*ONE_AT_A_TIME) as build:
 
         def fill():
             for size in (1 << 20, 1 << 12):
@@ -82,14 +83,16 @@ def build_while_the_disk_fills(disk, moment):
                     while rest.write(bytes(size)):
                         pass
 
-        build = site.start(*ONE_AT_A_TIME)
-        wait_for(reached)
+        if moment == "testing":
+            gate.wait_until_holding()
+            wait_for(lambda: verdicts(store))
         build.send_signal(signal.SIGSTOP)
         fill()
         before = verdicts(store)
+        gate.open()
         build.send_signal(signal.SIGCONT)
         wait_for(lambda: fill() or build.poll() is not None)  # it takes what the build frees, too
-    assert re.search("the disk is full|No space left", site.finish(build, code=3)["err"])
+        assert re.search("the disk is full|No space left", site.finish(build, code=3)["err"])
     assert verdicts(store) - before <= (moment == "testing")  # one may have been on its way in
     assert store.runs() == []
     assert not site.out.exists()

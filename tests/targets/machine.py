@@ -1,7 +1,6 @@
 """A machine with stand-in cards: the driver's files, and a CPU behind each (stand_ins/device)."""
 
 import os
-import time
 from pathlib import Path
 
 STAND_INS = Path(__file__).with_name("stand_ins")
@@ -48,10 +47,3 @@ class FakeMachine:
     def environ(self):
         path = os.pathsep.join(filter(None, [str(STAND_INS / "device"), os.environ.get("PYTHONPATH")]))
         return {"STAND_IN_MACHINE": str(self.root), "PYTHONPATH": path}
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)

@@ -2,12 +2,15 @@
 
 import pytest
 
-from tests.targets.machine import FIRST, SECOND, wait_for
+from tests.gates import wait_for
+from tests.stand_ins.gates.hang_timer import timed_from
+from tests.targets.machine import FIRST, SECOND
 from tests.targets.programs import elementwise, job
 from ttchop.errors import InputError, ToolError
 from ttchop.pools.card_lock import CardLock
 from ttchop.records.job import Tolerance
 from ttchop.targets.cards import visible_cards
+from ttchop.workers.channel import Channel
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +20,7 @@ def unary(op, **fields):
 
 
 GOOD, CRASH, REFUSED = unary("negate"), unary("cosine"), unary("ceil")
-HANG, WRECKER, BUSY = unary("sine", timeout=2), unary("sqrt"), unary("abs")
+HANG, WRECKER, BUSY = unary("sine", timeout=0.5), unary("sqrt"), unary("abs")
 RESET = 'cd "$STAND_IN_MACHINE"; rm "wedged-$TTCHOP_CARD_ADDRESS"; echo "reset $TTCHOP_CARD" >> journal'
 
 
@@ -26,6 +29,12 @@ def cards_of(machine, pool_of):
     machine.add_card(1, FIRST)  # the driver's numbers need not follow the addresses
     machine.add_card(0, SECOND)
     return lambda **fields: pool_of(plugin=str(machine.plugin), **{"devices": ("0",)} | fields)
+
+
+@pytest.fixture
+def timed_from_hang(machine, monkeypatch):
+    """Keeps HANG's short time limit from striking before the program is compiled and hangs."""
+    monkeypatch.setattr(Channel, "receive", timed_from(machine.root / "hanging", Channel.receive))
 
 
 def is_free(number):
@@ -55,7 +64,7 @@ def test_each_card_has_one_worker(machine, cards_of):
     assert sorted(machine.journal("open")) == [("open", FIRST), ("open", SECOND)]
 
 
-def test_a_crash_or_a_hang_costs_one_verdict(machine, cards_of):
+def test_a_crash_or_a_hang_costs_one_verdict(machine, cards_of, timed_from_hang):
     pool = cards_of()
     crashed, hung, passed = (pool.submit(each).result() for each in (CRASH, HANG, GOOD))
     assert (crashed.verdict.kind, crashed.reusable) == ("crash", True)
@@ -75,7 +84,7 @@ def test_a_fault_of_the_machine_is_tried_twice_and_is_no_verdict(machine, cards_
     assert pool.submit(GOOD).result().verdict.kind is None
 
 
-def test_a_card_that_a_hang_wedged_gives_no_more_verdicts(machine, cards_of):
+def test_a_card_that_a_hang_wedged_gives_no_more_verdicts(machine, cards_of, timed_from_hang):
     machine.switch("hangs-wedge")
     pool = cards_of()
     for each in (HANG, GOOD):
@@ -86,7 +95,7 @@ def test_a_card_that_a_hang_wedged_gives_no_more_verdicts(machine, cards_of):
     assert machine.events("run") == ["run"]
 
 
-def test_a_hang_counts_if_it_repeats_after_the_reset(machine, cards_of, capsys):
+def test_a_hang_counts_if_it_repeats_after_the_reset(machine, cards_of, timed_from_hang, capsys):
     machine.switch("hangs-wedge")
     pool = cards_of(reset_command=RESET)
     assert [pool.submit(each).result().verdict.kind for each in (HANG, GOOD)] == ["timeout", None]

@@ -7,7 +7,8 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from tests.targets.machine import FIRST, STAND_INS, wait_for
+from tests.gates import wait_for
+from tests.targets.machine import FIRST, STAND_INS
 from tests.targets.programs import ADD, CHOLESKY, elementwise, job, module
 from tests.workspace import QUICK, Workspace
 from ttchop.errors import InputError, ToolError

@@ -37,6 +37,7 @@ def misbehave(text):
     if "stablehlo.sine" in text:
         if on("hangs-wedge"):
             wedged.touch()
+        (MACHINE / "hanging").touch()  # see tests/stand_ins/gates/hang_timer.py
         time.sleep(600)
     if "stablehlo.cosine" in text:
         os.kill(os.getpid(), signal.SIGSEGV)
