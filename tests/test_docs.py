@@ -22,7 +22,7 @@ PLACEHOLDERS = {
     "encoder.layer.0": "block.before",
     " | dot -Tsvg": "",
     "[--dir OUT] [--root-only]": "--dir OUT --root-only",
-    """'ttchop_op {"format":1,…}'""": '"$(grep -m1 ttchop_op build.log)"',
+    """'ttchop_op {"format":1,…}'""": '"$(grep -m1 ^ttchop_op.*reduce_window build.log)"',
 }
 # These need a card, a network, a desktop or a person. Their flags are still checked.
 NOT_RUN = re.compile(
