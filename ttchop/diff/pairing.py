@@ -70,6 +70,7 @@ def pair_modules(old: Analysis, new: Analysis) -> dict[ModulePath, ModulePath]:
 
 
 def _traits(analysis: Analysis) -> dict[ModulePath, _Traits]:
+    """Returns the traits of each module but the root, which always pairs with the other root."""
     units = {unit.id: unit for unit in analysis.units}
     failures: dict[str, list[str]] = {}
     for finding in analysis.findings:

@@ -89,6 +89,7 @@ def _replay_folder(session: Session, folder: Path, adjust: Adjust) -> Replayed:
 
 
 def _replay_program(session: Session, recorded: RecordedTest, adjust: Adjust) -> Replayed:
+    """Tests a program again, and compares its verdict with the recorded outcome."""
     options = adjust(portable(recorded.options))
     target = session.target(options)
     verdicts = VerdictCache(session, target, options, BuildState())

@@ -21,6 +21,7 @@ def no_result(model: ModelRun) -> bytes:
 
 
 def summary(view: View) -> bytes:
+    """Returns the contents of summary.md for a model that has an analysis."""
     analysis, toolchain = view.analysis, view.analysis.toolchain
     blocks = [
         f"# {cell(analysis.model_class)} — Analysis Summary",

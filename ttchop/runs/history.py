@@ -146,6 +146,7 @@ def _load(run_id: str, store: Store, ref: str) -> OpenRun:
 
 
 def _unknown_name_message(ref: str, store: Store) -> str:
+    """Explains that `ref` names no run, and suggests names that do."""
     from difflib import get_close_matches
 
     if os.path.exists(ref):

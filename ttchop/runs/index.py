@@ -26,6 +26,7 @@ class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def summarize(run: Run) -> RunSummary:
+    """Returns the summary that the store keeps beside a run."""
     analyses = [model.analysis for model in run.models if model.analysis]
     failures = sum(len(model.blocking) for model in run.models)
     return RunSummary(

@@ -168,6 +168,7 @@ def _epoch(when: str) -> float:
 
 
 def _parsed(view: View, result: OpResult) -> ParsedOp:
+    """Returns an op's entry in the parsed report, with the last TTNN op that is known to have run."""
     if result.test is None:
         return ParsedOp(success=False, error_message="not tested")
     verdict = result.test.verdict
