@@ -116,9 +116,9 @@ def build(
     `model` and `inputs` are "file.py" or "file.py::function". `options` are named as in ttchop.toml.
     Without `dir`, the run is only saved in the store.
     """
+    from ttchop.builder import Plan, build_run
     from ttchop.config.store import open_store
     from ttchop.engine.session import Session
-    from ttchop.engine.suite import Plan, build_run
 
     if "ttchop.frontends.worker.main" in sys.modules:  # this is the worker, importing the caller's own file
         raise InputError(

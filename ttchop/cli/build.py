@@ -25,10 +25,10 @@ from ttchop.text import count, one_line
 
 # `ttchop --help` and shell completion import this file too, so the engine loads only when a build starts.
 if TYPE_CHECKING:
+    from ttchop.builder import Built, Plan
     from ttchop.diff import Diff
     from ttchop.engine.session import Session
     from ttchop.engine.state import BuildState
-    from ttchop.engine.suite import Built, Plan
     from ttchop.runs.opened import OpenRun
 
 
@@ -57,7 +57,7 @@ def build(flags: BuildFlags) -> None:
 
 def plan_build(flags: BuildFlags) -> tuple[Plan, Settings]:
     """Returns what to build and how, from the flags and, for a suite, from ./ttchop.toml."""
-    from ttchop.engine.suite import Plan
+    from ttchop.builder import Plan
 
     single = _single_model(flags)
     suite = None if single else config_here()
@@ -140,7 +140,7 @@ def build_once(
 
     Each model's state is added to `states` as the build goes, so the caller has it after an error too.
     """
-    from ttchop.engine.suite import build_run, exit_code
+    from ttchop.builder import build_run, exit_code
     from ttchop.runs.opened import OpenRun
 
     if flags.junit:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ttchop.config.store import open_store
-from ttchop.engine.statuses import Statuses
+from ttchop.engine.module_records import module_records
 from ttchop.frontends.worker.capture.forward import ForwardCapture
 from ttchop.frontends.worker.capture.load import load_model_and_inputs
 from ttchop.frontends.worker.capture.source import Sources
@@ -30,7 +30,7 @@ _RESULTS = ("status", "failed_ops", "op_by_op_report_path", "evidence", "finding
 
 
 def list_modules(load: Callable[[], Any], get_inputs: Callable[[], Any], name_device: bool) -> dict[str, Any]:
-    """What unique_modules.json holds before anything is tested."""
+    """Captures a model, and returns what unique_modules.json holds before anything is tested."""
     with _random_state_kept():
         made = ForwardCapture(
             load_model_and_inputs(load, get_inputs, None), Sources(os.getcwd(), {}), {}, numbers=False
@@ -39,7 +39,7 @@ def list_modules(load: Callable[[], Any], get_inputs: Callable[[], Any], name_de
     capture = Capture(
         nodes=tuple(made.tree.nodes), calls=tuple(made.calls), groups=made.groups, manifest=Manifest()
     )
-    modules, units = Statuses(capture, [], [], Options()).records()
+    modules, units = module_records(capture, visits=[], observations=[], options=Options())
     analysis = Analysis(
         model_class=modules[0].class_name,
         model=getattr(load, "__name__", _UNKNOWN),
@@ -65,6 +65,7 @@ def list_modules(load: Callable[[], Any], get_inputs: Callable[[], Any], name_de
 
 
 def _toolchain(name_device: bool) -> Toolchain:
+    """Returns what a build would test on, or with no `name_device` a record that names nothing."""
     if not name_device:
         return Toolchain(front_end=_UNKNOWN, target=_UNKNOWN, arch=_UNKNOWN, plugin=_UNKNOWN, parts={})
     with open_store() as store:
@@ -74,7 +75,7 @@ def _toolchain(name_device: bool) -> Toolchain:
 
 @contextmanager
 def _random_state_kept() -> Iterator[None]:
-    """Capture seeds every generator, and they are the caller's."""
+    """Restores the caller's random generators after the block, as a capture seeds them all."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):

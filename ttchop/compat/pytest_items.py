@@ -1,9 +1,10 @@
 """The tests that `--ttchop` collects. They are no functions, so no fixture of a conftest.py opens a card."""
 
+from argparse import Namespace
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import pytest
 
@@ -14,12 +15,30 @@ from ttchop.records.verdict import Test
 from ttchop.report.optest import op_properties, op_property
 from ttchop.text import some
 from ttchop_cache import digest
-
-if TYPE_CHECKING:
-    from ttchop.compat.pytest_run import OpRun
+from ttchop_cache.digests import Digest
 
 
-class Ops(pytest.Collector):
+class OpSource(Protocol):
+    """What an op's test needs of the pytest run."""
+
+    flags: Namespace
+
+    def test(self, op: ListedOp) -> Test:
+        """Returns the op with its verdict."""
+
+    def blob_text(self, blob: Digest | None) -> str:
+        """Returns a blob as text, or "" if there is none."""
+
+    def file_of(self, origin: Origin) -> str | None:
+        """Returns the absolute path of the file that an op came from."""
+
+    def model_of(self, origin: Origin) -> str:
+        """Returns the name of the model that an op came from."""
+
+
+class OpCollector(pytest.Collector):
+    """The node that holds all the tests, which `make` yields."""
+
     def __init__(self, *, make: Callable[[pytest.Collector], Iterable[pytest.Item]], **given: Any) -> None:
         super().__init__(**given)
         self._make = make
@@ -29,6 +48,8 @@ class Ops(pytest.Collector):
 
 
 class _Item(pytest.Item):
+    """The base of our tests, which fits them into tt-xla's conftest.py."""
+
     originalname = "test_op_by_op"  # tt-xla's conftest.py reads this of every test
 
     def reportinfo(self) -> tuple[Path, int, str]:
@@ -36,7 +57,9 @@ class _Item(pytest.Item):
 
 
 class OpItem(_Item):
-    def __init__(self, *, op: ListedOp, number: int, run: "OpRun", **given: Any) -> None:
+    """The test of one unique op."""
+
+    def __init__(self, *, op: ListedOp, number: int, run: OpSource, **given: Any) -> None:
         program = op.program
         shapes = [str(tensor) for tensor in program.inputs[:3]]
         name = f"{program.op}[{'-'.join([*shapes, digest(repr(program).encode())[:8]])}]"
@@ -51,16 +74,21 @@ class OpItem(_Item):
         verdict = test.verdict
         self._record(test, started)
         if self._run.flags.debug_print:
-            print(self._text(test.program.text), self._text(verdict.log), sep="\n")
-        if verdict.kind == "inconclusive":
-            pytest.skip(f"inconclusive: {verdict.message}")
+            print(self._run.blob_text(test.program.text), self._run.blob_text(verdict.log), sep="\n")
+        if verdict.info and not verdict.info.decided:
+            pytest.skip(f"{verdict.kind}: {verdict.message}")
         if verdict.kind:
             self._save(test)
             places = some(list(dict.fromkeys(map(_place, self.op.origins))), 8)
-            parts = [f"{verdict.kind}: {verdict.message}", f"at {places}", self._text(test.program.text)]
+            parts = [
+                f"{verdict.kind}: {verdict.message}",
+                f"at {places}",
+                self._run.blob_text(test.program.text),
+            ]
             pytest.fail("\n".join([*parts, verdict.trace]), pytrace=False)
 
     def _record(self, test: Test, started: str) -> None:
+        """Attaches the op's result to the test, as tt-xla's harness does."""
         origins = self.op.origins
         fields = op_properties(
             test,
@@ -73,16 +101,14 @@ class OpItem(_Item):
         self.user_properties.append(op_property(fields))
 
     def _save(self, test: Test) -> None:
+        """Writes a failed op's program to --failed-ops-folder, if that is given."""
         if folder := self._run.flags.failed_ops_folder:
             name = f"{self._number:04}_{safe_name(test.program.op.replace('.', '_'))}.mlir"
-            Path(folder, name).write_text(self._text(test.program.text), encoding="utf-8")
-
-    def _text(self, blob: str | None) -> str:
-        return (self._run.store.get_blob(blob) or b"").decode(errors="replace") if blob else ""
+            Path(folder, name).write_text(self._run.blob_text(test.program.text), encoding="utf-8")
 
 
 class GapItem(_Item):
-    """What was not tested must not look like a pass."""
+    """A test that fails for a part of the model that gave no op, so that it does not look like a pass."""
 
     def __init__(self, *, gap: Gap, **given: Any) -> None:
         label = "-".join(filter(None, [gap.origin.module, gap.origin.torch_op, gap.origin.source]))
@@ -94,6 +120,8 @@ class GapItem(_Item):
 
 
 class NothingItem(_Item):
+    """A skipped test that says why there are no others."""
+
     def __init__(self, *, why: str, **given: Any) -> None:
         super().__init__(**given)
         self._why = why

@@ -10,25 +10,25 @@ import pytest
 from msgspec.structs import replace
 
 from ttchop.compat.harness_files import choose_files
-from ttchop.compat.pytest_items import GapItem, NothingItem, OpItem, Ops
+from ttchop.compat.pytest_items import GapItem, NothingItem, OpCollector, OpItem
 from ttchop.config.specs import model_spec, with_options
 from ttchop.config.store import open_store
-from ttchop.engine.model import check_spec, folder_of
-from ttchop.engine.op_list import Gap, ListedOp, OpList, list_ops
+from ttchop.engine.op_list import Gap, ListedOp, OpTests
 from ttchop.engine.session import Session
-from ttchop.engine.state import BuildState
-from ttchop.engine.verdict_cache import VerdictCache
 from ttchop.errors import InputError, TtchopError
+from ttchop.records.depths import DEPTHS
+from ttchop.records.kinds import KINDS
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Origin
+from ttchop.records.targets import target_info
 from ttchop.records.verdict import WHOLE_GRAPH, Test
-from ttchop.targets.resolve import resolve
 from ttchop_cache import StoreError
+from ttchop_cache.digests import Digest
 
 
 @contextmanager
 def _ending_the_run() -> Iterator[None]:
-    """Bad input and a fault of the machine are no verdict on an op, so neither fails a test."""
+    """Ends the pytest run on bad input or a fault of the machine, as neither is a verdict on an op."""
     try:
         yield
     except InputError as error:
@@ -38,23 +38,27 @@ def _ending_the_run() -> Iterator[None]:
 
 
 class OpRun:
+    """The pytest plugin of one run: it collects a model's ops as tests, and reports their totals."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.flags = config.option
         self._folder = self.flags.folder or "./collected_irs"
         self._whitelist, self._blacklist = _names(self.flags.whitelist), _names(self.flags.blacklist)
         self._stack = ExitStack()
-        self._account = BuildState()
         self._files: dict[str, str] = {}  # path -> model
-        self._listing: OpList | None = None
+        self._tests: OpTests | None = None  # None if no file matches
         self._unasked: list[ListedOp] = []
         self._chosen: list[ListedOp] = []
         config.add_cleanup(self._stack.close)
 
     def pytest_collection(self, session: pytest.Session) -> bool:
+        """Takes the place of pytest's own collection."""
         with _ending_the_run():
             self._list()
         session.items = list(
-            session.genitems(Ops.from_parent(session, name="ttchop", nodeid="ttchop", make=self._items))
+            session.genitems(
+                OpCollector.from_parent(session, name="ttchop", nodeid="ttchop", make=self._items)
+            )
         )
         session.config.hook.pytest_collection_modifyitems(
             session=session, config=session.config, items=session.items
@@ -66,27 +70,25 @@ class OpRun:
         return True
 
     def _list(self) -> None:
+        """Opens the store, lists the model's ops, and keeps those that the flags select."""
         spec = self._spec()
         if spec is None:
             return
-        check_spec(spec, self._account)
         if folder := self.flags.failed_ops_folder:
             try:
                 os.makedirs(folder, exist_ok=True)
             except OSError as error:
                 raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
-        self.store = store = self._stack.enter_context(open_store())
+        store = self._stack.enter_context(open_store())
         self._stack.callback(store.maybe_gc)
         self._stack.enter_context(store.in_use())
         session = self._stack.enter_context(Session(store))
-        self._spec_folder, self._depth = folder_of(spec), spec.options.depth
-        self._target = resolve(spec.options, store)
-        self._tester = VerdictCache(session, self._target, spec.options, self._account)
-        self._listing = list_ops(session, spec, self._target)
-        self._chosen = [op for op in self._listing.ops if self._wanted(op.program.op)]
+        self._store, self._folder_of_sources = store, spec.folder
+        self._tests = OpTests(session, spec)
+        self._chosen = [op for op in self._tests.listed.ops if self._wanted(op.program.op)]
 
     def _spec(self) -> ModelSpec | None:
-        """None if no file matches."""
+        """Returns the model that the flags name, or None if no file matches."""
         flags = self.flags
         if flags.model_path:
             spec = model_spec(flags.model_path, flags.inputs_path)
@@ -95,8 +97,10 @@ class OpRun:
         else:
             self._files = choose_files(self._folder, flags.ir_file_prefix or "")
             spec = ModelSpec(ir=tuple(self._files))
-        if flags.target == "cpu":
-            raise InputError("PyTorch has no result for a lone op, so --target cpu needs `ttchop build`")
+        if not target_info(flags.target or "auto").tenstorrent_code:
+            raise InputError(
+                f"PyTorch has no result for a lone op, so --target {flags.target} needs `ttchop build`"
+            )
         for name in self._whitelist or self._blacklist:
             if name.startswith(("ttir.", "ttnn.")):
                 raise InputError(
@@ -116,59 +120,62 @@ class OpRun:
         return name in self._whitelist if self._whitelist else name not in self._blacklist
 
     def _items(self, parent: pytest.Collector) -> Iterator[pytest.Item]:
-        if self._listing is None:
+        if self._tests is None:
             yield NothingItem.from_parent(
                 parent, name="no_files", why=f"no IR file in {self._folder} matches"
             )
             return
         for number, op in enumerate(self._chosen):
             yield OpItem.from_parent(parent, op=op, number=number, run=self)
-        for gap in self._listing.gaps:
+        for gap in self._tests.listed.gaps:
             # The lists name StableHLO ops, and an op on the host is none.
-            if not (gap.kind == "cpu_fallback" and self._whitelist):
+            if not (KINDS[gap.kind].on_host and self._whitelist):
                 yield GapItem.from_parent(parent, gap=gap)
 
     def test(self, op: ListedOp) -> Test:
-        """The first call starts every selected test, so that all the workers have something to do."""
+        """Returns an op's test. The first call starts every selected one, to keep all workers busy."""
+        assert self._tests
         with _ending_the_run():
             waiting, self._unasked = self._unasked, []
-            for other in waiting:
-                self._tester.ask(other.program, self._depth)
-            key = self._tester.ask(op.program, self._depth)
-            self._tester.verdict(key)
-        return self._tester.tests[key]
+            self._tests.start(waiting)
+            return self._tests.test(op)
+
+    def blob_text(self, blob: Digest | None) -> str:
+        return (self._store.get_blob(blob) or b"").decode(errors="replace") if blob else ""
 
     def file_of(self, origin: Origin) -> str | None:
-        return origin.source and os.path.join(self._spec_folder, origin.source.rpartition(":")[0])
+        return origin.source and os.path.join(self._folder_of_sources, origin.source.rpartition(":")[0])
 
     def model_of(self, origin: Origin) -> str:
-        assert self._listing
-        return self._files.get(self.file_of(origin) or "", self._listing.model_class)
+        assert self._tests
+        return self._files.get(self.file_of(origin) or "", self._tests.listed.model_class)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._listing is None:
+        if self._tests is None:
             return
-        work, target = self._account.work, self._target
-        doing = "compiled for" if self._depth == "compile" else "run on"
+        work, target = self._tests.work, self._tests.target
+        doing = "run on" if DEPTHS[self._tests.spec.options.depth].runs else "compiled for"
         numbers = "" if target.info.compares_numbers else ", with no numbers compared"
         terminalreporter.write_line(
             f"ttchop: {work.ops_tested} ops tested, {work.ops_reused} reused; "
             f"{doing} {target.name} ({target.arch}) by {target.label}{numbers}"
         )
-        for note in self._listing.notes:
+        for note in self._tests.listed.notes:
             terminalreporter.write_line(f"ttchop: {note}")
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_json_modifyreport(self, json_report: dict[str, Any]) -> None:
-        """The harness has a single test, so its readers look for the run's totals in the first."""
+        """Puts the run's totals into the first test. The harness has only one, so its readers look there."""
         tests = json_report.get("tests")
-        if not tests or self._listing is None:
+        if not tests or self._tests is None:
             return
         recorded = (pair for test in tests for one in test.get("user_properties", ()) for pair in one.items())
         ops = [fields for name, fields in recorded if name.startswith("OpTest model for:")]
-        unread = [self._failure(gap) for gap in self._listing.gaps if gap.kind != "cpu_fallback"]
+        unread = [
+            self._extraction_failure(gap) for gap in self._tests.listed.gaps if not KINDS[gap.kind].on_host
+        ]
         before = {
-            "total_ops_before_filtering": sum(len(op.origins) for op in self._listing.ops),
+            "total_ops_before_filtering": sum(len(op.origins) for op in self._tests.listed.ops),
             "total_ops_after_filtering": len(self._chosen),
             "extraction_failures": len(unread),
             **({"extraction_failure_details": unread} if unread else {}),
@@ -184,9 +191,9 @@ class OpRun:
             "failed_operations": sum(op["success"] == op["skipped"] == "False" for op in ops),
         }
         own = tests[0].get("user_properties", [])
-        tests[0]["user_properties"] = [*_singly(before), *own, *_singly(after)]
+        tests[0]["user_properties"] = [*_as_properties(before), *own, *_as_properties(after)]
 
-    def _failure(self, gap: Gap) -> dict[str, str | None]:
+    def _extraction_failure(self, gap: Gap) -> dict[str, str | None]:
         return {"model": self.model_of(gap.origin), "file": self.file_of(gap.origin), "error": gap.message}
 
 
@@ -194,5 +201,6 @@ def _names(text: str | None) -> list[str]:
     return [name.strip() for name in (text or "").split(",") if name.strip()]
 
 
-def _singly(values: dict[str, Any]) -> list[dict[str, Any]]:
+def _as_properties(values: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns values as pytest-json-report writes properties: one dictionary for each."""
     return [{name: value} for name, value in values.items()]

@@ -1,74 +1,72 @@
-"""The build entry: a whole result, with all that it rests on. While that holds, no worker starts."""
+"""The cache of whole builds. While an entry is valid, no worker starts."""
 
-import os
-import sys
+from collections.abc import Iterable
+from typing import Generic, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
-from ttchop.deps import files
-from ttchop.deps.variables import EXPORT_PREFIXES, variable_parts
-from ttchop.own_code import code_digest
-from ttchop.records.capture import Imports
+from ttchop.deps.check import changes, edited_meanwhile
+from ttchop.engine.keys import BuildParts, build_parts
+from ttchop.engine.model_build import ModelBuild
 from ttchop.records.manifest import Manifest
-from ttchop.records.options import ModelSpec
-from ttchop.records.run import Analysis
-from ttchop.records.targets import Target
-from ttchop_cache import Store, key_of
+from ttchop_cache import key_of
+from ttchop_cache.digests import Digest, Key
 
-# Python reads these before any of our hooks are in place.
-_START_VARIABLES = ("PYTHONPATH", "PYTHONHASHSEED", "PYTHONOPTIMIZE", "PYTHONNOUSERSITE", "PYTHONUSERBASE")
-_CODE = ("ttchop.engine", "ttchop.frontends", "ttchop.targets")
+T = TypeVar("T")
 
 
-class CachedBuild(msgspec.Struct):
-    parts: dict[str, str]
+class CachedBuild(msgspec.Struct, Generic[T]):
+    """A result with all that it depends on: the parts of its key, and what its build read."""
+
+    parts: BuildParts
     manifest: Manifest
-    analysis: Analysis
-    modules: msgspec.Raw  # path -> the parts of its first call's key; only an explanation reads them
-    exports: int
-    programs: int
-    imports: Imports
+    result: T
 
 
-def subject_of(spec: ModelSpec) -> str:
-    return spec.model or os.pathsep.join(spec.ir)
+class BuildCache(Generic[T]):
+    """Stores one kind of result for one model. Entries hold local paths, so they are never shared."""
 
+    def __init__(self, build: ModelBuild, kind: str, result: type[T]) -> None:
+        self.parts = build_parts(build.spec, build.target, build.front_end, build.session.store)
+        self._store = build.session.store
+        self._enabled = build.session.settings.use_cache
+        self._folder = build.spec.folder
+        self._state = build.state
+        self._kind = kind
+        self._type = CachedBuild[result]  # type: ignore[valid-type]
+        self._latest = key_of({"subject": build.spec.subject, "kind": kind})
 
-def build_parts(spec: ModelSpec, target: Target, store: Store) -> dict[str, str]:
-    """Every option counts, also one that is added later."""
-    options = msgspec.structs.asdict(spec.options) | {"target": target.name}
-    options["compile_options"] = sorted(spec.options.compile_options.items())
-    parts = {f"option {name}": str(value) for name, value in options.items()}
-    parts |= {f"variable {name}": files.variable(name, os.environ) for name in _START_VARIABLES}
-    for name, value in (variable_parts(os.environ, EXPORT_PREFIXES) | target.parts).items():
-        parts[f"variable {name[1:]}" if name.startswith("$") else f"toolchain {name}"] = value
-    relative = any(
-        path and not os.path.isabs(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    )
-    return parts | {
-        "model": subject_of(spec),
-        "inputs": spec.inputs or "",
-        "toolchain arch": target.arch,
-        "toolchain python": f"{sys.version.split()[0]} in {sys.prefix}",
-        "ttchop": code_digest(_CODE, store),
-        "the working folder": os.getcwd() if relative else "",
-    }
+    def load(self) -> CachedBuild[T] | None:
+        """Returns the entry for these parts. It is valid only if `changes` finds none."""
+        return self._load(self.parts.key) if self._enabled else None
 
+    def load_latest(self) -> CachedBuild[T] | None:
+        """Returns the model's latest entry under any parts, which can explain a miss."""
+        key = self._store.get("last", self._latest, share=False)
+        return self._load(Key(key.decode())) if key else None
 
-def load(store: Store, key: str) -> CachedBuild | None:
-    try:
-        return msgspec.msgpack.decode(store.get("build", key, share=False) or b"", type=CachedBuild)
-    except msgspec.DecodeError:
-        return None
+    def changes(self, cached: CachedBuild[T]) -> list[str]:
+        """Returns a line for each thing that the entry's build read and that differs now."""
+        return list(changes(cached.manifest, self._store, self._folder))
 
+    def save(self, result: T, blobs: Iterable[Digest]) -> list[str]:
+        """Stores a result for the next build, unless it is partial or may not be reused.
 
-def load_last(store: Store, spec: ModelSpec) -> CachedBuild | None:
-    """The model's latest entry under any options."""
-    key = store.get("last", key_of({"subject": subject_of(spec)}), share=False)
-    return load(store, key.decode()) if key else None
+        Nor is it stored if something changed after the build read it. Returns a line for each such edit.
+        """
+        state = self._state
+        edits = edited_meanwhile(state.read, self._store, self._folder)
+        if self._enabled and state.reusable and state.complete and not edits:
+            key, cached = self.parts.key, CachedBuild(self.parts, replace(state.read, stamps={}), result)
+            self._store.put(self._kind, key, msgspec.msgpack.encode(cached), blobs, share=False)
+            self._store.put("last", self._latest, key.encode(), share=False)
+        return edits
 
-
-def save(store: Store, spec: ModelSpec, entry: CachedBuild) -> None:
-    key = key_of(entry.parts)
-    store.put("build", key, msgspec.msgpack.encode(entry), entry.analysis.blobs(), share=False)
-    store.put("last", key_of({"subject": subject_of(spec)}), key.encode(), share=False)
+    def _load(self, key: Key) -> CachedBuild[T] | None:
+        try:
+            return msgspec.msgpack.decode(
+                self._store.get(self._kind, key, share=False) or b"", type=self._type
+            )
+        except msgspec.DecodeError:
+            return None

@@ -1,15 +1,16 @@
-"""Why a build had work to do: one line for each cause."""
+"""Explains why a build had work to do, with one line for each cause."""
 
 from collections.abc import Iterator, Mapping
 
 import msgspec
 
 from ttchop.deps.files import ABSENT
-from ttchop.engine.build_cache import CachedBuild
+from ttchop.engine.keys import BuildParts
 from ttchop.records.capture import Capture
 from ttchop.records.run import Provenance
 from ttchop_cache import digest
 
+# The parts of a module key that an explanation names, the most telling first.
 _MODULE_PARTS = {
     "class": "its class",
     "inputs": "its inputs",
@@ -18,46 +19,59 @@ _MODULE_PARTS = {
     "state": "what its code for the XLA device can read",
     "aten": "its ATen calls",
 }
-_TOOLCHAIN = ("torch", "torch-xla", "jaxlib")
 
 
-def changed_parts(before: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
-    for name in sorted(before.keys() | now.keys()):
-        old, new = before.get(name, ABSENT), now.get(name, ABSENT)
-        if old == new:
-            continue
-        if name.startswith("variable "):  # never its value
-            yield f"{name} {'is now set' if old == ABSENT else 'is unset' if new == ABSENT else 'changed'}"
-        else:
-            yield "ttchop's own code changed" if name == "ttchop" else f"{name} changed: {old} -> {new}"
+def changed_parts(before: BuildParts, now: BuildParts) -> Iterator[str]:
+    """Yields a line for each part of the build key that differs."""
+    for name, old, new in _differing(before.settings, now.settings):
+        yield f"{name} changed: {old} -> {new}"
+    if before.code != now.code:
+        yield "ttchop's own code changed"
+    for name, old, new in _differing(before.variables, now.variables):
+        how = "is now set" if old == ABSENT else "is unset" if new == ABSENT else "changed"
+        yield f"variable {name} {how}"
 
 
 def changed_code(before: Provenance, now: Provenance) -> Iterator[str]:
+    """Yields a line for each function of the user's that was edited."""
     for name in sorted(before.functions.keys() & now.functions.keys()):
         if before.functions[name] != now.functions[name]:
             yield f"function {name} changed"
 
 
-def module_parts(capture: Capture) -> dict[str, dict[str, str]]:
-    hidden = {key: _digests(group.parts) for key, group in capture.groups.items()}
-    return {call.path: hidden[call.key] for call in reversed(capture.calls)}
+def module_digests(capture: Capture) -> msgspec.Raw:
+    """Encodes, for each module path, the parts of its first call's key. `changed_modules` reads them."""
+    by_key = {key: _digests(group.parts) for key, group in capture.groups.items()}
+    by_path = {call.path: by_key[call.key] for call in reversed(capture.calls)}
+    return msgspec.Raw(msgspec.msgpack.encode(by_path))
 
 
-def _digests(parts: Mapping[str, str]) -> dict[str, str]:
-    """An argument is in its part by value, and may be a secret."""
-    return {name: digest(value.encode()) for name, value in parts.items()}
+def changed_modules(before: msgspec.Raw, capture: Capture, missed: list[int]) -> Iterator[str]:
+    """Yields why the `missed` calls had no export, unless an edited function or a callee accounts for it."""
+    from ttchop.frontends.toolchain import PACKAGES
 
-
-def changed_modules(before: CachedBuild, capture: Capture, missed: list[int]) -> Iterator[str]:
-    """For the exports that neither an edited function nor a module within them accounts for."""
-    old = msgspec.msgpack.decode(before.modules, type=dict[str, dict[str, str]])
+    old = msgspec.msgpack.decode(before, type=dict[str, dict[str, str]])
     for call in (capture.calls[index] for index in missed):
-        parts = _digests(capture.groups[call.key].parts)
         if call.path not in old:
             yield f"module {call.path} is new"
             continue
+        parts = _digests(capture.groups[call.key].parts)
         differing = [name for name in parts if parts[name] != old[call.path].get(name)]
-        yield from (f"package {name} changed" for name in _TOOLCHAIN if name in differing)
-        if not any(name.startswith("function ") or name == "children" for name in differing):
-            reason = next((words for name, words in _MODULE_PARTS.items() if name in differing), None)
-            yield from [f"module {call.path}: {reason} changed"] * bool(reason)
+        yield from (f"package {name} changed" for name in PACKAGES if name in differing)
+        if any(name.startswith("function ") or name == "children" for name in differing):
+            continue
+        if reason := next((words for name, words in _MODULE_PARTS.items() if name in differing), None):
+            yield f"module {call.path}: {reason} changed"
+
+
+def _differing(before: Mapping[str, str], now: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    """Yields each name whose value differs, with the old value and the new."""
+    for name in sorted(before.keys() | now.keys()):
+        old, new = before.get(name, ABSENT), now.get(name, ABSENT)
+        if old != new:
+            yield name, old, new
+
+
+def _digests(parts: Mapping[str, str]) -> dict[str, str]:
+    """Replaces each part by its digest. A part holds the values of arguments, which may be secrets."""
+    return {name: digest(value.encode()) for name, value in parts.items()}

@@ -1,4 +1,4 @@
-"""Get each call's export: from this build, from the store, or from the model's worker."""
+"""The cache of exports, by module key."""
 
 import tempfile
 from contextlib import ExitStack
@@ -8,62 +8,61 @@ from pathlib import Path
 import msgspec
 
 from ttchop.deps.check import changes, edited_meanwhile
+from ttchop.engine.model_build import ModelBuild
 from ttchop.engine.model_workers import ModelWorker
-from ttchop.engine.session import Session
-from ttchop.engine.state import BuildState
 from ttchop.engine.verdict_cache import RealValues
 from ttchop.errors import ToolError
 from ttchop.frontends.messages import CheckExport, DeviceLease, Exported, HashValues, MakeExport
 from ttchop.records.capture import Capture
 from ttchop.records.export import Export
+from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.manifest import Manifest
-from ttchop.records.targets import Target
+from ttchop_cache.digests import Key
 
 
 class ExportCache:
-    def __init__(
-        self,
-        session: Session,
-        worker: ModelWorker,
-        capture: Capture,
-        folder: str,
-        account: BuildState,
-        lent: Target | None,
-    ) -> None:
-        """`lent` is the target, if an export opens it."""
-        self.missed: list[int] = []  # the calls whose key had no export
-        self._session = session
-        self._store = session.store
+    """Returns each call's export from the store, or has the model's worker make it and stores the result.
+
+    The module key covers what the forward pass showed on the CPU. An export may read more than that, so a
+    stored one is also checked: its files and variables here, and its code and state by the worker. Calls are
+    given by their index in the capture.
+    """
+
+    def __init__(self, build: ModelBuild, worker: ModelWorker, capture: Capture) -> None:
+        self.missed: list[int] = []  # the calls whose key had no export in the store
+        self._build = build
+        self._store = build.session.store
+        self._state = build.state
+        self._folder = build.spec.folder
         self._worker = worker
-        self._capture = capture
-        self._folder = folder
-        self._account = account
-        self._lent = lent
-        self._known: dict[str, Exported] = {}
+        self._calls = capture.calls
+        self._in_this_build: dict[Key, Exported] = {}
 
     def export(self, call: int) -> Exported:
-        key = self._capture.calls[call].key
-        if key not in self._known:
-            with self._account.timing("export"):
-                self._known[key] = found = self._get(call, key)
-            self._account.read.merge(Manifest(installed=found.installed))
-        return self._known[key]
+        """Returns a call's export. Its blobs are in the store."""
+        key = self._calls[call].key
+        if key not in self._in_this_build:
+            with self._state.timing("export"):
+                self._in_this_build[key] = found = self._load_or_make(call)
+            self._state.read.merge(Manifest(installed=found.installed))
+        return self._in_this_build[key]
 
     def real_values(self, call: int) -> list[RealValues]:
-        """For each graph of the call. They are written out only if some test lacks its verdict."""
-        key = self._capture.calls[call].key
-        graphs = self._known[key].export.graphs
+        """Returns the call's own inputs and weights, for each graph of its export.
+
+        Writing them takes another export, which is made only if some test lacks its verdict.
+        """
+        key = self._calls[call].key
+        graphs = self._in_this_build[key].export.graphs
         values = self._worker.ask(HashValues(call), str)
 
         @cache
         def folder() -> Path:
-            made = tempfile.mkdtemp(dir=self._session.scratch)
-            with self._account.timing("export"):
-                again = self._make(call, made).export
+            made = tempfile.mkdtemp(dir=self._build.session.scratch)
+            with self._state.timing("export"):
+                again = self._make(call, samples=made).export
             if [graph.program for graph in again.graphs] != [graph.program for graph in graphs]:
-                raise ToolError(
-                    f"{self._capture.calls[call].path} gave other graphs when it was traced again"
-                )
+                raise ToolError(f"{self._calls[call].path} gave other graphs when it was traced again")
             return Path(made)
 
         def file(index: int) -> Path:
@@ -71,59 +70,68 @@ class ExportCache:
 
         return [RealValues(f"{key} {values} {index}", partial(file, index)) for index in range(len(graphs))]
 
-    def _make(self, call: int, samples: str | None = None) -> Exported:
-        with ExitStack() as stack:
-            loan = None
-            if self._lent:  # the tests wait meanwhile
-                environ = stack.enter_context(self._session.pool(self._lent, runs=True).reserve_device())
-                loan = DeviceLease(self._lent, environ)
-            made: Exported = self._worker.ask(MakeExport(call, samples, loan), Exported)
-        return made
-
-    def _get(self, call: int, key: str) -> Exported:
-        settings, account = self._session.settings, self._account
-        hit = self._stored(call, key) if settings.use_cache else None
-        recheck = hit and settings.wants_recheck()
+    def _load_or_make(self, call: int) -> Exported:
+        settings, state = self._build.session.settings, self._state
+        hit = self._load(call) if settings.use_cache else None
+        recheck = hit is not None and settings.wants_recheck()
         if hit and not recheck and not (settings.retry_failed and hit.export.error):
-            account.work.modules_reused += 1
+            state.work.modules_reused += 1
             return hit
+
         made = self._make(call)
-        account.work.modules_exported += 1
-        export = made.export
-        for data in made.blobs.values():
-            self._store.put_blob(data)
-        if made.read:
-            account.read.merge(made.read)
-        if export.reads is None or (made.read and edited_meanwhile(made.read, self._store, self._folder)):
-            account.reusable = False
-        elif settings.use_cache:
-            self._store.put("export", key, msgspec.msgpack.encode(export), export.blobs())
+        state.work.modules_exported += 1
+        self._save(call, made)
         if hit and recheck:
-            account.rechecked += 1
-            if _essence(hit.export) != _essence(export):
-                account.differences.append(
-                    f"the export of {self._capture.calls[call].path} came out otherwise"
-                )
+            state.rechecked += 1
+            if _outcome(hit.export) != _outcome(made.export):
+                state.differences.append(f"the export of {self._calls[call].path} came out otherwise")
         return msgspec.structs.replace(made, blobs={})
 
-    def _stored(self, call: int, key: str) -> Exported | None:
+    def _load(self, call: int) -> Exported | None:
+        """Returns the stored export if it is still valid. If not, the reasons join the build's causes."""
         try:
-            export = msgspec.msgpack.decode(self._store.get("export", key) or b"", type=Export)
+            export = msgspec.msgpack.decode(
+                self._store.get("export", self._calls[call].key) or b"", type=Export
+            )
         except msgspec.DecodeError:
             self.missed.append(call)
             return None
         if export.reads is None or export.reads.folder not in (None, self._folder):
             return None
-        stale = list(changes(export.reads.manifest, self._store, self._folder))
-        if not stale:
-            checked: Exported = self._worker.ask(CheckExport(call, export), Exported)
-            if not checked.stale:
-                self._account.read.merge(export.reads.manifest)
-                return checked
-            stale = list(checked.stale)
-        self._account.causes += stale
-        return None
+        if stale := list(changes(export.reads.manifest, self._store, self._folder)):
+            self._state.causes += stale
+            return None
+        checked: Exported = self._worker.ask(CheckExport(call, export), Exported)
+        if checked.stale:
+            self._state.causes += checked.stale
+            return None
+        self._state.read.merge(export.reads.manifest)
+        return checked
+
+    def _make(self, call: int, samples: str | None = None) -> Exported:
+        """Has the worker export a call, with the target taken from the tests if the export must open it."""
+        target, lease = self._build.target, None
+        with ExitStack() as stack:
+            # Without a plugin there is no device to open, and any front end traces on the CPU.
+            if FRONT_ENDS[self._build.front_end].opens_target and target.plugin:
+                pool = self._build.session.pool(target, runs=True)
+                lease = DeviceLease(target, stack.enter_context(pool.reserve_device()))
+            made: Exported = self._worker.ask(MakeExport(call, samples, lease), Exported)
+        return made
+
+    def _save(self, call: int, made: Exported) -> None:
+        """Stores a new export, unless what it read is unknown or has changed since."""
+        for data in made.blobs.values():
+            self._store.put_blob(data)
+        if made.read:
+            self._state.read.merge(made.read)
+        export = made.export
+        if export.reads is None or (made.read and edited_meanwhile(made.read, self._store, self._folder)):
+            self._state.reusable = False
+        elif self._build.session.settings.use_cache:
+            self._store.put("export", self._calls[call].key, msgspec.msgpack.encode(export), export.blobs())
 
 
-def _essence(export: Export) -> object:
+def _outcome(export: Export) -> object:
+    """Returns what a recheck compares of an export."""
     return export.graphs, export.fallbacks, export.error and export.error.message

@@ -1,34 +1,44 @@
-"""From verdicts to findings: lay each failure to the deepest module that owns it, and merge by cause."""
+"""Turns the walk's verdicts into findings.
+
+One failure shows many times: in an op alone, in each graph that holds the op, and in each module above. So
+there are three steps: list every observation, drop those that a finer one explains, and merge the rest by
+their cause.
+"""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ttchop.engine.walk import TestedGraph, Visit, compiled, fails
+from ttchop.engine.visit import TestedGraph, Visit
 from ttchop.records.cause import normalize_message
-from ttchop.records.kinds import Kind
+from ttchop.records.depths import got_through_compiler
+from ttchop.records.kinds import KINDS, Kind, is_failure
 from ttchop.records.options import Options
 from ttchop.records.run import Finding, Origin
-from ttchop.records.verdict import WHOLE_GRAPH, AtenCall, Verdict
+from ttchop.records.verdict import WHOLE_GRAPH, Verdict
 from ttchop_cache import key_of
+from ttchop_cache.digests import Key
+
+_UNKNOWN_STEP = 0  # an export's first step stands for the module as a whole
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Observation:
-    """One failure as one visit saw it."""
+    """One thing that was not a pass, as one visit saw it."""
 
     visit: Visit
     kind: Kind
-    step: int  # 0 if nothing finer than the module is known
+    step: int  # of the visit's export
     message: str
     trace: str = ""
     backward: bool = False
-    op: str | None = None
     torch_op: str | None = None  # where it is not the step's
-    test: str | None = None
+    # The rest is for an observation of a test, and not of the export.
+    op: str | None = None
+    test: Key | None = None
     verdict: Verdict | None = None
     graph: TestedGraph | None = None
-    whole: bool = False  # the verdict is the graph's
+    whole: bool = False  # the test was of the whole graph
 
     @property
     def origin(self) -> Origin:
@@ -36,116 +46,146 @@ class Observation:
         return Origin(found.module, self.torch_op or found.torch_op, found.source)
 
     @property
-    def aten(self) -> AtenCall | None:
-        return self.visit.exported.export.steps[self.step].aten
-
-    @property
     def phase(self) -> tuple[str, bool]:
-        """Faults of one phase can explain each other."""
-        if self.verdict is None or self.kind in ("inconclusive", "isolated_only", "mismatch"):
-            return ("export" if self.kind in ("trace_error", "timeout") else self.kind), self.backward
-        return ("run" if compiled(self.verdict) else "compile"), self.backward
-
-
-def is_failure(kind: Kind, options: Options) -> bool:
-    return kind not in ("inconclusive", "isolated_only") and not (
-        kind == "cpu_fallback" and options.allow_fallback
-    )
+        """When it arose, and whether in the backward pass. Only those of one phase explain each other."""
+        info = KINDS[self.kind]
+        if info.on_host or info.wrong_numbers or not info.fails:
+            return self.kind, self.backward
+        if self.verdict is None:
+            return "export", self.backward
+        return ("run" if got_through_compiler(self.verdict.stage) else "compile"), self.backward
 
 
 def observations_of(visits: list[Visit]) -> list[Observation]:
-    faults = [fault for visit in visits for fault in (*_export_faults(visit), *_test_faults(visit))]
+    """Returns every export error, fallback and verdict of the visits that is not a pass."""
+    observations = [one for visit in visits for one in (*_of_export(visit), *_of_tests(visit))]
     # An op that fails alone is harmless in a module if any graph that holds it there got past it.
-    harmless = {(fault.test, fault.origin.module) for fault in faults if fault.kind == "isolated_only"}
-    for fault in faults:
-        if not fault.whole and (fault.test, fault.origin.module) in harmless:
-            fault.kind = "isolated_only"
-    return faults
+    harmless = {(one.test, one.origin.module) for one in observations if KINDS[one.kind].only_alone}
+    for one in observations:
+        if not one.whole and (one.test, one.origin.module) in harmless:
+            one.kind = "isolated_only"
+    return observations
 
 
-def _export_faults(visit: Visit) -> Iterator[Observation]:
-    export = visit.exported.export
-    if error := export.error:
-        yield Observation(visit, error.kind, error.step, error.message, error.trace, error.backward)
-    for fallback in export.fallbacks:
-        message = f"torch-xla computes {fallback.torch_op} on the host, which cuts the graph in two"
-        yield Observation(
-            visit, "cpu_fallback", fallback.step, message, "", fallback.backward, torch_op=fallback.torch_op
-        )
+def unexplained(observations: list[Observation]) -> list[Observation]:
+    """Returns the observations that no finer one of the same phase explains.
+
+    That of a whole graph is explained by one of its ops, or by any in a visit below. One that has no finer
+    origin than its module is explained by one of the same op in a visit below.
+    """
+    in_op = {(one.graph, one.phase) for one in observations if one.graph and not one.whole}
+    below = {(above, one.phase) for one in observations for above in one.visit.ancestors()}
+    same_op_below = {(above, one.phase, one.op) for one in observations for above in one.visit.ancestors()}
+
+    def is_explained(one: Observation) -> bool:
+        if one.whole:
+            return (one.graph, one.phase) in in_op or (one.visit, one.phase) in below
+        return one.step == _UNKNOWN_STEP and (one.visit, one.phase, one.op) in same_op_below
+
+    return [one for one in observations if not is_explained(one)]
 
 
-def _test_faults(visit: Visit) -> Iterator[Observation]:
-    for tested in visit.graphs:
-        for op, key, verdict in zip(tested.graph.ops, tested.op_keys, tested.ops, strict=False):
-            for step in dict.fromkeys(op.steps) if verdict and verdict.kind else ():
-                yield _fault(visit, tested, key, verdict, op.program.op, step)
-        verdict = tested.whole
-        if verdict and verdict.kind and tested.key not in tested.op_keys:
-            places = (
-                (op, step, line)
-                for op in tested.graph.ops
-                for step, line in zip(op.steps, op.lines, strict=True)
-            )
-            blamed = next(
-                ((op.program.op, step) for op, step, line in places if line == verdict.first_bad_line), None
-            )
-            fault = _fault(visit, tested, tested.key, verdict, *(blamed or (WHOLE_GRAPH, 0)))
-            fault.whole = True
-            yield fault
+def merge(
+    observations: list[Observation], options: Options, ready_made: bool
+) -> list[tuple[Finding, Observation]]:
+    """Returns one finding for each cause, with the observation to reproduce it from. Failures come first.
 
-
-def _fault(
-    visit: Visit, tested: TestedGraph, key: str, verdict: Verdict | None, op: str, step: int
-) -> Observation:
-    assert verdict and verdict.kind
-    kind = "isolated_only" if fails(verdict) and visit.gets_past(verdict, tested) else verdict.kind
-    backward = tested.graph.backward
-    return Observation(
-        visit, kind, step, verdict.message, verdict.trace, backward, op, None, key, verdict, tested
-    )
-
-
-def unexplained(faults: list[Observation]) -> list[Observation]:
-    """Without the faults of a whole module that one of its ops, or a module within it, accounts for."""
-    in_graph = {(fault.graph, fault.phase) for fault in faults if fault.graph and not fault.whole}
-    below = {(above, fault.phase) for fault in faults for above in fault.visit.ancestors()}
-    ops_below = {(above, fault.phase, fault.op) for fault in faults for above in fault.visit.ancestors()}
-
-    def explained(fault: Observation) -> bool:
-        if fault.whole:
-            return (fault.graph, fault.phase) in in_graph or (fault.visit, fault.phase) in below
-        return fault.step == 0 and (fault.visit, fault.phase, fault.op) in ops_below
-
-    return [fault for fault in faults if not explained(fault)]
-
-
-def merge(faults: list[Observation], options: Options, ready_made: bool) -> list[tuple[Finding, Observation]]:
-    """One finding for each cause, with the fault to reproduce it from. Failures come first."""
-    causes: dict[str, list[Observation]] = {}
-    for fault in faults:
-        cause = (
-            fault.kind,
-            fault.op,
-            fault.origin.torch_op,
-            fault.backward,
-            normalize_message(fault.message),
-        )
-        file = fault.origin.module if ready_made and fault.kind == "trace_error" else ""  # each is named
-        causes.setdefault(key_of({"cause": repr(cause) + file}), []).append(fault)
-    found = [(_finding(key, group, options, ready_made), group[0]) for key, group in causes.items()]
+    A cause is a kind, an op, a torch op, a direction, and a message without its sizes and addresses.
+    """
+    causes: dict[Key, list[Observation]] = {}
+    for one in observations:
+        cause = repr((one.kind, one.op, one.origin.torch_op, one.backward, normalize_message(one.message)))
+        if _is_unreadable_file(one, ready_made):  # each is a finding of its own, so that each is named
+            cause += one.origin.module
+        causes.setdefault(key_of({"cause": cause}), []).append(one)
+    found = [(_finding(cause, group, options, ready_made), group[0]) for cause, group in causes.items()]
     return sorted(found, key=lambda pair: not pair[0].fails)
 
 
-def _finding(key: str, faults: list[Observation], options: Options, ready_made: bool) -> Finding:
-    first, verdict = faults[0], faults[0].verdict
-    origins = tuple(dict.fromkeys(fault.origin for fault in faults))
+def _of_export(visit: Visit) -> Iterator[Observation]:
+    if error := visit.export.error:
+        yield Observation(
+            visit=visit,
+            kind=error.kind,
+            step=error.step,
+            message=error.message,
+            trace=error.trace,
+            backward=error.backward,
+        )
+    for fallback in visit.export.fallbacks:
+        yield Observation(
+            visit=visit,
+            kind="cpu_fallback",
+            step=fallback.step,
+            message=f"torch-xla computes {fallback.torch_op} on the host, which cuts the graph in two",
+            backward=fallback.backward,
+            torch_op=fallback.torch_op,
+        )
+
+
+def _of_tests(visit: Visit) -> Iterator[Observation]:
+    for graph in visit.graphs:
+        for tested in graph.ops:
+            if tested.verdict and tested.verdict.kind:
+                for step in dict.fromkeys(tested.op.steps):
+                    yield _of_test(
+                        visit, graph, tested.key, tested.verdict, op=tested.op.program.op, step=step
+                    )
+        is_one_op = any(tested.key == graph.key for tested in graph.ops)
+        if graph.verdict and graph.verdict.kind and not is_one_op:
+            op, step = _op_at_line(graph, graph.verdict.first_bad_line)
+            yield _of_test(visit, graph, graph.key, graph.verdict, op=op, step=step, whole=True)
+
+
+def _of_test(
+    visit: Visit,
+    graph: TestedGraph,
+    key: Key | None,
+    verdict: Verdict,
+    *,
+    op: str,
+    step: int,
+    whole: bool = False,
+) -> Observation:
+    assert verdict.kind
+    return Observation(
+        visit=visit,
+        kind="isolated_only" if visit.fails_only_alone(verdict, graph) else verdict.kind,
+        step=step,
+        message=verdict.message,
+        trace=verdict.trace,
+        backward=graph.graph.backward,
+        op=op,
+        test=key,
+        verdict=verdict,
+        graph=graph,
+        whole=whole,
+    )
+
+
+def _op_at_line(graph: TestedGraph, wanted: int | None) -> tuple[str, int]:
+    """Returns the op on a line of a graph and its step. With no such line, the whole graph is to blame."""
+    for op in graph.graph.ops:
+        for step, line in zip(op.steps, op.lines, strict=True):
+            if line == wanted:
+                return op.program.op, step
+    return WHOLE_GRAPH, _UNKNOWN_STEP
+
+
+def _is_unreadable_file(observation: Observation, ready_made: bool) -> bool:
+    return ready_made and KINDS[observation.kind].stops_export
+
+
+def _finding(cause: Key, observations: list[Observation], options: Options, ready_made: bool) -> Finding:
+    first, verdict = observations[0], observations[0].verdict
+    origins = tuple(dict.fromkeys(one.origin for one in observations))
     without_overload = (origins[0].torch_op or "export").partition(".")[0]
     name = re.split(r"\.|::", first.op or without_overload)[-1]
-    unreadable = ready_made and first.kind == "trace_error"
+    unreadable = _is_unreadable_file(first, ready_made)
     return Finding(
-        id=f"{first.kind}-{re.sub(r'[^A-Za-z0-9_]', '', name)[:40]}-{key[:8]}",
+        id=f"{first.kind}-{re.sub(r'[^A-Za-z0-9_]', '', name)[:40]}-{cause[:8]}",
         kind=first.kind,
-        fails=is_failure(first.kind, options),
+        fails=is_failure(first.kind, options.allow_fallback),
         op=first.op,
         torch_op=origins[0].torch_op,
         modules=tuple(dict.fromkeys(origin.module for origin in origins)),
@@ -155,8 +195,8 @@ def _finding(key: str, faults: list[Observation], options: Options, ready_made: 
         trace=first.trace,
         stage=verdict.stage if verdict else None,
         backward=first.backward,
-        tests=tuple(dict.fromkeys(fault.test for fault in faults if fault.test)),
-        aten=first.aten,
+        tests=tuple(dict.fromkeys(one.test for one in observations if one.test)),
+        aten=first.visit.export.steps[first.step].aten,
         ttnn_script=verdict.script if verdict else None,
         numbers=verdict.numbers if verdict else None,
     )

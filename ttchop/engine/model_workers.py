@@ -12,6 +12,7 @@ from ttchop.deps.check import import_changes
 from ttchop.engine.settings import OutOfTimeError
 from ttchop.engine.state import BuildState
 from ttchop.errors import InputError, ToolError
+from ttchop.frontends.choice import worker_module
 from ttchop.frontends.messages import Answer, Load, ModelServerSetup, Preload, Refusal
 from ttchop.frontends.toolchain import worker_environment
 from ttchop.records.capture import Capture, Imports
@@ -21,14 +22,18 @@ from ttchop.workers.process import ForkServer, Worker, WorkerDiedError, tail
 
 
 class ModelWorker:
-    """One loaded model. `time_left` raises when the budget is spent."""
+    """Sends requests to the worker that holds one model. `time_left` raises when the budget is spent."""
 
-    def __init__(self, worker: Worker, account: BuildState, time_left: Callable[[], float | None]) -> None:
+    def __init__(self, worker: Worker, state: BuildState, time_left: Callable[[], float | None]) -> None:
         self._worker = worker
-        self._account = account
+        self._state = state
         self._time_left = time_left
 
     def ask(self, request: object, expected: Any) -> Any:
+        """Sends a request, and returns its answer as the type `expected`.
+
+        Raises InputError or ToolError if the worker refuses or dies, and OutOfTimeError.
+        """
         left = self._time_left()
         self._worker.send(request)
         try:
@@ -43,7 +48,7 @@ class ModelWorker:
             raise failure(f"the model's process died of {died}:\n{said}") from None
         if isinstance(answer, Refusal):
             if answer.read:
-                self._account.read.merge(answer.read)
+                self._state.read.merge(answer.read)
             raise (InputError if answer.bad_input else ToolError)(answer.message)
         return msgspec.msgpack.decode(answer.value, type=expected)
 
@@ -52,41 +57,50 @@ class ModelWorker:
 
 
 @dataclass
-class _Running:
+class _RunningServer:
+    """A fork server, with the imports that it has done ahead."""
+
     server: ForkServer
     read: Manifest = field(default_factory=Manifest)  # what its imports rest on
     preloaded: Imports | None = None
 
 
 class ModelServers:
-    """Fork servers with torch imported. With `keep_warm`, each model gets one with its libraries too."""
+    """Keeps the fork servers that have torch imported.
+
+    Models share one. With `keep_warm`, each model has its own, which imports that model's libraries too.
+    """
 
     def __init__(self, scratch: Path, keep_warm: bool) -> None:
         self._scratch = scratch
         self._keep_warm = keep_warm
-        self._running: dict[str, _Running] = {}
+        self._running: dict[str, _RunningServer] = {}
         self._started = 0
 
     def start(self, spec: ModelSpec) -> None:
-        """Returns at once: the imports go on in the background."""
+        """Starts a model's server, unless a valid one runs. Its imports go on in the background."""
         name = self._name(spec)
         running = self._running.get(name)
         if running and self._keep_warm and any(import_changes(running.read, "/")):
             running = None
         if running is None or not running.server.alive:
             self._stop(name)
-            self._running[name] = _Running(self._launch(spec))
+            self._running[name] = _RunningServer(self._launch(spec))
 
     def load(
-        self, request: Load, account: BuildState, time_left: Callable[[], float | None]
+        self, request: Load, state: BuildState, time_left: Callable[[], float | None]
     ) -> tuple[ModelWorker, Capture]:
+        """Forks a worker that loads and captures the model.
+
+        If the server has preloaded other libraries than the model now imports, a new server does it again.
+        """
         name = self._name(request.spec)
         running = self._running[name]
         worker = None
         try:
-            with account.timing("start"):
-                worker = ModelWorker(running.server.spawn(), account, time_left)
-            with account.timing("capture"):
+            with state.timing("start"):
+                worker = ModelWorker(running.server.spawn(), state, time_left)
+            with state.timing("capture"):
                 capture: Capture = worker.ask(request, Capture)
         except BaseException as error:
             if worker:
@@ -96,29 +110,31 @@ class ModelServers:
         else:
             ahead, now = running.preloaded, capture.imports
             if not ahead or (now.libraries and now.statements == ahead.statements):
-                running.read, account.imports = capture.manifest, now
+                running.read, state.imports = capture.manifest, now
                 return worker, capture
             worker.close()
         # What was imported ahead is not what the model imports now.
         self._stop(name)
         self.start(request.spec)
-        return self.load(request, account, time_left)
+        return self.load(request, state, time_left)
 
-    def warm(self, spec: ModelSpec, account: BuildState) -> None:
-        """After a build, import the model's libraries ahead of the next."""
+    def warm(self, spec: ModelSpec, state: BuildState) -> None:
+        """Has the server import the model's libraries, after one build and ahead of the next."""
         self.start(spec)
         running = self._running[self._name(spec)]
-        if account.imports.libraries and not running.preloaded:
+        if state.imports.libraries and not running.preloaded:
             folders = [os.path.dirname(file) for file in spec.files]
-            running.server.extend(msgspec.msgpack.encode(Preload(folders, account.imports.libraries.split())))
-            running.read, running.preloaded = account.read, account.imports
+            running.server.extend(msgspec.msgpack.encode(Preload(folders, state.imports.libraries.split())))
+            running.read, running.preloaded = state.read, state.imports
 
     def close(self) -> None:
         for name in list(self._running):
             self._stop(name)
 
     def _name(self, spec: ModelSpec) -> str:
-        return "ir" if spec.ir else f"model {spec.model} {spec.inputs}" if self._keep_warm else "model"
+        """Returns the name of the server that a model uses."""
+        shared = worker_module(spec)
+        return f"{shared} {spec.model} {spec.inputs}" if self._keep_warm else shared
 
     def _stop(self, name: str) -> None:
         if running := self._running.pop(name, None):
@@ -128,5 +144,4 @@ class ModelServers:
         self._started += 1
         folder = self._scratch / f"model-{self._started}"
         setup = ModelServerSetup(dict(os.environ), str(self._scratch))
-        role = "ttchop.frontends.ir_files.worker" if spec.ir else "ttchop.frontends.worker.main"
-        return ForkServer(role, setup, folder, worker_environment())
+        return ForkServer(worker_module(spec), setup, folder, worker_environment())

@@ -1,32 +1,28 @@
-"""A model's unique ops, exported and not yet tested, for a caller that picks among them."""
+"""A model's unique ops, exported and not yet tested, for a caller that picks among them, as pytest does."""
 
-from contextlib import closing, suppress
+from collections.abc import Iterable
 
-import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
-from ttchop.deps.check import changes, edited_meanwhile
-from ttchop.engine.analysis import load_model
-from ttchop.engine.build_cache import build_parts
+from ttchop.engine.build_cache import BuildCache
 from ttchop.engine.export_cache import ExportCache
 from ttchop.engine.findings import observations_of, unexplained
-from ttchop.engine.model import folder_of
+from ttchop.engine.loading import captured_model
+from ttchop.engine.model_build import ModelBuild, start_build
 from ttchop.engine.session import Session
 from ttchop.engine.state import BuildState
-from ttchop.engine.walk import Visit
-from ttchop.frontends import choice
+from ttchop.engine.verdict_cache import VerdictCache
+from ttchop.engine.visit import Visit, notes_of
 from ttchop.records.capture import Capture
 from ttchop.records.kinds import Kind
-from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Origin
-from ttchop.records.targets import Target
-from ttchop.records.verdict import Program
-from ttchop_cache import key_of
+from ttchop.records.verdict import Program, Test
 
 
 class ListedOp(Struct, frozen=True):
+    """One unique op of a model."""
+
     program: Program
     origins: tuple[Origin, ...]  # one for each occurrence
 
@@ -40,57 +36,70 @@ class Gap(Struct, frozen=True):
 
 
 class OpList(Struct, frozen=True):
+    """All of a model that can be tested op by op, and all that cannot."""
+
     model_class: str
     ops: tuple[ListedOp, ...]
     gaps: tuple[Gap, ...]
     notes: tuple[str, ...]
-    manifest: Manifest
 
 
-def list_ops(session: Session, spec: ModelSpec, target: Target) -> OpList:
-    """Like a build's result, it is reused with no worker while all that it read is unchanged."""
-    store, folder, account = session.store, folder_of(spec), BuildState()
-    key = key_of(build_parts(spec, target, store) | choice.build_parts(spec, target, store))
-    with suppress(msgspec.DecodeError):
-        known = msgspec.msgpack.decode(store.get("listing", key, share=False) or b"", type=OpList)
-        if not any(changes(known.manifest, store, folder)):
-            return known
-    session.servers.start(spec)
-    worker, capture, _ = load_model(session, spec, folder, target, account)
-    with closing(worker):
-        visits = _visits(
-            capture, ExportCache(session, worker, capture, folder, account, choice.borrowed(spec, target))
-        )
-    gaps = (Gap(fault.kind, fault.origin, fault.message) for fault in unexplained(observations_of(visits)))
-    notes = (*capture.notes, *(note for visit in visits for note in visit.exported.export.notes))
-    listing = OpList(
-        model_class=capture.nodes[0].class_name,
+class OpTests:
+    """Lists a model's ops, and tests those that the caller picks, through the same caches as a build."""
+
+    def __init__(self, session: Session, spec: ModelSpec) -> None:
+        build = start_build(session, spec, BuildState())
+        self.spec, self.target, self.work = spec, build.target, build.state.work
+        self._verdicts = VerdictCache(session, build.target, spec.options, build.state)
+        self.listed = _list_ops(build)
+
+    def start(self, ops: Iterable[ListedOp]) -> None:
+        """Starts the tests of these ops, without waiting for any."""
+        for op in ops:
+            self._verdicts.ask(op.program, self.spec.options.depth)
+
+    def test(self, op: ListedOp) -> Test:
+        """Waits for an op's verdict. The session must have no time budget."""
+        key = self._verdicts.ask(op.program, self.spec.options.depth)
+        self._verdicts.verdict(key)
+        return self._verdicts.tests[key]
+
+
+def _list_ops(build: ModelBuild) -> OpList:
+    """Returns the list from the build cache, or exports the model to make it."""
+    cache = BuildCache(build, "listing", OpList)
+    if (cached := cache.load()) and not cache.changes(cached):
+        return cached.result
+    build.session.servers.start(build.spec)
+    with captured_model(build) as model:
+        visits = _visits(model.capture, model.exports)
+    gaps = (Gap(one.kind, one.origin, one.message) for one in unexplained(observations_of(visits)))
+    listed = OpList(
+        model_class=model.capture.nodes[0].class_name,
         ops=_unique_ops(visits),
         gaps=tuple(dict.fromkeys(gaps)),
-        notes=tuple(dict.fromkeys(notes)),
-        manifest=replace(account.read, stamps={}),
+        notes=notes_of(model.capture, visits),
     )
-    if account.reusable and not edited_meanwhile(account.read, store, folder):
-        texts = [op.program.text for op in listing.ops]
-        store.put("listing", key, msgspec.msgpack.encode(listing), texts, share=False)
-    return listing
+    cache.save(listed, [op.program.text for op in listed.ops])
+    return listed
 
 
-def _visits(capture: Capture, exporter: ExportCache) -> list[Visit]:
-    """The outermost calls, and the calls within any that cannot be exported."""
+def _visits(capture: Capture, exports: ExportCache) -> list[Visit]:
+    """Exports the outermost calls, and the calls within any that cannot be exported."""
     visits: dict[int | None, Visit] = {}
     for index, call in enumerate(capture.calls):
         above = visits.get(call.caller)
-        if call.caller is None or (above and above.exported.export.error):
-            visits[index] = Visit(index, call, exporter.export(index), [], above)
+        if call.caller is None or (above and above.export.error):
+            visits[index] = Visit(index, call, exports.export(index), [], above)
     return list(visits.values())
 
 
 def _unique_ops(visits: list[Visit]) -> tuple[ListedOp, ...]:
     found: dict[Program, list[Origin]] = {}
     for visit in visits:
-        for graph in visit.exported.export.graphs:
-            # Only the harness can split TTIR, so such a graph has no ops here.
-            for program, steps in [(op.program, op.steps) for op in graph.ops] or [(graph.program, (0,))]:
-                found.setdefault(program, []).extend(map(visit.origin, steps))
+        for graph in visit.export.graphs:
+            for op in graph.ops:
+                found.setdefault(op.program, []).extend(map(visit.origin, op.steps))
+            if not graph.ops:  # only the harness can split TTIR, so the whole graph is the test
+                found.setdefault(graph.program, []).append(visit.origin(0))
     return tuple(ListedOp(program, tuple(origins)) for program, origins in found.items())

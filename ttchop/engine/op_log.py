@@ -1,4 +1,4 @@
-"""One line for each tested program, which `ttchop replay` can take back, and dumps for the long ones."""
+"""The op log: one line for each tested program, which `ttchop replay` can take back."""
 
 import json
 import re
@@ -12,16 +12,16 @@ from ttchop.records.options import Options
 from ttchop.records.targets import Target
 from ttchop.records.verdict import Program, Test
 from ttchop_cache import Store
+from ttchop_cache.digests import Key
 
 PREFIX = "ttchop_op "
 LINE_FORMAT = 1
 _LONGEST_PROGRAM = 2000
-_TEST_OPTIONS = ("target", "depth", "arch", "pcc", "max_error", "host_budget", "timeout")
 _NAMES_A_PATH = re.compile(r"[_-](file|path|dir)$")
 
 
 class OpLine(msgspec.Struct, kw_only=True):
-    """The line is PREFIX and this as JSON. Add fields, and never change one."""
+    """One tested program, which is logged as PREFIX and this as JSON. Add fields, and never change one."""
 
     format: int = LINE_FORMAT
     op: str
@@ -30,7 +30,7 @@ class OpLine(msgspec.Struct, kw_only=True):
     attributes: str
     verdict: str  # a finding's kind, or a pass's evidence
     seconds: float
-    key: str
+    key: Key
     reused: bool
     message: str
     options: Options
@@ -39,12 +39,16 @@ class OpLine(msgspec.Struct, kw_only=True):
 
 
 def portable(options: Options) -> Options:
-    """What bears on one test. A line or folder may come from anyone, so it names no file to use."""
+    """Returns the options that bear on one test, less any that names a file.
+
+    A line or a reproducer may come from anyone, so it must not choose what is loaded or written.
+    """
     kept = {key: value for key, value in options.compile_options.items() if not _NAMES_A_PATH.search(key)}
-    return Options(compile_options=kept, **{name: getattr(options, name) for name in _TEST_OPTIONS})
+    return replace(options.shaping("target", "test").without_paths(), compile_options=kept)
 
 
-def op_line(key: str, test: Test, store: Store, target: Target, options: Options, reused: bool) -> str:
+def op_line(key: Key, test: Test, store: Store, target: Target, options: Options, reused: bool) -> str:
+    """Returns the line for a test."""
     program, verdict = test.program, test.verdict
     text = store.get_blob(program.text) or b""
     # A graph is only compiled if one of its ops cannot be run.
@@ -67,7 +71,7 @@ def op_line(key: str, test: Test, store: Store, target: Target, options: Options
 
 
 def read_lines(log: str, name: str) -> Iterator[OpLine]:
-    """Other lines of a log are passed over, and so is whatever a CI system puts around ours."""
+    """Yields the op lines of a log, passing over other lines and whatever a CI system puts around ours."""
     for number, line in enumerate(log.split("\n"), 1):
         _, found, rest = line.partition(PREFIX + "{")
         if not found:

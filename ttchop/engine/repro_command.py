@@ -2,35 +2,43 @@
 
 import os
 
-from ttchop.records.options import PATH_OPTIONS, ModelSpec, Options
+from ttchop.records.options import OPTIONS, ModelSpec, Options, flag_of
 
 
-def command_for(spec: ModelSpec, folder: str) -> tuple[str, ...]:
-    """As typed in `folder`."""
+def command_for(spec: ModelSpec) -> tuple[str, ...]:
+    """Returns the words of the command, as typed in the model's folder."""
+    folder = spec.folder
 
-    def near(path: str) -> str:
+    def as_typed(path: str) -> str:
         relative = os.path.relpath(path, folder)
-        return path if relative.startswith("..") else "./" * relative.startswith("-") + relative
+        if relative.startswith(".."):
+            return path
+        return f"./{relative}" if relative.startswith("-") else relative
 
     words = ["ttchop", "build"]
     if spec.model and spec.inputs:
         file = spec.files[0]
         if (spec.model, spec.inputs) == (f"{file}::load_model", f"{file}::get_inputs"):
-            words.append(near(file))
+            words.append(as_typed(file))
         else:
-            words += ["--model-path", near(spec.model), "--inputs-path", near(spec.inputs)]
+            words += ["--model-path", as_typed(spec.model), "--inputs-path", as_typed(spec.inputs)]
     for path in spec.ir:
-        words += ["--ir", near(path)]
+        words += ["--ir", as_typed(path)]
     defaults = Options()
-    for name in Options.__struct_fields__:
-        value, flag = getattr(spec.options, name), "--" + name.replace("_", "-")
+    for name, option in OPTIONS.items():
+        value = getattr(spec.options, name)
         if value == getattr(defaults, name):
             continue
         if value is True:
-            words.append(flag)
-        elif isinstance(value, dict):
-            words += [word for key, item in value.items() for word in ("--option", f"{key}={item}")]
-        else:
-            for item in value if isinstance(value, tuple) else (value,):
-                words += [flag, near(item) if name in PATH_OPTIONS else str(item)]
+            words.append(flag_of(name))
+            continue
+        for item in _items(value):
+            words += [flag_of(name), as_typed(item) if option.path else item]
     return tuple(words)
+
+
+def _items(value: object) -> list[str]:
+    """Returns an option's value as one word for each use of its flag."""
+    if isinstance(value, dict):
+        return [f"{key}={item}" for key, item in value.items()]
+    return list(map(str, value)) if isinstance(value, tuple) else [str(value)]

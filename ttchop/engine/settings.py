@@ -1,4 +1,4 @@
-"""How a build goes about its work, and what it tells on the way. None of it is in a key."""
+"""How a build goes about its work, and how it reports progress. None of it is in a key."""
 
 import random
 from dataclasses import dataclass, field
@@ -8,6 +8,8 @@ from ttchop.records.targets import Machine
 
 @dataclass(frozen=True)
 class Settings:
+    """How to build, as opposed to Options, which say what to build."""
+
     use_cache: bool = True
     retry_failed: bool = False
     recheck: float = 0.0  # the share of hits to do again
@@ -17,23 +19,24 @@ class Settings:
     log_ops: bool = False
 
     def wants_recheck(self) -> bool:
+        """Draws whether the next cache hit is to be done again."""
         return random.random() < self.recheck
 
 
 class Listener:
-    """Hears of a build as it goes. This one ignores it all."""
+    """Receives a build's progress. This base class ignores it."""
 
     def model(self, name: str | None) -> None:
-        """A model's build begins. Only those of a suite have names."""
+        """Marks the start of a model's build. Only the models of a suite have names."""
 
     def stage(self, text: str) -> None:
-        pass
+        """Says what the build is doing now."""
 
     def counts(self, modules: int, done: int, queued: int) -> None:
-        """Modules visited so far, and programs tested of those known to need it."""
+        """Gives the modules visited so far, and the programs tested of those known to need it."""
 
     def line(self, text: str) -> None:
-        pass
+        """Gives a line of the op log."""
 
 
 class OutOfTimeError(Exception):

@@ -1,4 +1,4 @@
-"""Shrink a graph that fails, though its ops pass, to a short chain that fails in the same way."""
+"""Shrinks a graph that fails, though its ops pass, to a short chain that fails in the same way."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,22 +8,36 @@ from ttchop.engine.findings import Observation
 from ttchop.engine.model_workers import ModelWorker
 from ttchop.engine.settings import OutOfTimeError
 from ttchop.engine.verdict_cache import VerdictCache
-from ttchop.engine.walk import compiled
 from ttchop.errors import ToolError
 from ttchop.frontends.messages import MakeSubgraph, Subgraph
 from ttchop.records.cause import normalize_message
+from ttchop.records.depths import got_through_compiler
+from ttchop.records.run import Finding
+from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop_cache import Store
+from ttchop_cache.digests import Key
+
+
+def can_shrink(finding: Finding) -> bool:
+    """Returns whether a finding is the failure of a whole graph, and of a kind that a part can show."""
+    # Wrong numbers need the module's real values, and each try of a hang would take the whole time limit.
+    return (
+        finding.fails and finding.op == WHOLE_GRAPH and not (finding.info.wrong_numbers or finding.info.hangs)
+    )
 
 
 def shrink(
-    fault: Observation, worker: ModelWorker, tester: VerdictCache, store: Store, seconds: float
-) -> str | None:
-    """The test key of the smallest failing part that was found. No try starts after `seconds`."""
-    assert fault.graph and fault.verdict
-    text = (store.get_blob(fault.graph.graph.program.text) or b"").decode()
-    wanted, ran = (fault.verdict.kind, normalize_message(fault.verdict.message)), compiled(fault.verdict)
+    failure: Observation, worker: ModelWorker, verdicts: VerdictCache, store: Store, seconds: float
+) -> Key | None:
+    """Returns the test key of the smallest failing part that was found. No try starts after `seconds`."""
+    assert failure.graph and failure.verdict
+    text = (store.get_blob(failure.graph.graph.program.text) or b"").decode()
+    wanted, ran = (
+        (failure.verdict.kind, normalize_message(failure.verdict.message)),
+        got_through_compiler(failure.verdict.stage),
+    )
     deadline = time.monotonic() + seconds
-    best: str | None = None
+    best: Key | None = None
 
     def still_fails(lines: Sequence[int]) -> bool:
         nonlocal best
@@ -31,8 +45,8 @@ def shrink(
             raise OutOfTimeError
         part: Subgraph = worker.ask(MakeSubgraph(text, tuple(lines)), Subgraph)
         store.put_blob(part.text)
-        key = tester.ask(part.program, "run" if ran else "compile")
-        verdict = tester.verdict(key, log=False)
+        key = verdicts.ask(part.program, "run" if ran else "compile")
+        verdict = verdicts.verdict(key, log=False)
         if verdict is None:
             raise OutOfTimeError
         if (verdict.kind, normalize_message(verdict.message)) != wanted:
@@ -42,12 +56,15 @@ def shrink(
 
     # The finding stands without a chain, so a part that the machine cannot test only ends the search.
     with suppress(OutOfTimeError, ToolError):
-        minimise(sorted(line for op in fault.graph.graph.ops for line in op.lines), still_fails)
+        minimise(sorted(line for op in failure.graph.graph.ops for line in op.lines), still_fails)
     return best
 
 
 def minimise(items: list[int], still_fails: Callable[[Sequence[int]], bool]) -> list[int]:
-    """Drop ever smaller runs of items, from the end first. Each success is smaller than the one before."""
+    """Returns a part of `items` that still fails, by dropping ever smaller runs of them, from the end first.
+
+    Each list for which `still_fails` returns True is shorter than the one before.
+    """
     size = len(items) // 2
     while size:
         end = len(items)

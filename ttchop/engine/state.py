@@ -12,20 +12,21 @@ from ttchop.records.run import Work
 
 @dataclass
 class BuildState:
-    """What one model's build did, and why."""
+    """One model's counters, dependencies and causes of work. They are filled in as its build goes."""
 
     work: Work = field(default_factory=Work)
     seconds: dict[str, float] = field(default_factory=dict)
     read: Manifest = field(default_factory=Manifest)
     imports: Imports = field(default_factory=Imports)
-    causes: list[str] = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)  # why there was work to do
     rechecked: int = 0
     differences: list[str] = field(default_factory=list)  # between hits and their rechecks
     reusable: bool = True  # False once a result may not stand for a later build
-    complete: bool = True
+    complete: bool = True  # False once the time budget has cut something short
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
+        """Adds the block's wall time to a stage."""
         started = time.perf_counter()
         try:
             yield

@@ -1,214 +1,176 @@
-"""The status of each call, and from those, of each path and each unique module."""
+"""The status of each call, and from those, of each module path. In each table the first rule that fits wins.
 
-import re
+A call that the walk visited:
+
+    its export failed                                  ir_export_failed
+    it or a visit below has a failing observation      failed
+    the time budget ran out before a verdict           skipped
+    it has no op, or no graph that gives evidence      inherited_success if its caller passed, else skipped
+    otherwise                                          success, with the weakest evidence of its tests
+
+A call that it did not visit:
+
+    it lies outside --module, or below --root-only     skipped
+    its caller passed                                  inherited_success, with the caller's evidence
+    its caller was skipped                             skipped, for the same reason
+    otherwise the walk did not get to it               skipped
+
+A path starts with the worst status of its calls, or is skipped if it has none. A container that the walk went
+through starts with the worst of its children instead, and never has a success of its own. Then the path fails
+if it is the origin of a failing observation (but not under --root-only) or has a failing child, unless it
+lies outside --module.
+"""
+
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from ttchop.engine.findings import Observation, is_failure
-from ttchop.engine.walk import TestedGraph, Visit, fails
+from ttchop.engine.findings import Observation
+from ttchop.engine.visit import Visit
 from ttchop.records.capture import Capture, TreeNode
 from ttchop.records.depths import Evidence, weakest
+from ttchop.records.kinds import is_failure
+from ttchop.records.module_paths import ModulePath
 from ttchop.records.options import Options
-from ttchop.records.run import (
-    FAILING,
-    PASSING,
-    Module,
-    ModuleGraph,
-    OpUse,
-    Origin,
-    Signature,
-    Status,
-    UniqueModule,
-)
+from ttchop.records.run import FAILING, PASSING, Status
+from ttchop.records.verdict import Verdict
 
 
-class Outcome(NamedTuple):
+class Standing(NamedTuple):
+    """A status, with the evidence for a pass or the reason for a skip."""
+
     status: Status
     evidence: Evidence | None = None
     note: str = ""
     idle: bool = False  # there was nothing to test, so it takes nothing away from a pass
 
 
-_FAILED = Outcome("failed")
-_NEVER_CALLED = Outcome("skipped", note="the forward pass never calls it", idle=True)
-_NO_OPS = Outcome("skipped", note="it runs no op on the device", idle=True)
-_NO_TIME = Outcome("skipped", note="the time budget ran out")
-_NO_EVIDENCE = Outcome("skipped", note="this target cannot test it")
-_ROOT_ONLY = Outcome("skipped", note="--root-only")
-_OUTSIDE = Outcome("skipped", note="it lies outside --module")
-
-
-def _together(outcomes: list[Outcome]) -> Outcome:
-    """The worst of several."""
-    active = [outcome for outcome in outcomes if not outcome.idle]
-    for status in ("ir_export_failed", "failed", "skipped"):
-        if worst := next((outcome for outcome in active if outcome.status == status), None):
-            return worst
-    if not active:
-        return outcomes[0] if outcomes else _NEVER_CALLED
-    own = any(outcome.status == "success" for outcome in active)
-    evidence = weakest([outcome.evidence for outcome in active if outcome.evidence])
-    return Outcome("success" if own else "inherited_success", evidence)
+_FAILED = Standing("failed")
+_EXPORT_FAILED = Standing("ir_export_failed")
+_NEVER_CALLED = Standing("skipped", note="the forward pass never calls it", idle=True)
+_NO_OPS = Standing("skipped", note="it runs no op on the device", idle=True)
+_NO_EVIDENCE = Standing("skipped", note="this target cannot test it")
+_ROOT_ONLY = Standing("skipped", note="--root-only")
+_OUTSIDE = Standing("skipped", note="it lies outside --module")
+# Only the time budget keeps the walk from a call, unless it is a container's, whose path does not take this.
+_NOT_REACHED = Standing("skipped", note="the time budget ran out")
 
 
 class Statuses:
+    """Works out the standing of every call and path of a model, by the rules above."""
+
     def __init__(
-        self, capture: Capture, visits: list[Visit], faults: list[Observation], options: Options
+        self, capture: Capture, visits: list[Visit], observations: list[Observation], options: Options
     ) -> None:
-        self._capture = capture
+        self.visits = {visit.index: visit for visit in visits}
         self._options = options
-        self._visits = {visit.index: visit for visit in visits}
-        failing = [fault for fault in faults if is_failure(fault.kind, options)]
-        self._failed = {visit for fault in failing for visit in (fault.visit, *fault.visit.ancestors())}
-        self._blamed = set() if options.root_only else {fault.origin.module for fault in failing}
-        self._calls_of: dict[str, list[int]] = {}
-        self._calls: list[Outcome] = []
-        for index, call in enumerate(capture.calls):
-            self._calls_of.setdefault(call.path, []).append(index)
-            self._calls.append(self._of_call(index))
-        self._paths = self._of_paths()
+        failing = [one for one in observations if is_failure(one.kind, options.allow_fallback)]
+        self._failed_visits = {visit for one in failing for visit in (one.visit, *one.visit.ancestors())}
+        self._blamed_paths = set() if options.root_only else {one.origin.module for one in failing}
 
-    def _of_call(self, index: int) -> Outcome:
-        caller = self._capture.calls[index].caller
-        above = None if caller is None else self._calls[caller]
-        inherited = (
-            Outcome("inherited_success", above.evidence) if above and above.status in PASSING else None
-        )
-        if visit := self._visits.get(index):
-            own = self._of_visit(visit)
-            return inherited if inherited and own in (_NO_OPS, _NO_EVIDENCE) else own
-        if above is None:
-            return _OUTSIDE if self._options.module else _NO_TIME
-        if above != _OUTSIDE and self._options.root_only:
-            return _ROOT_ONLY
-        return inherited or (above if above.status == "skipped" else _NO_TIME)
+        self._calls_by_path: dict[ModulePath | None, list[int]] = {}
+        self._calls: list[Standing] = []
+        for index, call in enumerate(capture.calls):  # callers come first
+            self._calls_by_path.setdefault(call.path, []).append(index)
+            caller = None if call.caller is None else self._calls[call.caller]
+            visit = self.visits.get(index)
+            self._calls.append(self._of_visited(visit, caller) if visit else self._of_unvisited(caller))
 
-    def _of_visit(self, visit: Visit) -> Outcome:
-        if visit.exported.export.error:
-            return Outcome("ir_export_failed")
-        if visit in self._failed:
+        self.paths: dict[ModulePath, Standing] = {}
+        children: dict[ModulePath | None, list[Standing]] = {}
+        for node in reversed(capture.nodes):  # children come first
+            self.paths[node.path] = self._of_path(node, children.get(node.path, []))
+            children.setdefault(node.parent, []).append(self.paths[node.path])
+
+    def calls_at(self, node: TreeNode) -> list[int]:
+        """Returns a path's calls. A shared module's calls count at any of its paths that has none."""
+        return self._calls_by_path.get(node.path) or self._calls_by_path.get(node.twin, [])
+
+    def of_unique_module(self, members: list[tuple[TreeNode, int | None]]) -> Standing:
+        """Returns the worst standing of a unique module's members, leaving out those outside --module.
+
+        A member is a path with one of its calls, or with None if it has none. It stands as its path does,
+        unless the path has several calls and the walk visited this one.
+        """
+        standings = []
+        for node, index in members:
+            if index is not None and index in self.visits and len(self.calls_at(node)) > 1:
+                standings.append(self._calls[index])
+            else:
+                standings.append(self.paths[node.path])
+        return _worst([one for one in standings if one != _OUTSIDE] or standings)
+
+    def _of_visited(self, visit: Visit, caller: Standing | None) -> Standing:
+        if visit.export.error:
+            return _EXPORT_FAILED
+        if visit in self._failed_visits:
             return _FAILED
-        verdicts = [verdict for tested in visit.graphs for verdict in (*tested.ops, tested.whole)]
-        if None in verdicts:
-            return _NO_TIME
-        if not verdicts:
-            return _NO_OPS
-        # What still fails here does so only alone, and the graph around it gives the evidence.
-        if any(fails(tested.whole) for tested in visit.graphs):
-            return _NO_EVIDENCE
-        if any(tested.whole and tested.whole.kind and not tested.whole.evidence for tested in visit.graphs):
-            return _NO_EVIDENCE
-        levels = [
-            one.evidence or ("compiled" if one.kind else None) for one in verdicts if one and not fails(one)
-        ]
-        evidence = weakest([level for level in levels if level])
-        return Outcome("success", evidence) if evidence else _NO_EVIDENCE
+        if any(None in tested.verdicts for tested in visit.graphs):
+            return _NOT_REACHED
+        if evidence := _evidence_of(visit):
+            return Standing("success", evidence)
+        if caller and caller.status in PASSING:
+            return Standing("inherited_success", caller.evidence)
+        return _NO_EVIDENCE if visit.graphs else _NO_OPS
 
-    def _of_paths(self) -> dict[str, Outcome]:
-        found: dict[str, Outcome] = {}
-        below: dict[str | None, list[Outcome]] = {}
-        for node in reversed(self._capture.nodes):  # children first
-            children = below.get(node.path, [])
-            calls = self._calls_at(node)
-            own = _together([self._calls[index] for index in calls])
-            # The walk goes through a container that it does not test.
-            passed_through = not any(index in self._visits for index in calls) and (
-                not calls or own == _NO_TIME
-            )
-            if node.container and passed_through:
-                own = _together(children)
-                own = own._replace(status="inherited_success") if own.status == "success" else own
-                own = _FAILED if own.status in FAILING else own
-            spoilt = node.path in self._blamed or any(child.status in FAILING for child in children)
-            found[node.path] = _FAILED if spoilt and own.status not in FAILING and own != _OUTSIDE else own
-            below.setdefault(node.parent, []).append(found[node.path])
-        return found
+    def _of_unvisited(self, caller: Standing | None) -> Standing:
+        if caller == _OUTSIDE or (caller is None and self._options.module):
+            return _OUTSIDE
+        if caller is None:
+            return _NOT_REACHED
+        if self._options.root_only:
+            return _ROOT_ONLY
+        if caller.status in PASSING:
+            return Standing("inherited_success", caller.evidence)
+        return caller if caller.status == "skipped" else _NOT_REACHED
 
-    def _calls_at(self, node: TreeNode) -> list[int]:
-        """A shared module's calls count at any of its paths that has none of its own."""
-        return self._calls_of.get(node.path) or self._calls_of.get(node.twin or "", [])
-
-    def records(self) -> tuple[tuple[Module, ...], tuple[UniqueModule, ...]]:
-        groups: dict[str, list[tuple[TreeNode, int | None]]] = {}
-        names_at: dict[str, list[str]] = {}
-        for node in self._capture.nodes:
-            idle = f"{node.path if node.container else ''} {node.class_name} {node.parameters}"
-            calls: list[int | None] = [*self._calls_at(node)] or [None]
-            for index in calls:
-                name = idle if index is None else self._capture.calls[index].key
-                groups.setdefault(name, []).append((node, index))
-                names_at.setdefault(node.path, []).append(name)
-        units = {name: self._unit(number, members) for number, (name, members) in enumerate(groups.items())}
-        modules = tuple(
-            Module(
-                path=node.path,
-                parent=node.parent,
-                class_name=node.class_name,
-                container=node.container,
-                status=self._paths[node.path].status,
-                evidence=self._paths[node.path].evidence,
-                units=tuple(dict.fromkeys(units[name].id for name in names_at[node.path])),
-                note=self._paths[node.path].note,
-            )
-            for node in self._capture.nodes
-        )
-        return modules, tuple(units.values())
-
-    def _unit(self, number: int, members: list[tuple[TreeNode, int | None]]) -> UniqueModule:
-        visit = next((self._visits[index] for _, index in members if index in self._visits), None)
-        node, index = members[0]
-        key = "" if index is None else self._capture.calls[index].key
-        first = visit.call.path if visit else node.path
-        paths = tuple(dict.fromkeys([first, *(member.path for member, _ in members)]))
-        outcomes = [self._unit_outcome(*member) for member in members]
-        outcome = _together([one for one in outcomes if one != _OUTSIDE] or outcomes)
-        unit = UniqueModule(
-            id=unit_id(number, node.path),  # the first in the tree, whichever was tested
-            key=key,
-            class_name=node.class_name,
-            occurrences=paths,
-            signature=self._capture.groups[key].signature if key else Signature(parameters=node.parameters),
-            status=outcome.status,
-            evidence=outcome.evidence,
-            aten=self._capture.groups[key].parts.get("aten") if key else None,
-        )
-        return _with_export(unit, visit) if visit else unit
-
-    def _unit_outcome(self, node: TreeNode, index: int | None) -> Outcome:
-        """A path's outcome is its unit's, unless the path was called in several ways."""
-        if index is None or index not in self._visits or len(self._calls_at(node)) == 1:
-            return self._paths[node.path]
-        return self._calls[index]
+    def _of_path(self, node: TreeNode, children: list[Standing]) -> Standing:
+        calls = self.calls_at(node)
+        standing = _worst([self._calls[index] for index in calls])
+        visited = any(index in self.visits for index in calls)
+        if node.container and not visited and standing in (_NEVER_CALLED, _NOT_REACHED):
+            standing = _of_container(children)
+        if standing.status in FAILING or standing == _OUTSIDE:
+            return standing
+        if node.path in self._blamed_paths or any(child.status in FAILING for child in children):
+            return _FAILED
+        return standing
 
 
-def unit_id(number: int, path: str) -> str:
-    last = re.sub(r"\[(\d+)\]", r"_\1", path.rpartition(".")[2])
-    name = re.sub(r"[^A-Za-z0-9_]", "", last)[:60]
-    return f"mod_{number:03d}_{name}" if name else f"mod_{number:03d}"
+def _evidence_of(visit: Visit) -> Evidence | None:
+    """Returns the weakest evidence of a visit's tests, or None if one of its graphs gives none.
+
+    The visit has not failed, so whatever fails in it does so only alone. Such an op is left out, as its graph
+    speaks for it. Such a graph gives no evidence.
+    """
+    for graph in filter(None, (tested.verdict for tested in visit.graphs)):
+        if is_failure(graph.kind) or (graph.kind and not graph.evidence):
+            return None
+    verdicts = (verdict for tested in visit.graphs for verdict in tested.verdicts if verdict)
+    return weakest([evidence for verdict in verdicts if (evidence := _evidence_in(verdict))])
 
 
-def _with_export(unit: UniqueModule, visit: Visit) -> UniqueModule:
-    export = visit.exported.export
-    places = [(fallback.torch_op, visit.origin(fallback.step)) for fallback in export.fallbacks]
-    return replace(
-        unit,
-        graphs=tuple(_graph(visit, tested) for tested in visit.graphs),
-        fallbacks=tuple(Origin(origin.module, name, origin.source) for name, origin in places),
-        log=export.log,
-        error=(export.error.trace or export.error.message) if export.error else None,
-    )
+def _evidence_in(verdict: Verdict) -> Evidence | None:
+    if is_failure(verdict.kind):
+        return None
+    if verdict.kind:  # an inconclusive op holds its module down to what its graph must have shown at least
+        return verdict.evidence or "compiled"
+    return verdict.evidence
 
 
-def _graph(visit: Visit, tested: TestedGraph) -> ModuleGraph:
-    ops = zip(tested.graph.ops, tested.op_keys, tested.ops, strict=False)
-    return ModuleGraph(
-        text=tested.graph.program.text,
-        test=tested.key if tested.whole else None,
-        ops=tuple(
-            OpUse(key if verdict else None, op.program.op, tuple(map(visit.origin, op.steps)), op.lines)
-            for op, key, verdict in ops
-        ),
-        backward=tested.graph.backward,
-        numbers=tested.whole.levels if tested.whole else (),
-    )
+def _of_container(children: list[Standing]) -> Standing:
+    worst = _worst(children)
+    if worst.status in FAILING:
+        return _FAILED
+    return Standing("inherited_success", worst.evidence) if worst.status in PASSING else worst
+
+
+def _worst(standings: list[Standing]) -> Standing:
+    """Returns the standing of several things together. Idle ones count only if all are idle."""
+    active = [one for one in standings if not one.idle]
+    if not active:
+        return standings[0] if standings else _NEVER_CALLED
+    for status in ("ir_export_failed", "failed", "skipped"):
+        if worst := next((one for one in active if one.status == status), None):
+            return worst
+    any_own = any(one.status == "success" for one in active)
+    evidence = weakest([one.evidence for one in active if one.evidence])
+    return Standing("success" if any_own else "inherited_success", evidence)

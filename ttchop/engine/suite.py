@@ -1,104 +1,69 @@
-"""Build one model or a suite into a run, and keep it."""
+"""Builds one model, or each model of a suite in turn, into a run."""
 
-import contextlib
 import os
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from ttchop import __version__
-from ttchop.engine.build_cache import subject_of
-from ttchop.engine.model import build_model, folder_of
+from ttchop.engine.model import build_model
 from ttchop.engine.session import Session
 from ttchop.engine.settings import OutOfTimeError
 from ttchop.engine.state import BuildState
 from ttchop.errors import TtchopError
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Git, KnownOutcome, ModelRun, Run
-from ttchop.report.folder import check_folder, write_folder
-from ttchop.runs.history import check_tag, save_run
-
-SUITE_FOLDER = "ttchop-out"
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What to build, and where its output goes."""
-
-    specs: tuple[ModelSpec, ...]
-    config: Path | None = None  # the ttchop.toml of a suite
-    folder: Path | None = None  # None is ./<ModelClass>, or for a suite SUITE_FOLDER beside its file
-    tags: tuple[str, ...] = ()
-    write_output: bool = True
-
-    @property
-    def subject(self) -> str:
-        return str(self.config) if self.config else subject_of(self.specs[0])
+def subject_of(specs: Sequence[ModelSpec], config: Path | None) -> str:
+    """Returns what identifies a run's series: the suite's ttchop.toml, or else the one model."""
+    return str(config) if config else specs[0].subject
 
 
-@dataclass(frozen=True)
-class Built:
-    run: Run
-    folder: Path | None
-    states: Sequence[BuildState]  # one for each model
+def build_models(
+    session: Session, specs: Sequence[ModelSpec], config: Path | None, states: list[BuildState]
+) -> Run:
+    """Returns the run of these models, and appends each one's state to `states` as its build begins.
 
-
-def build_run(session: Session, plan: Plan, accounts: list[BuildState] | None = None) -> Built:
-    """A single model's error is raised, and nothing is saved. In a suite it is that model's result.
-
-    `accounts` is filled as the build goes, for a caller that needs it also after an error.
+    In a suite, which has a `config`, a model's error is that model's result. A lone model's is raised.
     """
-    store, accounts = session.store, [] if accounts is None else accounts
-    for tag in plan.tags:
-        check_tag(tag)
-    folder = plan.folder or (plan.config.parent / SUITE_FOLDER if plan.config else None)
-    if plan.write_output:
-        check_folder(folder or Path("model"))
     session.start_run()
-    asking = _ask_git(str(plan.config.parent) if plan.config else folder_of(plan.specs[0]))
-    with store.in_use():
-        try:
-            models = tuple(_model_run(session, spec, plan, accounts) for spec in plan.specs)
-        finally:
-            git = _git_answer(asking)
-        now = datetime.now(UTC)
-        run = Run(
-            id=f"{now:%Y%m%d-%H%M%S}-{os.urandom(3).hex()}",
-            created=now.isoformat(timespec="microseconds"),
-            version=__version__,
-            subject=plan.subject,
-            suite=plan.config is not None,
-            git=git,
-            models=models,
-        )
-        save_run(store, run, plan.tags)
-        store.push_run(run.id)
-        folder = (folder or Path(_folder_name(models[0].name))) if plan.write_output else None
-        if folder:
-            with accounts[-1].timing("report"):
-                write_folder(run, store, folder)
-    store.maybe_gc()
-    return Built(run, folder, accounts)
+    git_status = _start_git_status(str(config.parent) if config else specs[0].folder)
+    models = []
+    try:
+        for spec in specs:
+            states.append(BuildState())
+            models.append(_model_run(session, spec, states[-1], in_suite=config is not None))
+    finally:
+        git = _read_git_status(git_status)
+    now = datetime.now(UTC)
+    return Run(
+        id=f"{now:%Y%m%d-%H%M%S}-{os.urandom(3).hex()}",
+        created=now.isoformat(timespec="microseconds"),
+        version=__version__,
+        subject=subject_of(specs, config),
+        suite=config is not None,
+        git=git,
+        models=tuple(models),
+    )
 
 
-def _model_run(session: Session, spec: ModelSpec, plan: Plan, accounts: list[BuildState]) -> ModelRun:
-    account = BuildState()
-    accounts.append(account)
+def _model_run(session: Session, spec: ModelSpec, state: BuildState, in_suite: bool) -> ModelRun:
+    """Builds one model, and holds its findings against its known failures."""
     session.listener.model(spec.name)
     analysis, message, code = None, None, 0
     try:
-        analysis = build_model(session, spec, account)
+        analysis = build_model(session, spec, state)
     except OutOfTimeError:
         message = "the time budget ran out before it was loaded"
     except TtchopError as error:
         if any(not future.done() or future.exception() for future in session.verdicts.values()):
             session.close_pool()  # drop its waiting tests
-        if plan.config is None:
+        if not in_suite:
             raise
         message, code = str(error), error.exit_code
-    if not account.complete:
+    if not state.complete:
         session.close_pool()
     known: tuple[KnownOutcome, ...] = ()
     if spec.known:
@@ -108,33 +73,26 @@ def _model_run(session: Session, spec: ModelSpec, plan: Plan, accounts: list[Bui
     return ModelRun(
         name=spec.name or (analysis.model_class if analysis else "model"),
         analysis=analysis,
-        work=account.work,
-        seconds=dict(account.seconds),
+        work=state.work,
+        seconds=dict(state.seconds),
         known=known,
         error=message,
         exit_code=code,
     )
 
 
-def _folder_name(name: str) -> str:
-    """A class can be given any name."""
-    return name if name.isidentifier() else "model"
-
-
-def _ask_git(folder: str) -> "subprocess.Popen[bytes] | None":
+def _start_git_status(folder: str) -> "subprocess.Popen[bytes] | None":
+    """Starts `git status`, which runs beside the build. Returns None if git cannot be started there."""
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
-    with contextlib.suppress(OSError):
-        quiet = subprocess.DEVNULL
+    quiet = subprocess.DEVNULL
+    try:
         return subprocess.Popen(command, cwd=folder, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet)
-    return None
+    except OSError:
+        return None
 
 
-def _git_answer(asking: "subprocess.Popen[bytes] | None") -> Git | None:
-    lines = asking.communicate()[0].decode(errors="replace").splitlines() if asking else []
+def _read_git_status(process: "subprocess.Popen[bytes] | None") -> Git | None:
+    """Returns the checkout's commit and whether it has changes, or None outside a checkout."""
+    lines = process.communicate()[0].decode(errors="replace").splitlines() if process else []
     commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid ")), "")
     return Git(commit, any(not line.startswith("#") for line in lines)) if commit.isalnum() else None
-
-
-def exit_code(run: Run) -> int:
-    """A broken model outranks a failing one. A spent time budget alone is no failure."""
-    return max(model.exit_code or int(bool(model.blocking)) for model in run.models)

@@ -1,4 +1,4 @@
-"""Get each program's verdict: from this run, from the store, or from the toolchain."""
+"""The cache of verdicts, by test key."""
 
 import os
 from collections.abc import Callable
@@ -8,23 +8,23 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from ttchop.deps.files import stamp
+from ttchop.engine import keys
 from ttchop.engine.op_log import op_line
 from ttchop.engine.session import Session
 from ttchop.engine.settings import OutOfTimeError
 from ttchop.engine.state import BuildState
 from ttchop.errors import ToolError
-from ttchop.own_code import code_digest
 from ttchop.records.cause import normalize_message
-from ttchop.records.depths import Depth
+from ttchop.records.depths import DEPTHS, Depth
 from ttchop.records.job import Job, Result, Tolerance
 from ttchop.records.options import Options
-from ttchop.records.targets import Target
+from ttchop.records.targets import GRAPH_TIMEOUT, Target
 from ttchop.records.verdict import WHOLE_GRAPH, Program, Test, Verdict, byte_size
 from ttchop_cache import key_of
-
-_OP_TIMEOUT, _GRAPH_TIMEOUT = 300.0, 1800.0
+from ttchop_cache.digests import Key
 
 
 @dataclass(frozen=True)
@@ -32,85 +32,79 @@ class RealValues:
     """A module's own inputs and weights for one of its graphs."""
 
     digest: str
-    write: Callable[[], Path]
+    write: Callable[[], Path]  # writes them to a file, which the test removes
 
 
 @dataclass
-class _Asked:
+class _PendingTest:
+    """A test that this model has asked for."""
+
     program: Program
-    depth: Depth
-    future: "Future[Result] | None"  # None if the time budget was spent
-    fresh: bool  # the toolchain was asked for this model
-    too_large: str = ""  # why it is compiled and not run
-    stored: Verdict | None = None  # the hit that is being rechecked
+    skip_run_reason: str  # why it is compiled and not run
+    future: "Future[Result] | None" = None  # None if the time budget was spent
+    submitted: bool = False  # it went to the pool for this model
+    rechecks: Verdict | None = None  # the hit that is being done again
 
 
 class VerdictCache:
-    def __init__(self, session: Session, target: Target, options: Options, account: BuildState) -> None:
-        self.tests: dict[str, Test] = {}
-        self.queued = 0
+    """Returns each program's verdict from this run or the store, or has the pool test it and stores that.
+
+    `ask` starts a test and `verdict` waits for it, so that many can run at once.
+    """
+
+    def __init__(self, session: Session, target: Target, options: Options, state: BuildState) -> None:
+        self.tests: dict[Key, Test] = {}  # those whose verdict has been waited for
         self._session = session
         self._store = session.store
         self._target = target
         self._options = options
-        self._account = account
-        self._asked: dict[str, _Asked] = {}
+        self._state = state
+        self._pending: dict[Key, _PendingTest] = {}
+        self._submitted = 0
         self._plugin_stamp = stamp(target.plugin or os.devnull)
-        self._parts = target.parts | {
-            "target": f"{target.name} {target.arch}",
-            "options": repr(sorted(options.compile_options.items())),
-            "ttchop": code_digest(["ttchop.targets", "ttchop.pools.local"], session.store),
-        }
+        self._shared_parts = keys.shared_test_parts(target, session.store)
 
-    def ask(self, program: Program, depth: Depth, real: RealValues | None = None) -> str:
-        """Start a test unless its verdict is known. Returns its key."""
-        too_large = self._too_large(program) if depth == "run" else ""
-        if too_large:
+    def ask(self, program: Program, depth: Depth, real: RealValues | None = None) -> Key:
+        """Starts a test, unless its verdict is known or under way. Returns the key to wait for it by."""
+        skip_run_reason = self._skip_run_reason(program) if DEPTHS[depth].runs else ""
+        if skip_run_reason:
             depth, real = "compile", None
-        # Seeded values suit one op. Through a whole graph they overflow, and prove nothing.
-        compared = (
-            depth == "run" and self._target.info.compares_numbers and (real or program.op != WHOLE_GRAPH)
-        )
-        tolerance = Tolerance(self._options.pcc, self._options.max_error) if compared else None
-        parts = {"program": repr(program), "depth": depth, "tolerance": repr(tolerance)}
-        stored_key = key_of(self._parts | parts | {"values": real.digest if real else ""})
-        key = key_of({"test": stored_key, "too large": too_large}) if too_large else stored_key
-        if key not in self._asked:
-            asked = self._asked[key] = _Asked(
-                program, depth, self._session.verdicts.get(stored_key), False, too_large
-            )
-            if asked.future is None:
-                self._start(asked, stored_key, tolerance, real)
+        job = self._job(program, depth, has_real_values=real is not None)
+        stored_key = keys.key_of_test(self._shared_parts, job, real.digest if real else None)
+        # A run that is skipped shares the stored verdict of compiling, but is another test in the report.
+        key = key_of({"test": stored_key, "too large": skip_run_reason}) if skip_run_reason else stored_key
+        if key not in self._pending:
+            pending = _PendingTest(program, skip_run_reason, self._session.verdicts.get(stored_key))
+            self._pending[key] = pending
+            if pending.future is None:
+                self._load_or_submit(pending, stored_key, job, real)
         return key
 
-    def verdict(self, key: str, log: bool = True) -> Verdict | None:
-        """Waits for it. None if the time budget ran out first."""
+    def verdict(self, key: Key, log: bool = True) -> Verdict | None:
+        """Waits for a test's verdict. Returns None if the time budget runs out first."""
         if key in self.tests:
             return self.tests[key].verdict
-        asked = self._asked[key]
-        try:
-            if asked.future is None:
-                raise OutOfTimeError
-            with self._account.timing("test"):
-                result = asked.future.result(None if asked.future.done() else self._session.time_left())
-        except (OutOfTimeError, TimeoutError):
-            self._account.complete = False
+        pending = self._pending[key]
+        result = self._wait(pending)
+        if result is None:
+            self._state.complete = False
             return None
         verdict = result.verdict
-        self._account.reusable &= result.reusable
-        self._count(asked, verdict)
-        if asked.too_large and verdict.kind is None:
-            size = sum(map(byte_size, asked.program.inputs))
-            verdict = msgspec.structs.replace(
-                verdict, kind="inconclusive", message=asked.too_large, bytes_wanted=size
+        self._state.reusable &= result.reusable
+        self._count(pending, verdict)
+        if pending.skip_run_reason and verdict.kind is None:
+            size = sum(map(byte_size, pending.program.inputs))
+            verdict = replace(
+                verdict, kind="inconclusive", message=pending.skip_run_reason, bytes_wanted=size
             )
-        self.tests[key] = Test(asked.program, verdict)
+        self.tests[key] = test = Test(pending.program, verdict)
         if log and self._session.settings.log_ops:
-            line = op_line(key, self.tests[key], self._store, self._target, self._options, not asked.fresh)
+            line = op_line(key, test, self._store, self._target, self._options, reused=not pending.submitted)
             self._session.listener.line(line)
         return verdict
 
-    def _too_large(self, program: Program) -> str:
+    def _skip_run_reason(self, program: Program) -> str:
+        """Returns why the host cannot make the tensors to run a program, or "" if it can."""
         held = [*program.inputs, *(program.outputs if self._target.info.compares_numbers else ())]
         if any(size < 0 for tensor in program.inputs for size in tensor.shape):
             return "it was compiled and not run, as an input has a dynamic size"
@@ -119,50 +113,62 @@ class VerdictCache:
             return f"it was compiled and not run: its tensors take {size} B, beyond {limit}"
         return ""
 
-    def _start(self, asked: _Asked, key: str, tolerance: Tolerance | None, real: RealValues | None) -> None:
+    def _job(self, program: Program, depth: Depth, has_real_values: bool) -> Job:
+        """Returns a test's job without its text and sample, which are needed only after a miss."""
+        options, info, whole = self._options, self._target.info, program.op == WHOLE_GRAPH
+        # Seeded values suit one op. Through a whole graph they overflow, and prove nothing.
+        compared = info.compares_at(depth) and (has_real_values or not whole)
+        return Job(
+            program=program,
+            text="",
+            depth=depth,
+            timeout=options.timeout or (GRAPH_TIMEOUT if whole else info.op_timeout),
+            compile_options=options.compile_options,
+            tolerance=Tolerance(options.pcc, options.max_error) if compared else None,
+        )
+
+    def _load_or_submit(self, pending: _PendingTest, key: Key, job: Job, real: RealValues | None) -> None:
+        """Gives `pending` its future, from the store or the pool. It gets none once the budget is spent."""
         settings = self._session.settings
-        data = self._store.get("verdict", key) if settings.use_cache else None
-        stored = _decode(data) if data else None
-        future: Future[Result] = Future()
+        stored = self._load(key) if settings.use_cache else None
         if stored and settings.wants_recheck():
-            asked.stored = stored
-        if stored and not asked.stored and not (settings.retry_failed and stored.kind):
+            pending.rechecks = stored
+        future: Future[Result] = Future()
+        if stored and not pending.rechecks and not (settings.retry_failed and stored.kind):
             future.set_result(Result(verdict=stored))
         else:
             try:
                 self._session.time_left()
-                job = self._job(asked, tolerance, real)
+                job = replace(job, text=self._text(job.program), sample=str(real.write()) if real else None)
             except OutOfTimeError:
                 return
-            sent = self._session.pool(self._target, self._options.depth == "run").submit(job)
-            sent.add_done_callback(partial(self._arrived, key, job, future))
-            asked.fresh = True
-            self.queued += 1
-        asked.future = self._session.verdicts[key] = future
+            sent = self._session.pool(self._target, DEPTHS[self._options.depth].runs).submit(job)
+            sent.add_done_callback(partial(self._save, key, job, future))
+            pending.submitted = True
+            self._submitted += 1
+        pending.future = self._session.verdicts[key] = future
 
-    def _job(self, asked: _Asked, tolerance: Tolerance | None, real: RealValues | None) -> Job:
-        text = self._store.get_blob(asked.program.text)
+    def _load(self, key: Key) -> Verdict | None:
+        try:
+            return msgspec.msgpack.decode(self._store.get("verdict", key) or b"", type=Verdict)
+        except msgspec.DecodeError:
+            return None
+
+    def _text(self, program: Program) -> str:
+        text = self._store.get_blob(program.text)
         if text is None:
             raise ToolError(f"a program vanished from the store at {self._store.root}; build again")
-        long = asked.program.op == WHOLE_GRAPH or self._target.harness
-        return Job(
-            program=asked.program,
-            text=text.decode(),
-            depth=asked.depth,
-            timeout=self._options.timeout or (_GRAPH_TIMEOUT if long else _OP_TIMEOUT),
-            compile_options=self._options.compile_options,
-            tolerance=tolerance,
-            sample=str(real.write()) if real else None,
-        )
+        return text.decode()
 
-    def _arrived(self, key: str, job: Job, future: "Future[Result]", sent: "Future[Result]") -> None:
-        """Store a result the moment it comes, so that an interrupted build keeps it."""
+    def _save(self, key: Key, job: Job, future: "Future[Result]", sent: "Future[Result]") -> None:
+        """Completes `future`, and stores the result at once, so that an interrupted build keeps it."""
         try:
             result = sent.result()
             if job.sample:
                 os.unlink(job.sample)
             for data in result.blobs.values():
                 self._store.put_blob(data)
+            # A plugin that was replaced meanwhile may not be the one that the key names.
             reusable = result.reusable and stamp(self._target.plugin or os.devnull) == self._plugin_stamp
             if reusable and self._session.settings.use_cache:
                 self._store.put(
@@ -172,35 +178,37 @@ class VerdictCache:
         except BaseException as error:
             future.set_exception(error)
 
-    def _count(self, asked: _Asked, verdict: Verdict) -> None:
-        account = self._account
-        if asked.fresh:
-            account.work.ops_tested += 1
+    def _wait(self, pending: _PendingTest) -> Result | None:
+        """Returns a test's result, or None if the time budget runs out before it comes."""
+        if pending.future is None:
+            return None
+        try:
+            with self._state.timing("test"):
+                return pending.future.result(None if pending.future.done() else self._session.time_left())
+        except (OutOfTimeError, TimeoutError):
+            return None
+
+    def _count(self, pending: _PendingTest, verdict: Verdict) -> None:
+        """Counts a test as done or reused, and notes a recheck that came out otherwise."""
+        state, work = self._state, self._state.work
+        if pending.submitted:
+            work.ops_tested += 1
         else:
-            account.work.ops_reused += 1
-        work = account.work
+            work.ops_reused += 1
         self._session.listener.counts(
-            work.modules_exported + work.modules_reused, work.ops_tested, self.queued
+            work.modules_exported + work.modules_reused, work.ops_tested, self._submitted
         )
-        if asked.stored:
-            account.rechecked += 1
-            was, now = _essence(asked.stored), _essence(verdict)
+        if pending.rechecks:
+            state.rechecked += 1
+            was, now = _outcome(pending.rechecks), _outcome(verdict)
             if was != now:
-                account.differences.append(
-                    f"{asked.program.op} ({asked.program.text}) was {was}, and is {now}"
+                state.differences.append(
+                    f"{pending.program.op} ({pending.program.text}) was {was}, and is {now}"
                 )
 
 
-def _essence(verdict: Verdict) -> str:
-    return (
-        f"{verdict.kind}: {normalize_message(verdict.message)}"
-        if verdict.kind
-        else f"a pass ({verdict.evidence})"
-    )
-
-
-def _decode(data: bytes) -> Verdict | None:
-    try:
-        return msgspec.msgpack.decode(data, type=Verdict)
-    except msgspec.DecodeError:
-        return None
+def _outcome(verdict: Verdict) -> str:
+    """Returns what a recheck compares of a verdict, in words."""
+    if verdict.kind:
+        return f"{verdict.kind}: {normalize_message(verdict.message)}"
+    return f"a pass ({verdict.evidence})"

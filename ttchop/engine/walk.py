@@ -1,203 +1,169 @@
-"""Go down the model's calls: test a module, and look at what it calls only if it failed."""
+"""The walk down a model's calls, which decides what is exported and tested.
+
+1. It starts at the outermost calls, or with --module at the outermost calls within that module.
+2. To visit a call is to export it, test each unique op of each of its graphs, and test each graph whole.
+3. A visit fails if its export failed, if an op fell back to the host without --allow-fallback, or if a test
+   failed and not only alone (`Visit.fails_only_alone`).
+4. The calls that a failed visit makes are visited next. A container has no code of its own, so the walk goes
+   through it to its children. Calls below a visit that passed are not visited.
+5. With --all-modules every call is visited, containers too. With --root-only none below the start is.
+6. Once the time budget is spent, the walk keeps the verdicts that it has and goes no deeper.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from difflib import get_close_matches
 
 from ttchop.engine.export_cache import ExportCache
+from ttchop.engine.model_build import ModelBuild
 from ttchop.engine.settings import OutOfTimeError
-from ttchop.engine.state import BuildState
-from ttchop.engine.verdict_cache import VerdictCache
+from ttchop.engine.verdict_cache import RealValues, VerdictCache
+from ttchop.engine.visit import TestedGraph, TestedOp, Visit
 from ttchop.errors import InputError
-from ttchop.frontends.messages import Exported
-from ttchop.records.capture import Call, Capture
-from ttchop.records.depths import STAGE_ORDER, Depth
-from ttchop.records.export import SplitGraph
-from ttchop.records.module_paths import ROOT, absolute_path, is_within
-from ttchop.records.options import Options
-from ttchop.records.run import Origin
-from ttchop.records.targets import Target
-from ttchop.records.verdict import Verdict
+from ttchop.records.capture import Capture, TreeNode
+from ttchop.records.depths import DEPTHS
+from ttchop.records.kinds import is_failure
+from ttchop.records.module_paths import ROOT, ModulePath, is_within, unaliased
+from ttchop_cache.digests import Key
 
-_ROOT_NAMES = ("", "(root)", ROOT)
-
-
-@dataclass(eq=False)
-class TestedGraph:
-    """Keys of tests, with their verdicts. A verdict is None if the time budget ran out."""
-
-    __test__ = False
-
-    graph: SplitGraph
-    op_keys: list[str]
-    ops: list[Verdict | None] = field(default_factory=list)
-    key: str = ""
-    whole: Verdict | None = None
-
-
-@dataclass(eq=False)
-class Visit:
-    """A call that was itself exported and tested."""
-
-    index: int
-    call: Call
-    exported: Exported
-    graphs: list[TestedGraph]
-    above: "Visit | None"
-
-    def ancestors(self) -> Iterator["Visit"]:
-        above = self.above
-        while above:
-            yield above
-            above = above.above
-
-    def origin(self, step: int) -> Origin:
-        found = self.exported.export.steps[step]
-        source = self.exported.sources[step]
-        # For a layer of torch, show the line that called it.
-        if source is None or (source.startswith("torch/") and ".py:" in source):
-            source = self.call.source or source
-        return Origin(
-            absolute_path(found.module, self.call.path), found.aten.name if found.aten else None, source
-        )
-
-    def gets_past(self, failure: Verdict, tested: TestedGraph) -> bool:
-        """Whether this graph, or the graphs of a module around it, got past where `failure` stopped."""
-        around = [
-            [one for one in visit.graphs if one.graph.backward == tested.graph.backward]
-            for visit in self.ancestors()
-            if not visit.exported.export.error
-        ]
-        return any(
-            graphs and all(_past(one.whole, failure) for one in graphs) for graphs in [[tested], *around]
-        )
-
-
-def fails(verdict: Verdict | None) -> bool:
-    return verdict is not None and verdict.kind not in (None, "inconclusive")
-
-
-def compiled(verdict: Verdict) -> bool:
-    return STAGE_ORDER.index(verdict.stage) >= STAGE_ORDER.index("compiled")
-
-
-def _past(graph: Verdict | None, failure: Verdict) -> bool:
-    if graph is None:
-        return False
-    if failure.kind == "mismatch":
-        return graph.evidence in ("matched", "export_matched")
-    return graph.stage == "ran" if compiled(failure) else compiled(graph)
+# A call's index in the capture, with the visit that leads to it.
+_Waiting = tuple[int, Visit | None]
 
 
 class Walk:
+    """Visits a model's calls by the rules above, one level of the call tree at a time."""
+
     def __init__(
-        self,
-        capture: Capture,
-        options: Options,
-        target: Target,
-        exporter: ExportCache,
-        tester: VerdictCache,
-        account: BuildState,
+        self, build: ModelBuild, capture: Capture, exports: ExportCache, verdicts: VerdictCache
     ) -> None:
-        self.visits: list[Visit] = []
+        self._options = build.spec.options
+        self._target = build.target.info
+        self._state = build.state
         self._capture = capture
-        self._options = options
-        self._target = target
-        self._exporter = exporter
-        self._tester = tester
-        self._account = account
+        self._exports = exports
+        self._verdicts = verdicts
         self._containers = {node.path for node in capture.nodes if node.container}
         self._callees: dict[int | None, list[int]] = {}
         for index, call in enumerate(capture.calls):
             self._callees.setdefault(call.caller, []).append(index)
 
-    def run(self) -> None:
-        """A level at a time, so that the toolchain tests while the next module is exported."""
-        wave: list[tuple[int, Visit | None]] = [(index, None) for index in self._starts()]
-        while wave:
-            visits = []
-            try:
-                for index, above in wave:
-                    visits.append(self._begin(index, above))
-            except OutOfTimeError:
-                self._account.complete = False
-            for visit in visits:
-                self._ask_graphs(visit)
-            for tested in (tested for visit in visits for tested in visit.graphs if tested.key):
-                tested.whole = self._tester.verdict(tested.key)
-            self.visits += visits
-            deeper = [visit for visit in visits if self._options.all_modules or self._failed(visit)]
-            if self._options.root_only or not self._account.complete:
-                return
-            wave = [(index, visit) for visit in deeper for index in self._below(visit.index)]
+    def run(self) -> list[Visit]:
+        """Returns the visits, each after the one that led to it."""
+        visits: list[Visit] = []
+        level: list[_Waiting] = [
+            (index, None) for index in starting_calls(self._capture, self._options.module)
+        ]
+        while level:
+            done = self._visit_level(level)
+            visits += done
+            if self._options.root_only or not self._state.complete:
+                break
+            opened = [visit for visit in done if self._options.all_modules or self._failed(visit)]
+            level = [(index, visit) for visit in opened for index in self._calls_below(visit.index)]
+        return visits
 
-    def _starts(self) -> list[int]:
-        calls, wanted = self._capture.calls, self._options.module
-        if wanted is None or wanted in _ROOT_NAMES:
-            return self._callees.get(None, [])
-        nodes = {node.path: node for node in self._capture.nodes}
-        wanted = wanted.replace("[", ".").replace("]", "").lstrip(".") if wanted not in nodes else wanted
-        if wanted not in nodes:
-            near = get_close_matches(wanted, list(nodes), n=3, cutoff=0.4)
-            raise InputError(
-                f"the model has no module {wanted}." + f" Did you mean {' or '.join(near)}?" * bool(near)
-            )
-        for path in filter(None, (wanted, nodes[wanted].twin)):
-            inside: set[int | None] = set()
-            starts = []
-            for index, call in enumerate(calls):
-                if call.caller in inside or is_within(call.path, path):
-                    starts += [index] * (call.caller not in inside)
-                    inside.add(index)
-            if starts:
-                return starts
-        raise InputError(f"the forward pass never calls {wanted}, so there is nothing to test")
+    def _visit_level(self, level: list[_Waiting]) -> list[Visit]:
+        """Visits calls side by side, so that the toolchain tests one module while the next is exported."""
+        visits = []
+        try:
+            for index, above in level:
+                visits.append(self._export_and_start_ops(index, above))
+        except OutOfTimeError:
+            self._state.complete = False
+        for visit in visits:
+            self._await_ops_and_start_graphs(visit)
+        for visit in visits:
+            for tested in visit.graphs:
+                if tested.key:
+                    tested.verdict = self._verdicts.verdict(tested.key)
+        return visits
 
-    def _below(self, index: int) -> Iterator[int]:
-        for callee in self._callees.get(index, ()):
-            if self._capture.calls[callee].path in self._containers and not self._options.all_modules:
-                yield from self._below(callee)
-            else:
-                yield callee
-
-    def _begin(self, index: int, above: Visit | None) -> Visit:
-        exported = self._exporter.export(index)
+    def _export_and_start_ops(self, index: int, above: Visit | None) -> Visit:
+        exported, depth = self._exports.export(index), self._options.depth
         graphs = []
         for graph in exported.export.graphs:
-            if self._options.depth == "compile":  # it takes longest, and at this depth waits for no op
-                self._tester.ask(graph.program, "compile")
-            ops = () if self._target.name == "cpu" else graph.ops  # PyTorch has no result for a lone op
+            if not DEPTHS[depth].runs:  # the whole graph takes longest, and at this depth waits for no op
+                self._verdicts.ask(graph.program, depth)
+            # Without Tenstorrent's code only PyTorch can judge, and it has no result for a lone op.
+            ops = graph.ops if self._target.tenstorrent_code else ()
             graphs.append(
-                TestedGraph(graph, [self._tester.ask(op.program, self._options.depth) for op in ops])
+                TestedGraph(graph, [TestedOp(op, self._verdicts.ask(op.program, depth)) for op in ops])
             )
         return Visit(index, self._capture.calls[index], exported, graphs, above)
 
-    def _ask_graphs(self, visit: Visit) -> None:
+    def _await_ops_and_start_graphs(self, visit: Visit) -> None:
         for tested in visit.graphs:
-            tested.ops = [self._tester.verdict(key) for key in tested.op_keys]
-        numbers = (
-            self._target.info.compares_numbers
-            and self._options.depth == "run"
-            and not self._capture.weightless
-        )
-        try:
-            real = self._exporter.real_values(visit.index) if numbers and visit.graphs else []
-        except OutOfTimeError:
-            self._account.complete = False
-            return
+            for op in tested.ops:
+                op.verdict = self._verdicts.verdict(op.key)
+        real: list[RealValues] = []
+        if visit.graphs and self._target.compares_at(self._options.depth) and not self._capture.weightless:
+            try:
+                real = self._exports.real_values(visit.index)
+            except OutOfTimeError:
+                self._state.complete = False
+                return
         for position, tested in enumerate(visit.graphs):
-            program = tested.graph.program
-            blocked = any(op and op.kind == "inconclusive" for op in tested.ops)
-            alone = any(op.program == program for op in tested.graph.ops)  # then one test serves both
-            depth: Depth = "compile" if blocked and not alone else self._options.depth
-            tested.key = self._tester.ask(program, depth, real[position] if real and not blocked else None)
+            tested.key = self._start_graph(tested, real[position] if real else None)
+
+    def _start_graph(self, tested: TestedGraph, real: RealValues | None) -> Key:
+        """Starts the test of a whole graph. One that holds an op which cannot be run is only compiled."""
+        program, depth = tested.graph.program, self._options.depth
+        kinds = [op.verdict.info for op in tested.ops if op.verdict]
+        if not any(kind and not kind.decided for kind in kinds):
+            return self._verdicts.ask(program, depth, real)
+        is_one_op = any(op.program == program for op in tested.graph.ops)  # then that op's test serves both
+        return self._verdicts.ask(program, depth if is_one_op else "compile")
 
     def _failed(self, visit: Visit) -> bool:
-        export = visit.exported.export
-        if export.error or (export.fallbacks and not self._options.allow_fallback):
+        """Applies rule 3."""
+        if visit.export.error or (visit.export.fallbacks and not self._options.allow_fallback):
             return True
         return any(
-            verdict and fails(verdict) and not visit.gets_past(verdict, tested)
+            verdict and is_failure(verdict.kind) and not visit.fails_only_alone(verdict, tested)
             for tested in visit.graphs
-            for verdict in (*tested.ops, tested.whole)
+            for verdict in tested.verdicts
         )
+
+    def _calls_below(self, index: int) -> Iterator[int]:
+        """Yields the calls to visit below a call, by rules 4 and 5."""
+        for callee in self._callees.get(index, ()):
+            if self._capture.calls[callee].path in self._containers and not self._options.all_modules:
+                yield from self._calls_below(callee)
+            else:
+                yield callee
+
+
+def starting_calls(capture: Capture, module: str | None) -> list[int]:
+    """Returns the calls at which the walk starts, by rule 1. Raises InputError if there are none."""
+    node = _node_named(capture, ROOT if module is None else module)
+    if node.path == ROOT:
+        return [index for index, call in enumerate(capture.calls) if call.caller is None]
+    # A module that has several paths may be called under only the first.
+    starts = _outermost_calls(capture, node.path) or (node.twin and _outermost_calls(capture, node.twin))
+    if not starts:
+        raise InputError(f"the forward pass never calls {node.path}, so there is nothing to test")
+    return starts
+
+
+def _node_named(capture: Capture, name: str) -> TreeNode:
+    """Returns the module that the user means: a path, also as layers[0], or an alias of the root."""
+    nodes: dict[str, TreeNode] = {node.path: node for node in capture.nodes}
+    if name not in nodes:
+        name = unaliased(name.replace("[", ".").replace("]", "").lstrip("."))
+    if name not in nodes:
+        near = get_close_matches(name, list(nodes), n=3, cutoff=0.4)
+        hint = f" Did you mean {' or '.join(near)}?" if near else ""
+        raise InputError(f"the model has no module {name}.{hint}")
+    return nodes[name]
+
+
+def _outermost_calls(capture: Capture, path: ModulePath) -> list[int]:
+    """Returns the calls of modules within `path` that no other such call leads to."""
+    starts = []
+    inside: set[int | None] = set()
+    for index, call in enumerate(capture.calls):  # callers come first
+        if call.caller in inside:
+            inside.add(index)
+        elif is_within(call.path, path):
+            inside.add(index)
+            starts.append(index)
+    return starts

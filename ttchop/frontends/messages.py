@@ -7,22 +7,25 @@ from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec
 from ttchop.records.targets import Target
 from ttchop.records.verdict import Program
+from ttchop_cache.digests import Digest
 
 
 class ModelServerSetup(Struct):
-    environ: dict[str, str]  # the command's, before we set our own variables
+    """The fork server's first message."""
+
+    environ: dict[str, str]  # the command's, before ttchop sets its own variables
     scratch: str
 
 
 class Preload(Struct):
-    """For the server, under `watch`."""
+    """Asks the fork server to import a model's libraries ahead of the next build, under `watch`."""
 
     folders: list[str]  # the model's
     libraries: list[str]
 
 
 class Load(Struct, tag=True):
-    """A worker's first request. The answer is a Capture."""
+    """Asks a new worker to load a model and capture its forward pass. The answer is a Capture."""
 
     spec: ModelSpec  # its options are only those that shape an export
     folder: str
@@ -34,7 +37,7 @@ class Load(Struct, tag=True):
 
 
 class Refusal(Struct, tag=True):
-    """The answer to any request that cannot be met."""
+    """Says that a request cannot be met."""
 
     message: str
     bad_input: bool
@@ -49,7 +52,7 @@ class DeviceLease(Struct):
 
 
 class MakeExport(Struct, tag=True):
-    """The answer is Exported."""
+    """Asks for the export of one call. The answer is Exported."""
 
     call: int
     samples: str | None = None  # a folder for each graph's real inputs and results, named by its index
@@ -57,15 +60,17 @@ class MakeExport(Struct, tag=True):
 
 
 class CheckExport(Struct, tag=True):
-    """Does a stored export hold for this call? The answer is Exported, without blobs."""
+    """Asks whether a stored export is still valid for a call. The answer is Exported, without blobs."""
 
     call: int
     export: Export
 
 
 class Exported(Struct, tag=True):
+    """An export, with what the worker knows of it in this build."""
+
     export: Export
-    blobs: dict[str, bytes] = {}
+    blobs: dict[Digest, bytes] = {}
     sources: tuple[str | None, ...] = ()  # each step's file:line, as it is now
     installed: dict[str, str] = {}  # the stamps of the library files that it depends on
     stale: tuple[str, ...] = ()  # why a stored export does not hold
@@ -73,25 +78,27 @@ class Exported(Struct, tag=True):
 
 
 class HashValues(Struct, tag=True):
-    """The answer is a digest of the call's weights, inputs and results."""
+    """Asks for a digest of a call's weights, inputs and results."""
 
     call: int
 
 
 class Quote(Struct, tag=True):
-    """The answer is a Snippet for each source that can be read."""
+    """Asks for the text around source lines. The answer is a Snippet for each that can be read."""
 
     sources: tuple[str, ...]
 
 
 class MakeSubgraph(Struct, tag=True):
-    """Make a program of some of a graph's ops, given by their lines. The answer is a Part."""
+    """Asks for a program made of some of a graph's ops, given by their lines. The answer is a Subgraph."""
 
     text: str
     lines: tuple[int, ...]
 
 
 class Subgraph(Struct, tag=True):
+    """A program that is part of a larger graph, with its text."""
+
     program: Program
     text: bytes
 

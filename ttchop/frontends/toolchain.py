@@ -1,22 +1,22 @@
-"""What exports, seen from the command, which imports none of it."""
+"""The packages that export, seen without importing them: versions, content and environment."""
 
 import glob
 import os
-import platform
 import sysconfig
 
 from ttchop.deps.files import content_digest
 from ttchop.deps.installed import INSTALL_COMMAND, distribution
-from ttchop.deps.variables import EXPORT_PREFIXES, variable_parts
 from ttchop.errors import ToolError
-from ttchop.own_code import code_digest
 from ttchop_cache import Store, digest
+
+PACKAGES = ("torch", "torch-xla", "jaxlib")
+_NATIVE = {"torch-xla": "_XLAC.*so"}  # libraries that people rebuild in place
 
 
 def versions(ready_made: bool) -> dict[str, str]:
-    """The packages that make the programs. IR that is ready-made needs only MLIR."""
+    """Returns the versions of the packages that make the programs. Ready-made IR needs only MLIR."""
     found = {}
-    for name in ("jaxlib",) if ready_made else ("torch", "torch-xla", "jaxlib"):
+    for name in ("jaxlib",) if ready_made else PACKAGES:
         installed = distribution(name)
         if installed is None:
             raise ToolError(
@@ -26,24 +26,21 @@ def versions(ready_made: bool) -> dict[str, str]:
     return found
 
 
-def key_parts(ready_made: bool, store: Store) -> dict[str, str]:
-    """The toolchain's share of a module key. A build from source keeps its version, so content counts too."""
-    parts = {
-        "ttchop": code_digest(["ttchop.frontends"], store),
-        "python": platform.python_version(),
-    }
+def package_parts(ready_made: bool, store: Store) -> dict[str, str]:
+    """Returns each package's version and content digests, as a build from source keeps its version."""
+    parts = {}
     for name, version in versions(ready_made).items():
         installed = distribution(name)
         assert installed
-        site, listing = os.path.dirname(installed.info), os.path.join(installed.info, "RECORD")
-        native = glob.glob(os.path.join(glob.escape(site), "_XLAC.*so")) if name == "torch-xla" else []
+        site, record = os.path.dirname(installed.info), os.path.join(installed.info, "RECORD")
+        native = glob.glob(os.path.join(glob.escape(site), _NATIVE[name])) if name in _NATIVE else []
         digests = [content_digest(path, store) for path in native]
-        parts[name] = " ".join([version, *digests, _listing_digest(listing)])
-    return parts | variable_parts(os.environ, EXPORT_PREFIXES)
+        parts[name] = " ".join([version, *digests, _record_digest(record)])
+    return parts
 
 
-def _listing_digest(path: str) -> str:
-    """Of the hashes of a wheel's files, without the scripts and compiled files that differ by machine."""
+def _record_digest(path: str) -> str:
+    """Returns a digest of a wheel's RECORD, less the scripts and compiled files, which differ by machine."""
     try:
         with open(path, "rb") as file:
             lines = [line.strip() for line in file if not line.startswith(b"..") and b"-info/" not in line]
@@ -53,6 +50,7 @@ def _listing_digest(path: str) -> str:
 
 
 def worker_environment() -> dict[str, str]:
+    """Returns the whole environment of a process that imports torch-xla."""
     environ = dict(os.environ)
     environ |= {"PJRT_DEVICE": "CPU", "XLA_HLO_DEBUG": "1", "XLA_IR_DEBUG": "1"}
     # Tenstorrent's would import tt_torch, which changes the CPU pass. The tt front end loads it later.

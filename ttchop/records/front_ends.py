@@ -17,8 +17,8 @@ DEFAULT_FRONT_END, IR_FILES, ORIGINAL = "torch-xla", "ir", "original"
 
 FRONT_ENDS = {
     DEFAULT_FRONT_END: FrontEndInfo("ttchop.frontends.torch_xla"),
-    "tt": FrontEndInfo("ttchop.frontends.tt", compile_backend="tt", opens_target=True),
-    IR_FILES: FrontEndInfo("ttchop.frontends.ir_files", from_pytorch=False),
+    "tt": FrontEndInfo("ttchop.frontends.tt.front_end", compile_backend="tt", opens_target=True),
+    IR_FILES: FrontEndInfo("ttchop.frontends.ir_files.front_end", from_pytorch=False),
     ORIGINAL: FrontEndInfo(from_pytorch=False, original=True),  # only in runs that are read from its folders
 }
 PYTORCH_FRONT_ENDS = tuple(name for name, info in FRONT_ENDS.items() if info.from_pytorch)

@@ -8,11 +8,15 @@ from ttchop_cache.digests import Digest
 
 
 class Tolerance(Struct, frozen=True):
+    """How far floats may differ from their reference."""
+
     pcc: float
     max_error: float | None
 
 
 class Job(Struct, frozen=True, kw_only=True):
+    """All that a runner is told of one test. The test key is made from the whole of it."""
+
     program: Program
     text: str
     depth: Depth
@@ -23,6 +27,8 @@ class Job(Struct, frozen=True, kw_only=True):
 
 
 class Result(Struct, frozen=True, kw_only=True):
+    """A verdict with its blobs. One that is not `reusable` is reported, and never stored."""
+
     verdict: Verdict
     blobs: dict[Digest, bytes] = {}
     reusable: bool = True

@@ -2,6 +2,7 @@
 in the API follow from that."""
 
 import math
+import os
 from typing import Annotated, Any, Literal, NamedTuple, get_origin
 
 from msgspec import Struct
@@ -196,6 +197,20 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     ir: tuple[str, ...] = ()
     options: Options = Options()
     known: tuple[KnownFailure, ...] = ()
+
+    @property
+    def subject(self) -> str:
+        """What identifies the model from one build to the next: its function, or its paths of IR."""
+        return self.model or os.pathsep.join(self.ir)
+
+    @property
+    def folder(self) -> str:
+        """The folder that the paths in its report are relative to."""
+        if self.model:
+            return os.path.dirname(self.files[0])
+        return os.path.commonpath(
+            [path if os.path.isdir(path) else os.path.dirname(path) for path in self.ir]
+        )
 
     @property
     def files(self) -> list[str]:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Backend(ABC):
-    """The code of one target. The module that its row in records/targets.py names has one, as BACKEND."""
+    """The code of one target. It is BACKEND in the module that records/targets.py names."""
 
     worker: str  # the module of its fork server. The test key covers it, and the backend's own module
 

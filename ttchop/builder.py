@@ -1,0 +1,75 @@
+"""One whole build, as the command and the API do it: runs the engine, saves the run, writes its folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ttchop.engine.session import Session
+from ttchop.engine.state import BuildState
+from ttchop.engine.suite import build_models, subject_of
+from ttchop.records.options import ModelSpec
+from ttchop.records.run import Run
+from ttchop.report.folder import check_folder, write_folder
+from ttchop.runs.history import check_tag, save_run
+
+SUITE_FOLDER = "ttchop-out"
+_PLAIN_FOLDER = "model"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to build, and where its output goes."""
+
+    specs: tuple[ModelSpec, ...]
+    config: Path | None = None  # the ttchop.toml of a suite
+    folder: Path | None = None  # None is ./<ModelClass>, or for a suite SUITE_FOLDER beside its file
+    tags: tuple[str, ...] = ()
+    write_output: bool = True
+
+    @property
+    def subject(self) -> str:
+        """What `latest` ranges over."""
+        return subject_of(self.specs, self.config)
+
+
+@dataclass(frozen=True)
+class Built:
+    """A saved run, with its output folder and what each model's build did."""
+
+    run: Run
+    folder: Path | None
+    states: Sequence[BuildState]
+
+
+def build_run(session: Session, plan: Plan, states: list[BuildState] | None = None) -> Built:
+    """Builds the plan's models, saves the run and writes its output.
+
+    If a lone model raises, nothing is saved.
+    `states` is filled as the build goes, for a caller that needs it also after an error.
+    """
+    store, states = session.store, [] if states is None else states
+    for tag in plan.tags:
+        check_tag(tag)
+    folder = plan.folder or (plan.config.parent / SUITE_FOLDER if plan.config else None)
+    if plan.write_output:
+        check_folder(folder or Path(_PLAIN_FOLDER))
+    with store.in_use():
+        run = build_models(session, plan.specs, plan.config, states)
+        save_run(store, run, plan.tags)
+        store.push_run(run.id)
+        written = (folder or _folder_named_for(run.models[0].name)) if plan.write_output else None
+        if written:
+            with states[-1].timing("report"):
+                write_folder(run, store, written)
+    store.maybe_gc()
+    return Built(run, written, states)
+
+
+def exit_code(run: Run) -> int:
+    """Returns a run's exit code. A broken model outranks a failing one, and a spent budget is no failure."""
+    return max(model.exit_code or int(bool(model.blocking)) for model in run.models)
+
+
+def _folder_named_for(model_class: str) -> Path:
+    """Returns a model's default folder. A class's name can be set to any text, such as a path."""
+    return Path(model_class if model_class.isidentifier() else _PLAIN_FOLDER)

@@ -1,0 +1,108 @@
+"""What the walk learns of one module call: its export, and the verdicts on its ops and graphs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ttchop.frontends.messages import Exported
+from ttchop.records.capture import Call, Capture
+from ttchop.records.depths import got_through_compiler, reaches
+from ttchop.records.export import Export, SplitGraph, SplitOp
+from ttchop.records.kinds import is_failure
+from ttchop.records.module_paths import absolute_path
+from ttchop.records.run import Origin
+from ttchop.records.verdict import Verdict
+from ttchop_cache.digests import Key
+
+
+@dataclass(eq=False)
+class TestedOp:
+    """One unique op of a graph, tested alone. Its verdict is None if the time budget ran out."""
+
+    __test__ = False  # not a class for pytest to collect
+
+    op: SplitOp
+    key: Key
+    verdict: Verdict | None = None
+
+
+@dataclass(eq=False)
+class TestedGraph:
+    """One graph of an export, tested op by op and then whole. Its verdict is None if the budget ran out."""
+
+    __test__ = False
+
+    graph: SplitGraph
+    ops: list[TestedOp]
+    key: Key | None = None
+    verdict: Verdict | None = None
+
+    @property
+    def verdicts(self) -> list[Verdict | None]:
+        """Those on its ops, and then its own."""
+        return [*(tested.verdict for tested in self.ops), self.verdict]
+
+
+@dataclass(eq=False)
+class Visit:
+    """A call that was itself exported and tested."""
+
+    index: int  # in Capture.calls
+    call: Call
+    exported: Exported
+    graphs: list[TestedGraph]
+    above: "Visit | None"  # the visit that led the walk here
+
+    @property
+    def export(self) -> Export:
+        return self.exported.export
+
+    def ancestors(self) -> Iterator["Visit"]:
+        """Yields the visits above this one, the nearest first."""
+        above = self.above
+        while above:
+            yield above
+            above = above.above
+
+    def origin(self, step: int) -> Origin:
+        """Returns the module, ATen op and source line of one of the export's steps."""
+        found = self.export.steps[step]
+        source = self.exported.sources[step]
+        # For a layer of torch, show the line that called it.
+        if source is None or (source.startswith("torch/") and ".py:" in source):
+            source = self.call.source or source
+        return Origin(
+            absolute_path(found.module, self.call.path), found.aten.name if found.aten else None, source
+        )
+
+    def fails_only_alone(self, verdict: Verdict, tested: TestedGraph) -> bool:
+        """Returns whether a failure in the graph `tested` disappears in a larger graph.
+
+        The compiler may fuse or fold an op that it cannot take alone. So a failure is harmless if `tested`
+        as a whole gets past the point where it stopped, or if all the graphs of a visit above do. Forward
+        graphs speak only for forward failures, and backward graphs for backward ones.
+        """
+        if not is_failure(verdict.kind):
+            return False
+        if _gets_past(tested.verdict, verdict):
+            return True
+        for visit in self.ancestors():
+            around = [one for one in visit.graphs if one.graph.backward == tested.graph.backward]
+            if around and not visit.export.error and all(_gets_past(one.verdict, verdict) for one in around):
+                return True
+        return False
+
+
+def notes_of(capture: Capture, visits: list[Visit]) -> tuple[str, ...]:
+    """Returns what the capture and the exports say of the result's limits, each note once."""
+    return tuple(dict.fromkeys([*capture.notes, *(note for visit in visits for note in visit.export.notes)]))
+
+
+def _gets_past(graph: Verdict | None, failure: Verdict) -> bool:
+    """Returns whether a graph's verdict shows it to have completed the step at which `failure` stopped."""
+    if graph is None:
+        return False
+    if failure.info and failure.info.wrong_numbers:
+        return reaches(graph.evidence, "export_matched")
+    if got_through_compiler(failure.stage):
+        return graph.stage == "ran"
+    return got_through_compiler(graph.stage)
