@@ -72,7 +72,7 @@ def test_a_broken_model_shows_the_users_error(results, name):
     assert not results[name]["passed"] and results["sound"]["passed"]
     for words in MODELS[name][2]:
         assert words in results[name]["error"]
-    assert name == "crashes" or "ttchop/capture" not in results[name]["error"]
+    assert name == "crashes" or "ttchop/frontends" not in results[name]["error"]
 
 
 @pytest.mark.slow

@@ -11,13 +11,15 @@ from msgspec.structs import replace
 import ttchop.config.toml
 from ttchop.deps import files
 from ttchop.deps.check import changes
-from ttchop.engine.build_cache import build_parts
+from ttchop.engine.keys import build_parts, key_of_test
 from ttchop.engine.shrink import minimise
 from ttchop.frontends.worker.capture.source import SourceFile
+from ttchop.records.job import Job, Tolerance
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec, Options
 from ttchop.records.targets import Target
-from ttchop_cache import Store, key_of
+from ttchop.targets.runner import CANARY
+from ttchop_cache import Store
 
 SOURCE = Path(ttchop.config.toml.__file__).read_text()
 TARGET = Target(name="mock", arch="blackhole", plugin=None, label="", parts={"plugin": "1"})
@@ -56,9 +58,8 @@ def test_each_option_and_each_part_of_the_target_is_in_the_builds_key(tmp_path):
     store = Store(tmp_path)
 
     def key(options, target=TARGET):
-        return key_of(
-            build_parts(ModelSpec(model="/m.py::a", inputs="/m.py::b", options=options), target, store)
-        )
+        spec = ModelSpec(model="/m.py::a", inputs="/m.py::b", options=options)
+        return build_parts(spec, target, "torch-xla", store).key
 
     plain = Options()
     assert key(replace(plain, target="mock")) == key(plain)  # `auto` counts as what it chose
@@ -68,6 +69,19 @@ def test_each_option_and_each_part_of_the_target_is_in_the_builds_key(tmp_path):
         key(plain, replace(TARGET, **change)) for change in ({"name": "sim"}, {"arch": "x"}, {"parts": {}})
     ]
     assert len({key(plain), *keys}) == len(keys) + 1
+
+
+def test_each_field_of_a_job_is_in_the_tests_key():
+    def key(values=None, **fields):
+        return key_of_test({}, replace(CANARY, **fields), values)
+
+    # The text counts through the program, the sample through its digest, and no timeout is stored.
+    assert key(text="other", sample="/a/file", timeout=1) == key()
+    fields = set(Job.__struct_fields__) - {"text", "sample", "timeout"}
+    found = [key(), key("values"), *(key(**{name: other(getattr(CANARY, name))}) for name in fields)]
+    found += [key(program=replace(CANARY.program, text="other")), key(tolerance=Tolerance(0.9, None))]
+    assert len(set(found)) == len(found)
+    assert key(compile_options={"a": "1", "b": "2"}) == key(compile_options={"b": "2", "a": "1"})
 
 
 def test_a_manifest_notices_exactly_the_files_that_differ(tmp_path):

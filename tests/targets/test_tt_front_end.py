@@ -7,6 +7,7 @@ import pytest
 
 from tests.targets.machine import FIRST, STAND_INS
 from tests.workspace import GOOD, QUICK, Workspace
+from ttchop.engine.keys import module_parts
 from ttchop.errors import ToolError
 from ttchop.frontends import choice
 from ttchop.records.options import ModelSpec, Options
@@ -87,7 +88,7 @@ def test_only_its_keys_hold_the_backend_the_plugin_and_the_options(machine, stac
     def keys(**options):
         spec = ModelSpec(model="model.py::load", options=Options(plugin=str(machine.plugin), **options))
         target = resolve(spec.options, store)
-        return [choice.module_parts(name, spec, target, store) for name in ("tt", "torch-xla")]
+        return [module_parts(spec, target, name, {}, store) for name in ("tt", "torch-xla")]
 
     seen = [keys(), keys(compile_options={"optimization_level": "1"})]
     for path in (machine.plugin, stack / "tt_torch/passes.py"):

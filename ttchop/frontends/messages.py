@@ -56,7 +56,7 @@ class MakeExport(Struct, tag=True):
 
     call: int
     samples: str | None = None  # a folder for each graph's real inputs and results, named by its index
-    loan: DeviceLease | None = None
+    lease: DeviceLease | None = None
 
 
 class CheckExport(Struct, tag=True):
