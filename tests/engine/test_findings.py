@@ -4,10 +4,19 @@ import pytest
 from msgspec.structs import replace
 
 from tests.engine.scripted import NO_MEMORY, REFUSED, WRONG, alone, found, graphs_holding, holding
-from ttchop.records.verdict import WHOLE_GRAPH
+from tests.report.records import model, run_of
+from ttchop.diff import compare
+from ttchop.diff.json import as_json
+from ttchop.records.verdict import WHOLE_GRAPH, Verdict
+from ttchop.runs.opened import OpenRun
 
 WAVES = ("layers.0.wave", "layers.1.wave")
 BLOCKS = ("layers.0", "layers.1")
+
+
+def wrong_at_cosine(job):
+    lines = [number for number, line in enumerate(job.text.split("\n"), 1) if "stablehlo.cosine" in line]
+    return replace(WRONG, first_bad_line=lines[0]) if job.sample and lines else None
 
 
 def test_one_cause_is_one_finding_in_the_deepest_modules(tree):
@@ -58,10 +67,6 @@ def test_a_failure_of_another_phase_does_not_explain_a_graph(tree):
 
 
 def test_wrong_numbers_are_laid_to_the_first_bad_op(tree):
-    def wrong_at_cosine(job):
-        lines = [number for number, line in enumerate(job.text.split("\n"), 1) if "stablehlo.cosine" in line]
-        return replace(WRONG, first_bad_line=lines[0]) if job.sample and lines else None
-
     tree.rules = [wrong_at_cosine]
     assert found(tree.build(target="device")) == [("mismatch", "cosine", *WAVES)]
 
@@ -77,3 +82,30 @@ def test_an_export_error_is_reported_once_where_it_was_raised(script_of):
     (finding,) = script_of("untraceable").build().findings
     assert (finding.kind, finding.modules, finding.source) == ("trace_error", ("1",), "models.py:48")
     assert finding.message == "ValueError: not on this device"
+
+
+def fixed(old, new):
+    """The kinds that a diff of two analyses calls fixed, and its reasons for those that it does not."""
+    diff = as_json(compare(*(OpenRun(run_of(model(side)), lambda _: None) for side in (old, new))))
+    return [one["kind"] for one in diff["fixed"]], [
+        one["reason"] for one in diff["untested"] if one["finding"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("now", "wanted"), [("matched", (["mismatch"], [])), ("ran", ([], ["no numbers were compared"]))]
+)
+def test_in_a_module_that_still_fails_only_the_ops_own_evidence_fixes_it(tree, now, wanted):
+    tree.rules = [alone("sine", WRONG), holding("cosine", REFUSED)]
+    old = tree.build(target="device")
+    tree.plugin, tree.rules[0] = "second", alone("sine", Verdict(stage="ran", evidence=now))
+    assert fixed(old, tree.build(target="device")) == wanted
+
+
+def test_wrong_numbers_of_a_graph_are_not_fixed_by_its_failing_to_compile(tree):
+    tree.rules = [wrong_at_cosine]
+    old = tree.build(target="device")
+    tree.plugin, tree.rules = "second", [holding("sine", REFUSED)]
+    assert fixed(old, tree.build(target="device")) == ([], ["another failure hides it"])
+    tree.plugin, tree.rules = "third", []
+    assert fixed(old, tree.build(target="device")) == (["mismatch"], [])

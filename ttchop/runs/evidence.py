@@ -20,21 +20,21 @@ class Requirement(NamedTuple):
     evidence: Evidence | None  # the least that would show it; None if an export would
     op: str | None = None
     torch_op: str | None = None
-
-    @property
-    def whole_graph(self) -> bool:
-        """Whether the failure takes the module's whole graph, so that any other failure there hides it."""
-        return self.op == WHOLE_GRAPH
+    whole_graph: bool = False  # it shows only in a whole graph, so any other failure there hides it
 
 
-def requirement_of(finding: Finding) -> Requirement:
-    """Returns what another run must have tested to show this finding."""
+def requirement_of(finding: Finding, analysis: Analysis) -> Requirement:
+    """Returns what another run must have tested to show a finding of `analysis`."""
     evidence = evidence_needed(
         finding.kind,
         while_compiling=finding.stage is not None and not got_through_compiler(finding.stage),
         level=finding.numbers.level if finding.numbers else "device",
     )
-    return Requirement(evidence, finding.op, finding.torch_op)
+    # Wrong numbers may be laid to one op, though only the whole graph's real values brought them out.
+    tested = {analysis.tests[key].program.op for key in finding.tests if key in analysis.tests}
+    return Requirement(
+        evidence, finding.op, finding.torch_op, finding.op == WHOLE_GRAPH or tested == {WHOLE_GRAPH}
+    )
 
 
 class ModuleCoverage:
@@ -84,11 +84,17 @@ class ModuleCoverage:
         return None
 
     def _why_pass_is_weak(self, module: Module, required: Requirement) -> str | None:
-        """Explains how a module that passed falls short of the evidence required, if it does."""
-        if module.status not in PASSING or reaches(module.evidence, required.evidence):
+        """Explains how the pass of a module, or of the op in a module that fails, falls short, if it does."""
+        if module.status in PASSING and reaches(module.evidence, required.evidence):
             return None
-        # Another op may have held the module's evidence down while this one passed in full.
         op_evidence = None if required.whole_graph else self._op_evidence(module.path, required.op)
+        if module.status not in PASSING:
+            return (
+                _why_weak(op_evidence)
+                if op_evidence and not reaches(op_evidence, required.evidence)
+                else None
+            )
+        # Another op may have held the module's evidence down while this one passed in full.
         if reaches(op_evidence, required.evidence):
             return None
         return "it was not tested itself" if module.evidence is None else _why_weak(module.evidence)
@@ -134,9 +140,10 @@ class CrossRunCoverage:
             # Alone, a module may pass where it failed as part of its parent's graph.
             if ancestor not in unexported:
                 return f"the export of {ancestor} fails"
+        required = requirement_of(finding, self._failing)
         return (
-            self._checked_coverage.why_not_covered(self._tested_through(owner, path), requirement_of(finding))
-            or self._why_less_strict(finding)
+            self._checked_coverage.why_not_covered(self._tested_through(owner, path), required)
+            or self._why_less_strict(finding, required)
             or self._why_original_falls_short(path)
         )
 
@@ -151,7 +158,7 @@ class CrossRunCoverage:
                 return first
         return path
 
-    def _why_less_strict(self, finding: Finding) -> str | None:
+    def _why_less_strict(self, finding: Finding, required: Requirement) -> str | None:
         """Names an option or a target of the checked run that would have let the finding through."""
         checked, failing = self._checked, self._failing
         if finding.backward and not checked.options.backward:
@@ -159,9 +166,7 @@ class CrossRunCoverage:
         if finding.info.wrong_numbers and _may_be_looser(checked.options, failing.options):
             return "the tolerance is looser"
         may_be_in_kernel = (
-            finding.info.in_kernels
-            and failing.target_info.executes_kernels
-            and requirement_of(finding).evidence == "ran"
+            finding.info.in_kernels and failing.target_info.executes_kernels and required.evidence == "ran"
         )
         if may_be_in_kernel and not checked.target_info.executes_kernels:
             return "the mock card executes no kernels"

@@ -8,6 +8,7 @@ from ttchop.records.kinds import evidence_needed
 from ttchop.records.module_paths import ROOT, ModulePath, is_within
 from ttchop.records.options import KnownFailure
 from ttchop.records.run import Analysis, Finding, KnownOutcome
+from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop.runs.evidence import ModuleCoverage, Requirement
 
 
@@ -96,7 +97,9 @@ def _shown_gone(entry: KnownFailure, coverage: ModuleCoverage) -> bool:
             return False
     paths = [path for path in coverage.modules if _matches_module(entry, path)]
     topmost = [path for path in paths if coverage.modules[path].parent not in paths]
-    required = Requirement(evidence_needed(entry.kind), op=entry.op, torch_op=entry.op)
+    required = Requirement(
+        evidence_needed(entry.kind), op=entry.op, torch_op=entry.op, whole_graph=entry.op == WHOLE_GRAPH
+    )
     return bool(topmost) and not any(
         coverage.why_not_covered(path, required) or coverage.unexported_ancestors(path) for path in topmost
     )

@@ -59,7 +59,7 @@ class _OriginalFailedOp(Struct, frozen=True):
     error_message: str | None = None
 
 
-class _Group(Struct, frozen=True):
+class _ListedModule(Struct, frozen=True):
     """One entry of the file's `modules`: the modules that the original took to be alike."""
 
     module_path: str
@@ -94,7 +94,7 @@ class _OriginalMetadata(Struct, frozen=True):
 class _OriginalFile(Struct, frozen=True):
     """The parts of the original's unique_modules.json that a run is made from."""
 
-    modules: tuple[_Group, ...]
+    modules: tuple[_ListedModule, ...]
     metadata: _OriginalMetadata = _OriginalMetadata()
 
 
@@ -139,7 +139,7 @@ def _analysis(file: _OriginalFile) -> Analysis:
     )
 
 
-def _status(group: _Group) -> tuple[Status, str]:
+def _status(group: _ListedModule) -> tuple[Status, str]:
     """Returns a group's status, and for a skipped group the note that says why."""
     called = group.input_shapes or group.output_shapes or group.class_name in _CONTAINERS
     if group.status == "inherited_success" and not called:
@@ -148,7 +148,7 @@ def _status(group: _Group) -> tuple[Status, str]:
     return (status, "") if status else ("skipped", "" if group.status == "skipped" else "it has no status")
 
 
-def _unit(group: _Group) -> UniqueModule:
+def _unit(group: _ListedModule) -> UniqueModule:
     status = _status(group)[0]
     return UniqueModule(
         id=group.id or group.paths[0],
@@ -161,10 +161,10 @@ def _unit(group: _Group) -> UniqueModule:
     )
 
 
-def _modules(groups: tuple[_Group, ...]) -> tuple[Module, ...]:
+def _modules(groups: tuple[_ListedModule, ...]) -> tuple[Module, ...]:
     """Returns the module tree, parents first. A module's parent is its nearest ancestor that is listed."""
     by_path = {path: group for group in groups for path in group.paths}
-    by_path.setdefault(ROOT, _Group(module_path=ROOT, status="skipped"))
+    by_path.setdefault(ROOT, _ListedModule(module_path=ROOT, status="skipped"))
     modules = []
     for path in sorted(by_path, key=lambda path: 0 if path == ROOT else 1 + path.count(".")):
         group = by_path[path]
@@ -189,7 +189,7 @@ def _modules(groups: tuple[_Group, ...]) -> tuple[Module, ...]:
     return tuple(modules)
 
 
-def _findings(groups: tuple[_Group, ...]) -> tuple[Finding, ...]:
+def _findings(groups: tuple[_ListedModule, ...]) -> tuple[Finding, ...]:
     """Returns one finding for each cause, owned by the deepest modules that list it.
 
     The original lists a failing op again at each ancestor.
@@ -208,7 +208,7 @@ def _findings(groups: tuple[_Group, ...]) -> tuple[Finding, ...]:
     return tuple(findings)
 
 
-def _failures(group: _Group, groups: tuple[_Group, ...]) -> list[Finding]:
+def _failures(group: _ListedModule, groups: tuple[_ListedModule, ...]) -> list[Finding]:
     """Returns a group's failures, as findings that have no modules yet.
 
     A group that failed with no op recorded has none if a failure below it explains that.
