@@ -2,7 +2,7 @@
 
     python -m benchmarks.op_costs [MODEL.py]
 
-The model's distinct ops go through the build's own tester to one mock card, on the tests' loopback cluster.
+The model's distinct ops go through the build's verdict cache to one mock card, on the tests' loopback cluster.
 The start of the toolchain has a column of its own.
 """
 
@@ -61,13 +61,13 @@ def measure(name: str, ops: list[Program], depth: Depth, recheck: bool, store: S
 
     options = Options(target="mock", depth=depth)
     with Session(store, Settings(recheck=recheck, machine=Machine(ray=lab.address))) as session:
-        tester = VerdictCache(session, resolve(options, store), options, BuildState())
+        cache = VerdictCache(session, resolve(options, store), options, BuildState())
         first = replace(CANARY.program, text=store.put_blob(CANARY.text.encode()))
         start = spent()
-        tester.verdict(tester.ask(first, depth))
+        cache.verdict(cache.ask(first, depth))
         size = store.stats().size
         before = spent()
-        verdicts = [tester.verdict(key) for key in [tester.ask(op, depth) for op in ops]]
+        verdicts = [cache.verdict(key) for key in [cache.ask(op, depth) for op in ops]]
         after = spent()
         node, here = ((end - begin) * 1000 / len(ops) for begin, end in zip(before, after, strict=True))
         print(

@@ -1,3 +1,5 @@
+"""Runs the command, for `python -m ttchop`."""
+
 from ttchop.cli import main
 
 main()

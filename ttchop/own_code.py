@@ -21,6 +21,8 @@ _PACKAGES = (PACKAGE, os.path.dirname(os.path.abspath(ttchop_cache.__file__)))
 
 
 class _Parsed(NamedTuple):
+    """What one module's syntax tree gives: its digest, and the names that it may import."""
+
     digest: str
     imports: frozenset[str]
 
@@ -86,7 +88,6 @@ def _modules() -> dict[str, str]:
 
 @cache
 def _parse(module: str) -> _Parsed:
-    """Returns the digest of a module's syntax tree, and the names that it may import."""
     import ast
 
     path = _modules()[module]

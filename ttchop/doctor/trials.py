@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from ttchop.doctor import Check
 from ttchop.doctor.installation import reinstall
 from ttchop.errors import ToolError
+from ttchop.frontends.choice import front_end_named
 from ttchop.frontends.toolchain import worker_environment
 from ttchop.pools.pool import open_pool
-from ttchop.records.front_ends import front_end_info
 from ttchop.records.targets import Machine, Target
 from ttchop.targets.cards import visible_cards
 from ttchop.targets.runner import CANARY, CANARY_TOLERANCE
@@ -23,12 +23,6 @@ from ttchop_cache import Store, StoreError, format_size
 _EXPORT = """
 import torch, torch_xla, torch_xla.core.xla_model as xm
 assert "stablehlo.tanh" in xm.get_stablehlo([torch.ones(2).to("xla").tanh()])
-"""
-_LOAD_BACKEND = """
-import os
-os.environ["PJRT_DEVICE"] = "TT"  # or tt_torch would complain that the CPU is open
-import torch_plugin_tt
-assert "{backend}" in torch.compiler.list_backends(), "tt_torch registers no backend named {backend}"
 """
 _EXPORT_TIMEOUT = 300.0
 # The free space that a store needs: a plugin's runtime, twice over while it is unpacked, and the kernels
@@ -51,10 +45,9 @@ def try_store(store: Store) -> Check:
 
 def try_export(front_end: str) -> Check:
     """Checks, in a process of its own, that torch-xla exports one op and that the front end loads."""
-    info = front_end_info(front_end)
     script, shown = _EXPORT, "torch-xla exports StableHLO"
-    if info.opens_target:
-        script += _LOAD_BACKEND.format(backend=info.compile_backend)
+    if trial := front_end_named(front_end).trial:
+        script += trial
         shown += f", and the front end {front_end} loads"
     try:
         done = subprocess.run(

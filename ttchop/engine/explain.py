@@ -6,7 +6,7 @@ import msgspec
 
 from ttchop.deps.files import ABSENT
 from ttchop.engine.keys import BuildParts
-from ttchop.records.capture import Capture
+from ttchop.records.capture import FUNCTION_PART, Capture
 from ttchop.records.run import Provenance
 from ttchop_cache import digest
 
@@ -58,7 +58,7 @@ def changed_modules(before: msgspec.Raw, capture: Capture, missed: list[int]) ->
         parts = _digests(capture.groups[call.key].parts)
         differing = [name for name in parts if parts[name] != old[call.path].get(name)]
         yield from (f"package {name} changed" for name in PACKAGES if name in differing)
-        if any(name.startswith("function ") or name == "children" for name in differing):
+        if any(name.startswith(FUNCTION_PART) or name == "children" for name in differing):
             continue
         if reason := next((words for name, words in _MODULE_PARTS.items() if name in differing), None):
             yield f"module {call.path}: {reason} changed"

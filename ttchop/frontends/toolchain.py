@@ -16,7 +16,8 @@ _NATIVE = {"torch-xla": "_XLAC.*so"}  # libraries that people rebuild in place
 def versions(ready_made: bool) -> dict[str, str]:
     """Returns the versions of the packages that make the programs. Ready-made IR needs only MLIR."""
     found = {}
-    for name in ("jaxlib",) if ready_made else PACKAGES:
+    needed = ("jaxlib",) if ready_made else PACKAGES
+    for name in needed:
         installed = distribution(name)
         if installed is None:
             raise ToolError(

@@ -10,9 +10,9 @@ A failure counts only if nothing but the program can have caused it.
     a kind that can harm the worker            replaces the worker
     a kind that can harm the card              tests the canary on the card, and resets it if that fails
     a failure while any card was being reset   tries again
+    no verdict from a card of a cluster        gives the job to another card, within the limits below
 
-records/kinds.py says which kinds are which. On a cluster, each card runs this policy, and a job that gets no
-verdict from one card goes to another (pools/ray/scheduler.py).
+records/kinds.py says which kinds are which. The last rule is applied by pools/ray/scheduler.py.
 """
 
 from collections.abc import Mapping
@@ -32,6 +32,15 @@ from ttchop_cache.notices import notify
 
 # The runtime keeps what it has compiled, so a worker grows with each job.
 _JOBS_PER_WORKER = 300
+
+# A job fails once this many cards gave no verdict on it, so that it cannot bring down all the others.
+CARDS_PER_JOB = 3
+# A card is dropped when this many jobs in a row failed on it and then got a verdict elsewhere.
+STRIKES_PER_CARD = 3
+# Seconds that a job waits for a requested card to open, when no card is usable.
+CARD_WAIT = 600.0
+# The same for a retry, when the job has failed on every usable card.
+RETRY_WAIT = 60.0
 
 
 class BrokenCardError(ToolError):

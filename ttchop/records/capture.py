@@ -28,6 +28,10 @@ class Call(Struct, frozen=True, array_like=True):
     source: str | None = None  # the line that made the call
 
 
+# In Group.parts, what begins the name of each part that is a function of the user's.
+FUNCTION_PART = "function "
+
+
 class Group(Struct, frozen=True):
     """The calls that share a key."""
 

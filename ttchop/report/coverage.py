@@ -34,7 +34,7 @@ class CoverageRow(Struct, frozen=True, kw_only=True):
     models: tuple[str, ...]
 
 
-class _Observation(NamedTuple):
+class _Counted(NamedTuple):
     """One test or host fallback, as it counts towards a row."""
 
     row: tuple[str, str, tuple[str, ...]]  # torch op, op and dtypes; "" where there is none
@@ -45,7 +45,7 @@ class _Observation(NamedTuple):
 
 def coverage(models: Iterable[ModelRun]) -> list[CoverageRow]:
     """Returns a row for each combination that the models hold, those with failures first."""
-    seen: dict[tuple[str, str, tuple[str, ...]], list[tuple[str, _Observation]]] = {}
+    seen: dict[tuple[str, str, tuple[str, ...]], list[tuple[str, _Counted]]] = {}
     for model in models:
         if model.analysis:
             for observation in {*_tests(model, model.analysis), *_fallbacks(model.name, model.analysis)}:
@@ -91,7 +91,7 @@ def as_csv(rows: list[CoverageRow]) -> str:
     return out.getvalue()
 
 
-def _tests(model: ModelRun, analysis: Analysis) -> Iterator[_Observation]:
+def _tests(model: ModelRun, analysis: Analysis) -> Iterator[_Counted]:
     view = View(model, analysis, Blobs(lambda _: None))
     outcomes: dict[str, CoverageOutcome] = {"passed": "passed", "failed": "failed"}
     for result in (result for unit in analysis.units for result in view.ops(unit)):
@@ -100,19 +100,19 @@ def _tests(model: ModelRun, analysis: Analysis) -> Iterator[_Observation]:
         evidence = test.verdict.evidence if test and outcome == "passed" else None
         dtypes = _dtypes(test.program) if test else ()
         for torch_op in {origin.torch_op or "" for origin in use.origins}:
-            yield _Observation((torch_op, use.op, dtypes), use.test or model.name, outcome, evidence)
+            yield _Counted((torch_op, use.op, dtypes), use.test or model.name, outcome, evidence)
 
 
-def _fallbacks(model: str, analysis: Analysis) -> Iterator[_Observation]:
+def _fallbacks(model: str, analysis: Analysis) -> Iterator[_Counted]:
     for finding in analysis.findings:
         if not finding.info.on_host:
             continue
         row = (finding.torch_op or "", "", _call_dtypes(finding.aten))
         for origin in finding.origins:
-            yield _Observation(row, (model, origin), "fell_back")
+            yield _Counted(row, (model, origin), "fell_back")
 
 
-def _row(seen: list[tuple[str, _Observation]]) -> CoverageRow:
+def _row(seen: list[tuple[str, _Counted]]) -> CoverageRow:
     """Sums up the observations of one row, each given with its model's name."""
 
     def cases(outcome: CoverageOutcome) -> set[Hashable]:

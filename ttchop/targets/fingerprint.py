@@ -48,7 +48,7 @@ def plugin_label(plugin: str) -> str:
 
 def plugin_parts(plugin: str, store: Store, environ: Mapping[str, str]) -> dict[str, str]:
     """Returns the digests of a plugin and its libraries, and the commits that it was built from."""
-    parts = {"plugin": content_digest(plugin, store)}
+    parts: dict[str, str] = {"plugin": content_digest(plugin, store)}
     if linked := _linked(plugin, store, environ):
         parts["libraries"] = files_digest(linked, store)
     if found := _owner(plugin, OFFICIAL):

@@ -78,7 +78,7 @@ def _lines(path: str | os.PathLike[str]) -> Iterator[str]:
 class _Error:
     """An error whose trace is being collected."""
 
-    last: str  # the kind of its latest part
+    last: str  # the form of its latest part
     own: bool  # it is more than a copy, in a traceback, of an earlier error
     lines: list[str] = field(default_factory=list)
     size: int = 0
@@ -163,15 +163,15 @@ class _Parser:
         elif "_const_eval_" not in name:  # else the log began inside it, and main goes on
             self.close(finished=True)
 
-    def _fail(self, kind: str, line: str) -> None:
+    def _fail(self, form: str, line: str) -> None:
         """Adds a line to the open error, or begins another if the line cannot be of the same trace."""
         error = self._error
         another = error and (
-            kind not in _MAY_FOLLOW[error.last] or (kind == "crash" and not error.collecting)
+            form not in _MAY_FOLLOW[error.last] or (form == "crash" and not error.collecting)
         )
         # A diagnostic is the compiler's, so a program that still seems to be running was cut off.
-        if another or kind == "diagnostic":
+        if another or form == "diagnostic":
             self.close()
-        self._error = self._error or _Error(kind, own=kind != "caught")
-        self._error.last, self._error.collecting = kind, True
+        self._error = self._error or _Error(form, own=form != "caught")
+        self._error.last, self._error.collecting = form, True
         self._error.add(line)

@@ -39,6 +39,8 @@ class LeasedDevice:
         library = self._lease.target.plugin
 
         class Plugin(plugins.DevicePlugin):  # type: ignore[misc]
+            """Points torch-xla at the target's plugin."""
+
             def library_path(self) -> str | None:
                 return library
 

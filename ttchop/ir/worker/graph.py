@@ -24,7 +24,7 @@ class Value:
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class RegionBlock:
     """The single block of one of an op's regions."""
 
     arguments: list[Value]
@@ -39,7 +39,7 @@ class Op:
     operands: list[Value]
     results: list[Value]
     attributes: dict[str, str] = field(default_factory=dict)
-    regions: list[Block] = field(default_factory=list)
+    regions: list[RegionBlock] = field(default_factory=list)
     callees: dict[str, "Graph"] = field(default_factory=dict)  # functions that its attributes name
     location: str = ""
 

@@ -2,7 +2,7 @@
 
 import re
 
-from ttchop.ir.worker.graph import CALLEE_ATTRIBUTES, Block, Graph, Op, Value
+from ttchop.ir.worker.graph import CALLEE_ATTRIBUTES, Graph, Op, RegionBlock, Value
 
 
 def generic_text(graph: Graph, mark: bool = True) -> str:
@@ -58,7 +58,7 @@ class _Printer:
         text += f" : ({_types(op.operands)}) -> ({_types(op.results)})"
         return f"{results} = {text}" if results else text
 
-    def _region(self, block: Block) -> str:
+    def _region(self, block: RegionBlock) -> str:
         head = f"^bb0({self._declare(block.arguments)}):"
         return "\n".join(["{", head, *(self._op(op) for op in block.ops), "}"])
 

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from ttchop.ir.text import UnreadableError
 from ttchop.ir.worker.functions import MAX_DEPTH, callees, entry_points, functions_by_module
-from ttchop.ir.worker.graph import Block, Graph, Op, Role, Value
+from ttchop.ir.worker.graph import Graph, Op, RegionBlock, Role, Value
 from ttchop.ir.worker.mlir import line_of
 
 # The exporter wraps each input in a custom call of this name, followed by ".ROLE.INDEX".
@@ -158,7 +158,9 @@ class _Reader:
             raise UnreadableError("a constant's data is elided or outside the IR", line_of(op.location))
         op.results = [Value(str(value.type), producer=op) for value in source.results]
         for region in source.regions:
-            block = Block([Value(str(value.type)) for part in region.blocks for value in part.arguments], [])
+            block = RegionBlock(
+                [Value(str(value.type)) for part in region.blocks for value in part.arguments], []
+            )
             for inner in self._enter(source, region, block.arguments, scope, depth + 1):
                 self._add(inner, block.ops, scope, depth + 1)
             op.regions.append(block)

@@ -1,4 +1,4 @@
-"""Assigns jobs to a cluster's cards, and retries a job whose card fails. It knows nothing of Ray."""
+"""Assigns jobs to a cluster's cards, and moves a job whose card fails. It knows nothing of Ray."""
 
 from collections import Counter, deque
 from collections.abc import Callable
@@ -16,16 +16,8 @@ from ttchop.pools.ray.messages import (
     Heartbeat,
     Ready,
 )
+from ttchop.pools.retry import CARD_WAIT, CARDS_PER_JOB, RETRY_WAIT, STRIKES_PER_CARD
 from ttchop.records.job import Job, Result
-
-# A job fails once this many cards gave no verdict on it, so that it cannot bring down all the others.
-_TRIES = 3
-# A card is dropped when this many jobs in a row failed on it and then got a verdict elsewhere.
-_STRIKES = 3
-# Seconds that a job waits for a requested card to open, when no card is usable.
-_CARD_WAIT = 600.0
-# The same for a retry, when the job has failed on every usable card.
-_RETRY_WAIT = 60.0
 
 
 @dataclass(eq=False)
@@ -107,7 +99,7 @@ class ClusterScheduler:
         self._strikes.update(queued.failed_on)
         queued.future.set_result(result)
         for other in queued.failed_on:
-            if self._strikes[other] == _STRIKES and other in self._cards:
+            if self._strikes[other] == STRIKES_PER_CARD and other in self._cards:
                 node = self._nodes[other]
                 self._node_problems[node] = (
                     f"a card of node {node} gets no more work, as it fails where others do not"
@@ -117,11 +109,12 @@ class ClusterScheduler:
     def _retry(self, queued: QueuedJob, card: int, why: str) -> None:
         queued.failed_on.append(card)
         queued.why, queued.waiting_since = why, self._clock()
-        if len(queued.failed_on) < _TRIES:
+        if len(queued.failed_on) < CARDS_PER_JOB:
             self._retries.append(queued)
         else:
             fail(
-                queued, f"{_TRIES} cards in turn gave no verdict on {queued.job.program.op}. The last: {why}"
+                queued,
+                f"{CARDS_PER_JOB} cards in turn gave no verdict on {queued.job.program.op}. The last: {why}",
             )
 
     def _card_lost(self, event: CardLost) -> None:
@@ -144,7 +137,7 @@ class ClusterScheduler:
     def _dispatch(self) -> None:
         """Assigns waiting jobs to idle cards, and fails the retries that have no card left to try."""
         now = self._clock()
-        healthy = [card for card in self._cards if self._strikes[card] < _STRIKES]
+        healthy = [card for card in self._cards if self._strikes[card] < STRIKES_PER_CARD]
         if not healthy:
             self._fail_if_no_card_will_come(now)
             return
@@ -155,7 +148,7 @@ class ClusterScheduler:
             if idle:
                 self._retries.remove(queued)
                 self._assign(idle[0], queued)
-            elif not untried and (not self._opening or now - queued.waiting_since > _RETRY_WAIT):
+            elif not untried and (not self._opening or now - queued.waiting_since > RETRY_WAIT):
                 self._retries.remove(queued)
                 fail(queued, queued.why)
         for card in healthy:
@@ -174,9 +167,9 @@ class ClusterScheduler:
         if not waiting or not self._all_requested:
             return
         if self._opening:
-            if now - max(self._last_healthy, waiting[0].waiting_since) < _CARD_WAIT:
+            if now - max(self._last_healthy, waiting[0].waiting_since) < CARD_WAIT:
                 return
-            why = f"no card of the Ray cluster came free in {_CARD_WAIT:g} s. `ray status` shows their use."
+            why = f"no card of the Ray cluster came free in {CARD_WAIT:g} s. `ray status` shows their use."
         elif self._nodes:
             why = "\n  ".join(["no card of the Ray cluster can be used:", *self._node_problems.values()])
         else:

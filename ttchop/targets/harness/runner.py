@@ -17,8 +17,8 @@ from ttchop.records.job import Job, Result
 from ttchop.records.verdict import Verdict
 from ttchop.targets.diagnose import CHIP_IN_USE, machine_fault, plain
 from ttchop.targets.harness import checkout
+from ttchop.targets.harness.messages import Command
 from ttchop.targets.harness.report import read_outcomes, verdict_of
-from ttchop.targets.harness.worker import Command
 from ttchop.targets.runner import LONGEST_LOG, MachineFaultError, RunnerSetup
 from ttchop.workers.process import WorkerDiedError, describe_exit, tail
 from ttchop_cache import digest

@@ -2,18 +2,8 @@
 
 import subprocess
 
-from msgspec import Struct
-
+from ttchop.targets.harness.messages import Command
 from ttchop.workers.channel import Channel
-
-
-class Command(Struct):
-    """Asks for a program to be run. The answer is its exit code."""
-
-    arguments: list[str]
-    folder: str
-    environ: dict[str, str]
-    log: str
 
 
 def prepare(channel: Channel) -> None:

@@ -10,6 +10,7 @@ from importlib.util import decode_source
 from types import CodeType, FrameType
 
 from ttchop.deps.ownership import display, owner
+from ttchop.records.capture import FUNCTION_PART
 from ttchop.records.export import Site
 from ttchop.records.run import Snippet
 from ttchop_cache import digest, digest_file
@@ -129,7 +130,7 @@ class Sources:
         """
         path = code.co_filename
         if functions := self.functions(code):
-            return f"function {functions[0].name}", "".join(function.digest for function in functions)
+            return FUNCTION_PART + functions[0].name, "".join(function.digest for function in functions)
         if owner(path) not in ("user", "library"):
             return None
         if os.path.isabs(path) and (found := self.library_digest(path)):

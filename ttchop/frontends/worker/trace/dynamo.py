@@ -106,6 +106,8 @@ class CompiledTracer(Tracer):
         tracer = self
 
         class Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
+            """Runs an FX graph node by node, so that each op gets its node's origin."""
+
             def run_node(self, node: Any) -> Any:
                 with tracer._running_node(node, self.caller):
                     return super().run_node(node)
