@@ -1,4 +1,4 @@
-"""The real engine and store, between a worker that plays a recorded capture and a pool that follows a script."""
+"""The real engine and store, with a worker that plays a recorded capture and a scripted pool."""
 
 from concurrent.futures import Future
 from pathlib import Path
