@@ -2,7 +2,7 @@
 
     python -m benchmarks.op_costs [MODEL.py]
 
-The model's distinct ops go through the build's verdict cache to one mock card, on the tests' loopback cluster.
+The model's distinct ops go through the verdict cache to one mock card, on the tests' loopback cluster.
 The start of the toolchain has a column of its own.
 """
 
