@@ -62,6 +62,7 @@ def test_an_export_that_the_worker_finds_stale_is_made_again(built):
         ({"dtype": "bfloat16"}, (True, 1, 0), "option dtype changed: None -> bfloat16"),
         ({"depth": "compile"}, (True, 0, 7), "option depth changed: run -> compile"),
         ({"compile_options": {"a": "b"}}, (True, 0, 7), "option compile_options changed: [] -> [('a', 'b')]"),
+        ({"target": "sim"}, (True, 0, 7), "option target changed: mock -> sim"),
         ({"timeout": 5.0}, CAPTURE_ONLY, "option timeout changed: None -> 5.0"),
         ({"pcc": 0.5}, CAPTURE_ONLY, "option pcc changed: 0.99 -> 0.5"),  # the mock compares no numbers
     ],

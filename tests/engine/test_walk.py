@@ -1,6 +1,7 @@
 """Which calls the walk visits, and what it asks of the pool."""
 
 import pytest
+from msgspec.structs import replace
 
 from tests.engine import record
 from tests.engine.scripted import REFUSED, UNDECIDED, alone, found, holding
@@ -74,6 +75,13 @@ def test_a_module_that_cannot_be_the_start(tree, module, said):
 def test_a_model_with_no_op_to_test_is_no_pass(tree):
     with pytest.raises(InputError, match="nothing to test"):
         tree.build(module="idle")
+
+
+def test_a_model_without_weights_has_no_numbers_to_compare(tree):
+    tree.recorded.capture = replace(tree.recorded.capture, weightless=True)
+    with pytest.raises(InputError, match="--target cpu compares numbers, and a model on the meta device"):
+        tree.build(target="cpu")
+    assert tree.build(target="device").evidence == "ran"
 
 
 @pytest.mark.parametrize(("allowed", "wanted"), [(False, [ROOT, "0", "1"]), (True, [ROOT])])

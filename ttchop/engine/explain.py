@@ -25,7 +25,8 @@ def changed_parts(before: BuildParts, now: BuildParts) -> Iterator[str]:
     """Yields a line for each part of the build key that differs."""
     for name, old, new in _differing(before.settings, now.settings):
         yield f"{name} changed: {old} -> {new}"
-    if before.code != now.code:
+    # Another target or front end runs other modules, which is no change of the code.
+    if any(before.code[step] != now.code[step] for step in before.code.keys() & now.code.keys()):
         yield "ttchop's own code changed"
     for name, old, new in _differing(before.variables, now.variables):
         how = "is now set" if old == ABSENT else "is unset" if new == ABSENT else "changed"

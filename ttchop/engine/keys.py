@@ -35,7 +35,7 @@ class BuildParts(msgspec.Struct, frozen=True):
 
     settings: dict[str, str]  # by the words that an explanation uses
     variables: dict[str, str]  # name -> digest; never the value, which may be a secret
-    code: str
+    code: dict[str, str]  # the modules of each step -> their digest
 
     @property
     def key(self) -> Key:
@@ -78,8 +78,8 @@ def build_parts(spec: ModelSpec, target: Target, front_end: str, store: Store) -
         "toolchain python": f"{sys.version.split()[0]} in {sys.prefix}",
         "the working folder": "" if all(map(os.path.isabs, search_path)) else os.getcwd(),
     }
-    code = code_digest(["ttchop.engine", *export_code(spec, front_end), *verdict_code(target)], store)
-    return BuildParts(settings, variables, code)
+    steps = (["ttchop.engine"], export_code(spec, front_end), verdict_code(target))
+    return BuildParts(settings, variables, {" ".join(step): code_digest(step, store) for step in steps})
 
 
 def module_parts(
