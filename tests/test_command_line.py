@@ -89,14 +89,14 @@ NEW_FIELDS = """
 
 # It prints the options that would reach the engine, or else what the user is told.
 SHOW_OPTIONS = """
-import json, sys, msgspec, ttchop.engine.suite
+import json, sys, msgspec, ttchop.builder
 from ttchop import api, cli
 
 def build_run(session, plan, states=None):
     print(msgspec.json.encode(plan.specs[0].options).decode())
     sys.exit(0)
 
-ttchop.engine.suite.build_run = build_run
+ttchop.builder.build_run = build_run
 if sys.argv[1] == "api":
     api.build("model.py", **json.loads(sys.argv[2]))
 cli.main()
