@@ -36,7 +36,7 @@ OUTCOMES = [
     (r"^pytest .* -k dot_general", 0, r"\b1 passed"),  # it selects only an op that passes
     (r"^pytest ", 1, r"(?m)^FAILED .*reduce_window"),
     (r"^ttchop --model-path ", 0, _FAILED),  # the original's interface exits with 0 once it has a report
-    (r"\bttchop build ", 1, _FAILED),
+    (r"\bttchop build\b", 1, _FAILED),
     (r"\bttchop replay ", 1, r"unsupported, fails the same way"),
     (r"^python \S+/repro_torch.py", 1, _RAISED),  # a reproducer shows the failure by raising it
 ]
