@@ -6,18 +6,18 @@ PIP := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
 install: .venv/installed
 
-# The tests also use an older plugin, and the jax of Tenstorrent's own stack.
+# The tests also use the newest plugin, and the jax that goes with it.
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 	$(PIP) --compile-bytecode --editable '.[dev]'
-	$(PIP) --no-deps --target .venv/old-plugin jax-tt-plugin==0.1.2
-	$(PIP) --no-deps --compile-bytecode --target .venv/old-jax jax==0.7.1 jaxlib==0.7.1
+	$(PIP) --no-deps --target .venv/new-plugin jax-tt-plugin==0.1.3
+	$(PIP) --no-deps --compile-bytecode --target .venv/new-jax jax==0.10.2 jaxlib==0.10.2
 	touch $@
 
 # The model has a failure on purpose, which is exit code 1.
 demo: install
-	$(BIN)/ttchop build examples/running_max.py --depth compile --dir out/demo; test $$? -eq 1
+	$(BIN)/ttchop build examples/running_max.py --depth fit --dir out/demo; test $$? -eq 1
 
 test: install
 	$(BIN)/pytest -rs

@@ -22,7 +22,7 @@ from ttchop import __version__, api
 from ttchop.cli.app import COMMANDS, make_app
 from ttchop.cli.build import open_session, plan_build
 from ttchop.cli.flags import BuildFlags, expand_options, quick_flags
-from ttchop.cli.progress import Progress
+from ttchop.cli.progress import Progress, estimate
 from ttchop.cli.typer_flags import for_typer
 from ttchop.config.store import open_store
 from ttchop.records.options import Options, flag_of
@@ -264,7 +264,7 @@ def test_a_notice_erases_the_progress_line_and_gets_a_line_of_its_own(monkeypatc
     monkeypatch.setattr(os, "get_terminal_size", lambda _: os.terminal_size((80, 24)))
     with redirect_stderr(Terminal()) as screen:
         with Progress() as progress:
-            progress.model(None)
+            progress.model(None, 1, 1)
             progress.stage("testing")
             warn("the cache is slow")
         notify("afterwards")
@@ -272,3 +272,30 @@ def test_a_notice_erases_the_progress_line_and_gets_a_line_of_its_own(monkeypatc
     assert (
         screen.getvalue().endswith("\r\x1b[Kafterwards\n") and "\x1b[K\r\x1b[Kafter" not in screen.getvalue()
     )
+
+
+def test_progress_names_the_model_and_what_it_waits_for(capsys):
+    with Progress() as progress:
+        progress.model("bert", 3, 12)
+        progress.stage("testing")
+        progress.counts(1, 4, 9)
+        progress.waiting_for("stablehlo.convolution")
+        progress._show()
+    last = capsys.readouterr().err.splitlines()[-1].partition("] ")[2]
+    assert (
+        last
+        == "model 3 of 12, bert: testing: 1 module, 4 of 9 programs tested, waiting for stablehlo.convolution"
+    )
+
+
+@pytest.mark.parametrize(
+    ("results", "left", "now", "seconds"),
+    [
+        (range(0, 20, 2), 5, 19, 10),
+        (range(0, 18, 2), 5, 17, None),  # too few results
+        (range(0, 20, 2), 5, 21, None),  # the present test is slower than any before
+        (range(0, 20, 2), 1, 19, None),  # the last is the whole graph, which is like no op
+    ],
+)
+def test_an_estimate_needs_grounds(results, left, now, seconds):
+    assert estimate(list(results), left, now) == seconds

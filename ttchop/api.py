@@ -134,6 +134,8 @@ def build(
     )
     with open_store(_absolute(cache_dir)) as store, Session(store) as session:
         built = build_run(session, plan)
+        if session.interrupted:
+            raise KeyboardInterrupt
     return _public_run(built.run, built.folder)
 
 

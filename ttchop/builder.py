@@ -1,15 +1,18 @@
 """One whole build, as the command and the API do it: runs the engine, saves the run, writes its folder."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ttchop.engine.session import Session
 from ttchop.engine.state import BuildState
 from ttchop.engine.suite import build_models, subject_of
+from ttchop.errors import TtchopError
+from ttchop.outdir.layout import model_folders
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Run
-from ttchop.report.folder import check_folder, write_folder
+from ttchop.report.folder import check_folder, write_folder, write_models
 from ttchop.runs.history import check_tag, save_run
 
 SUITE_FOLDER = "ttchop-out"
@@ -44,7 +47,8 @@ class Built:
 def build_run(session: Session, plan: Plan, states: list[BuildState] | None = None) -> Built:
     """Builds the plan's models, saves the run and writes its output.
 
-    If a lone model raises, nothing is saved.
+    If a lone model raises, nothing is saved. An interruption while kernels are built still gives a run, and
+    the caller must then look at `session.interrupted`.
     `states` is filled as the build goes, for a caller that needs it also after an error.
     """
     store, states = session.store, [] if states is None else states
@@ -53,8 +57,18 @@ def build_run(session: Session, plan: Plan, states: list[BuildState] | None = No
     folder = plan.folder or (plan.config.parent / SUITE_FOLDER if plan.config else None)
     if plan.write_output:
         check_folder(folder or Path(_PLAIN_FOLDER))
+
+    def write_so_far(run: Run, done: int) -> None:
+        """Shows a suite's latest model. One that was reused whole leaves the folder for the end."""
+        written = None
+        if folder and plan.write_output and states[-1].work.captured:
+            with suppress(TtchopError):  # the last write reports it, once the run is saved
+                write_models(run, store.get_blob, folder, done)
+                written = folder / model_folders(run)[done - 1]
+        session.listener.model_done(run.models[done - 1], written)
+
     with store.in_use():
-        run = build_models(session, plan.specs, plan.config, states)
+        run = build_models(session, plan.specs, plan.config, states, write_so_far)
         save_run(store, run, plan.tags)
         store.push_run(run.id)
         written = (folder or _folder_named_for(run.models[0].name)) if plan.write_output else None

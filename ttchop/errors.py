@@ -1,4 +1,4 @@
-"""The two ways a command ends without an answer. Each has its own exit code."""
+"""The ways a command ends without an answer. The user's fault and the tool's have their own exit codes."""
 
 
 class TtchopError(Exception):
@@ -15,3 +15,7 @@ class InputError(TtchopError):
 
 class ToolError(TtchopError):
     """ttchop, the toolchain or the machine could not do the job. It says nothing about the model."""
+
+
+class TargetError(ToolError):
+    """The target cannot be used at all, so every model that needs it would end the same way."""

@@ -66,3 +66,9 @@ def test_a_toolchain_that_no_node_has_is_exit_3_and_no_run(lab, site, store):
 def test_it_is_the_nodes_that_are_asked_for_a_card(lab, site):
     error = site.build("--ray", lab.address, "--target", "device", code=3)["err"]
     assert "the Ray cluster has no card to use:\n  node one: there is no card" in error
+
+
+def test_the_nodes_skip_their_kernels_at_depth_fit(local, lab, site):
+    result = site.build("--ray", lab.address, "--depth", "fit")
+    assert (result["evidence"], result["modules"]) == ("fits", local.result["modules"])
+    assert "cannot skip" not in result["err"]

@@ -172,3 +172,10 @@ def test_the_modules_of_a_model_that_cannot_be_exported_are_still_run(space):
     assert ops["stablehlo.add"]["evidence"] == "ran"
     assert "at model.py:7 (suspect)" in printed
     assert "= stablehlo.add" in printed
+
+
+@pytest.mark.slow
+def test_depth_fit_builds_no_kernels(space):
+    space.model("x.abs()")
+    assert "and no kernels built" in run(space, "--model-path=model.py", "--depth=fit").out
+    assert "give only one" in run(space, "--model-path=model.py", "--depth=fit", "--compile-only", code=4).err

@@ -11,7 +11,7 @@ from tests.workspace import BAD, GOOD, QUICK, Workspace
 pytestmark = pytest.mark.slow
 
 BUILD = ("build", "model.py", *QUICK)
-OLD_PLUGIN = Path(sys.prefix, "old-plugin/jax_plugins/libtt/libtt.so")
+NEW_PLUGIN = Path(sys.prefix, "new-plugin/jax_plugins/libtt/libtt.so")
 
 
 @pytest.fixture(scope="module")
@@ -68,15 +68,15 @@ def test_folders_diff_their_ir_without_the_store(work):
 
 
 def test_another_plugin_is_the_only_cause(work):
-    if not OLD_PLUGIN.is_file():
-        pytest.skip("jax-tt-plugin 0.1.2 is missing: `make install` puts it in the environment")
+    if not NEW_PLUGIN.is_file():
+        pytest.skip("jax-tt-plugin 0.1.3 is missing: `make install` puts it in the environment")
     work.model(BAD)
-    built = work.ttchop(*BUILD, "--plugin", OLD_PLUGIN, "--json", code=1).json()
+    built = work.ttchop(*BUILD, "--plugin", NEW_PLUGIN, "--json", code=1).json()
     assert (built["work"]["modules_exported"], built["work"]["ops_reused"]) == (0, 0)
     found = work.ttchop("diff", built["run"], "bad", "--json").json()
     assert found["causes"] == ["toolchain"]
     assert [(cause["name"], cause["old"], cause["new"]) for cause in found["cause_details"]] == [
-        ("plugin", "jax-tt-plugin 0.1.2 (community build)", "jax-tt-plugin 0.1.3 (community build)")
+        ("plugin", "jax-tt-plugin 0.1.3 (community build)", "jax-tt-plugin 0.1.0 (community build)")
     ]
     assert (found["unchanged"], found["ops_added"], found["ops_removed"]) == (1, [], [])
 

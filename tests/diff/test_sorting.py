@@ -5,11 +5,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from tests.report.records import failing, model, passing, run_of
+from tests.report.records import failing, model, passing, run_of, tested
 from tests.runs.samples import CBRT, EXPORT, FALLBACK, MEMORY, TICKET, net, retooled
 from ttchop.diff import compare
 from ttchop.diff.json import as_json
 from ttchop.errors import InputError
+from ttchop.records.memory import Memory
 from ttchop.records.module_paths import ROOT
 from ttchop.records.options import KnownFailure, Options
 from ttchop.records.run import Run
@@ -248,3 +249,38 @@ def test_renaming_every_module_changes_nothing_and_no_failure_is_lost(seed):
     before, after = ({(one.id, path) for path in side for one in side[path][1:]} for side in (old, new))
     assert came == after - before
     assert {(one["id"], path) for one in found["fixed"] for path in one["modules"]} <= before - after
+
+
+def found_at(depth, kind, memory=None):
+    """A run in which module b has a failure at run time, which a test at this depth showed."""
+    failure = replace(MEMORY, kind=kind, tests=("dot",))
+    test = tested("dot", kind=kind)
+    tests = {"dot": replace(test, verdict=replace(test.verdict, depth=depth, memory=memory))}
+    return replace(net({"a": "A", "b": ("B2", failure)}), tests=tests)
+
+
+@pytest.mark.parametrize(
+    ("kind", "found", "depth", "evidence", "outcome"),
+    [
+        ("runtime_error", "fit", "compile", "compiled", "untested"),
+        ("runtime_error", "fit", "fit", "fits", "fixed"),
+        ("runtime_error", "fit", "run", "ran", "fixed"),
+        ("runtime_error", "run", "fit", "fits", "untested"),  # it may lie in a kernel
+        ("runtime_error", "run", "run", "fits", "untested"),  # this build stopped among its kernels
+        ("runtime_error", None, "fit", "fits", "untested"),
+        ("out_of_memory", None, "fit", "fits", "fixed"),
+    ],
+)
+def test_fits_lies_between_compiled_and_ran(kind, found, depth, evidence, outcome):
+    new = net({"a": "A", "b": "B"}, evidence, options=Options(depth=depth))
+    assert "b" in sorted_into(found_at(found, kind), new)[outcome]
+
+
+def test_a_model_that_was_too_large_is_fixed_only_by_a_run_that_counted_its_memory():
+    fits = Memory(dram_bytes=9, usable_bytes=8, weights_bytes=1, peak_bytes=8, bfloat16_bytes=4, op_bytes=1)
+    old = found_at("compile", "out_of_memory", replace(fits, peak_bytes=9))
+    uncounted = net({"a": "A", "b": "B"}, "compiled", options=Options(depth="compile"))
+    test = tested("dot")
+    counted = replace(uncounted, tests={"dot": replace(test, verdict=replace(test.verdict, memory=fits))})
+    assert "fixed" not in sorted_into(old, uncounted)
+    assert sorted_into(old, counted)["fixed"] == ["b"]

@@ -10,10 +10,10 @@ from ttchop.deps import files
 from ttchop.engine.model import build_model
 from ttchop.engine.op_list import OpTests
 from ttchop.engine.session import Session
-from ttchop.engine.settings import OutOfTimeError, Settings
+from ttchop.engine.settings import Listener, OutOfTimeError, Settings
 from ttchop.engine.state import BuildState
 from ttchop.frontends import messages
-from ttchop.records.depths import DEPTHS
+from ttchop.records.depths import DEPTHS, skips_kernels
 from ttchop.records.export import Export
 from ttchop.records.job import Result
 from ttchop.records.manifest import Manifest
@@ -38,6 +38,11 @@ def alone(op, verdict):
     return lambda job: verdict if job.program.op == f"stablehlo.{op}" else None
 
 
+def at(depth, rule):
+    """A rule that holds only for the tests at one depth."""
+    return lambda job: rule(job) if job.depth == depth else None
+
+
 def graphs_holding(op, verdict):
     """A rule: every whole graph that holds this op gets the verdict."""
     return lambda job: holding(op, verdict)(job) if job.program.op == WHOLE_GRAPH else None
@@ -53,6 +58,7 @@ class Script:
         self.file.write_text("# first")
         self.rules = []  # each gives a job's Verdict, Result or error, or None to leave it to the next
         self.plugin = "first"
+        self.log = []
         self.edited = set()  # the recorded keys that have changed
         self.stale = {}  # recorded key -> why the worker refuses its stored export
         self.on_export = lambda path: None
@@ -68,7 +74,7 @@ class Script:
         return ModelSpec(model=model, inputs=inputs, options=Options(**{"target": "mock"} | options))
 
     def session(self, settings=None):
-        self.exported, self.jobs = [], []
+        self.exported, self.jobs, self.sent, self.told = [], [], [], []
         return ScriptedSession(self, settings or Settings(), self.store)
 
     def build(self, settings=None, **options):
@@ -84,13 +90,17 @@ class Script:
     def work(self):
         """(captured, exported, tested), after checking that the counters say what was really done."""
         work = self.state.work
-        assert work.ops_tested == len(self.jobs)
+        assert len(set(self.sent)) == len(self.sent), "a test was made twice"
+        assert work.ops_tested == len({job.program for job in self.jobs})
         return work.captured, work.modules_exported, work.ops_tested
 
 
 class ScriptedSession(Session):
     def __init__(self, script, settings, store):
-        super().__init__(store, settings)
+        listener = Listener()
+        listener.found = lambda text: script.told.append((len(script.jobs), text))
+        listener.line = script.log.append
+        super().__init__(store, settings, listener)
         self._script = script
 
     @property
@@ -99,23 +109,27 @@ class ScriptedSession(Session):
 
     def target(self, options):
         parts = {"plugin": self._script.plugin}
-        return Target(name=options.target, arch="blackhole", plugin=None, label="scripted", parts=parts)
+        target = Target(name=options.target, arch="blackhole", plugin=None, label="scripted", parts=parts)
+        if target.info.has_mock and skips_kernels(options.depth):
+            return replace(target, name="mock", stands_for=target.name)
+        return target
 
     def pool(self, target, runs):
         return ScriptedPool(self._script, target)
 
     def time_left(self):
-        if self._script.time_is_up():
+        if self.interrupted or self._script.time_is_up():
             raise OutOfTimeError
 
 
 class ScriptedPool:
     def __init__(self, script, target):
         self._script = script
-        self._info = target.info
+        self._name, self._info = target.name, target.info
 
     def submit(self, job):
         self._script.jobs.append(job)
+        self._script.sent.append((self._name, job.depth, job.program))
         answer = next(filter(None, (rule(job) for rule in self._script.rules)), None) or self._passed(job)
         future = Future()
         if isinstance(answer, Exception):

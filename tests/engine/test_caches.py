@@ -149,14 +149,14 @@ def test_a_fault_of_the_machine_is_no_verdict_and_loses_no_other(tree):
     with pytest.raises(ToolError, match="disk is full"):
         tree.build()
     tree.rules = []
-    assert (tree.build().passed, tree.work) == (True, (True, 0, 2))  # that op, and the graph
+    assert (tree.build(depth="fit").passed, tree.work) == (True, (True, 0, 2))  # that op, and the graph
 
 
 def test_a_build_that_ran_out_of_time_is_resumed_and_not_reused(tree):
     tree.time_is_up = lambda: len(tree.jobs) == 4
-    assert not tree.build().complete
+    assert not tree.build(depth="fit").complete
     tree.time_is_up = lambda: False
-    assert (tree.build().passed, tree.work) == (True, (True, 0, 3))
+    assert (tree.build(depth="fit").passed, tree.work) == (True, (True, 0, 3))
 
 
 def test_a_build_during_which_a_file_changed_says_so_and_is_not_reused(tree):
@@ -180,8 +180,11 @@ def test_recheck_reports_what_came_out_otherwise(built):
     built.rules = [alone("sine", REFUSED)]
     built.build(Settings(recheck=1))
     (difference,) = built.state.differences
-    assert (built.work, built.state.rechecked) == (COLD, 8)
-    assert difference.endswith("was a pass (ran), and is unsupported: failed to legalize")
+    assert (built.work, built.state.rechecked) == (
+        COLD,
+        14,
+    )  # an export, 7 tests at fit and the 6 that passed
+    assert difference.endswith("was a pass (fits), and is unsupported: failed to legalize")
 
 
 def test_a_run_that_is_skipped_shares_the_verdict_of_compiling(tree):

@@ -31,15 +31,19 @@ def test_each_export_matches_pytorch(examples):
     assert (result["findings"], result["evidence"]) == ([], "export_matched")
 
 
-def test_they_run_on_the_mock_card(examples):
-    results = examples.build(code=0, flags=("--target", "mock"))["models"]
-    assert {name: model["evidence"] for name, model in results.items()} == {
-        "resnet18": "compiled",  # the mock cannot run a convolution with a large weight
-        "bert": "ran",
-        "gpt2": "ran",
-        "llama": "ran",
-    }
-    assert {finding["kind"] for finding in results["resnet18"]["findings"]} == {"inconclusive"}
+@pytest.mark.parametrize(("depth", "evidence"), [("fit", "fits"), ("run", "ran")])
+def test_they_run_on_the_mock_card(examples, depth, evidence):
+    result = examples.build(code=0, flags=("--target", "mock", "--depth", depth))
+    assert result["findings"] == []
+    assert {name: model["evidence"] for name, model in result["models"].items()} == dict.fromkeys(
+        MODELS, evidence
+    )
+
+
+def test_resnet_50_fits_with_nothing_left_undecided(project, pytestconfig):
+    model = pytestconfig.rootpath / "examples/resnet50.py"
+    result = project.build(model, code=0, flags=("--target", "mock", "--depth", "fit"))
+    assert (result["evidence"], result["findings"], result["memory"]["whole"]) == ("fits", [], True)
 
 
 def test_eight_billion_parameters_on_meta_take_under_3_gb(project, pytestconfig):

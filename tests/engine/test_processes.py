@@ -92,6 +92,6 @@ def test_the_terminal_has_colour_and_a_pipe_has_none(project):
     assert piped.out.splitlines()[1].split() == [
         *("unsupported", "stablehlo.reduce_window", "(aten::cummax)", "block.suspect", "model.py:12")
     ]
-    assert "jax-tt-plugin 0.1.3 (community build)" in piped.out and "no card was found" in piped.out
+    assert "jax-tt-plugin 0.1.0 (community build)" in piped.out and "no card was found" in piped.out
     assert "\x1b[1;31mFAILED" in on_terminal(NO_COLOR="")
     assert "\x1b" not in on_terminal(NO_COLOR="1")

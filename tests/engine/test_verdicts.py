@@ -44,7 +44,15 @@ CASES = {
             "v = x.flatten()\nreturn (v.view(-1, 1, 1) * v.view(1, -1, 1) * v.repeat(16)).sum(2)",
             load="model.to('meta')",
         ),
-        {"out_of_memory": "68719476736 B", "inconclusive": "beyond the host budget"},
+        {"out_of_memory": "one op is too large, with a tensor of 68719476736 B"},
+    ),
+    "too_large_to_run_here": (
+        net(
+            "x.sum() * self.table",
+            init="self.table = nn.Parameter(torch.empty(32768, 32768, device='meta'))",
+            load="model.to('meta')",
+        ),
+        {"inconclusive": "beyond the host budget"},
     ),
     "not_in_this_plugin": (
         net("self.conv(x.view(1, 2, 2, 16, 16))", init="self.conv = nn.Conv3d(2, 32, 2, 2, bias=False)"),
@@ -102,8 +110,18 @@ def test_a_graph_that_torch_xla_cannot_write_fails_its_module_and_the_build_goes
     assert result["modules"]["block.before"] == "success"
 
 
-def test_running_out_of_memory_shows_at_depth_run_only(shared, results):
-    assert shared.build("padded_beyond_dram", "beyond_the_host", code=0)["evidence"] == "compiled"
+def test_fit_agrees_with_run_and_has_nothing_left_to_test(shared, results):
+    fitted = shared.build(flags=("--target", "mock", "--depth", "fit"))["models"]
+    for name, result in results.items():
+        assert (fitted[name]["modules"], fitted[name]["findings"]) == (result["modules"], result["findings"])
+        assert fitted[name]["work"]["ops_tested"] == 0
+    assert fitted["sound"]["evidence"] == "fits"
+
+
+def test_compile_sees_a_tensor_that_is_too_large_but_not_an_ops_own_buffer(shared, results):
+    padded, outer = shared.build("padded_beyond_dram", "beyond_the_host")["models"].values()
+    assert (padded["passed"], padded["evidence"]) == (True, "compiled")
+    assert set(failures(outer)) == {("out_of_memory", "block.suspect")}
 
 
 def test_backward_findings_are_marked_as_such(project):

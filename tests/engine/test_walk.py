@@ -14,7 +14,7 @@ EVERY_KEY = [ROOT, "stem", "layers", "idle", "layers.0", "layers.0.negate", "lay
 
 
 def test_a_pass_at_the_root_ends_the_walk(tree):
-    assert tree.build().passed
+    assert tree.build(depth="fit").passed
     assert tree.exported == [ROOT]
     assert [job.program.op.removeprefix("stablehlo.") for job in tree.jobs] == [
         *("tanh", "negate", "sine", "cosine", "abs", "exponential", WHOLE_GRAPH)
@@ -109,8 +109,9 @@ def test_a_graph_is_only_compiled_if_one_of_its_ops_cannot_be_run(tree):
 )
 def test_where_numbers_are_compared_a_graph_gets_its_real_values(tree, options, ops, graph):
     tree.build(**options)
-    (whole,) = [job for job in tree.jobs if job.program.op == WHOLE_GRAPH]
-    assert [bool(job.tolerance) for job in tree.jobs if job is not whole] == ops
+    jobs = [job for job in tree.jobs if job.depth != "fit"]
+    (whole,) = [job for job in jobs if job.program.op == WHOLE_GRAPH]
+    assert [bool(job.tolerance) for job in jobs if job is not whole] == ops
     assert (bool(whole.tolerance), bool(whole.sample)) == graph
 
 

@@ -80,7 +80,11 @@ def test_a_runtime_error(pool):
 
 @pytest.mark.parametrize(
     ("source", "wanted", "available"),
-    [(programs.OUTER_PRODUCT, 64 * 1024**3, 34170993664), (programs.WIDE_CONCATENATION, 12000128, 1395584)],
+    [
+        # The result, and the two vectors both as they are given and in tiles.
+        (programs.OUTER_PRODUCT, 64 * 1024**3 + 8912896 + 2 * 16 * 1024**2, 34217131008),
+        (programs.WIDE_CONCATENATION, 12000128, 1461376),
+    ],
     ids=["DRAM", "L1"],
 )
 def test_out_of_memory(pool, source, wanted, available):
@@ -89,19 +93,15 @@ def test_out_of_memory(pool, source, wanted, available):
     assert (result.verdict.bytes_wanted, result.verdict.bytes_available) == (wanted, available)
 
 
-@pytest.mark.parametrize(
-    ("source", "said"),
-    [
-        (programs.LARGE_CONVOLUTION, "1 MiB or more"),
-        (programs.CONVOLUTION_3D, "not linked in this libtt build"),
-    ],
-    ids=["crash", "left out"],
-)
-def test_a_limit_of_the_mock_is_no_failure(pool, source, said):
-    found = verdict(pool, source)
+def test_an_op_that_this_build_leaves_out_is_no_failure(pool):
+    found = verdict(pool, programs.CONVOLUTION_3D)
     assert (found.kind, found.evidence) == ("inconclusive", "compiled")
-    assert said in found.message
+    assert "not linked in this libtt build" in found.message
     assert verdict(pool, ADD).evidence == "ran"
+
+
+def test_a_large_convolution_runs(pool):
+    assert verdict(pool, programs.LARGE_CONVOLUTION, depth="fit").evidence == "fits"
 
 
 def test_a_timeout_costs_one_verdict(pool):

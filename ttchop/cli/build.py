@@ -41,14 +41,14 @@ def build(flags: BuildFlags) -> None:
     \b
     Examples:
       ttchop build model.py
-      ttchop build model.py --depth compile --explain
+      ttchop build model.py --depth fit --explain
       ttchop build --model-path net.py::make --inputs-path net.py::sample --dir out
       ttchop build --ir collected_irs
     """
     plan, settings = plan_build(flags)
     with open_session(flags, settings) as (session, progress):
         built, code = build_once(flags, plan, session, progress, [])
-    unfinished = any(not (model.analysis and model.analysis.complete) for model in built.run.models)
+    unfinished = any(not (model.analysis and model.analysis.finished) for model in built.run.models)
     sys.exit(ToolError.exit_code if flags.bisect and unfinished and not code else code)
 
 
@@ -149,6 +149,9 @@ def build_once(
     baseline = _open_baseline(flags.baseline, plan, session) if flags.baseline else None
     try:
         built = build_run(session, plan, states)
+    except KeyboardInterrupt:
+        progress.interrupted()
+        raise
     finally:
         progress.clear()
     _write_junit_and_dump(flags, built, session)
@@ -160,6 +163,8 @@ def build_once(
         if code <= 1:  # an error outranks the diff
             code = 1 if diff.regressed else 0
     _print_result(flags, built, diff)
+    if session.interrupted:
+        raise KeyboardInterrupt
     found_wrong_hit = any(state.differences for state in states)
     return built, ToolError.exit_code if found_wrong_hit else code
 

@@ -5,13 +5,18 @@ import sys
 import threading
 import time
 from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
 from typing import Self
 
 from ttchop.engine.settings import Listener
+from ttchop.records.run import ModelRun
 from ttchop.text import count, one_line
 from ttchop_cache.notices import shown_by
 
 _REDRAW_SECONDS, _PIPE_SECONDS = 0.25, 10.0
+_RESULTS_FOR_AN_ESTIMATE = 10
+_LONGEST_FINDING = 400
 _ERASE_LINE = "\r\x1b[K"
 
 
@@ -27,9 +32,10 @@ class Progress(Listener):
         self._stopped = threading.Event()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
         self._stack = ExitStack()
-        self._name = self._stage = ""
-        self._counts = (0, 0, 0)
-        self._began = self._first_result = 0.0
+        self._name = self._stage = self._awaited = ""
+        self._counts = self._last_counts = (0, 0, 0)
+        self._began = 0.0
+        self._results: list[float] = []  # when each of this stage's came
 
     def __enter__(self) -> Self:
         self._stack.enter_context(shown_by(self.line))
@@ -48,19 +54,41 @@ class Progress(Listener):
                 _write(_ERASE_LINE)
             self._stage = ""
 
-    def model(self, name: str | None) -> None:
+    def model(self, name: str | None, number: int, total: int) -> None:
         self.clear()
-        self._name, self._counts = f"{name}: " if name else "", (0, 0, 0)
-        self._began, self._first_result = time.monotonic(), 0.0
+        self._name = f"model {number} of {total}, {name}: " if name else ""
+        self._began, self._last_counts = time.monotonic(), (0, 0, 0)
+
+    def model_done(self, model: ModelRun, folder: Path | None) -> None:
+        from ttchop.report.terminal import result_line
+
+        self.clear()
+        report = f" Report: {folder}" if folder and model.analysis else ""
+        self.line(
+            one_line(f"{self._name.partition(',')[0]}: {result_line(model)}", _LONGEST_FINDING) + report
+        )
 
     def stage(self, text: str) -> None:
-        self._stage = text
+        self._stage, self._counts, self._results = text, (0, 0, 0), []
         self._show()
 
     def counts(self, modules: int, done: int, queued: int) -> None:
-        self._counts = modules, done, queued
-        if done and not self._first_result:
-            self._first_result = time.monotonic()
+        if done > self._counts[1]:
+            self._results.append(time.monotonic())
+        self._counts = self._last_counts = modules, done, queued
+
+    def waiting_for(self, what: str) -> None:
+        self._awaited = what
+
+    def found(self, text: str) -> None:
+        self.line(one_line(f"{self._name}found {text}", _LONGEST_FINDING))
+
+    def interrupted(self) -> None:
+        """Says how far a build that leaves no report had got."""
+        _, done, queued = self._last_counts
+        tested = f", with {done:,} of the {count(queued, 'program')} found so far tested" if queued else ""
+        advice = "Finished work is kept, and the same command goes on from there."
+        self.line(one_line(f"{self._name}interrupted{tested}. {advice}"))
 
     def line(self, text: str) -> None:
         """Writes text that stays. On a terminal, the progress line is then drawn again below it."""
@@ -84,11 +112,24 @@ class Progress(Listener):
     def _text(self) -> str:
         now, (modules, done, queued) = time.monotonic(), self._counts
         text = f"[{now - self._began:.0f} s] {self._name}{self._stage}"
-        if modules:
+        if queued:
             text += f": {count(modules, 'module')}, {done:,} of {count(queued, 'program')} tested"
-        if 1 < done < queued:  # the first result also paid for starting the toolchain
-            text += f", about {(now - self._first_result) / (done - 1) * (queued - done):.0f} s to go"
+        if self._awaited:
+            text += f", waiting for {self._awaited}"
+        if seconds := estimate(self._results, queued - done, now):
+            text += f"; about {seconds:.0f} s for the rest of these"
         return text
+
+
+def estimate(results: list[float], left: int, now: float) -> float | None:
+    """Returns the seconds that `left` more tests should take, given when the results so far came.
+
+    There are no grounds for one before several have come, or while a test takes longer than any before it.
+    """
+    gaps = [later - earlier for earlier, later in pairwise(results)]
+    if len(results) < _RESULTS_FOR_AN_ESTIMATE or left < 2 or now - results[-1] > max(gaps):
+        return None
+    return sum(gaps) / len(gaps) * left
 
 
 def _write(text: str) -> None:

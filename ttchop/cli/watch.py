@@ -16,7 +16,7 @@ def watch(flags: BuildFlags) -> None:
 
     \b
     Example:
-      ttchop watch model.py --depth compile
+      ttchop watch model.py --depth fit
     """
     from ttchop.deps import files
     from ttchop.deps.watch import wait_for_change

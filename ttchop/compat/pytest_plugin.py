@@ -19,6 +19,7 @@ _FLAGS = {
     "--model-path": ("FILE.py[::FUNCTION]", "test this model, and not a folder"),
     "--inputs-path": ("FILE.py[::FUNCTION]", "its inputs (default: get_inputs beside the model)"),
     "--target": ("NAME", "{targets} (default: {default_target})"),
+    "--depth": ("DEPTH", "{depths} (default: {default_depth})"),
     "--system-desc": ("FILE", "compile for this system descriptor"),
     "--harness": ("CHECKOUT", "test through this checkout of tt-xla"),
 }
@@ -40,12 +41,14 @@ def pytest_load_initial_conftests(
     yield
     if not getattr(early_config.known_args_namespace, "ttchop", False):
         return
+    from ttchop.records.depths import DEPTHS
     from ttchop.records.options import Options
     from ttchop.records.targets import TARGETS
 
     # A target that runs no Tenstorrent code compares with PyTorch, which has no result for a lone op.
     *others, last = ["auto", *(name for name, info in TARGETS.items() if info.tenstorrent_code)]
     blanks = {"targets": f"{', '.join(others)} or {last}", "default_target": Options().target}
+    blanks |= {"depths": ", ".join(DEPTHS), "default_depth": Options().depth}
     defined = vars(parser.parse_known_args(args))
     for flag, (metavar, text) in _FLAGS.items():
         if flag[2:].replace("-", "_") not in defined:

@@ -16,7 +16,7 @@ from ttchop.config.store import open_store
 from ttchop.engine.op_list import Gap, ListedOp, OpTests
 from ttchop.engine.session import Session
 from ttchop.errors import InputError, TtchopError
-from ttchop.records.depths import DEPTHS
+from ttchop.records.depths import DEPTHS, skips_kernels
 from ttchop.records.kinds import KINDS
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Origin
@@ -106,9 +106,11 @@ class OpRun:
                 raise InputError(
                     f"ops are chosen by their StableHLO names, such as stablehlo.add, not {name}"
                 )
+        if flags.compile_only and flags.depth:
+            raise InputError("--compile-only is --depth compile, so give only one of them")
         changes = {
             "target": flags.target or "auto",
-            "depth": "compile" if flags.compile_only else "run",
+            "depth": "compile" if flags.compile_only else flags.depth or spec.options.depth,
             "system_desc": flags.system_desc,
             "harness": flags.harness,
         }
@@ -154,13 +156,17 @@ class OpRun:
         if self._tests is None:
             return
         work, target = self._tests.work, self._tests.target
-        doing = "run on" if DEPTHS[self._tests.spec.options.depth].runs else "compiled for"
+        depth = self._tests.spec.options.depth
+        doing = "run on" if DEPTHS[depth].runs else "compiled for"
         numbers = "" if target.info.compares_numbers else ", with no numbers compared"
+        numbers += (
+            " and no kernels built" if skips_kernels(depth) and not target.info.executes_kernels else ""
+        )
         terminalreporter.write_line(
             f"ttchop: {work.ops_tested} ops tested, {work.ops_reused} reused; "
             f"{doing} {target.name} ({target.arch}) by {target.label}{numbers}"
         )
-        for note in self._tests.listed.notes:
+        for note in self._tests.notes:
             terminalreporter.write_line(f"ttchop: {note}")
 
     @pytest.hookimpl(optionalhook=True)

@@ -13,21 +13,19 @@ from ttchop.deps.ownership import display
 from ttchop.engine import findings
 from ttchop.engine.loading import CapturedModel, captured_model
 from ttchop.engine.model_build import ModelBuild
-from ttchop.engine.model_workers import ModelWorker
 from ttchop.engine.module_records import module_records
+from ttchop.engine.passes import Passes
 from ttchop.engine.repro_command import command_for
-from ttchop.engine.settings import OutOfTimeError
 from ttchop.engine.shrink import can_shrink, shrink
 from ttchop.engine.verdict_cache import VerdictCache
 from ttchop.engine.visit import notes_of
-from ttchop.engine.walk import Walk
 from ttchop.errors import InputError
 from ttchop.frontends import toolchain
 from ttchop.frontends.choice import front_end_named
-from ttchop.frontends.messages import Quote
 from ttchop.records.capture import Capture
-from ttchop.records.depths import DEPTHS
-from ttchop.records.run import Analysis, Finding, Provenance, Snippet, Toolchain
+from ttchop.records.run import Analysis, Provenance, Toolchain, Unfinished
+from ttchop.records.verdict import Test
+from ttchop_cache.digests import Key
 
 _MOST_QUOTED = 20  # of a finding's origins
 
@@ -39,22 +37,21 @@ def analyse(build: ModelBuild) -> tuple[Analysis, Capture, list[int]]:
     judged_by = _toolchain(build)
     session.listener.stage("loading the model")
     session.servers.start(spec)
-    session.pool(build.target, DEPTHS[options.depth].runs)  # the plugin loads while torch does
+    passes = Passes(build)  # the plugin loads while torch does
     with captured_model(build) as model:
-        session.listener.stage("exporting and testing")
-        verdicts = VerdictCache(session, build.target, options, state)
-        visits = Walk(build, model.capture, model.exports, verdicts).run()
+        visits, verdicts, quoted = passes.run(model)
         tests = dict(verdicts.tests)  # before shrinking adds its tries
         observations = findings.observations_of(visits)
         found = []
         for finding, first in findings.merge(findings.unexplained(observations), options, bool(spec.ir)):
-            if can_shrink(finding):
+            if can_shrink(finding, first):
                 session.listener.stage(f"shrinking the graph of {finding.modules[0]}")
                 if key := shrink(first, model.worker, verdicts, session.store, options.shrink_budget):
                     finding, tests[key] = replace(finding, shrunk=key), verdicts.tests[key]
             found.append(finding)
-        snippets = _snippets(found, model.worker)
 
+    sources = (origin.source for one in found for origin in one.origins[:_MOST_QUOTED])
+    snippets = {source: quoted[source] for source in sources if source and source in quoted}
     capture = model.capture
     modules, units = module_records(capture, visits, observations, options)
     analysis = Analysis(
@@ -74,6 +71,7 @@ def analyse(build: ModelBuild) -> tuple[Analysis, Capture, list[int]]:
         seconds=dict(state.seconds),
         notes=notes_of(capture, visits),
         complete=state.complete,
+        unfinished=_unfinished(build, verdicts, tests),
     )
     if analysis.complete and not analysis.tested and not found:
         if tests and not build.target.info.tenstorrent_code:
@@ -96,17 +94,15 @@ def _toolchain(build: ModelBuild) -> Toolchain:
         arch=target.arch,
         plugin=target.label,
         parts=exporting | {"python": platform.python_version()} | target.parts,
+        stands_for=target.stands_for,
     )
 
 
-def _snippets(found: list[Finding], worker: ModelWorker) -> dict[str, Snippet]:
-    """Returns the text around the findings' source lines, or none once the time budget is spent."""
-    sources = {origin.source: None for one in found for origin in one.origins[:_MOST_QUOTED] if origin.source}
-    quoted: dict[str, Snippet] = {}
-    if sources:
-        with suppress(OutOfTimeError):
-            quoted = worker.ask(Quote(tuple(sources)), dict[str, Snippet])
-    return quoted
+def _unfinished(build: ModelBuild, verdicts: VerdictCache, tests: dict[Key, Test]) -> Unfinished | None:
+    """Returns how far the build got, or None if it got to its end. `tests` are those of the walk."""
+    if build.state.complete and not verdicts.left:
+        return None
+    return Unfinished(build.session.interrupted, len(tests.keys() - verdicts.left), len(verdicts.left))
 
 
 def _provenance(build: ModelBuild, model: CapturedModel) -> Provenance:

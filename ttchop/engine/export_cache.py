@@ -14,6 +14,7 @@ from ttchop.engine.verdict_cache import RealValues
 from ttchop.errors import ToolError
 from ttchop.frontends.messages import CheckExport, DeviceLease, Exported, HashValues, MakeExport
 from ttchop.records.capture import Capture
+from ttchop.records.depths import DEPTHS
 from ttchop.records.export import Export
 from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.manifest import Manifest
@@ -114,8 +115,11 @@ class ExportCache:
         with ExitStack() as stack:
             # Without a plugin there is no device to open, and any front end traces on the CPU.
             if FRONT_ENDS[self._build.front_end].opens_target and target.plugin:
-                pool = self._build.session.pool(target, runs=True)
+                pool = self._build.session.pool(target, DEPTHS[self._build.spec.options.depth].runs)
                 lease = DeviceLease(target, stack.enter_context(pool.reserve_device()))
+            listener = self._build.session.listener
+            listener.waiting_for(f"the export of {self._calls[call].path}")
+            stack.callback(listener.waiting_for, "")
             made: Exported = self._worker.ask(MakeExport(call, samples, lease), Exported)
         return made
 

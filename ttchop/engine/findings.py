@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ttchop.engine.visit import TestedGraph, Visit
+from ttchop.engine.visit import TestedGraph, TestedOp, Visit
 from ttchop.records.cause import normalize_message
 from ttchop.records.depths import got_through_compiler
 from ttchop.records.kinds import KINDS, Kind, is_failure
@@ -53,12 +53,14 @@ class Observation:
             return self.kind, self.backward
         if self.verdict is None:
             return "export", self.backward
+        if self.verdict.too_large:
+            return "memory account", self.backward
         return ("run" if got_through_compiler(self.verdict.stage) else "compile"), self.backward
 
 
 def observations_of(visits: list[Visit]) -> list[Observation]:
     """Returns every export error, fallback and verdict of the visits that is not a pass."""
-    observations = [one for visit in visits for one in (*_of_export(visit), *_of_tests(visit))]
+    observations = [one for visit in visits for one in (*observations_of_export(visit), *_of_tests(visit))]
     # An op that fails alone is harmless in a module if any graph that holds it there got past it.
     harmless = {(one.test, one.origin.module) for one in observations if KINDS[one.kind].only_alone}
     for one in observations:
@@ -102,7 +104,8 @@ def merge(
     return sorted(found, key=lambda pair: not pair[0].fails)
 
 
-def _of_export(visit: Visit) -> Iterator[Observation]:
+def observations_of_export(visit: Visit) -> Iterator[Observation]:
+    """Yields the error of a visit's export, and its fallbacks."""
     if error := visit.export.error:
         yield Observation(
             visit=visit,
@@ -123,18 +126,26 @@ def _of_export(visit: Visit) -> Iterator[Observation]:
         )
 
 
+def observations_of_op(visit: Visit, graph: TestedGraph, tested: TestedOp) -> Iterator[Observation]:
+    """Yields an op's verdict for each place that the op comes from, unless it is a pass."""
+    if tested.verdict and tested.verdict.kind:
+        for step in dict.fromkeys(tested.op.steps):
+            yield _of_test(visit, graph, tested.key, tested.verdict, op=tested.op.program.op, step=step)
+
+
+def observations_of_graph(visit: Visit, graph: TestedGraph) -> Iterator[Observation]:
+    """Yields a whole graph's verdict, unless it is a pass or that of its only op."""
+    is_one_op = any(tested.key == graph.key for tested in graph.ops)
+    if graph.verdict and graph.verdict.kind and not is_one_op:
+        op, step = _op_at_line(graph, graph.verdict.first_bad_line)
+        yield _of_test(visit, graph, graph.key, graph.verdict, op=op, step=step, whole=True)
+
+
 def _of_tests(visit: Visit) -> Iterator[Observation]:
     for graph in visit.graphs:
         for tested in graph.ops:
-            if tested.verdict and tested.verdict.kind:
-                for step in dict.fromkeys(tested.op.steps):
-                    yield _of_test(
-                        visit, graph, tested.key, tested.verdict, op=tested.op.program.op, step=step
-                    )
-        is_one_op = any(tested.key == graph.key for tested in graph.ops)
-        if graph.verdict and graph.verdict.kind and not is_one_op:
-            op, step = _op_at_line(graph, graph.verdict.first_bad_line)
-            yield _of_test(visit, graph, graph.key, graph.verdict, op=op, step=step, whole=True)
+            yield from observations_of_op(visit, graph, tested)
+        yield from observations_of_graph(visit, graph)
 
 
 def _of_test(

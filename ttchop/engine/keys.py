@@ -55,7 +55,8 @@ def verdict_code(target: Target) -> list[str]:
 
 def build_parts(spec: ModelSpec, target: Target, front_end: str, store: Store) -> BuildParts:
     """Returns the parts of a build key. What the last build read is checked apart, through its manifest."""
-    options = asdict(spec.options) | {"target": target.name}  # `auto` counts as what it chose
+    chosen = target.stands_for or target.name  # `auto` counts as what it chose
+    options = asdict(spec.options) | {"target": chosen}
     settings = {
         f"option {name}": str(sorted(value.items()) if isinstance(value, dict) else value)
         for name, value in options.items()

@@ -17,7 +17,7 @@ from ttchop.records.capture import Capture
 from ttchop.records.kinds import Kind
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Origin
-from ttchop.records.verdict import Program, Test
+from ttchop.records.verdict import Program, Test, own_ops_note
 
 
 class ListedOp(Struct, frozen=True):
@@ -52,6 +52,12 @@ class OpTests:
         self.spec, self.target, self.work = spec, build.target, build.state.work
         self._verdicts = VerdictCache(session, build.target, spec.options, build.state)
         self.listed = _list_ops(build)
+
+    @property
+    def notes(self) -> list[str]:
+        """The limits of the listing, and of the tests so far."""
+        verdicts = (test.verdict for test in self._verdicts.tests.values())
+        return list(filter(None, [*self.listed.notes, own_ops_note(verdicts)]))
 
     def start(self, ops: Iterable[ListedOp]) -> None:
         """Starts the tests of these ops, without waiting for any."""

@@ -51,8 +51,6 @@ def op_line(key: Key, test: Test, store: Store, target: Target, options: Options
     """Returns the line for a test."""
     program, verdict = test.program, test.verdict
     text = store.get_blob(program.text) or b""
-    # A graph is only compiled if one of its ops cannot be run.
-    depth = "compile" if (verdict.kind, verdict.evidence) == (None, "compiled") else options.depth
     line = OpLine(
         op=program.op,
         inputs=list(map(str, program.inputs)),
@@ -63,7 +61,7 @@ def op_line(key: Key, test: Test, store: Store, target: Target, options: Options
         key=key,
         reused=reused,
         message=verdict.message,
-        options=replace(portable(options), target=target.name, depth=depth),
+        options=replace(portable(options), target=target.name, depth=verdict.depth or options.depth),
         program=program,
         text=text.decode() if 0 < len(text) <= _LONGEST_PROGRAM else None,
     )

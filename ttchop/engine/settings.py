@@ -2,7 +2,9 @@
 
 import random
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from ttchop.records.run import ModelRun
 from ttchop.records.targets import Machine
 
 
@@ -26,8 +28,11 @@ class Settings:
 class Listener:
     """Receives a build's progress. This base class ignores it."""
 
-    def model(self, name: str | None) -> None:
+    def model(self, name: str | None, number: int, total: int) -> None:
         """Marks the start of a model's build. Only the models of a suite have names."""
+
+    def model_done(self, model: ModelRun, folder: Path | None) -> None:
+        """Gives the result of a suite's model, and the folder that now holds its report."""
 
     def stage(self, text: str) -> None:
         """Says what the build is doing now."""
@@ -35,9 +40,15 @@ class Listener:
     def counts(self, modules: int, done: int, queued: int) -> None:
         """Gives the modules visited so far, and the programs tested of those known to need it."""
 
+    def waiting_for(self, what: str) -> None:
+        """Names the export or the test that the build waits for, or "" when it has come."""
+
+    def found(self, text: str) -> None:
+        """Gives a failure as soon as it is seen. The model's result says whether it stands."""
+
     def line(self, text: str) -> None:
         """Gives a line of the op log."""
 
 
 class OutOfTimeError(Exception):
-    """The time budget is spent."""
+    """The time budget is spent, or the build was interrupted."""

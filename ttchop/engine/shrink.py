@@ -11,15 +11,16 @@ from ttchop.engine.verdict_cache import VerdictCache
 from ttchop.errors import ToolError
 from ttchop.frontends.messages import MakeSubgraph, Subgraph
 from ttchop.records.cause import normalize_message
-from ttchop.records.depths import got_through_compiler
 from ttchop.records.run import Finding
 from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop_cache import Store
 from ttchop_cache.digests import Key
 
 
-def can_shrink(finding: Finding) -> bool:
+def can_shrink(finding: Finding, failure: Observation) -> bool:
     """Returns whether a finding is the failure of a whole graph, and of a kind that a part can show."""
+    if failure.verdict and failure.verdict.too_large:  # its account says more than a part of it could
+        return False
     # Wrong numbers need the module's real values, and each try of a hang would take the whole time limit.
     return (
         finding.fails and finding.op == WHOLE_GRAPH and not (finding.info.wrong_numbers or finding.info.hangs)
@@ -32,10 +33,8 @@ def shrink(
     """Returns the test key of the smallest failing part that was found. No try starts after `seconds`."""
     assert failure.graph and failure.verdict
     text = (store.get_blob(failure.graph.graph.program.text) or b"").decode()
-    wanted, ran = (
-        (failure.verdict.kind, normalize_message(failure.verdict.message)),
-        got_through_compiler(failure.verdict.stage),
-    )
+    wanted = failure.verdict.kind, normalize_message(failure.verdict.message)
+    depth = failure.verdict.shown_at or verdicts.depth
     deadline = time.monotonic() + seconds
     best: Key | None = None
 
@@ -45,7 +44,7 @@ def shrink(
             raise OutOfTimeError
         part: Subgraph = worker.ask(MakeSubgraph(text, tuple(lines)), Subgraph)
         store.put_blob(part.text)
-        key = verdicts.ask(part.program, "run" if ran else "compile")
+        key = verdicts.ask(part.program, depth)
         verdict = verdicts.verdict(key, log=False)
         if verdict is None:
             raise OutOfTimeError

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,9 +11,11 @@ from ttchop.engine.model import build_model
 from ttchop.engine.session import Session
 from ttchop.engine.settings import OutOfTimeError
 from ttchop.engine.state import BuildState
-from ttchop.errors import TtchopError
+from ttchop.errors import TargetError, TtchopError
 from ttchop.records.options import ModelSpec
-from ttchop.records.run import Git, KnownOutcome, ModelRun, Run
+from ttchop.records.run import Analysis, Git, KnownOutcome, ModelRun, Run
+
+_NOT_YET = "the build had not got to it. If its folder holds a report, that is of an earlier run"
 
 
 def subject_of(specs: Sequence[ModelSpec], config: Path | None) -> str:
@@ -22,21 +24,47 @@ def subject_of(specs: Sequence[ModelSpec], config: Path | None) -> str:
 
 
 def build_models(
-    session: Session, specs: Sequence[ModelSpec], config: Path | None, states: list[BuildState]
+    session: Session,
+    specs: Sequence[ModelSpec],
+    config: Path | None,
+    states: list[BuildState],
+    so_far: Callable[[Run, int], None] = lambda run, done: None,
 ) -> Run:
     """Returns the run of these models, and appends each one's state to `states` as its build begins.
 
-    In a suite, which has a `config`, a model's error is that model's result. A lone model's is raised.
+    In a suite, which has a `config`, a model's error is that model's result. A lone model's is raised, and so
+    is that of a target which leaves a suite with nothing to build. After each of a suite's models but the
+    last, `so_far` gets the run as it stands and the number of models that are done.
     """
     session.start_run()
     git_status = _start_git_status(str(config.parent) if config else specs[0].folder)
-    models = []
+    models: list[ModelRun] = []
+    not_tested: dict[int, str] = {}  # why, by the model's index
     try:
-        for spec in specs:
-            states.append(BuildState())
-            models.append(_model_run(session, spec, states[-1], in_suite=config is not None))
+        for index, spec in enumerate(specs):
+            states.append(state := BuildState())
+            if index in not_tested:
+                models.append(_model_run(spec, state, error=not_tested[index]))
+                continue
+            session.listener.model(spec.name, index + 1, len(specs))
+            try:
+                models.append(_build(session, spec, state))
+            except TtchopError as error:
+                if isinstance(error, TargetError):
+                    why = f"its target cannot be used: see {spec.name}"
+                    not_tested |= {n: why for n, other in enumerate(specs) if _same_target(spec, other)}
+                if config is None or (not models and len(not_tested) == len(specs)):
+                    raise
+                models.append(_model_run(spec, state, error=str(error), exit_code=error.exit_code))
+            if later := specs[index + 1 :]:
+                waiting = [_model_run(one, BuildState(), error=_NOT_YET) for one in later]
+                so_far(_run(specs, config, [*models, *waiting], None), index + 1)
     finally:
         git = _read_git_status(git_status)
+    return _run(specs, config, models, git)
+
+
+def _run(specs: Sequence[ModelSpec], config: Path | None, models: list[ModelRun], git: Git | None) -> Run:
     now = datetime.now(UTC)
     return Run(
         id=f"{now:%Y%m%d-%H%M%S}-{os.urandom(3).hex()}",
@@ -49,22 +77,36 @@ def build_models(
     )
 
 
-def _model_run(session: Session, spec: ModelSpec, state: BuildState, in_suite: bool) -> ModelRun:
-    """Builds one model, and holds its findings against its known failures."""
-    session.listener.model(spec.name)
-    analysis, message, code = None, None, 0
+def _same_target(first: ModelSpec, second: ModelSpec) -> bool:
+    """Returns whether two models ask for one target. On a card, the depth decides between it and its mock."""
+    one, other = first.options, second.options
+    return one.shaping("target") == other.shaping("target") and one.depth == other.depth
+
+
+def _build(session: Session, spec: ModelSpec, state: BuildState) -> ModelRun:
+    """Builds one model, and drops the tests that it leaves waiting if it ends early."""
     try:
         analysis = build_model(session, spec, state)
     except OutOfTimeError:
-        message = "the time budget ran out before it was loaded"
-    except TtchopError as error:
+        why = "the build was interrupted" if session.interrupted else "the time budget ran out"
+        return _model_run(spec, state, error=f"{why} before it was loaded")
+    except TtchopError:
         if any(not future.done() or future.exception() for future in session.verdicts.values()):
-            session.close_pool()  # drop its waiting tests
-        if not in_suite:
-            raise
-        message, code = str(error), error.exit_code
-    if not state.complete:
+            session.close_pool()
+        raise
+    if not analysis.finished:
         session.close_pool()
+    return _model_run(spec, state, analysis)
+
+
+def _model_run(
+    spec: ModelSpec,
+    state: BuildState,
+    analysis: Analysis | None = None,
+    error: str | None = None,
+    exit_code: int = 0,
+) -> ModelRun:
+    """Returns a model's result, with its findings held against its known failures."""
     known: tuple[KnownOutcome, ...] = ()
     if spec.known:
         from ttchop.runs.known import match_known
@@ -76,8 +118,8 @@ def _model_run(session: Session, spec: ModelSpec, state: BuildState, in_suite: b
         work=state.work,
         seconds=dict(state.seconds),
         known=known,
-        error=message,
-        exit_code=code,
+        error=error,
+        exit_code=exit_code,
     )
 
 

@@ -18,7 +18,7 @@ from ttchop.engine.settings import OutOfTimeError
 from ttchop.engine.state import BuildState
 from ttchop.errors import ToolError
 from ttchop.records.cause import normalize_message
-from ttchop.records.depths import DEPTHS, Depth
+from ttchop.records.depths import DEPTHS, Depth, skips_kernels
 from ttchop.records.job import Job, Result, Tolerance
 from ttchop.records.options import Options
 from ttchop.records.targets import GRAPH_TIMEOUT, Target
@@ -40,6 +40,7 @@ class _PendingTest:
     """A test that this model has asked for."""
 
     program: Program
+    depth: Depth  # the one that was asked for
     skip_run_reason: str  # why it is compiled and not run
     future: "Future[Result] | None" = None  # None if the time budget was spent
     submitted: bool = False  # it went to the pool for this model
@@ -50,13 +51,32 @@ class VerdictCache:
     """Returns each program's verdict from this run or the store, or has the pool test it and stores that.
 
     `ask` starts a test and `verdict` waits for it, so that many can run at once.
+
+    A build at depth run has two: a first pass at depth fit, whose `next_target` is that of the second, and
+    the second, which is given the first as `first_pass`. On one target, what the first has settled is not
+    tested again. If the time runs out, the first's verdicts stand in for those that the second lacks.
     """
 
-    def __init__(self, session: Session, target: Target, options: Options, state: BuildState) -> None:
+    def __init__(
+        self,
+        session: Session,
+        target: Target,
+        options: Options,
+        state: BuildState,
+        *,
+        first_pass: "VerdictCache | None" = None,
+        next_target: Target | None = None,
+    ) -> None:
         self.tests: dict[Key, Test] = {}  # those whose verdict has been waited for
+        self.left: set[Key] = set()  # those that got no verdict of their own in time
+        self.target, self.depth = target, options.depth
+        self._first_pass = first_pass
+        self._next_target = next_target
+        self._keys: dict[tuple[Program, bool], Key] = {}  # by program, and whether it was to be run
+        self._counted: dict[Program, bool] = {}  # whether each counts as tested, and not as reused
+        self._done = 0
         self._session = session
         self._store = session.store
-        self._target = target
         self._options = options
         self._state = state
         self._pending: dict[Key, _PendingTest] = {}
@@ -66,7 +86,11 @@ class VerdictCache:
 
     def ask(self, program: Program, depth: Depth, real: RealValues | None = None) -> Key:
         """Starts a test, unless its verdict is known or under way. Returns the key to wait for it by."""
-        skip_run_reason = self._skip_run_reason(program) if DEPTHS[depth].runs else ""
+        asked, runs = depth, DEPTHS[depth].runs
+        if self._first_pass and (settled := self._first_pass._settled(program, runs)):
+            self.tests[settled] = self._first_pass.tests[settled]
+            return settled
+        skip_run_reason = self._skip_run_reason(program) if runs else ""
         if skip_run_reason:
             depth, real = "compile", None
         job = self._job(program, depth, has_real_values=real is not None)
@@ -74,22 +98,29 @@ class VerdictCache:
         # A run that is skipped shares the stored verdict of compiling, but is another test in the report.
         key = key_of({"test": stored_key, "too large": skip_run_reason}) if skip_run_reason else stored_key
         if key not in self._pending:
-            pending = _PendingTest(program, skip_run_reason, self._session.verdicts.get(stored_key))
-            self._pending[key] = pending
+            pending = _PendingTest(program, asked, skip_run_reason, self._session.verdicts.get(stored_key))
+            self._pending[key], self._keys[program, runs] = pending, key
             if pending.future is None:
                 self._load_or_submit(pending, stored_key, job, real)
         return key
 
+    def give_up(self, program: Program) -> Key:
+        """Returns the key of a test that cannot be started, as the time budget is spent."""
+        key = key_of({"not started": program.text})
+        self._pending[key] = _PendingTest(program, self.depth, "")
+        return key
+
     def verdict(self, key: Key, log: bool = True) -> Verdict | None:
-        """Waits for a test's verdict. Returns None if the time budget runs out first."""
+        """Waits for a test's verdict. If the time budget runs out, returns the first pass's, or None."""
         if key in self.tests:
             return self.tests[key].verdict
         pending = self._pending[key]
         result = self._wait(pending)
         if result is None:
-            self._state.complete = False
-            return None
-        verdict = result.verdict
+            return self._fall_back(key, pending.program)
+        if result.notice:
+            self._session.notify_once(result.notice)
+        verdict = replace(result.verdict, depth=pending.depth)
         self._state.reusable &= result.reusable
         self._count(pending, verdict)
         if pending.skip_run_reason and verdict.kind is None:
@@ -98,14 +129,39 @@ class VerdictCache:
                 verdict, kind="inconclusive", message=pending.skip_run_reason, bytes_wanted=size
             )
         self.tests[key] = test = Test(pending.program, verdict)
-        if log and self._session.settings.log_ops:
-            line = op_line(key, test, self._store, self._target, self._options, reused=not pending.submitted)
+        if log and self._session.settings.log_ops and self._is_final(verdict):
+            line = op_line(key, test, self._store, self.target, self._options, reused=not pending.submitted)
             self._session.listener.line(line)
         return verdict
 
+    def _is_final(self, verdict: Verdict) -> bool:
+        """Returns whether no later pass will test this program again."""
+        if self._next_target is None:
+            return True
+        return self._next_target == self.target and (
+            verdict.kind is not None or not skips_kernels(verdict.depth)
+        )
+
+    def _settled(self, program: Program, runs: bool) -> Key | None:
+        """Returns the key of a program's test, if its verdict is final."""
+        key = self._keys.get((program, runs))
+        return key if key and key in self.tests and self._is_final(self.tests[key].verdict) else None
+
+    def _fall_back(self, key: Key, program: Program) -> Verdict | None:
+        """Notes that a test got no verdict in time, and returns that of the first pass if it has one."""
+        self.left.add(key)
+        self._state.reusable = False
+        if first := self._first_pass:
+            earlier = first._keys.get((program, True)) or first._keys.get((program, False))
+            if earlier and earlier in first.tests:
+                self.tests[key] = first.tests[earlier]
+                return self.tests[key].verdict
+        self._state.complete = False
+        return None
+
     def _skip_run_reason(self, program: Program) -> str:
         """Returns why the host cannot make the tensors to run a program, or "" if it can."""
-        held = [*program.inputs, *(program.outputs if self._target.info.compares_numbers else ())]
+        held = [*program.inputs, *(program.outputs if self.target.info.compares_numbers else ())]
         if any(size < 0 for tensor in program.inputs for size in tensor.shape):
             return "it was compiled and not run, as an input has a dynamic size"
         if (size := sum(map(byte_size, held))) > self._options.host_budget:
@@ -115,9 +171,11 @@ class VerdictCache:
 
     def _job(self, program: Program, depth: Depth, has_real_values: bool) -> Job:
         """Returns a test's job without its text and sample, which are needed only after a miss."""
-        options, info, whole = self._options, self._target.info, program.op == WHOLE_GRAPH
+        options, info, whole = self._options, self.target.info, program.op == WHOLE_GRAPH
         # Seeded values suit one op. Through a whole graph they overflow, and prove nothing.
         compared = info.compares_at(depth) and (has_real_values or not whole)
+        # Comparing takes several copies of the tensors, and a card may not survive its worker's end mid-run.
+        bounded = DEPTHS[depth].runs and not info.compares_numbers and not info.uses_cards
         return Job(
             program=program,
             text="",
@@ -125,6 +183,7 @@ class VerdictCache:
             timeout=options.timeout or (GRAPH_TIMEOUT if whole else info.op_timeout),
             compile_options=options.compile_options,
             tolerance=Tolerance(options.pcc, options.max_error) if compared else None,
+            host_budget=options.host_budget if bounded else None,
         )
 
     def _load_or_submit(self, pending: _PendingTest, key: Key, job: Job, real: RealValues | None) -> None:
@@ -142,10 +201,11 @@ class VerdictCache:
                 job = replace(job, text=self._text(job.program), sample=str(real.write()) if real else None)
             except OutOfTimeError:
                 return
-            sent = self._session.pool(self._target, DEPTHS[self._options.depth].runs).submit(job)
+            sent = self._session.pool(self.target, DEPTHS[self._options.depth].runs).submit(job)
             sent.add_done_callback(partial(self._save, key, job, future))
             pending.submitted = True
             self._submitted += 1
+            self._report_progress()
         pending.future = self._session.verdicts[key] = future
 
     def _load(self, key: Key) -> Verdict | None:
@@ -169,12 +229,12 @@ class VerdictCache:
             for data in result.blobs.values():
                 self._store.put_blob(data)
             # A plugin that was replaced meanwhile may not be the one that the key names.
-            reusable = result.reusable and stamp(self._target.plugin or os.devnull) == self._plugin_stamp
+            reusable = result.reusable and stamp(self.target.plugin or os.devnull) == self._plugin_stamp
             if reusable and self._session.settings.use_cache:
                 self._store.put(
                     "verdict", key, msgspec.msgpack.encode(result.verdict), result.verdict.blobs()
                 )
-            future.set_result(Result(verdict=result.verdict, reusable=reusable))
+            future.set_result(replace(result, blobs={}, reusable=reusable))
         except BaseException as error:
             future.set_exception(error)
 
@@ -182,22 +242,33 @@ class VerdictCache:
         """Returns a test's result, or None if the time budget runs out before it comes."""
         if pending.future is None:
             return None
+        if pending.future.done():
+            return pending.future.result()
+        op = pending.program.op
+        self._session.listener.waiting_for("a whole graph" if op == WHOLE_GRAPH else op)
         try:
             with self._state.timing("test"):
-                return pending.future.result(None if pending.future.done() else self._session.time_left())
+                return pending.future.result(self._session.time_left())
         except (OutOfTimeError, TimeoutError):
             return None
+        finally:
+            self._session.listener.waiting_for("")
 
     def _count(self, pending: _PendingTest, verdict: Verdict) -> None:
-        """Counts a test as done or reused, and notes a recheck that came out otherwise."""
+        """Counts a test as done or reused, and notes a recheck that came out otherwise.
+
+        A program that both passes have counts once, as tested if either tested it.
+        """
         state, work = self._state, self._state.work
-        if pending.submitted:
-            work.ops_tested += 1
-        else:
-            work.ops_reused += 1
-        self._session.listener.counts(
-            work.modules_exported + work.modules_reused, work.ops_tested, self._submitted
-        )
+        before = self._first_pass._counted.pop(pending.program, None) if self._first_pass else None
+        self._counted[pending.program] = tested = pending.submitted or bool(before)
+        for counted_as_tested, change in ((before, -1), (tested, 1)):
+            if counted_as_tested:
+                work.ops_tested += change
+            elif counted_as_tested is not None:
+                work.ops_reused += change
+        self._done += pending.submitted
+        self._report_progress()
         if pending.rechecks:
             state.rechecked += 1
             was, now = _outcome(pending.rechecks), _outcome(verdict)
@@ -205,6 +276,12 @@ class VerdictCache:
                 state.differences.append(
                     f"{pending.program.op} ({pending.program.text}) was {was}, and is {now}"
                 )
+
+    def _report_progress(self) -> None:
+        work = self._state.work
+        self._session.listener.counts(
+            work.modules_exported + work.modules_reused, self._done, self._submitted
+        )
 
 
 def _outcome(verdict: Verdict) -> str:

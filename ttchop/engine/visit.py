@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from ttchop.frontends.messages import Exported
 from ttchop.records.capture import Call, Capture
-from ttchop.records.depths import got_through_compiler, reaches
+from ttchop.records.depths import DEPTHS, got_through_compiler, reaches, skips_kernels
 from ttchop.records.export import Export, SplitGraph, SplitOp
 from ttchop.records.kinds import is_failure
 from ttchop.records.module_paths import absolute_path
 from ttchop.records.run import Origin
-from ttchop.records.verdict import Verdict
+from ttchop.records.verdict import Verdict, own_ops_note
+from ttchop.text import size
 from ttchop_cache.digests import Key
 
 
@@ -93,8 +94,24 @@ class Visit:
 
 
 def notes_of(capture: Capture, visits: list[Visit]) -> tuple[str, ...]:
-    """Returns what the capture and the exports say of the result's limits, each note once."""
-    return tuple(dict.fromkeys([*capture.notes, *(note for visit in visits for note in visit.export.notes)]))
+    """Returns what the capture, the exports and the verdicts say of the result's limits, each note once."""
+    notes = [*capture.notes, *(note for visit in visits for note in visit.export.notes)]
+    verdicts = [one for visit in visits for tested in visit.graphs for one in tested.verdicts if one]
+    notes += [own_ops_note(verdicts), *(_weights_note(visit) for visit in visits if visit.above is None)]
+    return tuple(dict.fromkeys(filter(None, notes)))
+
+
+def _weights_note(visit: Visit) -> str:
+    """Warns if a call's graphs fit one by one, and their weights would not fit together."""
+    forward = [tested.verdict for tested in visit.graphs if not tested.graph.backward]
+    accounts = [verdict.memory for verdict in forward if verdict and verdict.memory]
+    weights = sum(memory.weights_bytes for memory in accounts)
+    if not accounts or weights <= accounts[0].usable_bytes or any(memory.too_large for memory in accounts):
+        return ""
+    return (
+        f"Each of the {len(accounts)} graphs of {visit.call.path} fits alone, but their weights add up to"
+        f" {size(weights)}. Unless they share weights, the model does not fit the chip."
+    )
 
 
 def _gets_past(graph: Verdict | None, failure: Verdict) -> bool:
@@ -103,6 +120,12 @@ def _gets_past(graph: Verdict | None, failure: Verdict) -> bool:
         return False
     if failure.info and failure.info.wrong_numbers:
         return reaches(graph.evidence, "export_matched")
+    # An account is a lower bound, so it clears an op only in a build that runs nothing.
+    if failure.too_large and not (failure.depth and DEPTHS[failure.depth].runs):
+        return graph.memory is not None and not graph.too_large
     if got_through_compiler(failure.stage):
-        return graph.stage == "ran"
+        # A failure with the kernels may lie in them.
+        return graph.stage == "ran" and (
+            failure.too_large or skips_kernels(failure.depth) or not skips_kernels(graph.depth)
+        )
     return got_through_compiler(graph.stage)

@@ -8,11 +8,14 @@
    through it to its children. Calls below a visit that passed are not visited.
 5. With --all-modules every call is visited, containers too. With --root-only none below the start is.
 6. Once the time budget is spent, the walk keeps the verdicts that it has and goes no deeper.
+
+At depth run the whole walk is made twice, first at depth fit (engine/passes.py).
 """
 
 from collections.abc import Iterator
 from difflib import get_close_matches
 
+from ttchop.engine.early_findings import EarlyFindings
 from ttchop.engine.export_cache import ExportCache
 from ttchop.engine.model_build import ModelBuild
 from ttchop.engine.settings import OutOfTimeError
@@ -33,10 +36,17 @@ class Walk:
     """Visits a model's calls by the rules above, one level of the call tree at a time."""
 
     def __init__(
-        self, build: ModelBuild, capture: Capture, exports: ExportCache, verdicts: VerdictCache
+        self,
+        build: ModelBuild,
+        capture: Capture,
+        exports: ExportCache,
+        verdicts: VerdictCache,
+        early: EarlyFindings,
     ) -> None:
         self._options = build.spec.options
-        self._target = build.target.info
+        self._target = verdicts.target.info
+        self._depth = verdicts.depth
+        self._early = early
         self._state = build.state
         self._capture = capture
         self._exports = exports
@@ -67,6 +77,7 @@ class Walk:
         try:
             for index, above in level:
                 visits.append(self._export_and_start_ops(index, above))
+                self._early.exported(visits[-1])
         except OutOfTimeError:
             self._state.complete = False
         for visit in visits:
@@ -75,10 +86,11 @@ class Walk:
             for tested in visit.graphs:
                 if tested.key:
                     tested.verdict = self._verdicts.verdict(tested.key)
+                    self._early.graph_tested(visit, tested)
         return visits
 
     def _export_and_start_ops(self, index: int, above: Visit | None) -> Visit:
-        exported, depth = self._exports.export(index), self._options.depth
+        exported, depth = self._exports.export(index), self._depth
         graphs = []
         for graph in exported.export.graphs:
             if not DEPTHS[depth].runs:  # the whole graph takes longest, and at this depth waits for no op
@@ -94,19 +106,21 @@ class Walk:
         for tested in visit.graphs:
             for op in tested.ops:
                 op.verdict = self._verdicts.verdict(op.key)
+                self._early.op_tested(visit, tested, op)
         real: list[RealValues] = []
-        if visit.graphs and self._target.compares_at(self._options.depth) and not self._capture.weightless:
+        if visit.graphs and self._target.compares_at(self._depth) and not self._capture.weightless:
             try:
                 real = self._exports.real_values(visit.index)
             except OutOfTimeError:
-                self._state.complete = False
+                for tested in visit.graphs:
+                    tested.key = self._verdicts.give_up(tested.graph.program)
                 return
         for position, tested in enumerate(visit.graphs):
             tested.key = self._start_graph(tested, real[position] if real else None)
 
     def _start_graph(self, tested: TestedGraph, real: RealValues | None) -> Key:
         """Starts the test of a whole graph. One that holds an op which cannot be run is only compiled."""
-        program, depth = tested.graph.program, self._options.depth
+        program, depth = tested.graph.program, self._depth
         kinds = [op.verdict.info for op in tested.ops if op.verdict]
         if not any(kind and not kind.decided for kind in kinds):
             return self._verdicts.ask(program, depth, real)

@@ -67,10 +67,10 @@ class FolderWriter:
         self._staged: dict[str, tuple[Path, FileEntry]] = {}
         self._staged_count = 0
 
-    def keep(self, name: str, key: Key) -> bool:
-        """Keeps a section if its key is the same and its files are intact, and returns whether it did."""
+    def keep(self, name: str, key: Key | None) -> bool:
+        """Keeps a section if its files are intact and it has this key, or any for None. Says if it did."""
         section = self._old.sections.get(name)
-        if section is None or section.key != key:
+        if section is None or key not in (None, section.key):
             return False
         if not all(self._is_intact(path, entry) for path, entry in section.files.items()):
             return False

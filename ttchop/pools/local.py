@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ttchop.errors import InputError, ToolError
+from ttchop.errors import InputError, TargetError, ToolError
 from ttchop.pools.card_reset import CardResets
 from ttchop.pools.retry import BrokenCardError, CardSlot, JobSlot
 from ttchop.pools.scheduler import Scheduler
@@ -17,9 +18,15 @@ from ttchop.records.targets import Machine, Target
 from ttchop.targets import environment
 from ttchop.targets.backend import backend_of
 from ttchop.targets.cards import VISIBLE_DEVICES, Card, choose, visible_cards
+from ttchop.targets.libtt import is_libtt
 from ttchop.targets.runner import CANARY, MachineFaultError, RunnerSetup
+from ttchop.targets.servers import Servers
+from ttchop.workers.process import ForkServer
 from ttchop_cache import Store
 from ttchop_cache.notices import notify
+
+# A worker at its largest under the default host budget.
+_BYTES_PER_JOB = 4 * 1024**3
 
 
 class LocalPool:
@@ -28,23 +35,28 @@ class LocalPool:
     def __init__(self, target: Target, machine: Machine, store: Store, runs: bool) -> None:
         cards = _card_of_each_slot(target, machine, runs)
         self._target = target
+        self._runs = runs
         self._backend = backend_of(target.info)
         self._resets = CardResets(machine.reset_command)
         with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(store.scratch())
+            self._folder = folder = stack.enter_context(store.scratch())
             build = target.parts.get("harness") or target.parts.get("plugin", "none")
             self._kernels = stack.enter_context(store.kernels(f"{target.name}-{target.arch}-{build[:16]}"))
-            cold = not (self._kernels / "cache").exists()
+            if is_libtt(target) and environment.has_space(self._kernels):
+                raise TargetError(
+                    f"{target.label} cannot start its kernel compiler in {self._kernels}, as that path has a"
+                    " space. Name another folder in TTCHOP_KERNEL_DIR."
+                )
             self._environ = environment.before_loading(target, self._kernels) | {"TMPDIR": str(folder)}
-            self._server = self._backend.start_server(target, folder, self._kernels, self._environ, runs)
+            self._servers = Servers(self._start_server)
             slots = [self._slot(folder / f"slot-{number}", card) for number, card in enumerate(cards)]
             self._scheduler = Scheduler(slots)
             self._threads = ThreadPoolExecutor(len(slots))
             self._folders = stack.pop_all()
-        # The first opening builds firmware, which can overlap the capture.
-        self._warming: list[Future[None]] = []
-        if cold and self._backend.warms_up(target) and not store.remote:
-            self._warming.append(self._threads.submit(self._warm_up))
+        self._warming = threading.Lock()
+        self._warm = not self._backend.warms_up(target)
+        if not store.remote:  # a shared cache may have every verdict
+            self._threads.submit(self._warm_up)
 
     def submit(self, job: Job) -> Future[Result]:
         if self._target.compile_only:  # the plugin would skip a run, and call it a success
@@ -53,7 +65,7 @@ class LocalPool:
 
     @contextlib.contextmanager
     def reserve_device(self) -> Iterator[dict[str, str]]:
-        self._server.spawn().stop()  # by now the plugin has been loaded
+        self._servers.first.spawn().stop()  # by now the plugin has been loaded
         added = environment.after_loading(self._target, self._kernels, self._environ)
         with self._working_slot(replace(CANARY, depth="compile"), urgent=True) as slot:
             slot.stop_worker()
@@ -63,10 +75,15 @@ class LocalPool:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for slot in self._scheduler.stop():
             slot.stop_worker()
-        self._server.close()
+        self._servers.close()
         self._threads.shutdown()
         self._scheduler.release()
         self._folders.close()
+
+    def _start_server(self, number: int) -> ForkServer:
+        folder = self._folder / f"server-{number}"  # libtt unpacks its runtime into TMPDIR
+        environ = self._environ | {"TMPDIR": str(folder)}
+        return self._backend.start_server(self._target, folder, self._kernels, environ, self._runs)
 
     def _slot(self, folder: Path, card: Card | None) -> JobSlot:
         folder.mkdir()
@@ -75,8 +92,10 @@ class LocalPool:
             environ[VISIBLE_DEVICES] = card.address  # the runtime misreads any number but 0
         setup = RunnerSetup(
             target=self._target,
-            server=self._server,
+            servers=self._servers,
+            runs=self._runs,
             folder=folder / "job",
+            scratch=folder,
             kernels=self._kernels,
             server_environ=self._environ,
             slot_environ=environ,
@@ -85,12 +104,15 @@ class LocalPool:
         return CardSlot(runner, environ, card, self._resets) if card else JobSlot(runner, environ)
 
     def _warm_up(self) -> None:
-        """Opens the target ahead of the first job, which will report a failure to open."""
-        with contextlib.suppress(ToolError), self._scheduler.take() as slot:
-            slot.prepare(CANARY)
+        """Opens the target once, which builds firmware and samples. The first job will report a failure."""
+        with self._warming:
+            if not self._warm:
+                self._warm = True
+                with contextlib.suppress(ToolError), self._scheduler.take() as slot:
+                    slot.prepare(replace(CANARY, depth="fit" if self._runs else "compile"))
 
     def _test(self, job: Job) -> Result:
-        wait(self._warming)  # or a second slot would build the firmware too
+        self._warm_up()  # or a second slot would build the firmware too
         with self._working_slot(job) as slot:
             return slot.test(job)
 
@@ -127,5 +149,6 @@ def _card_of_each_slot(target: Target, machine: Machine, runs: bool) -> list[Car
 
 
 def _default_jobs(runs: bool) -> int:
-    # The runtime builds each op's kernels on several cores by itself. The compiler uses one.
-    return max(1, min(4, len(os.sched_getaffinity(0)) // (4 if runs else 1)))
+    """Returns a job for each core, as far as memory goes. More than four gain nothing at compiling."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_JOB if runs else 4))

@@ -5,7 +5,7 @@ A failure counts only if nothing but the program can have caused it.
     After this                                 ttchop does this
     a fault of the machine                     tries once more, and then raises ToolError
     a kind that an earlier job can cause       tries again on a fresh worker, and takes that result
-    a kind that a broken toolchain gives       tests the canary, and raises ToolError if that fails too
+    a kind that a broken toolchain gives       tests the canary, and raises TargetError if that fails too
     new compile options                        compiles the canary with them, or raises InputError
     a kind that can harm the worker            replaces the worker
     a kind that can harm the card              tests the canary on the card, and resets it if that fails
@@ -19,7 +19,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from ttchop.errors import InputError, ToolError
+from ttchop.errors import InputError, TargetError
 from ttchop.pools.card_lock import CardLock
 from ttchop.pools.card_reset import CardResets
 from ttchop.records.depths import DEPTHS, Depth
@@ -43,7 +43,7 @@ CARD_WAIT = 600.0
 RETRY_WAIT = 60.0
 
 
-class BrokenCardError(ToolError):
+class BrokenCardError(TargetError):
     """The card does not work, and could not be mended."""
 
 
@@ -68,6 +68,8 @@ class JobSlot:
         worker_was_used = self._worker_is_used()
         result = self._try_twice(job)
         first = result.verdict
+        if first.too_large:  # arithmetic on the compiler's output, which nothing on the device can sway
+            return result
         if first.info and (
             first.info.confirm == "always" or (first.info.confirm != "never" and worker_was_used)
         ):
@@ -75,7 +77,7 @@ class JobSlot:
             second = result.verdict
             if second.info and second.info.confirm == "always" and second.kind != first.kind:
                 result = replace(result, reusable=False)  # it was seen only once
-        self._check_toolchain(result.verdict)
+        self._check_toolchain(result.verdict, job.depth)
         return self._with_script(job, result)
 
     def stop_worker(self) -> None:
@@ -102,20 +104,21 @@ class JobSlot:
         except MachineFaultError:
             self._runner.stop_worker()
             raise
-        kind = result.verdict.info
+        kind = None if result.verdict.too_large else result.verdict.info
         harmed = not result.reusable or (kind is not None and kind.harms == "the worker")
         ran_a_graph = job.program.op == WHOLE_GRAPH and DEPTHS[job.depth].runs
         if harmed or ran_a_graph or self._runner.jobs_in_worker >= _JOBS_PER_WORKER:
             self._runner.stop_worker(hung=kind is not None and kind.hangs)
         return result
 
-    def _check_toolchain(self, verdict: Verdict) -> None:
-        """Raises ToolError if the toolchain fails every program, as with a descriptor of another release."""
-        depth: Depth = "run" if verdict.stage == "compiled" else "compile"
+    def _check_toolchain(self, verdict: Verdict, tested_at: Depth) -> None:
+        """Raises TargetError if the toolchain fails every program, as with another release's descriptor."""
+        depth: Depth = tested_at if verdict.stage == "compiled" else "compile"
         if verdict.info and verdict.info.suspects_toolchain and depth not in self._toolchain_works_at:
             canary = self._try_twice(replace(CANARY, depth=depth)).verdict
             if canary.kind:
-                raise ToolError(f"the toolchain cannot even {depth} an addition: {canary.message}")
+                doing = "run" if DEPTHS[depth].runs else "compile"
+                raise TargetError(f"the toolchain cannot even {doing} an addition: {canary.message}")
             self._toolchain_works_at.add(depth)
 
     def _check_options(self, options: dict[str, str]) -> None:
@@ -123,7 +126,7 @@ class JobSlot:
         if options not in self._working_options:
             verdict = self._try_twice(replace(CANARY, depth="compile", compile_options=options)).verdict
             if verdict.kind:
-                self._check_toolchain(verdict)
+                self._check_toolchain(verdict, "compile")
                 raise InputError(f"the plugin cannot compile with these compile options: {verdict.message}")
             self._working_options.append(options)
 

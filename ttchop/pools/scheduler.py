@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from ttchop.errors import ToolError
+from ttchop.errors import TargetError
 from ttchop.pools.retry import BrokenCardError, JobSlot
 from ttchop_cache.notices import notify
 
@@ -74,7 +74,7 @@ class Scheduler:
         It says so once if other builds hold every card.
         """
         if self._refusal:
-            raise ToolError(self._refusal)
+            raise TargetError(self._refusal)
         if self._urgent and not urgent:
             return None
         for slot in reversed(self._idle):

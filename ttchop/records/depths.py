@@ -3,8 +3,8 @@
 from typing import Literal, NamedTuple, get_args
 
 # What a pass shows. `export_matched` involves no Tenstorrent code, so it is not ranked against the others.
-Evidence = Literal["compiled", "ran", "matched", "export_matched"]
-EVIDENCE_ORDER: tuple[Evidence, ...] = ("compiled", "ran", "matched")
+Evidence = Literal["compiled", "fits", "ran", "matched", "export_matched"]
+EVIDENCE_ORDER: tuple[Evidence, ...] = ("compiled", "fits", "ran", "matched")
 
 # The last step that a program completed.
 Stage = Literal["stablehlo", "ttir", "ttnn", "compiled", "ran"]
@@ -13,21 +13,29 @@ STAGE_ORDER: tuple[Stage, ...] = get_args(Stage)
 # Which step a comparison of numbers checks: PyTorch -> StableHLO, or StableHLO -> device.
 ComparisonLevel = Literal["export", "device"]
 
-Depth = Literal["compile", "run"]
+Depth = Literal["compile", "fit", "run"]
 
 
 class DepthInfo(NamedTuple):
     """What a test does at one depth."""
 
-    runs: bool  # the program is run after it is compiled
+    runs: bool  # the program is given to the runtime after it is compiled
     stage: Stage  # the stage that a pass completes
     evidence: Evidence  # that of a pass whose numbers are not compared
+    builds_kernels: bool = False  # without kernels nothing can execute, so such a run needs the mock
+    preceded_by: Depth | None = None  # a build tests the whole model at that depth first
 
 
 DEPTHS: dict[Depth, DepthInfo] = {
     "compile": DepthInfo(runs=False, stage="compiled", evidence="compiled"),
-    "run": DepthInfo(runs=True, stage="ran", evidence="ran"),
+    "fit": DepthInfo(runs=True, stage="ran", evidence="fits"),
+    "run": DepthInfo(runs=True, stage="ran", evidence="ran", builds_kernels=True, preceded_by="fit"),
 }
+
+
+def skips_kernels(depth: Depth | None) -> bool:
+    """Returns whether a test at this depth runs its program without building the kernels."""
+    return depth is not None and DEPTHS[depth].runs and not DEPTHS[depth].builds_kernels
 
 
 def got_through_compiler(stage: Stage) -> bool:

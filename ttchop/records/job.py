@@ -24,6 +24,7 @@ class Job(Struct, frozen=True, kw_only=True):
     compile_options: dict[str, str] = {}
     tolerance: Tolerance | None = None  # None: do not look at the numbers
     sample: str | None = None  # a file of real inputs and PyTorch's results (ir/worker/input_values.py)
+    host_budget: int | None = None  # the bytes by which a worker may grow while it runs the program
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -32,3 +33,4 @@ class Result(Struct, frozen=True, kw_only=True):
     verdict: Verdict
     blobs: dict[Digest, bytes] = {}
     reusable: bool = True
+    notice: str = ""  # for the user, about this machine and not about the program

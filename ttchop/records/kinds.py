@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from ttchop.records.depths import ComparisonLevel, Evidence
+from ttchop.records.depths import DEPTHS, ComparisonLevel, Depth, Evidence, weakest
 
 Kind = Literal[
     "unsupported",
@@ -28,6 +28,7 @@ class KindInfo(NamedTuple):
     on_host: bool = False  # the op ran on the host, which --allow-fallback accepts
     stops_export: bool = False  # the module has no graph past this point
     wrong_numbers: bool = False  # the program ran to its end
+    lacks_memory: bool = False
     hangs: bool = False  # each try of it takes the whole time limit
     in_kernels: bool = False  # at run time it can come from executing a kernel
     # The rest is for the retry policy (pools/retry.py).
@@ -44,7 +45,7 @@ KINDS: dict[Kind, KindInfo] = {
     "runtime_error": KindInfo(
         "ran", confirm="if the worker was used", suspects_toolchain=True, wants_script=True
     ),
-    "out_of_memory": KindInfo("ran", confirm="always", wants_script=True),
+    "out_of_memory": KindInfo("fits", confirm="always", wants_script=True, lacks_memory=True),
     "crash": KindInfo("ran", in_kernels=True, confirm="always", suspects_toolchain=True),
     "timeout": KindInfo("ran", hangs=True, in_kernels=True),
     "mismatch": KindInfo("matched", wrong_numbers=True, harms="the card", wants_script=True),
@@ -62,16 +63,16 @@ def is_failure(kind: Kind | None, allow_fallback: bool = False) -> bool:
 
 
 def evidence_needed(
-    kind: Kind | None, *, while_compiling: bool = False, level: ComparisonLevel = "device"
+    kind: Kind | None, *, shown_at: Depth | None = None, level: ComparisonLevel = "device"
 ) -> Evidence | None:
     """Returns the least evidence that shows a failure to be gone, or None if a clean export does.
 
     What is not known of the failure is assumed at its hardest to disprove: without `kind` it may be wrong
-    numbers, and without `while_compiling` it may have come at run time.
+    numbers, and without `shown_at`, a depth that is known to show it, it may have come from a kernel.
     """
     if kind is None:
         return "matched"
     needs = KINDS[kind].needs
     if KINDS[kind].wrong_numbers:
         return "export_matched" if level == "export" else needs
-    return "compiled" if needs and while_compiling else needs
+    return weakest([needs, DEPTHS[shown_at].evidence]) if needs and shown_at else needs

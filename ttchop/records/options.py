@@ -87,7 +87,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
         TargetName,
         Option("target", "What judges. auto is a card if there is one, else the mock card.", selector=True),
     ] = "auto"
-    depth: Annotated[Depth, Option("test", "How far each test goes.")] = "run"
+    depth: Annotated[Depth, Option("test", "How far each test goes. fit builds no kernels.")] = "run"
     arch: Annotated[Arch | None, Option("target", "The chip.", selector=True)] = None
     plugin: Annotated[
         str | None,

@@ -31,8 +31,9 @@ class Toolchain(Struct, frozen=True, kw_only=True):
     front_end: str  # torch-xla, tt, or ir for ready-made StableHLO
     target: str  # never "auto"
     arch: str  # blackhole, wormhole or cpu; "unknown" where a card does not say
-    plugin: str  # for people: "jax-tt-plugin 0.1.3 (community build)"
+    plugin: str  # for people: "jax-tt-plugin 0.1.0 (community build)"
     parts: dict[str, str]  # each part's version or digest; a variable is "$NAME", with a digest
+    stands_for: str | None = None  # the target that was asked for, if the mock of its chip judged
 
 
 class Origin(Struct, frozen=True, omit_defaults=True):
@@ -145,6 +146,14 @@ class Provenance(Struct, frozen=True, kw_only=True, omit_defaults=True):
     variables: dict[str, str] = {}  # those the model's own code read -> digest
 
 
+class Unfinished(Struct, frozen=True):
+    """How far a build had got when it was stopped. Programs that it had not yet found are not counted."""
+
+    interrupted: bool  # else the time budget ran out
+    tested: int  # programs with a verdict at the depth that was asked for
+    left: int
+
+
 class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One model's result. A build that changes nothing reuses it whole."""
 
@@ -163,7 +172,8 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     snippets: dict[str, Snippet] = {}  # by source
     seconds: dict[str, float] = {}  # wall time by stage, of the build that did the work
     notes: tuple[str, ...] = ()  # limits of this result that its reader must know
-    complete: bool = True  # False if the time budget ran out
+    complete: bool = True  # False if parts have no verdict at any depth, as the time budget ran out
+    unfinished: Unfinished | None = None  # with `complete`, what is left has its verdict of depth fit
 
     @property
     def front_end_info(self) -> FrontEndInfo:
@@ -179,6 +189,11 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def tested(self) -> bool:
         """Whether every part that was asked for got a verdict, and there was such a part."""
         return self.complete and any(module.status != "skipped" for module in self.modules)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the build did all that was asked, to the depth that was asked."""
+        return self.complete and self.unfinished is None
 
     @property
     def passed(self) -> bool:
@@ -225,7 +240,7 @@ class ModelRun(Struct, frozen=True, kw_only=True, omit_defaults=True):
     seconds: dict[str, float] = {}  # wall time by stage, in this build
     known: tuple[KnownOutcome, ...] = ()
     error: str | None = None
-    exit_code: int = 0  # with `error`: 2 for bad input, 3 for the tool, 0 if the time budget ran out
+    exit_code: int = 0  # with `error`: 2 for bad input, 3 for the tool, 0 if the build did not get to it
 
     @property
     def tickets(self) -> dict[str, str]:

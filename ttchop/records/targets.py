@@ -22,10 +22,11 @@ class TargetInfo(NamedTuple):
     own_options: tuple[str, ...] = ()  # these go with no other target, and make `auto` choose this one
     takes_ttir: bool = False  # it can test IR that is past StableHLO
     op_timeout: float = OP_TIMEOUT
+    has_mock: bool = False  # the mock of its chip does its tests at depth fit
 
     def compares_at(self, depth: Depth) -> bool:
         """Returns whether a test at this depth compares numbers."""
-        return self.compares_numbers and DEPTHS[depth].runs
+        return self.compares_numbers and DEPTHS[depth].builds_kernels
 
     def strongest_evidence(self, depth: Depth) -> Evidence:
         """Returns the evidence of a pass at this depth when nothing holds it down."""
@@ -39,7 +40,12 @@ WITH_CARD, WITHOUT_CARD = "device", "mock"
 
 TARGETS = {
     WITH_CARD: TargetInfo(
-        "ttchop.targets.device", "device", executes_kernels=True, compares_numbers=True, uses_cards=True
+        "ttchop.targets.device",
+        "device",
+        executes_kernels=True,
+        compares_numbers=True,
+        uses_cards=True,
+        has_mock=True,
     ),
     WITHOUT_CARD: TargetInfo(
         "ttchop.targets.mock",
@@ -54,6 +60,7 @@ TARGETS = {
         executes_kernels=True,
         compares_numbers=True,
         own_options=("simulator",),
+        has_mock=True,
     ),
     "cpu": TargetInfo(
         "ttchop.targets.cpu",
@@ -84,6 +91,7 @@ def target_info(name: str, harness: bool = False) -> TargetInfo:
         compares_numbers=False,
         own_options=("system_desc",),
         takes_ttir=True,
+        has_mock=False,
         op_timeout=GRAPH_TIMEOUT,
     )
 
@@ -99,6 +107,8 @@ class Target(Struct, frozen=True, kw_only=True):
     simulator: str | None = None
     system_desc: str | None = None
     harness: str | None = None
+    stands_for: str | None = None  # the target that was asked for, if this is the mock of its chip
+    board: str | None = None  # the board that the mock imitates, if it is not the chip's usual one
 
     @property
     def info(self) -> TargetInfo:

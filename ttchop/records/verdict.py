@@ -2,12 +2,14 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
-from ttchop.records.depths import ComparisonLevel, Evidence, Stage
-from ttchop.records.kinds import KINDS, Kind, KindInfo
+from ttchop.records.depths import ComparisonLevel, Depth, Evidence, Stage, got_through_compiler
+from ttchop.records.kinds import KINDS, Kind, KindInfo, is_failure
+from ttchop.records.memory import Memory
 from ttchop_cache.digests import Digest
 
 # The `op` of a program that is a module's whole graph.
@@ -37,7 +39,7 @@ class Program(Struct, frozen=True, omit_defaults=True):
     outputs: tuple[Tensor, ...]
     attributes: str = ""  # the op's attributes on one line, for display
     random: bool = False  # it draws random numbers, so its values cannot be compared
-    conv_weight_bytes: int = 0  # its largest convolution weight; the mock card has a limit
+    conv_weight_bytes: int = 0  # its largest convolution weight; some builds of the mock have a limit
 
 
 class Comparison(Struct, frozen=True, omit_defaults=True):
@@ -63,17 +65,30 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     bytes_available: int | None = None
     numbers: Comparison | None = None
     levels: tuple[Comparison, ...] = ()  # every comparison made; `numbers` is the one that decided
-    first_bad_line: int | None = None  # in a whole graph with wrong numbers: the first op at fault
+    first_bad_line: int | None = None  # in a whole graph: the op that is too large, or the first wrong one
     ttir: Digest | None = None  # its loc("-":LINE:COL) point into the program's text
     ttnn: Digest | None = None
     log: Digest | None = None  # all that the toolchain printed
     script: Digest | None = None  # for an op that failed at run time, Python from the code generator
     seconds: dict[str, float] = {}  # by "compile", "run", "compare"
+    depth: Depth | None = None  # the depth that was asked for; None in a run of the first release
+    memory: Memory | None = None  # None without a TTNN graph
+    own_ops: tuple[str, ...] = ()  # the TTNN ops in its graph that only the community build has
 
     @property
     def info(self) -> KindInfo | None:
         """Its kind's row in the table, or None for a pass."""
         return KINDS[self.kind] if self.kind else None
+
+    @property
+    def too_large(self) -> bool:
+        """Whether its memory account alone failed it, so that it was never run."""
+        return self.memory is not None and self.memory.too_large
+
+    @property
+    def shown_at(self) -> Depth | None:
+        """The least depth that is known to show this failure."""
+        return "compile" if self.too_large or not got_through_compiler(self.stage) else self.depth
 
     def blobs(self) -> list[Digest]:
         return [blob for blob in (self.ttir, self.ttnn, self.log, self.script) if blob]
@@ -113,3 +128,11 @@ def byte_size(tensor: Tensor) -> int:
     bits = re.search(r"\d+", tensor.dtype)
     each = max(1, int(bits[0]) // 8 if bits else 0) * (2 if tensor.dtype.startswith("complex") else 1)
     return abs(math.prod(tensor.shape)) * each
+
+
+def own_ops_note(verdicts: Iterable[Verdict]) -> str:
+    """Says which ops of the community build some of these passes rest on, or returns "" if none do."""
+    ops = sorted({op for verdict in verdicts if not is_failure(verdict.kind) for op in verdict.own_ops})
+    if not ops:
+        return ""
+    return f"A pass rests on {', '.join(ops)}, which only libtt has. Tenstorrent's own plugin may fail there."

@@ -18,13 +18,14 @@ from ttchop.errors import InputError, ToolError
 from ttchop.frontends import toolchain
 from ttchop.records.case import Case
 from ttchop.records.cause import normalize_message
-from ttchop.records.depths import DEPTHS, Evidence, reaches
+from ttchop.records.depths import EVIDENCE_ORDER, Evidence, reaches
 from ttchop.records.front_ends import front_end_info
 from ttchop.records.kinds import KINDS, Kind, evidence_needed
 from ttchop.records.options import Options
-from ttchop.records.verdict import WHOLE_GRAPH, Verdict
+from ttchop.records.verdict import WHOLE_GRAPH, Verdict, own_ops_note
 from ttchop.replay.recorded import RecordedTest, logged_tests, read_case, reproducer_folder
 from ttchop.report.repro.torch_script import UnscriptableError, call_expression
+from ttchop.runs.evidence import why_weak
 from ttchop.workers.process import WorkerDiedError, tail
 
 # Applies the command's flags to the options that were recorded.
@@ -115,6 +116,8 @@ def _replay_program(session: Session, recorded: RecordedTest, adjust: Adjust) ->
         result.doubt = why_not_covered(recorded, verdict)
     if recorded.plugin not in (None, target.label):
         result.notes.append(f"it was found with {recorded.plugin}, and replayed with {target.label}")
+    if note := own_ops_note([verdict]):
+        result.notes.append(note)
     if program != recorded.program:
         result.notes.append("the program was edited since")
     return result
@@ -127,12 +130,14 @@ def why_not_covered(recorded: RecordedTest, verdict: Verdict) -> str | None:
     kind = _kind_of(recorded.outcome)
     if kind and KINDS[kind].wrong_numbers and recorded.program.op == WHOLE_GRAPH:
         return "its numbers were wrong on the model's own inputs and weights: build the model again"
-    needed = evidence_needed(kind, while_compiling=not DEPTHS[recorded.options.depth].runs)
+    needed = evidence_needed(kind, shown_at=recorded.options.depth)
     if reaches(verdict.evidence, needed):
         return None
     if needed == "matched":
         return "no numbers were compared"
-    return "it was only compiled" if verdict.evidence == "compiled" else "no Tenstorrent code ran"
+    if verdict.evidence in EVIDENCE_ORDER:
+        return why_weak(verdict.evidence, needed)
+    return "no Tenstorrent code ran"
 
 
 def _replay_call(folder: Path, case: Case) -> Replayed:

@@ -62,6 +62,11 @@ def write_run(run: Run, blob: BlobReader, folder: Path) -> None:
 
     If a blob is lost, the files that need it are left out, with a warning.
     """
+    write_models(run, blob, folder, len(run.models))
+
+
+def write_models(run: Run, blob: BlobReader, folder: Path, done: int) -> None:
+    """Writes a run of which the first `done` models are built. Any files of the others stay as they are."""
 
     def blob_or_old_copy(name: Digest) -> bytes | None:
         data = blob(name)
@@ -72,7 +77,7 @@ def write_run(run: Run, blob: BlobReader, folder: Path) -> None:
         with locked(folder):
             writer = FolderWriter(folder)
             try:
-                _write_sections(writer, run, blob_or_old_copy)
+                _write_sections(writer, run, blob_or_old_copy, done)
             finally:
                 writer.close()
     except OSError as error:
@@ -80,7 +85,7 @@ def write_run(run: Run, blob: BlobReader, folder: Path) -> None:
         raise failure(f"cannot write to {folder}: {error.strerror or error}") from error
 
 
-def _write_sections(writer: FolderWriter, run: Run, blob: BlobReader) -> None:
+def _write_sections(writer: FolderWriter, run: Run, blob: BlobReader, done: int) -> None:
     """Renders each model's files, and a suite's own pages, unless they are up to date, and commits them."""
     encoded = encode_run(run)
     folders = layout.model_folders(run)
@@ -90,7 +95,8 @@ def _write_sections(writer: FolderWriter, run: Run, blob: BlobReader) -> None:
     }
     if "" not in keys:
         keys[""] = _section_key("suite", list(keys.items()))
-    changed = [name for name, key in keys.items() if not writer.keep(name, key)]
+    waiting = set(folders[done:])
+    changed = [name for name, key in keys.items() if not writer.keep(name, None if name in waiting else key)]
     if changed:
         from ttchop.report.render import model_files
         from ttchop.report.suite import suite_files

@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from ttchop.outdir.layout import model_folders, repro_folder
-from ttchop.records.run import Finding, ModelRun, Run, Work
+from ttchop.records.run import Analysis, Finding, ModelRun, Run, Work
+from ttchop.report.memory import model_memory
 
 JSON_FORMAT = 1
 
@@ -58,6 +59,13 @@ def qualified(model: str, path: str) -> str:
     return f"{model}/{path}"
 
 
+def _memory_json(analysis: Analysis) -> dict[str, Any] | None:
+    found = model_memory(analysis)
+    if found is None:
+        return None
+    return msgspec.structs.asdict(found.memory) | {"module": found.module, "whole": found.whole}
+
+
 def _model_json(run: Run, model: ModelRun, prefix: str) -> dict[str, Any]:
     analysis = model.analysis
     excused = model.tickets
@@ -66,7 +74,9 @@ def _model_json(run: Run, model: ModelRun, prefix: str) -> dict[str, Any]:
         "run": run.id,
         "passed": model.passed,
         "evidence": analysis.evidence if analysis else None,
-        "complete": analysis is not None and analysis.complete,
+        "complete": analysis is not None and analysis.finished,
+        "unfinished": msgspec.to_builtins(analysis.unfinished) if analysis else None,
+        "memory": _memory_json(analysis) if analysis else None,
         "error": model.error,
         "work": msgspec.structs.asdict(model.work),
         "seconds": model.seconds,

@@ -58,6 +58,10 @@ def _add_results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
     if not analysis.tested:
         reason = "nothing was tested" if analysis.complete else "the time budget ran out"
         _element(_add_case(suite, model, "(all of the model)"), "skipped", message=reason)
+    elif analysis.unfinished:
+        _element(
+            _add_case(suite, model, "(all of the model)"), "skipped", message=labels.unfinished(analysis)
+        )
     for known in model.known:
         if known.state in ("passes", "differs"):
             case = _add_case(suite, model, f"(known failure) {labels.known_pattern(known)}")

@@ -8,7 +8,7 @@ from ttchop.records.module_paths import ROOT
 from ttchop.records.run import Analysis, Finding, KnownOutcome, ModelRun, Snippet, Status
 from ttchop.records.verdict import WHOLE_GRAPH, Comparison, Program, Test, Verdict
 from ttchop.report.backtrace import tidy
-from ttchop.text import count, some
+from ttchop.text import count, size, some
 
 STATUSES: dict[Status, str] = {
     "failed": "Failed",
@@ -19,6 +19,7 @@ STATUSES: dict[Status, str] = {
 }
 EVIDENCE: dict[Evidence, str] = {
     "compiled": "it compiled, and was not shown to run",
+    "fits": "the runtime took every op and placed every buffer; no kernel was built",
     "ran": "it compiled and ran; its numbers were not checked",
     "matched": "it ran, and its numbers matched the reference",
     "export_matched": "the exported StableHLO matched PyTorch on the CPU; no Tenstorrent code ran",
@@ -89,9 +90,32 @@ def result(model: ModelRun) -> str:
 
 
 def explain_result(model: ModelRun, analysis: Analysis) -> str:
-    """Returns one sentence on what the result does and does not show."""
-    if not analysis.complete:
-        return "The time budget ran out: parts of this model were not tested."
+    """Returns one sentence on what the result does and does not show, and more if the build is unfinished."""
+    parts = [
+        _explain_verdicts(model, analysis) if analysis.complete or model.blocking else "",
+        unfinished(analysis),
+    ]
+    return " ".join(filter(None, parts))
+
+
+def unfinished(analysis: Analysis) -> str:
+    """Says what an unfinished build did test and what is left, or returns "" for a finished one."""
+    if analysis.finished:
+        return ""
+    stopped = analysis.unfinished
+    why = "The build was interrupted" if stopped and stopped.interrupted else "The time budget ran out"
+    if stopped is None:
+        return f"{why}: parts of this model were not tested."
+    tested = f"{count(stopped.tested, 'program')} tested"
+    if analysis.complete:
+        state = f"{why} while kernels were built: {tested}, {stopped.left:,} left at `fits`."
+    else:
+        left = f"at least {stopped.left:,} left" if stopped.left else "some modules not yet exported"
+        state = f"{why}: parts of this model were not tested ({tested}, {left})."
+    return f"{state} The same command goes on from there."
+
+
+def _explain_verdicts(model: ModelRun, analysis: Analysis) -> str:
     if blocking := model.blocking:
         modules = {path for finding in blocking for path in finding.modules}
         return count(len(blocking), "failure") + (f" in {count(len(modules), 'module')}." if modules else ".")
@@ -120,6 +144,7 @@ def facts(finding: Finding, test: Test | None) -> list[Fact]:
             Fact("Types", types(test.program), is_code=True),
             Fact("Attributes", test.program.attributes, is_code=True),
             Fact("Memory", memory(test.verdict)),
+            Fact("Too large", too_large(finding)),
         ]
     if finding.numbers:
         found.append(Fact("Numbers", numbers(finding.numbers)))
@@ -159,15 +184,19 @@ def types(program: Program, limit: int = 6) -> str:
 def memory(verdict: Verdict) -> str:
     """Returns the bytes that a test wanted and that were available, as far as they are known."""
     sizes = [("wanted", verdict.bytes_wanted), ("available", verdict.bytes_available)]
-    return ", ".join(f"{size(number)} {word}" for word, number in sizes if number is not None)
+    return ", ".join(f"{exact_size(number)} {word}" for word, number in sizes if number is not None)
 
 
-def size(number: int) -> str:
+def too_large(finding: Finding) -> str:
+    """Says whether one op or a whole graph ran out of memory, or returns "" for any other finding."""
+    if not finding.info.lacks_memory:
+        return ""
+    return "the module's whole graph" if finding.op == WHOLE_GRAPH else "one op"
+
+
+def exact_size(number: int) -> str:
     """Returns an exact number of bytes, after a rounded one if it is hard to read."""
-    for unit, power in (("GiB", 30), ("MiB", 20)):
-        if number >= 2**power:
-            return f"{number / 2**power:,.1f} {unit} ({number:,} B)"
-    return f"{number:,} B"
+    return f"{size(number)} ({number:,} B)" if number >= 2**20 else f"{number:,} B"
 
 
 def numbers(comparison: Comparison) -> str:

@@ -7,6 +7,7 @@ from ttchop.records.module_paths import ModulePath
 from ttchop.records.run import FAILING, Finding, ModelRun, Module
 from ttchop.report import labels
 from ttchop.report.markdown import bullets, cell, code, document, fence, link, plain, table
+from ttchop.report.memory import describe, model_memory
 from ttchop.report.original.unique_modules import failed_ops
 from ttchop.report.view import View
 from ttchop.text import count, cut, one_line, some
@@ -32,6 +33,7 @@ def summary(view: View) -> bytes:
         f"**Target:** {cell(toolchain.target)} | **Depth:** {analysis.options.depth}",
         f"## Status: {labels.result(view.model)}",
         labels.explain_result(view.model, analysis),
+        f"**Memory:** {cell(describe(memory))}" if (memory := model_memory(analysis)) else "",
         _status_table(view),
         bullets([f"**Note:** {cell(note)}" for note in analysis.notes]),
     ]

@@ -7,6 +7,7 @@ from ttchop.outdir import layout
 from ttchop.records.run import Analysis, Finding, ModelRun, Run
 from ttchop.records.targets import WITHOUT_CARD
 from ttchop.report import labels
+from ttchop.report.memory import describe, model_memory
 from ttchop.text import columns, count, one_line, printable, some
 
 _COLOURS = {"FAILED": "1;31", "BROKEN": "1;31", "PASSED": "1;32"}
@@ -16,22 +17,19 @@ _LONGEST_MESSAGE = 200
 
 def render(run: Run, folder: Path | None, colour: bool) -> str:
     """Returns the text that ends a build. `folder` is the output folder, if one was written."""
-
-    def paint(result: str) -> str:
-        return f"\x1b[{_COLOURS.get(result, '1;33')}m{result}\x1b[0m" if colour else result
-
     lines: list[str] = []
     if not run.suite:
         model = run.models[0]
         lines += _details(model, _MOST_FINDINGS)
-        last = f"{paint(labels.result(model))}  {one_line(model.name)}: {_explanation(model)}"
+        last = result_line(model, colour)
     else:
         from ttchop.report.suite import SuiteView
 
         suite = SuiteView(dict(zip(layout.model_folders(run), run.models, strict=True)))
         for model in run.models:
-            lines.append(f"{paint(labels.result(model))}  {one_line(model.name)}: {_explanation(model)}")
+            lines.append(result_line(model, colour))
             lines += [f"  {line}" for line in _details(model, _MOST_IN_A_SUITE) if line]
+            lines += [f"  Memory: {one_line(text)}" for text in _memory(model)]
         ranked = [
             (one.name, count(len(one.models), "model"), one_line(next(iter(one.kinds.values())), 70))
             for one in suite.blockers[:_MOST_BLOCKERS]
@@ -39,13 +37,19 @@ def render(run: Run, folder: Path | None, colour: bool) -> str:
         lines.append("")
         if ranked:
             lines += [*columns([("FAILING OP", "BLOCKS", "MESSAGE"), *ranked]), ""]
-        last = f"{paint(suite.result)}  {suite.tally}"
+        last = f"{_paint(suite.result, colour)}  {suite.tally}"
     analyses = [model.analysis for model in run.models if model.analysis]
     facts = [("Judged by", used) for used in dict.fromkeys(map(_describe_toolchain, analyses))]
+    facts += [("Memory", text) for text in ([] if run.suite else _memory(run.models[0]))]
     facts += [("Work", _work(run)), ("Run", run.id)]
     if folder and (run.suite or analyses):
         facts.append(("Report", str(folder / (layout.INDEX_FILE if run.suite else layout.PAGE_FILE))))
     return "\n".join([*lines, *columns(facts), "", last])
+
+
+def result_line(model: ModelRun, colour: bool = False) -> str:
+    """Returns a model's result, its name and what the result shows."""
+    return f"{_paint(labels.result(model), colour)}  {one_line(model.name)}: {_explanation(model)}"
 
 
 def profile(run: Run, report_seconds: float) -> str:
@@ -66,6 +70,16 @@ def profile(run: Run, report_seconds: float) -> str:
         for stage, spent in in_toolchain.items()
     ]
     return "\n".join(columns([("STAGE", "TIME"), *rows]))
+
+
+def _paint(result: str, colour: bool) -> str:
+    return f"\x1b[{_COLOURS.get(result, '1;33')}m{result}\x1b[0m" if colour else result
+
+
+def _memory(model: ModelRun) -> list[str]:
+    """Returns the line on a model's memory, if it has an account."""
+    found = model.analysis and model_memory(model.analysis)
+    return [describe(found)] if found else []
 
 
 def _explanation(model: ModelRun) -> str:
@@ -103,7 +117,9 @@ def _describe_toolchain(analysis: Analysis) -> str:
     if not target.tenstorrent_code:
         return f"{toolchain.front_end} on {target.label}"
     text = f"{toolchain.front_end}, {toolchain.plugin}, {labels.arch(analysis)} {target.label}"
-    if analysis.options.target == "auto" and toolchain.target == WITHOUT_CARD:
+    if toolchain.stands_for:
+        text += f"; at this depth it stands for the {toolchain.stands_for} target"
+    elif analysis.options.target == "auto" and toolchain.target == WITHOUT_CARD:
         text += "; no card was found"
     return text
 

@@ -25,13 +25,16 @@ class Requirement(NamedTuple):
 
 def requirement_of(finding: Finding, analysis: Analysis) -> Requirement:
     """Returns what another run must have tested to show a finding of `analysis`."""
+    tests = [analysis.tests[key] for key in finding.tests if key in analysis.tests]
+    depths = {test.verdict.shown_at for test in tests}
+    while_compiling = finding.stage is not None and not got_through_compiler(finding.stage)
     evidence = evidence_needed(
         finding.kind,
-        while_compiling=finding.stage is not None and not got_through_compiler(finding.stage),
+        shown_at="compile" if while_compiling else depths.pop() if len(depths) == 1 else None,
         level=finding.numbers.level if finding.numbers else "device",
     )
     # Wrong numbers may be laid to one op, though only the whole graph's real values brought them out.
-    tested = {analysis.tests[key].program.op for key in finding.tests if key in analysis.tests}
+    tested = {test.program.op for test in tests}
     return Requirement(
         evidence, finding.op, finding.torch_op, finding.op == WHOLE_GRAPH or tested == {WHOLE_GRAPH}
     )
@@ -59,7 +62,7 @@ class ModuleCoverage:
         if strongest == "export_matched" and required.evidence != "export_matched":
             return "the cpu target runs no Tenstorrent code"
         if not reaches(strongest, required.evidence):
-            return _why_weak(strongest)
+            return why_weak(strongest, required.evidence)
         if required.whole_graph and module.status in FAILING:
             return "another failure hides it"
         return self._why_masked(path, required) or self._why_pass_is_weak(module, required)
@@ -90,14 +93,18 @@ class ModuleCoverage:
         op_evidence = None if required.whole_graph else self._op_evidence(module.path, required.op)
         if module.status not in PASSING:
             return (
-                _why_weak(op_evidence)
+                why_weak(op_evidence, required.evidence)
                 if op_evidence and not reaches(op_evidence, required.evidence)
                 else None
             )
         # Another op may have held the module's evidence down while this one passed in full.
         if reaches(op_evidence, required.evidence):
             return None
-        return "it was not tested itself" if module.evidence is None else _why_weak(module.evidence)
+        return (
+            "it was not tested itself"
+            if module.evidence is None
+            else why_weak(module.evidence, required.evidence)
+        )
 
     def _op_evidence(self, path: ModulePath, op: str | None) -> Evidence | None:
         """Returns the weakest evidence among a module's tests of one op, or None if any of them has none."""
@@ -168,6 +175,10 @@ class CrossRunCoverage:
         may_be_in_kernel = (
             finding.info.in_kernels and failing.target_info.executes_kernels and required.evidence == "ran"
         )
+        if _has_too_large(failing, finding) and not any(
+            test.verdict.memory for test in checked.tests.values()
+        ):
+            return "its memory was not counted"
         if may_be_in_kernel and not checked.target_info.executes_kernels:
             return "the mock card executes no kernels"
         return None
@@ -184,8 +195,15 @@ class CrossRunCoverage:
         return None
 
 
-def _why_weak(evidence: Evidence) -> str:
-    return "it was only compiled" if evidence == "compiled" else "no numbers were compared"
+def why_weak(evidence: Evidence, needed: Evidence | None) -> str:
+    """Says what a pass lacks of the evidence that is needed."""
+    if evidence == "compiled":
+        return "it was only compiled"
+    return "no kernels were built" if needed == "ran" else "no numbers were compared"
+
+
+def _has_too_large(analysis: Analysis, finding: Finding) -> bool:
+    return any(key in analysis.tests and analysis.tests[key].verdict.too_large for key in finding.tests)
 
 
 def _may_be_looser(checked: Options, failing: Options) -> bool:

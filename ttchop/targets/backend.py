@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ttchop.errors import ToolError
+from ttchop.errors import TargetError
 from ttchop.records.options import Options
 from ttchop.records.targets import Target, TargetInfo
 from ttchop_cache import Store
@@ -52,7 +52,7 @@ class Backend(ABC):
         """Returns whether its first opening builds firmware, and can safely start before any job has come."""
         return False
 
-    def opening_error(self, target: Target, output: str, cause: str) -> ToolError | None:
+    def opening_error(self, target: Target, output: str, cause: str) -> TargetError | None:
         """Returns the error for a failure to open that trying again cannot mend, if this is one."""
         return None
 

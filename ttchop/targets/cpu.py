@@ -15,7 +15,7 @@ class CpuBackend(PjrtBackend):
 
     def resolve(self, name: str, options: Options, store: Store, environ: Mapping[str, str]) -> Target:
         parts = client_parts(environ)
-        if not DEPTHS[options.depth].runs:
+        if not DEPTHS[options.depth].builds_kernels:
             raise InputError("--target cpu compares numbers, so it needs --depth run")
         return Target(name=name, arch="cpu", plugin=None, label="XLA's CPU backend", parts=parts)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from ttchop.errors import InputError, ToolError
+from ttchop.errors import InputError, TargetError
 from ttchop.records.options import Options
 from ttchop.records.targets import Target
 from ttchop.targets.cards import VISIBLE_DEVICES, driver_version, visible_cards
@@ -24,7 +24,7 @@ def on_cards(target: Target, options: Options, environ: Mapping[str, str], alter
     cards = visible_cards(environ, options.arch)
     if not cards:
         wanted = f"{options.arch} card" if options.arch else "card"
-        raise ToolError(f"there is no {wanted} in /dev/tenstorrent. {alternative} needs none.")
+        raise TargetError(f"there is no {wanted} in /dev/tenstorrent. {alternative} needs none.")
     if len({(card.arch, card.board) for card in cards}) > 1:
         listed = ", ".join(f"{card} is {card.arch} {card.board}" for card in cards)
         raise InputError(

@@ -30,6 +30,7 @@ _HANG = re.compile(r"device timeout, potential hang")
 _MACHINE = re.compile(
     r"No space left on device|Disk quota exceeded|Text file busy|Cannot allocate memory|std::bad_alloc"
     r"|Too many open files|Read-only file system|Resource temporarily unavailable|Killed signal terminated"
+    r"|cannot map elf file|filesystem error: cannot (?:rename|copy)"  # the kernel cache was disturbed
     r"|(?:g\+\+|cc1plus|sfpi)[^\n]*(?:not found|No such file or directory|Permission denied)"
 )
 _KERNEL_BUILD = re.compile(r"build failed|Failed to generate binaries|(?:compile|link) failure")

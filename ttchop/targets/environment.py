@@ -8,7 +8,7 @@ from ttchop.deps.variables import MOCK_DESCRIPTOR, WITHHELD
 from ttchop.records.targets import Target
 from ttchop.targets.backend import backend_of
 
-RUNTIME_ROOT = "TT_METAL_RUNTIME_ROOT"
+RUNTIME_ROOT, KERNEL_CACHE = "TT_METAL_RUNTIME_ROOT", "TT_METAL_CACHE"
 # Where Tenstorrent's loader looks for the runtime's files, from the plugin: in a wheel, and in a checkout.
 _RUNTIME_PLACES = ("tt-metal", "../../third_party/tt-mlir/src/tt-mlir/third_party/tt-metal/src/tt-metal")
 
@@ -17,7 +17,7 @@ def before_loading(target: Target, kernels: Path) -> dict[str, str]:
     """Returns the whole environment for a process that is to load the toolchain."""
     environ = {name: value for name, value in os.environ.items() if name not in WITHHELD}
     environ.pop(MOCK_DESCRIPTOR, None)  # it would turn any target into the mock, whose backend puts it back
-    environ["TT_METAL_CACHE"] = str(kernels / "cache")
+    environ[KERNEL_CACHE] = str(kernels / "cache")
     environ["TT_METAL_INSPECTOR_RPC"] = "0"  # or the runtime listens on a port
     if target.plugin:
         home = Path(target.plugin).parent
@@ -32,3 +32,8 @@ def after_loading(target: Target, kernels: Path, environ: Mapping[str, str]) -> 
     unpacked = kernels / "runtime"
     added = {RUNTIME_ROOT: str(unpacked)} if unpacked.is_dir() else {}
     return added | backend_of(target.info).late_variables(target, {**environ, **added})
+
+
+def has_space(path: Path) -> bool:
+    """Returns whether the runtime would cut this path in two when it starts a program that lies there."""
+    return len(str(path).split()) > 1

@@ -4,16 +4,16 @@ import os
 import signal
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from msgspec.structs import replace
 
 from ttchop.deps.files import content_digest
 from ttchop.deps.variables import MOCK_DESCRIPTOR
-from ttchop.errors import InputError, ToolError
+from ttchop.errors import InputError, TargetError
 from ttchop.records.depths import DEPTHS
-from ttchop.records.options import Options
-from ttchop.records.targets import Target
+from ttchop.records.options import Arch, Options
+from ttchop.records.targets import WITHOUT_CARD, Target
 from ttchop.targets.descriptors import arch_in, existing_file, with_system_desc
 from ttchop.targets.environment import RUNTIME_ROOT
 from ttchop.targets.pjrt.backend import PjrtBackend, plugin_target
@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 _DESCRIPTORS = "tt_metal/third_party/umd/tests/cluster_descriptor_examples"
 _MOCK_CARDS = {"blackhole": "blackhole_P150.yaml", "wormhole": "wormhole_N150.yaml"}
-# The mock card faults on an unreadable mapping when it prepares a convolution weight of this size.
+# Boards that have less DRAM than their chip's usual one, by the start of their name.
+_MOCK_BOARDS = {"p100": "blackhole_P100.yaml"}
+# With libtt 0.1.2 and 0.1.3, the mock faults when it prepares a convolution weight of this size.
 _CONV_WEIGHT_LIMIT = 1024**2
 
 
@@ -60,9 +62,11 @@ class MockBackend(PjrtBackend):
         if target.system_desc or environ.get(MOCK_DESCRIPTOR):
             return {}
         root = environ.get(RUNTIME_ROOT) or os.path.dirname(target.plugin or "")
-        descriptor = Path(root, _DESCRIPTORS, _MOCK_CARDS[target.arch])
+        descriptor = Path(
+            root, _DESCRIPTORS, _MOCK_BOARDS.get(target.board or "") or _MOCK_CARDS[target.arch]
+        )
         if not descriptor.is_file():
-            raise ToolError(
+            raise TargetError(
                 f"{target.label} has no mock {target.arch} card: {descriptor} is missing."
                 f" Name a cluster descriptor in {MOCK_DESCRIPTOR}, or try another --arch."
             )
@@ -71,17 +75,35 @@ class MockBackend(PjrtBackend):
     def warms_up(self, target: Target) -> bool:
         return not target.system_desc
 
-    def opening_error(self, target: Target, output: str, cause: str) -> ToolError | None:
+    def opening_error(self, target: Target, output: str, cause: str) -> TargetError | None:
         if not target.system_desc:
             return None
-        return ToolError(f"{target.label} cannot use the system descriptor {target.system_desc}: {cause}")
+        return TargetError(f"{target.label} cannot use the system descriptor {target.system_desc}: {cause}")
 
     def known_crash(self, job: "Job", exit_code: int) -> str | None:
         if exit_code == -signal.SIGSEGV and job.program.conv_weight_bytes >= _CONV_WEIGHT_LIMIT:
             return (
-                "the mock card crashes on a convolution whose weight is 1 MiB or more; only a card can run it"
+                "this plugin's mock card crashes on a convolution whose weight is 1 MiB or more;"
+                " a card, or jax-tt-plugin 0.1.0, can run it"
             )
         return None
+
+
+def mock_of(target: Target, options: Options, store: Store, environ: Mapping[str, str]) -> Target:
+    """Returns the mock of the chip that a card or a simulator has, with the same plugin."""
+    arch = next((arch for arch in get_args(Arch) if arch == target.arch), None)
+    if arch is None:
+        raise TargetError(
+            f"--depth fit needs the mock of a known chip, and the {target.name}'s is {target.arch}"
+        )
+    mock = BACKEND.resolve(WITHOUT_CARD, replace(options, arch=arch, system_desc=None), store, environ)
+    board = next((name for name in _MOCK_BOARDS if target.parts.get("board", "").startswith(name)), None)
+    return replace(with_board(mock, board) if board else mock, stands_for=target.name)
+
+
+def with_board(mock: Target, board: str) -> Target:
+    """Returns the mock of a board that is not its chip's usual one."""
+    return replace(mock, board=board, parts=mock.parts | {"mock board": board})
 
 
 BACKEND = MockBackend()

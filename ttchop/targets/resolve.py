@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 
 from ttchop.errors import InputError
+from ttchop.records.depths import skips_kernels
 from ttchop.records.options import OPTIONS, Options, flag_of
 from ttchop.records.targets import TARGETS, WITH_CARD, WITHOUT_CARD, Target, target_info
 from ttchop.targets.backend import backend_of
@@ -27,7 +28,18 @@ def resolve(options: Options, store: Store, environ: Mapping[str, str] = os.envi
             raise InputError(f"{flag_of(option)} does not go with the target {name}")
     if options.harness and not info.uses_cards:
         raise InputError(f"--harness does not go with the target {name}")
-    return backend_of(info).resolve(name, options, store, environ)
+    return for_depth(backend_of(info).resolve(name, options, store, environ), options, store, environ)
+
+
+def for_depth(
+    target: Target, options: Options, store: Store, environ: Mapping[str, str] = os.environ
+) -> Target:
+    """Returns the target itself, or the mock of its chip if the options' depth skips the kernels."""
+    if not (target.info.has_mock and skips_kernels(options.depth)):
+        return target
+    from ttchop.targets.mock import mock_of
+
+    return mock_of(target, options, store, environ)
 
 
 def has_card(environ: Mapping[str, str] = os.environ) -> bool:

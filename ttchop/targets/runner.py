@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ttchop.errors import ToolError
+from ttchop.errors import TargetError, ToolError
 from ttchop.records.job import Job, Result, Tolerance
 from ttchop.records.targets import Target
 from ttchop.records.verdict import Program, Tensor
-from ttchop.workers.process import ForkServer
+from ttchop.targets.servers import Servers
 from ttchop_cache import digest
 
 _TILE = Tensor((32, 32), "f32")
@@ -35,12 +35,18 @@ class MachineFaultError(ToolError):
     """The host or the card failed, which says nothing about the program."""
 
 
+class NotOpenedError(MachineFaultError, TargetError):
+    """The device did not open. Like any fault of the machine, that is tried once more."""
+
+
 class RunnerSetup(NamedTuple):
     """What a backend is given to make the runner of one job slot."""
 
     target: Target
-    server: ForkServer
+    servers: Servers
+    runs: bool  # the pool was opened to run programs
     folder: Path  # the runner's own, to make and to empty as it likes
+    scratch: Path  # the slot's own, which lasts as long as the pool
     kernels: Path
     server_environ: Mapping[str, str]
     slot_environ: Mapping[str, str]  # what this slot's workers add to the server's, such as their card

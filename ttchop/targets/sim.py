@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ttchop.deps.files import content_digest
 from ttchop.deps.variables import SIMULATOR
-from ttchop.errors import InputError, ToolError
+from ttchop.errors import InputError, TargetError
 from ttchop.records.options import Options
 from ttchop.records.targets import Target
 from ttchop.targets.descriptors import arch_in, existing_file
@@ -42,10 +42,10 @@ class SimulatorBackend(PjrtBackend):
             "TT_METAL_DISABLE_SFPLOADMACRO": "1",
         }
 
-    def opening_error(self, target: Target, output: str, cause: str) -> ToolError | None:
+    def opening_error(self, target: Target, output: str, cause: str) -> TargetError | None:
         if not _NO_SIMULATOR.search(output):
             return None
-        return ToolError(
+        return TargetError(
             f"{target.label} seems to be built without simulator support ({cause}). Give --plugin a build"
             " made with -DTT_UMD_BUILD_SIMULATION=ON, or use --target mock."
         )

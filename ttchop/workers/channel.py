@@ -1,5 +1,6 @@
 """Typed messages over a socket: a length, then MessagePack."""
 
+import select
 import socket
 import time
 from typing import Any
@@ -28,6 +29,12 @@ class Channel:
         deadline = None if timeout is None else time.monotonic() + timeout
         size = int.from_bytes(self._read(_HEADER_BYTES, deadline))
         return msgspec.msgpack.decode(self._read(size, deadline), type=expected)
+
+    def wait(self, timeout: float) -> bool:
+        """Returns whether a message or the end has come within `timeout` seconds. It reads nothing."""
+        waiting = select.poll()
+        waiting.register(self.connection, select.POLLIN)
+        return bool(waiting.poll(timeout * 1000))
 
     def close(self) -> None:
         self.connection.close()

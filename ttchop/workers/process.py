@@ -151,6 +151,10 @@ class Worker:
         except EOFError:
             raise WorkerDiedError(self.stop(grace=10)) from None
 
+    def wait(self, timeout: float) -> bool:
+        """Returns whether `receive` has something to report within `timeout` seconds."""
+        return self._channel.wait(timeout)
+
     def new_output(self) -> str:
         """Returns what the worker printed since the last call."""
         with self._log.open("rb") as log:
@@ -158,6 +162,20 @@ class Worker:
             data = log.read()
         self._log_read += len(data)
         return data.decode(errors="replace")
+
+    @property
+    def resident_bytes(self) -> int:
+        """The memory that it takes now, or 0 if it has ended."""
+        try:
+            pages = Path(f"/proc/{self._pid}/statm").read_text().split()[1]
+        except OSError:
+            return 0
+        return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether it is known to have ended by a kill, at whatever it was doing."""
+        return self._exit_code is not None and WorkerDiedError(self._exit_code).killed
 
     def stop(self, grace: float = 0) -> int:
         """Closes the channel, which asks the worker to exit, and kills it after `grace` seconds.

@@ -8,7 +8,7 @@ from ttchop.deps.files import content_digest
 from ttchop.deps.installed import package_file
 from ttchop.errors import ToolError
 from ttchop.frontends.interface import FrontEnd
-from ttchop.records.targets import Target
+from ttchop.records.targets import Target, target_info
 from ttchop.targets.resolve import has_card
 from ttchop_cache import Store, key_of
 
@@ -36,7 +36,8 @@ class Tenstorrent(FrontEnd):
 
     def is_preferred(self, target: Target) -> bool:
         # An export runs on this machine, so it cannot open the cards of a cluster.
-        on_card = target.info.uses_cards and target.plugin is not None and has_card()
+        asked_for = target_info(target.stands_for) if target.stands_for else target.info
+        on_card = asked_for.uses_cards and target.plugin is not None and has_card()
         return on_card and all(map(_package_folder, _PACKAGES))
 
     def parts(self, store: Store) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import get_args
 from ttchop.own_code import code_digest
 from ttchop.records.options import Arch, Options
 from ttchop.records.targets import Target
+from ttchop.targets.mock import with_board
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store
 
@@ -45,4 +46,5 @@ def resolve_like(target: Target, store: Store, environ: Mapping[str, str]) -> Ta
         system_desc=target.system_desc,
         harness=target.harness,
     )
-    return resolve(options, store, environ)
+    found = resolve(options, store, environ)
+    return with_board(found, target.board) if target.board else found

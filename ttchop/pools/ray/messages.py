@@ -65,6 +65,7 @@ class Failed(Struct, tag=True):
     card: int
     why: str
     bad_input: bool = False
+    not_opened: bool = False  # the node's target cannot be used at all
 
 
 class CardLost(Struct, tag=True):

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 from msgspec.structs import replace
 
-from ttchop.errors import InputError, TtchopError
+from ttchop.errors import InputError, TargetError, TtchopError
 from ttchop.pools.local import LocalPool
 from ttchop.pools.ray.connection import ClusterConnection
 from ttchop.pools.ray.messages import Event, StartWorkers
@@ -63,7 +63,7 @@ class RayPool:
         queued = QueuedJob(job)
         with self._lock:
             if self._end_reason:
-                fail(queued, self._end_reason)
+                fail(queued, self._end_reason, TargetError)
             else:
                 self._inbox.put(queued)
         return queued.future

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from ttchop.errors import InputError, ToolError
+from ttchop.errors import InputError, TargetError, ToolError
 from ttchop.pools.ray.messages import (
     AssignJob,
     CardLost,
@@ -29,6 +29,7 @@ class QueuedJob:
     waiting_since: float = 0.0
     failed_on: list[int] = field(default_factory=list)
     why: str = ""  # the reason of the latest failure
+    error: type[ToolError] = ToolError  # and its class
 
 
 class ClusterScheduler:
@@ -71,7 +72,9 @@ class ClusterScheduler:
             case Failed(card, why, bad_input=True):
                 self._release(card).future.set_exception(InputError(why))
             case Failed(card, why):
-                self._retry(self._release(card), card, why)
+                queued = self._release(card)
+                queued.error = TargetError if event.not_opened else ToolError
+                self._retry(queued, card, why)
             case CardLost():
                 self._card_lost(event)
         self._dispatch()
@@ -81,7 +84,7 @@ class ClusterScheduler:
         for queued in (*self._new, *self._retries, *filter(None, self._cards.values())):
             if cancel:
                 queued.future.cancel()
-            fail(queued, why)
+            fail(queued, why, TargetError)
         self._new.clear()
         self._retries.clear()
         self._cards.clear()
@@ -115,6 +118,7 @@ class ClusterScheduler:
             fail(
                 queued,
                 f"{CARDS_PER_JOB} cards in turn gave no verdict on {queued.job.program.op}. The last: {why}",
+                queued.error,
             )
 
     def _card_lost(self, event: CardLost) -> None:
@@ -150,7 +154,7 @@ class ClusterScheduler:
                 self._assign(idle[0], queued)
             elif not untried and (not self._opening or now - queued.waiting_since > RETRY_WAIT):
                 self._retries.remove(queued)
-                fail(queued, queued.why)
+                fail(queued, queued.why, queued.error)
         for card in healthy:
             while self._cards[card] is None and self._new:
                 queued = self._new.popleft()
@@ -177,12 +181,12 @@ class ClusterScheduler:
                 """the Ray cluster has no cards. Declare them with `ray start --resources '{"TTNPU": N}'`."""
             )
         for queued in (*self._retries, *self._new):
-            fail(queued, why)
+            fail(queued, why, TargetError)
         self._retries.clear()
         self._new.clear()
 
 
-def fail(queued: QueuedJob, why: str) -> None:
-    """Ends a job with a ToolError, unless it was cancelled."""
+def fail(queued: QueuedJob, why: str, error: type[ToolError] = ToolError) -> None:
+    """Ends a job with an error, unless it was cancelled."""
     if queued.future.running() or queued.future.set_running_or_notify_cancel():
-        queued.future.set_exception(ToolError(why))
+        queued.future.set_exception(error(why))

@@ -5,13 +5,13 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from ttchop.errors import ToolError
+from ttchop.errors import TargetError
 from ttchop.pools.ray.connection import ClusterConnection
 from ttchop.pools.ray.fingerprint import differences, fingerprint
 from ttchop.pools.ray.messages import ListTargets, NodeTarget
 from ttchop.records.options import Options
 from ttchop.records.targets import TARGETS, WITH_CARD, WITHOUT_CARD, Target, target_info
-from ttchop.targets.resolve import resolve
+from ttchop.targets.resolve import for_depth, resolve
 from ttchop_cache import Store, key_of
 from ttchop_cache.digests import Key
 
@@ -31,7 +31,7 @@ def resolve_on_cluster(options: Options, address: str, store: Store) -> Target:
         node_targets = connection.receive(list[NodeTarget], _LIST_TIMEOUT)
     if options.target == "auto" and not any(found.target for found in node_targets):
         return mock
-    return choose(mock, node_targets, options.arch)
+    return for_depth(choose(mock, node_targets, options.arch), options, store)
 
 
 def _depends_on_cards(options: Options) -> bool:
@@ -58,7 +58,7 @@ def choose(ours: Target, node_targets: list[NodeTarget], arch: str | None) -> Ta
             problems.append(f"node {found.node}: {problem}")
     if not kinds:
         reasons = list(dict.fromkeys(problems)) or ["no node declares the resource TTNPU"]
-        raise ToolError("\n  ".join(["the Ray cluster has no card to use:", *reasons]))
+        raise TargetError("\n  ".join(["the Ray cluster has no card to use:", *reasons]))
     return replace(kinds[max(kinds, key=lambda kind: (cards[kind], kind))], plugin=ours.plugin)
 
 

@@ -11,6 +11,7 @@ from ttchop.records.run import Finding
 from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop.report import labels
 from ttchop.report.html.bundle import render_page
+from ttchop.report.html.memory_chart import memory_chart
 from ttchop.report.html.page_data import PageDataBuilder
 from ttchop.report.view import View
 
@@ -45,6 +46,7 @@ def page(view: View, written: dict[str, bytes], version: str) -> bytes:
         slowest=slowest,
         steps=list(dict.fromkeys(step for test, *_ in slowest for step in test.verdict.seconds)),
         share=lambda part, whole: f"{part / whole:.1%}",
+        chart=memory_chart(view),
         track=_track,
         repro_folder=layout.repro_folder,
         data=Markup(data),  # base64 needs no escaping

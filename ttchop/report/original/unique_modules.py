@@ -84,7 +84,7 @@ def unique_modules(view: View) -> bytes:
         plugin=analysis.toolchain.plugin,
         target=analysis.toolchain.target,
         evidence=analysis.evidence,
-        complete=analysis.complete,
+        complete=analysis.finished,
         notes=analysis.notes,
     )
     order = {path: number for number, path in enumerate(view.modules)}

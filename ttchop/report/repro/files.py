@@ -2,6 +2,8 @@
 
 import shlex
 
+from msgspec.structs import replace
+
 from ttchop.ir.text import without_markers
 from ttchop.records.case import CASE_FILE, PROGRAM_FILE, SCRIPT_FILE, Case
 from ttchop.records.run import Finding
@@ -30,12 +32,13 @@ def repro_files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
     test = view.test(finding.shrunk) or view.first_test(finding)
     # An op that is harmless in its module is replayed alone, where it fails in its own way.
     verdict = test.verdict if test and test.verdict.kind else None
+    depth = (verdict and verdict.depth) or analysis.options.depth  # what fit found is replayed at fit
     case = Case(
         kind=verdict.kind if verdict and verdict.kind else finding.kind,
         message=verdict.message if verdict else finding.message,
         program=test.program if test else None,
         aten=finding.aten,
-        options=analysis.options.without_paths(),
+        options=replace(analysis.options.without_paths(), depth=depth),
         toolchain=analysis.toolchain,
     )
     blobs: dict[str, Digest | None] = {}

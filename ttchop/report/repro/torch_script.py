@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ttchop.records.run import Analysis, Finding
 from ttchop.records.verdict import Argument, AtenCall, Program, Tensor, byte_size
-from ttchop.report.labels import size
+from ttchop.report.labels import exact_size
 from ttchop.report.templating import render_template
 from ttchop.text import one_line
 
@@ -58,7 +58,7 @@ def torch_script(analysis: Analysis, finding: Finding, call: AtenCall, program: 
     expression, tensors = call_expression(call)
     input_bytes = sum(byte_size(Tensor(one.shape, one.dtype)) for one in tensors)
     if input_bytes > analysis.options.host_budget:
-        raise UnscriptableError(f"its inputs take {size(input_bytes)}, which is beyond the host budget")
+        raise UnscriptableError(f"its inputs take {exact_size(input_bytes)}, which is beyond the host budget")
     output_bytes = sum(map(byte_size, program.outputs)) if program else 0
     backend = analysis.front_end_info.compile_backend
     before_plugin = (

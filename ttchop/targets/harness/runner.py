@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ttchop.errors import ToolError
 from ttchop.ir.text import first_op, without_markers
-from ttchop.records.depths import DEPTHS
+from ttchop.records.depths import DEPTHS, skips_kernels
 from ttchop.records.job import Job, Result
 from ttchop.records.verdict import Verdict
 from ttchop.targets.diagnose import CHIP_IN_USE, machine_fault, plain
@@ -33,7 +33,7 @@ class HarnessRunner:
 
     def __init__(self, setup: RunnerSetup) -> None:
         assert setup.target.harness
-        self._server = setup.server
+        self._server = setup.servers.first
         self._checkout = setup.target.harness
         self._descriptor = setup.target.system_desc
         self._home = setup.folder
@@ -71,7 +71,7 @@ class HarnessRunner:
             arguments.append("--compile-only")
         started = time.monotonic()
         code = self._run(arguments, self._folder, job.timeout)
-        seconds = {str(job.depth): time.monotonic() - started}
+        seconds = {"run" if DEPTHS[job.depth].runs else "compile": time.monotonic() - started}
         output = self._output()
         if code is None and CHIP_IN_USE.search(tail(output, 1)):
             raise MachineFaultError(f"another program has the card: {tail(output, 1)}")
@@ -87,7 +87,8 @@ class HarnessRunner:
             raise MachineFaultError(f"this machine failed while the harness tested {job.program.op}: {fault}")
         log = output.encode()
         verdict = replace(verdict, seconds=seconds, log=digest(log))
-        return Result(verdict=verdict, blobs={digest(log): log}, reusable=reusable)
+        notice = "Building kernels, as the harness cannot skip them." if skips_kernels(job.depth) else ""
+        return Result(verdict=verdict, blobs={digest(log): log}, reusable=reusable, notice=notice)
 
     def script(self, job: Job, attempt: Callable[[Job], Result]) -> None:
         return None

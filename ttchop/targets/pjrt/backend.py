@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ttchop.deps.installed import INSTALL_COMMAND, distribution
-from ttchop.errors import ToolError
+from ttchop.errors import TargetError
 from ttchop.records.options import Options
 from ttchop.records.targets import Target
 from ttchop.targets import fingerprint
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from ttchop.workers.process import ForkServer
 
 _JAX_ON_THE_HOST = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
+# The kernel compiler would link through a makefile, which breaks on a space in the store's path.
+_WITHOUT_MAKE = {"MAKE": "false"}
 
 
 class PjrtBackend(Backend):
@@ -32,7 +34,9 @@ class PjrtBackend(Backend):
         from ttchop.workers.process import ForkServer
 
         setup = PjrtSetup(target, str(kernels), runs)
-        return ForkServer(self.worker, setup, folder, {**environ, **_JAX_ON_THE_HOST}, cwd=folder)
+        return ForkServer(
+            self.worker, setup, folder, {**environ, **_JAX_ON_THE_HOST, **_WITHOUT_MAKE}, cwd=folder
+        )
 
     def runner(self, setup: "RunnerSetup") -> "Runner":
         from ttchop.targets.pjrt.runner import PjrtRunner
@@ -44,7 +48,7 @@ def client_parts(environ: Mapping[str, str]) -> dict[str, str]:
     """Returns the parts that every PJRT target has: the toolchain's variables, and jaxlib."""
     jaxlib = distribution("jaxlib")
     if jaxlib is None:
-        raise ToolError(
+        raise TargetError(
             f"jaxlib is not installed. To get a toolchain that needs no card:\n  {INSTALL_COMMAND}"
         )
     return fingerprint.environment_parts(environ) | {"jaxlib": jaxlib.version}
@@ -69,6 +73,6 @@ def _find_plugin(options: Options) -> str:
     for name in (fingerprint.OFFICIAL, fingerprint.COMMUNITY):
         if found := fingerprint.installed_plugin(name):
             return found
-    raise ToolError(
+    raise TargetError(
         f"no Tenstorrent plugin is installed. To get one that needs no card:\n  {INSTALL_COMMAND}"
     )

@@ -3,7 +3,9 @@
 from msgspec import Struct
 
 from ttchop.records.job import Job
+from ttchop.records.memory import Memory
 from ttchop.records.targets import Target
+from ttchop.records.verdict import Verdict
 from ttchop.targets.compared import Compared
 
 
@@ -18,7 +20,8 @@ class PjrtSetup(Struct):
 class OpenDevice(Struct):
     """A worker's first message. The answer is the chip's architecture."""
 
-    environ: dict[str, str]
+    environ: dict[str, str | None]  # None unsets a variable
+    skips_kernels: bool
 
 
 class RunJob(Struct):
@@ -32,6 +35,8 @@ class Compiled(Struct, tag=True):
     """Says that the program compiled. It is sent at once, so the compiler is not blamed for a later crash."""
 
     seconds: float
+    memory: Memory | None = None
+    refusal: Verdict | None = None  # if the account shows that it cannot fit, so that it is not run
 
 
 class Finished(Struct, tag=True):

@@ -1,46 +1,60 @@
 """Tries jobs in a long-lived worker that holds the plugin."""
 
 import contextlib
+import fcntl
 import shutil
-import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ttchop.errors import InputError, ToolError
+from ttchop.errors import TargetError, ToolError
+from ttchop.records.depths import DEPTHS, skips_kernels
 from ttchop.records.job import Job, Result
-from ttchop.targets.backend import backend_of
-from ttchop.targets.diagnose import CHIP_IN_USE, cause_in, plain
+from ttchop.targets import environment
 from ttchop.targets.pjrt import verdict
 from ttchop.targets.pjrt.messages import OpenDevice
+from ttchop.targets.pjrt.opening import open_worker, spawn
 from ttchop.targets.runner import CANARY, MachineFaultError, RunnerSetup
-from ttchop.workers.process import Worker, WorkerDiedError, tail
-from ttchop_cache.notices import notify
+from ttchop.targets.skipped_kernels import CannotSkipError, SkippedKernels
+from ttchop.text import one_line
+from ttchop.workers.process import ForkServer, Worker
 
-_OPEN_TIMEOUT = 600.0
 _CLOSE_GRACE = 30.0
 _SCRIPT_TIMEOUT = 60.0
+_LONGEST_REASON = 300
+# The runtime keeps much of what it has run, so a worker that has grown by this much is replaced.
+_MOST_GROWTH = 1024**3
 
 
 class PjrtRunner:
-    """The Runner of a PJRT target. It starts a worker when a job needs one."""
+    """The Runner of a PJRT target. It starts a worker when a job needs one.
+
+    A worker either builds kernels or skips them, from its start to its end.
+    """
 
     def __init__(self, setup: RunnerSetup) -> None:
         self.jobs_in_worker = 0
         self._setup = setup
         self._target = setup.target
         self._worker: Worker | None = None
+        self._bytes_when_opened = 0
+        self._worker_skips = False
+        self._own_server: ForkServer | None = None  # held while a worker builds kernels
+        self._skipped: SkippedKernels | None = None  # set once skipping has been shown to work
+        self._skipping: dict[str, str | None] = {}  # the variables of a worker that skips kernels
+        self._notice = ""  # that kernels cannot be skipped, and why
         # Some builds, libtt among them, cannot write scripts. Asking costs a worker, so the answer is kept.
         self._no_scripts = setup.kernels / "no-code-generator"
 
     def prepare(self, job: Job) -> None:
-        self._open()
+        self._open(self._will_skip(job))
 
     def attempt(self, job: Job) -> Result:
-        shutil.rmtree(self._setup.folder, ignore_errors=True)
-        result = verdict.attempt(self._open(), job, self._target, self._setup.folder)
+        result = self._attempt(job, self._will_skip(job))
         self.jobs_in_worker += 1
-        return result
+        if self._worker and self._worker.resident_bytes > self._bytes_when_opened + _MOST_GROWTH:
+            self.stop_worker()
+        return replace(result, notice=self._notice) if skips_kernels(job.depth) else result
 
     def script(self, job: Job, attempt: Callable[[Job], Result]) -> bytes | None:
         if not self._target.plugin or self._no_scripts.exists():
@@ -54,8 +68,62 @@ class PjrtRunner:
 
     def stop_worker(self, hung: bool = False) -> None:
         worker, self._worker, self.jobs_in_worker = self._worker, None, 0
+        server, self._own_server = self._own_server, None
+        # A worker that is ended in the middle of a build leaves files that would be in the next one's way.
+        killed = worker is not None and (hung or worker.was_killed)
         if worker:
             worker.stop(_CLOSE_GRACE if self._target.info.uses_cards and not hung else 0)
+        if server:
+            self._setup.servers.give_back(server, killed)
+        if killed and self._skipped:
+            self._skipping = self._skipped.variables()
+
+    def _attempt(self, job: Job, skip: bool) -> Result:
+        shutil.rmtree(self._setup.folder, ignore_errors=True)
+        return verdict.attempt(self._open(skip), job, self._target, self._setup.folder)
+
+    def _will_skip(self, job: Job) -> bool:
+        """Returns whether a job's worker is one that skips kernels. Either kind can compile."""
+        depth, target = DEPTHS[job.depth], self._target.info
+        if depth.builds_kernels or target.executes_kernels or not target.tenstorrent_code:
+            return False
+        if not depth.runs and (self._worker or not self._setup.runs):
+            return self._worker_skips
+        if self._skipped is None and not self._notice:
+            try:
+                self._skipped = self._set_up_skipping()
+            except CannotSkipError as error:
+                why = one_line(str(error), _LONGEST_REASON)
+                self._notice = f"Building kernels, as {self._target.label} cannot skip them: {why}"
+        return self._skipped is not None
+
+    def _set_up_skipping(self) -> SkippedKernels:
+        """Makes what skipping needs, and shows on the canary that it works. Raises CannotSkipError."""
+        setup = self._setup
+        spawn(setup.servers.first).stop()  # by now the plugin has unpacked its runtime
+        added = environment.after_loading(self._target, setup.kernels, setup.server_environ)
+        skipped = SkippedKernels({**setup.server_environ, **added}, setup.kernels, setup.scratch)
+        with (setup.kernels / "samples.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not skipped.has_samples:
+                self._pass_canary(CANARY, skip=False)
+                skipped.collect_samples()
+        self._skipping = skipped.variables()
+        self._pass_canary(replace(CANARY, depth="fit"), skip=True)
+        if not skipped.was_used:
+            raise CannotSkipError("it does not look for its kernel compiler in its runtime's folder")
+        return skipped
+
+    def _pass_canary(self, canary: Job, skip: bool) -> None:
+        try:
+            outcome = self._attempt(canary, skip).verdict
+        except (MachineFaultError, TargetError) as error:
+            if not skip:
+                raise
+            raise CannotSkipError(str(error)) from None
+        if outcome.kind:
+            self.stop_worker()
+            raise CannotSkipError(f"an addition ends in {outcome.kind} ({outcome.message})")
 
     def _generate(self, job: Job, attempt: Callable[[Job], Result]) -> bytes | None:
         """Compiles a program with the plugin's code generator, and returns the script if it wrote one."""
@@ -68,49 +136,16 @@ class PjrtRunner:
         # A worker numbers its graphs from 0, and the folder holds this job's alone.
         return next((path.read_bytes() for path in self._setup.folder.glob("graph_*/main.py")), None)
 
-    def _open(self) -> Worker:
-        """Returns the worker, after starting one and having it open the device if there is none."""
+    def _open(self, skip: bool) -> Worker:
+        """Returns a worker of the right kind, after starting one if there is none."""
+        if skip != self._worker_skips:
+            self.stop_worker()
         if self._worker is None:
-            worker = self._setup.server.spawn()
-            worker.send(OpenDevice(dict(self._setup.slot_environ)))
-            try:
-                self._check_arch(self._await_opening(worker))
-            except BaseException:
-                worker.stop()
-                raise
-            worker.new_output()
-            self._worker = worker
+            setup, self._worker_skips = self._setup, skip
+            # A card builds firmware when it opens. For the mock, the pool has had that done.
+            if self._target.plugin and not skip and (setup.runs or self._target.info.uses_cards):
+                self._own_server = self._own_server or setup.servers.take()
+            request = OpenDevice({**setup.slot_environ, **(self._skipping if skip else {})}, skip)
+            self._worker = open_worker(self._own_server or setup.servers.first, request, self._target)
+            self._bytes_when_opened = self._worker.resident_bytes
         return self._worker
-
-    def _await_opening(self, worker: Worker) -> str:
-        """Waits until a worker has opened the device, and returns the chip's architecture."""
-        deadline, said, waiting = time.monotonic() + _OPEN_TIMEOUT, "", False
-        while time.monotonic() < deadline:
-            try:
-                return str(worker.receive(str, 1))
-            except WorkerDiedError as error:
-                raise self._not_opened(said + plain(worker.new_output()), str(error)) from None
-            except TimeoutError:
-                said += plain(worker.new_output())
-            # The runtime's own lock: waiting for it is no hang, however long it takes.
-            if busy := CHIP_IN_USE.search(tail(said, 1)):
-                deadline = time.monotonic() + _OPEN_TIMEOUT
-                if not waiting:
-                    notify(f"Another program has the card. {busy[0]}")
-                waiting = True
-        raise self._not_opened(said, f"no answer in {_OPEN_TIMEOUT:g} s")
-
-    def _not_opened(self, said: str, ending: str) -> ToolError:
-        """Returns the error for a device that did not open. `said` is what the worker printed."""
-        target = self._target
-        why = (cause_in(said) or tail(said) or ending).strip()
-        if target.arch == "wormhole" and str(target.plugin).endswith("libtt.so"):
-            why += "\nlibtt 0.1 opens Blackhole only. Wormhole needs Tenstorrent's own plugin."
-        lasting = backend_of(target.info).opening_error(target, said, why)
-        return lasting or MachineFaultError(f"the {target.arch} {target.name} target did not open: {why}")
-
-    def _check_arch(self, opened: str) -> None:
-        """Raises InputError for another chip than the target names, under which no verdict may be stored."""
-        wanted = self._target.arch
-        if "unknown" not in (wanted, opened) and not opened.lower().startswith(wanted):
-            raise InputError(f"the {self._target.name} target is a {opened} chip, not {wanted}")

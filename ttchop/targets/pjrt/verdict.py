@@ -1,67 +1,96 @@
 """Gives one job to one PJRT worker, and turns what happens into a verdict."""
 
-import re
 import time
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from ttchop.ir.ttnn import ops_in
 from ttchop.records.depths import DEPTHS, Evidence, Stage
 from ttchop.records.job import Job, Result
 from ttchop.records.kinds import KINDS
 from ttchop.records.targets import Target
 from ttchop.records.verdict import Verdict
+from ttchop.targets import libtt
 from ttchop.targets.backend import backend_of
 from ttchop.targets.compared import Compared, verdict_of_run
 from ttchop.targets.diagnose import CHIP_IN_USE, diagnose, machine_fault, plain
 from ttchop.targets.pjrt.messages import Broken, Compiled, Finished, RunJob, SoFar
+from ttchop.targets.pjrt.stages import stage_file
 from ttchop.targets.runner import LONGEST_LOG, MachineFaultError
 from ttchop.workers.process import Worker, WorkerDiedError, tail
 from ttchop_cache import digest
 
-# How a job can end: with the worker's answer, with its death, or at the time limit.
-_Ending = Finished | WorkerDiedError | TimeoutError
+_MEMORY_POLL_SECONDS = 0.02
+
+
+class _OverBudget:
+    """Stands for the end of a run that took more of the host's memory than its job allows."""
+
+
+# How a job can end: with the worker's answer, with its death, or at a limit.
+_Ending = Finished | WorkerDiedError | TimeoutError | _OverBudget
 
 
 def attempt(worker: Worker, job: Job, target: Target, folder: Path) -> Result:
     """Tries a job once, with the compiler's IR going to `folder`. Raises MachineFaultError for no verdict."""
     started = time.monotonic()
     worker.send(RunJob(job, str(folder)))
-    ending, seconds, so_far = _follow(worker, job)
+    ending, compiled, so_far = _follow(worker, job)
+    seconds = {"compile": compiled.seconds} if compiled else {}
     output = plain(worker.new_output()).replace(str(folder), ".")
-    files = {"ttir": _stage_file(folder, "ttir"), "ttnn": _stage_file(folder, "ttnn")}
+    files = {"ttir": stage_file(folder, "ttir"), "ttnn": stage_file(folder, "ttnn")}
 
-    if isinstance(ending, Finished) and ending.error is None:
+    if compiled and compiled.refusal:
+        verdict, reusable = compiled.refusal, True
+    elif isinstance(ending, Finished) and ending.error is None:
         verdict, reusable = _completed(job, target, ending), True
         seconds |= ending.seconds
+    elif isinstance(ending, _OverBudget):
+        message = f"it was compiled, and its run was stopped beyond the host budget of {job.host_budget} B"
+        verdict, reusable = (
+            Verdict(stage="compiled", kind="inconclusive", evidence="compiled", message=message),
+            True,
+        )
     elif so_far:
         verdict, reusable = verdict_of_run(job.program, target.info, so_far), False
     else:
-        compiled = bool(seconds)
         stage: Stage = (
             "compiled" if compiled else "ttnn" if files["ttnn"] else "ttir" if files["ttir"] else "stablehlo"
         )
         verdict, reusable = _failed(job, target, ending, stage, output)
         seconds["run" if compiled else "compile"] = time.monotonic() - started - sum(seconds.values())
+    if compiled:
+        ops = ops_in(files["ttnn"].decode(errors="replace"))
+        verdict = replace(verdict, memory=compiled.memory, own_ops=libtt.own_ops(target, ops))
     files["log"] = output[-LONGEST_LOG:].encode()
     names = {field: digest(data) for field, data in files.items() if data}
     blobs = {name: files[field] for field, name in names.items()}
     return Result(verdict=replace(verdict, seconds=seconds, **names), blobs=blobs, reusable=reusable)
 
 
-def _follow(worker: Worker, job: Job) -> tuple[_Ending, dict[str, float], Compared | None]:
-    """Waits for a job's end. Also returns the time to compile, if it did, and the last partial outcome."""
+def _follow(worker: Worker, job: Job) -> tuple[_Ending, Compiled | None, Compared | None]:
+    """Waits for a job's end. Also returns the news that it compiled, and the last partial outcome.
+
+    A worker that goes beyond the job's host budget is killed at once.
+    """
     deadline = time.monotonic() + job.timeout
-    seconds: dict[str, float] = {}
-    so_far = None
+    compiled: Compiled | None = None
+    so_far: Compared | None = None
+    most_bytes: int | None = None
     while True:
+        while most_bytes and time.monotonic() < deadline and not worker.wait(_MEMORY_POLL_SECONDS):
+            if worker.resident_bytes > most_bytes:
+                worker.stop()
+                return _OverBudget(), compiled, so_far
         try:
             reply = worker.receive(Compiled | SoFar | Finished | Broken, deadline - time.monotonic())
         except (WorkerDiedError, TimeoutError) as error:
-            return error, seconds, so_far
+            return error, compiled, so_far
         match reply:
             case Compiled():
-                seconds["compile"] = reply.seconds
+                compiled = reply
+                most_bytes = job.host_budget and worker.resident_bytes + job.host_budget
             case SoFar():
                 so_far = reply.compared
             case Broken():
@@ -69,28 +98,23 @@ def _follow(worker: Worker, job: Job) -> tuple[_Ending, dict[str, float], Compar
                     f"testing {job.program.op} failed outside the plugin:\n{tail(reply.trace)}"
                 )
             case Finished():
-                return reply, seconds, so_far
-
-
-def _stage_file(folder: Path, stage: str) -> bytes:
-    """Returns the IR that the compiler wrote at a stage, or nothing if it did not get there."""
-    # One stage's name can begin another's: ttnn, ttnn_runtime.
-    pattern = re.compile(rf"{stage}(_program_g\d+)?_\d+\.mlir")
-    return next((path.read_bytes() for path in folder.glob("irs/*") if pattern.fullmatch(path.name)), b"")
+                return reply, compiled, so_far
 
 
 def _completed(job: Job, target: Target, finished: Finished) -> Verdict:
     """Returns the verdict on a job that the plugin did not refuse."""
     depth = DEPTHS[job.depth]
-    if not depth.runs:
-        return Verdict(stage=depth.stage, evidence=depth.evidence)
     if finished.unable:
         evidence: Evidence | None = "compiled" if target.info.tenstorrent_code else None
         return Verdict(stage="compiled", kind="inconclusive", evidence=evidence, message=finished.unable)
+    if not depth.builds_kernels:
+        return Verdict(stage=depth.stage, evidence=depth.evidence)
     return verdict_of_run(job.program, target.info, finished.compared)
 
 
-def _failed(job: Job, target: Target, ending: _Ending, stage: Stage, output: str) -> tuple[Verdict, bool]:
+def _failed(
+    job: Job, target: Target, ending: Finished | WorkerDiedError | TimeoutError, stage: Stage, output: str
+) -> tuple[Verdict, bool]:
     """Returns the verdict on a job that was refused, crashed or hung, and whether it may be stored."""
     compiled = stage == "compiled"
     doing = "running" if compiled else "compiling"

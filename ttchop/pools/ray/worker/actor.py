@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ttchop.config.store import open_store
-from ttchop.errors import InputError, TtchopError
+from ttchop.errors import InputError, TargetError, TtchopError
 from ttchop.pools.local import LocalPool
 from ttchop.pools.ray.fingerprint import own_code, resolve_like
 from ttchop.pools.ray.messages import StartWorkers
@@ -26,6 +26,7 @@ class ActorError(msgspec.Struct, tag=True):
 
     why: str
     bad_input: bool
+    not_opened: bool
 
 
 class Reply(msgspec.Struct, tag=True):
@@ -39,7 +40,9 @@ def _reply(value: object) -> bytes:
 
 
 def _error_reply(error: Exception) -> bytes:
-    return msgspec.msgpack.encode(ActorError(str(error), isinstance(error, InputError)))
+    return msgspec.msgpack.encode(
+        ActorError(str(error), isinstance(error, InputError), isinstance(error, TargetError))
+    )
 
 
 class CardActor:

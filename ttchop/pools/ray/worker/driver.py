@@ -22,7 +22,7 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ttchop.errors import InputError, ToolError, TtchopError
+from ttchop.errors import InputError, TargetError, ToolError, TtchopError
 from ttchop.pools.ray.fingerprint import differences, fingerprint, own_code
 from ttchop.pools.ray.messages import (
     AssignJob,
@@ -106,7 +106,9 @@ def _await_reply(call: Any, expected: object, timeout: float = _CALL_TIMEOUT) ->
     """Returns the value of an actor's call, or raises the error that the actor answered with."""
     answer = msgspec.msgpack.decode(ray.get(call, timeout=timeout), type=Reply | ActorError)
     if isinstance(answer, ActorError):
-        raise (InputError if answer.bad_input else ToolError)(answer.why)
+        raise (InputError if answer.bad_input else TargetError if answer.not_opened else ToolError)(
+            answer.why
+        )
     return msgspec.msgpack.decode(answer.value, type=expected)
 
 
@@ -242,7 +244,9 @@ class _Driver:
             except RayError as error:
                 return CardLost(card, f"a card of node {node.name} was lost: {_reason(error)}", working)
             except ToolError as error:
-                self._send(Failed(card, f"node {node.name}: {error}"))
+                self._send(
+                    Failed(card, f"node {node.name}: {error}", not_opened=isinstance(error, TargetError))
+                )
             except OSError as error:
                 self._send(Failed(card, f"cannot read the values for {job.program.op}: {error}"))
 

@@ -8,11 +8,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ttchop.ir.memory import account_of
 from ttchop.ir.worker import input_values
 from ttchop.records.depths import DEPTHS
 from ttchop.records.targets import Target
 from ttchop.targets.pjrt.messages import Broken, Compiled, Finished, OpenDevice, PjrtSetup, RunJob, SoFar
+from ttchop.targets.pjrt.stages import stage_file
 from ttchop.targets.pjrt.worker import client, plugin
+from ttchop.targets.too_large import verdict_of_account
 from ttchop.targets.worker.numbers import check_numbers
 from ttchop.workers.channel import Channel
 
@@ -37,13 +40,20 @@ def prepare(channel: Channel) -> None:
 
 def serve(channel: Channel) -> None:
     """Opens the device, and answers jobs until the runner hangs up."""
-    os.environ.update(channel.receive(OpenDevice).environ)
+    opening: OpenDevice = channel.receive(OpenDevice)
+    for name, value in opening.environ.items():
+        if value is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = value
     device = client.open_device() if _target.plugin else _host()
     channel.send(device.arch)
     try:
         while True:
             task = channel.receive(RunJob)
             try:
+                if opening.skips_kernels and DEPTHS[task.job.depth].builds_kernels:
+                    raise AssertionError("a worker that skips kernels was given a job that needs them")
                 channel.send(_run_job(task, device, channel))
             except _RefusedError as error:
                 channel.send(Finished(error=str(error)))
@@ -60,8 +70,14 @@ def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finish
     options = {**job.compile_options, "export_path": request.folder, "export_model_name": "program"}
     started = time.perf_counter()
     executable = _call_plugin(device.compile, job.text, options)
-    channel.send(Compiled(time.perf_counter() - started))
-    if not DEPTHS[job.depth].runs:
+    compiled = Compiled(time.perf_counter() - started)
+    ttnn = stage_file(Path(request.folder), "ttnn").decode(errors="replace")
+    if account := account_of(ttnn):
+        compiled.memory = account.memory
+        if account.memory.too_large:
+            compiled.refusal = verdict_of_account(job.program, account, ttnn)
+    channel.send(compiled)
+    if compiled.refusal or not DEPTHS[job.depth].runs:
         return Finished()
 
     info = _target.info

@@ -1,0 +1,8 @@
+"""Turns the memory account off in the target's worker, so that the runtime's allocator has to decide."""
+
+import sys
+
+if "ttchop.targets.pjrt.worker.main" in sys.orig_argv:
+    from ttchop.ir import memory
+
+    memory.account_of = lambda ttnn: None

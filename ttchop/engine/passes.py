@@ -1,0 +1,91 @@
+"""The passes over a loaded model. Depth run has two, so that the quick answer comes first.
+
+1. The first pass walks the model at depth fit, on the mock. A card has one too, on the mock of its chip.
+2. The second walks it again, and builds the kernels.
+3. If the second runs out of time or is interrupted, the first's verdicts fill its gaps.
+"""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ttchop.engine.early_findings import EarlyFindings
+from ttchop.engine.findings import observations_of, unexplained
+from ttchop.engine.loading import CapturedModel
+from ttchop.engine.model_build import ModelBuild
+from ttchop.engine.settings import OutOfTimeError
+from ttchop.engine.verdict_cache import VerdictCache
+from ttchop.engine.visit import Visit
+from ttchop.engine.walk import Walk
+from ttchop.errors import ToolError
+from ttchop.frontends.messages import Quote
+from ttchop.records.depths import DEPTHS
+from ttchop.records.run import Snippet
+
+
+class Walked(NamedTuple):
+    """The last pass's visits and verdicts, and the source lines of what did not pass."""
+
+    visits: list[Visit]
+    verdicts: VerdictCache
+    snippets: dict[str, Snippet]
+
+
+class Passes:
+    """Walks one model as often as its depth asks. It starts the first pass's toolchain at once."""
+
+    def __init__(self, build: ModelBuild) -> None:
+        self._build = build
+        session, options = build.session, build.spec.options
+        self._early = EarlyFindings(session.listener, options.allow_fallback)
+        self._snippets: dict[str, Snippet] = {}
+        self._first: VerdictCache | None = None
+        if depth := DEPTHS[options.depth].preceded_by:
+            first = replace(options, depth=depth)
+            if mock := session.target_for_first_pass(build.target, first):
+                self._first = VerdictCache(session, mock, first, build.state, next_target=build.target)
+                session.pool(mock, runs=True)
+        session.pool(build.target, DEPTHS[options.depth].runs)
+
+    def run(self, model: CapturedModel) -> Walked:
+        build = self._build
+        session, options = build.session, build.spec.options
+        session.listener.stage("exporting and testing")
+        first = self._first if self._first and self._first_pass(model, self._first) else None
+        verdicts = VerdictCache(session, build.target, options, build.state, first_pass=first)
+        try:
+            if first:
+                session.listener.stage("building kernels, which --depth fit leaves out")
+            visits = self._walk(model, verdicts)
+        except KeyboardInterrupt:
+            if first is None:
+                raise
+            session.interrupt()
+            visits = self._walk(model, verdicts)
+        return Walked(visits, verdicts, self._snippets)
+
+    def _first_pass(self, model: CapturedModel, verdicts: VerdictCache) -> bool:
+        """Walks the model on the mock. Returns False if that stands for a card, and cannot be used."""
+        for_a_card = verdicts.target != self._build.target
+        self._early.where = " on the mock card" if for_a_card else ""
+        try:
+            self._walk(model, verdicts)
+        except ToolError as error:
+            if not for_a_card:
+                raise
+            self._build.session.do_without_mock(verdicts.target, error)
+            return False
+        finally:
+            self._early.where = ""
+        return True
+
+    def _walk(self, model: CapturedModel, verdicts: VerdictCache) -> list[Visit]:
+        """Walks the model, and quotes the source lines of what did not pass while there is time."""
+        self._build.state.complete = True  # each walk finds out for itself
+        visits = Walk(self._build, model.capture, model.exports, verdicts, self._early).run()
+        sources = dict.fromkeys(one.origin.source for one in unexplained(observations_of(visits)))
+        if new := [source for source in sources if source and source not in self._snippets]:
+            with suppress(OutOfTimeError):
+                self._snippets |= model.worker.ask(Quote(tuple(new)), dict[str, Snippet])
+        return visits

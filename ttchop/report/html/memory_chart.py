@@ -1,0 +1,80 @@
+"""Prepares the page's section on memory: DRAM over the graph, and the largest tensors."""
+
+from typing import NamedTuple
+
+from ttchop.ir.locations import lowered_lines
+from ttchop.ir.memory import Buffer, Step, account_of
+from ttchop.records.run import ModuleGraph, Origin
+from ttchop.report.memory import ModelMemory, describe, model_memory
+from ttchop.report.view import View
+
+_MOST_BARS, _MOST_TENSORS = 240, 10
+# The chip's limit is drawn if the peak takes this share of it. Less would flatten the chart.
+_NEAR_THE_LIMIT = 0.25
+
+
+class Bar(NamedTuple):
+    """The step with the most DRAM in use among some consecutive ones."""
+
+    step: Step
+    origin: Origin | None
+
+
+class LargeTensor(NamedTuple):
+    """One row of the table of tensors, which stands for `times` equal ones from one source line."""
+
+    buffer: Buffer
+    origin: Origin | None
+    times: int
+
+
+class MemoryChart(NamedTuple):
+    """All that the section shows."""
+
+    found: ModelMemory
+    summary: str
+    top: int  # the bytes at the chart's upper edge
+    ops: int
+    bars: list[Bar]
+    tensors: list[LargeTensor]
+
+
+def memory_chart(view: View) -> MemoryChart | None:
+    """Returns the chart of the model's account. If its TTNN is lost, that has no bars and no tensors."""
+    found = model_memory(view.analysis)
+    if found is None:
+        return None
+    ttnn = view.blobs.text(found.verdict.ttnn) or ""
+    account = account_of(ttnn)
+    steps, buffers = (account.steps, account.buffers) if account else ([], [])
+    origins = _origins(found.graph, ttnn)
+
+    each = len(steps) // _MOST_BARS + 1
+    highest = (max(steps[at : at + each], key=lambda step: step.used) for at in range(0, len(steps), each))
+    alike: dict[object, list[Buffer]] = {}
+    for buffer in buffers:
+        origin = origins.get(buffer.line)
+        alike.setdefault((buffer.tensor, buffer.made_by, origin and origin.source), []).append(buffer)
+    peak, usable = found.memory.peak_bytes, found.memory.usable_bytes
+    return MemoryChart(
+        found=found,
+        summary=describe(found),
+        top=max(1, peak, usable if peak >= usable * _NEAR_THE_LIMIT else 0),
+        ops=len(steps),
+        bars=[Bar(step, origins.get(step.line)) for step in highest],
+        tensors=[
+            LargeTensor(group[0], origins.get(group[0].line), len(group))
+            for group in list(alike.values())[:_MOST_TENSORS]
+        ],
+    )
+
+
+def _origins(graph: ModuleGraph, ttnn: str) -> dict[int | None, Origin]:
+    """Returns where in the model each line of the TTNN came from, as far as that is known."""
+    lowered = lowered_lines(ttnn)
+    return {
+        made: origin
+        for use in graph.ops
+        for line, origin in zip(use.lines, use.origins, strict=False)
+        for made in lowered.get(line, ())
+    }

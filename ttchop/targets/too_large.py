@@ -1,0 +1,40 @@
+"""The verdict on a program whose memory account shows that it cannot fit."""
+
+from ttchop.ir.locations import lowered_lines
+from ttchop.ir.memory import Account
+from ttchop.records.verdict import WHOLE_GRAPH, Program, Verdict
+
+
+def verdict_of_account(program: Program, account: Account, ttnn: str) -> Verdict:
+    """Returns `out_of_memory`, with what is too large and what it would need in bfloat16."""
+    memory, largest = account.memory, account.buffers[0]
+    needs = (
+        f"needs {_gibibytes(memory.peak_bytes)} of DRAM, and the chip has {_gibibytes(memory.usable_bytes)}"
+    )
+    if program.op != WHOLE_GRAPH or memory.one_op_too_large:
+        what = f"one op is too large, with a tensor of {largest.size} B: the program {needs}"
+    else:
+        what = f"the whole model is too large, with {_gibibytes(memory.weights_bytes)} of weights: it {needs}"
+    if memory.bfloat16_bytes == memory.peak_bytes:
+        halved = "It holds no float32, so in bfloat16 it would need the same"
+    else:
+        halved = f"In bfloat16 it would need {_gibibytes(memory.bfloat16_bytes)}"
+    return Verdict(
+        stage="compiled",
+        kind="out_of_memory",
+        message=f"{what}. {halved}.",
+        bytes_wanted=memory.peak_bytes,
+        bytes_available=memory.usable_bytes,
+        first_bad_line=_line_of_largest_op(account, ttnn) if memory.one_op_too_large else None,
+    )
+
+
+def _line_of_largest_op(account: Account, ttnn: str) -> int | None:
+    """Returns the line of StableHLO that became the op which needs the most."""
+    made = max(account.steps, key=lambda step: step.own).line
+    return max((source for source, lines in lowered_lines(ttnn).items() if made in lines), default=None)
+
+
+def _gibibytes(number: int) -> str:
+    """Returns a size in one unit whatever it is, so that a finding keeps its id when a size changes."""
+    return f"{number / 2**30:.2f} GiB"
