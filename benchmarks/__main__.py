@@ -10,11 +10,13 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+from benchmarks.fit import measure_fit
 from benchmarks.subject import HERE, SAMPLED_OPS, Subject, Timed, timed
 from ttchop.records.depths import Depth
 from ttchop_cache import Store, key_of
 
 MODELS = ("resnet18", "bert", "llama")
+FIT_MODELS = ("resnet50", "bert")
 STORED_RESULTS = 100_000
 # Each ratio's bound: at most this, or, if negative, at least its opposite.
 TARGETS = {
@@ -28,6 +30,8 @@ TARGETS = {
     "Original's method ÷ cold build, `compile`": -15,
     "Original's method ÷ cold build, `run`": -4,
     "No change, 100,000 results stored ÷ none": 1.2,
+    "`fit` ÷ `compile`": 1.5,
+    "`run` ÷ `fit`": -10,
     "Peak memory less the weights, GB": 3,
     "10 × the layers: programs tested": 1,
     "10 × the layers: own time": 10,
@@ -123,7 +127,7 @@ def cell(samples: list[float], bound: float | None) -> str:
 def table(results: dict[str, Samples]) -> str:
     times = dict.fromkeys(name for found in results.values() for name in found if name not in TARGETS)
     rows = [["Median (range)", "Target", *results], ["---"] * (2 + len(results))]
-    for name in (*times, *TARGETS):
+    for name in (*times, *(name for name in TARGETS if any(name in found for found in results.values()))):
         bound = TARGETS.get(name)
         target = "" if bound is None else f"≤ {bound}" if bound > 0 else f"≥ {-bound}"
         rows.append([name, target, *(cell(found.get(name, []), bound) for found in results.values())])
@@ -132,14 +136,23 @@ def table(results: dict[str, Samples]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS, help=f"any of {', '.join(MODELS)}")
+    parser.add_argument("--only", choices=("rebuilds", "fit"), help="measure one of the two tables")
+    parser.add_argument("models", nargs="*", help=f"any of {', '.join(dict.fromkeys(MODELS + FIT_MODELS))}")
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     os.environ.setdefault("TTCHOP_KERNEL_DIR", str(HERE.parent / ".pytest_cache/kernels"))
     os.environ["TTCHOP_REMOTE_CACHE"] = ""
-    results = {}
+    results, fit_results = {}, {}
+
+    def chosen(part: str, models: tuple[str, ...]) -> list[str]:
+        return [name for name in models if name in (given.models or models) and given.only in (None, part)]
+
     with tempfile.TemporaryDirectory() as work:
-        for name in given.models:
+        for name in chosen("fit", FIT_MODELS):
+            print(f"measuring {name} at each depth", file=sys.stderr)
+            source = (HERE.parent / f"examples/{name}.py").read_text()
+            fit_results[name] = measure_fit(Subject(Path(work, f"fit-{name}"), source), given.repeats)
+        for name in chosen("rebuilds", MODELS):
             print(f"measuring {name}", file=sys.stderr)
             source = (HERE.parent / f"examples/{name}.py").read_text()
             subject = Subject(Path(work, name), source)
@@ -148,7 +161,7 @@ def main() -> None:
                 results[name] |= full_store(subject, Subject(Path(work, "twin"), source), given.repeats)
                 deep = Subject(Path(work, "deep"), source.replace("layers=4", "layers=40"))
                 results[name] |= more_layers(subject, deep, given.repeats)
-    print(text := table(results))
+    print(text := "\n\n".join(table(part) for part in (results, fit_results) if part))
     print(f"\n{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}.", end=" ")
     print(f"{given.repeats} rounds; the original's method samples {SAMPLED_OPS} ops in each.")
     sys.exit(int("missed" in text))

@@ -106,14 +106,18 @@ class Subject:
             [sys.executable, str(HERE / "floor.py"), "model.py", *flags], self.folder, worker_environment()
         )
 
-    def build(self, depth: Depth = "compile", memory: bool = False) -> Timed:
-        return timed([*TTCHOP, "build", *self._flags(depth)], self.folder, memory=memory)
+    def build(
+        self, depth: Depth = "compile", memory: bool = False, environ: dict[str, str] | None = None
+    ) -> Timed:
+        return timed([*TTCHOP, "build", *self._flags(depth)], self.folder, environ, memory)
 
-    def cold(self, depth: Depth = "compile", memory: bool = False) -> Timed:
+    def cold(
+        self, depth: Depth = "compile", memory: bool = False, environ: dict[str, str] | None = None
+    ) -> Timed:
         """From an empty store and no output folder. Only compiled kernels are kept."""
         for name in ("store", "out"):
             shutil.rmtree(self.folder / name, ignore_errors=True)
-        return self.build(depth, memory)
+        return self.build(depth, memory, environ)
 
     def analysis(self) -> Analysis:
         found = decode_run((self.folder / "out/run.json").read_bytes(), "the run").models[0].analysis
