@@ -16,7 +16,8 @@ class ModelMemory(NamedTuple):
     module: ModulePath
     graph: ModuleGraph
     verdict: Verdict
-    whole: bool  # the outermost module has no other forward graph
+    outermost: bool  # the module is the whole model, or the one that --module names
+    whole: bool  # and it has no other forward graph
 
 
 def model_memory(analysis: Analysis) -> ModelMemory | None:
@@ -28,17 +29,13 @@ def model_memory(analysis: Analysis) -> ModelMemory | None:
     tested = [unit for unit in analysis.units if unit.graphs or unit.error]
     found = []
     for unit in tested:
-        tests = [(graph, analysis.tests.get(graph.test) if graph.test else None) for graph in unit.graphs]
-        whole = unit is tested[0] and not unit.error and sum(not graph.backward for graph in unit.graphs) == 1
-        found += [
-            (
-                unit is tested[0],
-                ModelMemory(test.verdict.memory, unit.occurrences[0], graph, test.verdict, whole),
-            )
-            for graph, test in tests
-            if test and test.verdict.memory
-        ]
-    return max(found, key=lambda pair: (pair[0], pair[1].memory.peak_bytes))[1] if found else None
+        outermost = unit is tested[0]
+        whole = outermost and not unit.error and sum(not graph.backward for graph in unit.graphs) == 1
+        for graph in unit.graphs:
+            test = analysis.tests.get(graph.test) if graph.test else None
+            if test and (memory := test.verdict.memory):
+                found.append(ModelMemory(memory, unit.occurrences[0], graph, test.verdict, outermost, whole))
+    return max(found, key=lambda one: (one.outermost, one.memory.peak_bytes), default=None)
 
 
 def describe(found: ModelMemory) -> str:
@@ -48,4 +45,10 @@ def describe(found: ModelMemory) -> str:
     if memory.host_weights_bytes:
         text += f" (and {size(memory.host_weights_bytes)} that stay on the host)"
     text += f", a peak of {size(memory.peak_bytes)}; the chip has {size(memory.dram_bytes)} of DRAM"
-    return text if found.whole else f"{text}. This is for one graph of {found.module}, not the whole model"
+    if found.whole:
+        return text
+    return (
+        f"in {found.module}'s largest graph, {text}"
+        if found.outermost
+        else f"in {found.module} alone, {text}"
+    )
