@@ -29,7 +29,11 @@ NOT_RUN = re.compile(
     r"^(pip|make|xdg-open|git) |\bray\b|://|ttchop watch|--target (device|sim)|--harness|--system-desc", re.I
 )
 _FAILED = r"(?m)^FAILED  .*\b1 failure"
-_RAISED = r"Traceback .*\n(  .*\n)+RuntimeError: failed to legalize operation 'stablehlo.reduce_window'"
+# The compiler prints the cause, and Python sees only a code.
+_RAISED = (
+    r"error: failed to legalize operation 'stablehlo.reduce_window'\n"
+    r".*\nTraceback .*\n(  .*\n)+RuntimeError: .*Error code: 13"
+)
 # The model has a failure. A row has a pattern for a command, its exit code, and a pattern for what it must
 # print. The first row that matches counts, and a command that matches none must exit with 0.
 OUTCOMES = [

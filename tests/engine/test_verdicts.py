@@ -20,7 +20,7 @@ CASES = {
     "tuples": (net("torch.linalg.inv(x[:3, :3])"), {"unsupported": "stablehlo.triangular_solve"}),
     "dynamic_shape": (
         net("x.masked_scatter(x > 0, -x)"),
-        {"unsupported": "Dynamic dimensions not supported"},
+        {"unsupported": "Dynamic dimensions not supported", "runtime_error": "data type DataType::INT32"},
     ),
     "trace_error": (net("-x[:1][-2:]"), {"trace_error": "Value out of range"}),
     "raises_in_a_generator": (

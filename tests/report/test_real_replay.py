@@ -1,6 +1,7 @@
 """`ttchop replay`, op lines and shrinking, from one real build whose models are then deleted."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -12,18 +13,19 @@ from ttchop.engine.op_log import PREFIX, read_lines
 
 pytestmark = pytest.mark.slow
 
-# Each element of x is padded to a tile, so x and each result take 8 GB of the card's 32.
+# Each element of x is padded to a tile, so x and each of its results take 8 GB of the card's 34. The sum pads
+# its 10 GB twice for itself, which only the runtime sees.
 CROWD = """\
 import torch
 
 class Crowd(torch.nn.Module):
-    def forward(self, x, y):
-        return y.abs().neg(), x.abs(), x.neg(), x.exp(), x.tanh(), x.sin()
+    def forward(self, x, y, flags):
+        return y.abs().neg(), x.abs(), x.neg(), flags.cumsum(0, dtype=torch.int32)
 
 load_model = Crowd
 
 def get_inputs():
-    return torch.randn(2_000_000, 1, 1), torch.randn(32, 32)
+    return torch.randn(2_000_000, 1, 1), torch.randn(32, 32), torch.ones(2_500_000, dtype=torch.int32)
 """
 SUITE = """\
 [defaults]
@@ -71,7 +73,7 @@ def logged(work, *parts):
 
 
 def ops_of(folder):
-    return [line.split()[2] for line in (folder / "stablehlo.mlir").read_text().split("\n") if " = " in line]
+    return re.findall(r'^    %\d+ = "?stablehlo\.(\w+)', (folder / "stablehlo.mlir").read_text(), re.M)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +107,10 @@ def test_compiling_does_not_show_that_a_failure_at_run_time_is_gone(work):
 def test_a_graph_that_fails_only_as_a_whole_is_shrunk(work):
     (finding,) = work.built["models"]["crowd"]["findings"]
     assert (finding["kind"], finding["op"]) == ("out_of_memory", "graph")
-    assert (len(ops_of(repro(work, "unshrunk"))), len(ops_of(repro(work, "crowd")))) == (7, 4)
+    assert (len(ops_of(repro(work, "unshrunk"))), ops_of(repro(work, "crowd"))) == (
+        5,
+        ["negate", "reduce_window"],
+    )
     assert "32x32" not in (repro(work, "crowd") / "stablehlo.mlir").read_text()
 
 

@@ -58,7 +58,7 @@ def test_the_originals_files_are_there(work):
 @pytest.mark.parametrize(
     ("kind", "said"),
     [
-        ("unsupported", "RuntimeError: failed to legalize operation 'stablehlo.reduce_window'"),
+        ("unsupported", "): error: failed to legalize operation 'stablehlo.reduce_window'"),
         ("cpu_fallback", "aten::fmax fell back to the host."),
     ],
 )
