@@ -6,6 +6,7 @@ from tests.gates import wait_for
 from tests.stand_ins.gates.hang_timer import timed_from
 from tests.targets.machine import FIRST, SECOND
 from tests.targets.programs import elementwise, job
+from tests.workspace import Workspace
 from ttchop.errors import InputError, ToolError
 from ttchop.pools.card_lock import CardLock
 from ttchop.records.job import Tolerance
@@ -199,6 +200,22 @@ def test_bad_choices_of_cards(cards_of):
 
 
 def test_a_chip_of_another_kind_gives_no_verdict(machine, pool_of):
+    machine.switch("has-mock")
     pool = pool_of(plugin=str(machine.plugin), target="mock", arch="wormhole")
     with pytest.raises(InputError, match="a Blackhole chip, not wormhole"):
         pool.submit(GOOD).result()
+
+
+@pytest.mark.parametrize("has_mock", [True, False])
+def test_a_build_on_a_card_has_its_first_pass_on_the_mock_if_that_opens(machine, tmp_path, has_mock):
+    machine.add_card(0, FIRST)
+    space = Workspace(tmp_path)
+    if has_mock:
+        machine.switch("has-mock")
+        (descriptor := tmp_path / "cluster.yaml").write_text("arch: blackhole")
+        space.env["TT_METAL_MOCK_CLUSTER_DESC_PATH"] = str(descriptor)
+    (space.path / "negate.mlir").write_text(elementwise("negate", "4x8xf32"))
+    done = space.ttchop("build", "--ir=negate.mlir", f"--plugin={machine.plugin}", "--devices=0", "--json")
+    assert (done.json()["evidence"], done.json()["work"]["ops_tested"]) == ("matched", 1)
+    assert machine.journal("run") == [("run", "none")] * has_mock + [("run", FIRST)]
+    assert ("Going on without a first pass on the mock card" in done.err) != has_mock

@@ -83,7 +83,8 @@ def test_fit_builds_no_kernel_and_a_run_after_it_builds_them_all(pool, home):
     assert {path.stat().st_size for path in home.glob("scratch/**/kernels/**/*.o")} == {0}
 
     assert pool.submit(job(source)).result().verdict.evidence == "ran"
-    assert len(lasting_objects()) > len(before) and all(lasting_objects().values())
+    built = [size for path, size in lasting_objects().items() if path not in before]
+    assert built and all(built)
 
 
 @slow

@@ -177,6 +177,7 @@ def test_markers_are_taken_out():
 @pytest.mark.slow
 def test_ready_made_ttir_needs_the_harness_and_goes_to_it(machine, checkout, tmp_path):
     machine.add_card(0, FIRST)
+    machine.switch("has-mock")
     space = Workspace(tmp_path)
     (irs := space.path / "dump/irs").mkdir(parents=True)
     for number, op in enumerate(("abs", "ceil")):

@@ -86,7 +86,7 @@ def install():
             return results
 
     def open_device():
-        if card() == "none":
+        if card() == "none" and not on("has-mock"):
             fatal("this stand-in has no mock card")
         if on("held-by-another"):
             print("| warning | UMD | Waiting for lock 'CHIP_IN_USE_0_PCIe' which is held by PID: 4242")
