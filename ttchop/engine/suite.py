@@ -40,6 +40,7 @@ def build_models(
     git_status = _start_git_status(str(config.parent) if config else specs[0].folder)
     models: list[ModelRun] = []
     not_tested: dict[int, str] = {}  # why, by the model's index
+    waiting = [_model_run(spec, BuildState(), error=_NOT_YET) for spec in specs[1:]]
     try:
         for index, spec in enumerate(specs):
             states.append(state := BuildState())
@@ -56,9 +57,8 @@ def build_models(
                 if config is None or (not models and len(not_tested) == len(specs)):
                     raise
                 models.append(_model_run(spec, state, error=str(error), exit_code=error.exit_code))
-            if later := specs[index + 1 :]:
-                waiting = [_model_run(one, BuildState(), error=_NOT_YET) for one in later]
-                so_far(_run(specs, config, [*models, *waiting], None), index + 1)
+            if later := waiting[index:]:
+                so_far(_run(specs, config, [*models, *later], None), index + 1)
     finally:
         git = _read_git_status(git_status)
     return _run(specs, config, models, git)
