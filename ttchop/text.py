@@ -30,14 +30,6 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def size(number: int) -> str:
-    """Returns a number of bytes, rounded to the unit that is easiest to read."""
-    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if number >= 2**power:
-            return f"{number / 2**power:,.1f} {unit}"
-    return f"{number} B"
-
-
 def some(names: list[str], limit: int) -> str:
     """Returns the first `limit` names, and how many more there are, as in "a, b and 3 more"."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""

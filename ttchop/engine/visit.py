@@ -11,7 +11,7 @@ from ttchop.records.kinds import is_failure
 from ttchop.records.module_paths import absolute_path
 from ttchop.records.run import Origin
 from ttchop.records.verdict import Verdict, own_ops_note
-from ttchop.text import size
+from ttchop_cache import format_size
 from ttchop_cache.digests import Key
 
 
@@ -110,7 +110,7 @@ def _weights_note(visit: Visit) -> str:
         return ""
     return (
         f"Each of the {len(accounts)} graphs of {visit.call.path} fits alone, but their weights add up to"
-        f" {size(weights)}. Unless they share weights, the model does not fit the chip."
+        f" {format_size(weights)}. Unless they share weights, the model does not fit the chip."
     )
 
 

@@ -8,7 +8,8 @@ from ttchop.records.module_paths import ROOT
 from ttchop.records.run import Analysis, Finding, KnownOutcome, ModelRun, Snippet, Status
 from ttchop.records.verdict import WHOLE_GRAPH, Comparison, Program, Test, Verdict
 from ttchop.report.backtrace import tidy
-from ttchop.text import count, size, some
+from ttchop.text import count, some
+from ttchop_cache import format_size
 
 STATUSES: dict[Status, str] = {
     "failed": "Failed",
@@ -196,7 +197,7 @@ def too_large(finding: Finding) -> str:
 
 def exact_size(number: int) -> str:
     """Returns an exact number of bytes, after a rounded one if it is hard to read."""
-    return f"{size(number)} ({number:,} B)" if number >= 2**20 else f"{number:,} B"
+    return f"{format_size(number)} ({number:,} B)" if number >= 2**20 else f"{number:,} B"
 
 
 def numbers(comparison: Comparison) -> str:

@@ -6,7 +6,7 @@ from ttchop.records.memory import Memory
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.run import Analysis, ModuleGraph
 from ttchop.records.verdict import Verdict
-from ttchop.text import size
+from ttchop_cache import format_size
 
 
 class ModelMemory(NamedTuple):
@@ -41,10 +41,12 @@ def model_memory(analysis: Analysis) -> ModelMemory | None:
 def describe(found: ModelMemory) -> str:
     """Returns an account on one line."""
     memory = found.memory
-    text = f"{size(memory.weights_bytes)} of weights"
+    text = f"{format_size(memory.weights_bytes)} of weights"
     if memory.host_weights_bytes:
-        text += f" (and {size(memory.host_weights_bytes)} that stay on the host)"
-    text += f", a peak of {size(memory.peak_bytes)}; the chip has {size(memory.dram_bytes)} of DRAM"
+        text += f" (and {format_size(memory.host_weights_bytes)} that stay on the host)"
+    text += (
+        f", a peak of {format_size(memory.peak_bytes)}; the chip has {format_size(memory.dram_bytes)} of DRAM"
+    )
     if found.whole:
         return text
     return (

@@ -14,6 +14,7 @@ from ttchop.report.html.bundle import render_page
 from ttchop.report.html.memory_chart import memory_chart
 from ttchop.report.html.page_data import PageDataBuilder
 from ttchop.report.view import View
+from ttchop_cache import format_size
 
 _SCRIPTS = ["dom", "data", "route", "highlight", "tree", "ops", "detail", "viewer", "main"]
 _SLOWEST = 6
@@ -47,6 +48,7 @@ def page(view: View, written: dict[str, bytes], version: str) -> bytes:
         steps=list(dict.fromkeys(step for test, *_ in slowest for step in test.verdict.seconds)),
         share=lambda part, whole: f"{part / whole:.1%}",
         chart=memory_chart(view),
+        format_size=format_size,
         track=_track,
         repro_folder=layout.repro_folder,
         data=Markup(data),  # base64 needs no escaping
