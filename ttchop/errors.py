@@ -1,5 +1,14 @@
 """The ways a command ends without an answer. The user's fault and the tool's have their own exit codes."""
 
+import errno
+
+# These are the machine's doing wherever they strike. Any other OSError that no code expected is a bug.
+_MACHINE_ERRNOS = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.ESTALE),
+    *(errno.EACCES, errno.EPERM, errno.EPIPE),
+    *(errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE),
+)
+
 
 class TtchopError(Exception):
     """A failure whose message is complete: it is shown without a traceback."""
@@ -19,3 +28,20 @@ class ToolError(TtchopError):
 
 class TargetError(ToolError):
     """The target cannot be used at all, so every model that needs it would end the same way."""
+
+
+def describe_error(error: Exception, where: str = "ttchop itself") -> str:
+    """Returns the message for any error, as valid Unicode. A bug in `where` gets its traceback."""
+    import traceback  # here, as every command imports this module at its start
+
+    from ttchop_cache import StoreError
+
+    if isinstance(error, TtchopError | StoreError):
+        text = str(error)
+    elif isinstance(error, MemoryError):
+        text = "this machine is out of memory"
+    elif isinstance(error, OSError) and error.errno in _MACHINE_ERRNOS:
+        text = str(error)
+    else:
+        text = f"a fault in {where}:\n{''.join(traceback.format_exception(error))}"
+    return text.encode(errors="backslashreplace").decode()

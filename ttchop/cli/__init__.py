@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 
-from ttchop.errors import InputError, ToolError, TtchopError
+from ttchop.errors import InputError, ToolError, describe_error
 
 __all__ = ["main"]
 
@@ -20,6 +20,8 @@ def main() -> None:
     original = bool(words) and words[0].startswith("-") and any(w.startswith("--model-path") for w in words)
     words = ["build", *words] if original else words
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     code = _run(_with_recheck_value(words))
     if code in (InputError.exit_code, ToolError.exit_code) and words[:1] == ["build"] and "--bisect" in words:
         code = _SKIP_THIS_COMMIT
@@ -59,13 +61,7 @@ def _run(words: list[str]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
-        import traceback
-
-        from ttchop_cache import StoreError
-
-        if isinstance(error, TtchopError | StoreError | OSError):
-            print(f"error: {error}", file=sys.stderr)
-        else:  # never Python's own exit code 1, which would say that the model fails
-            print(f"error: a fault in ttchop itself:\n{traceback.format_exc()}", file=sys.stderr)
+        print(f"error: {describe_error(error)}", file=sys.stderr)
+        # Never Python's own exit code 1, which would say that the model fails.
         return getattr(error, "exit_code", ToolError.exit_code)
     return 0

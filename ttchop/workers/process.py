@@ -15,6 +15,17 @@ from ttchop.errors import ToolError
 from ttchop.workers.channel import Channel
 from ttchop.workers.server import End, Extend, Spawn
 
+# The signals that a program brings on itself. Any other comes from outside, or from a limit of the machine.
+_CRASHES = (
+    signal.SIGABRT,
+    signal.SIGBUS,
+    signal.SIGFPE,
+    signal.SIGILL,
+    signal.SIGSEGV,
+    signal.SIGSYS,
+    signal.SIGTRAP,
+)
+
 
 class WorkerDiedError(Exception):
     """A worker exited before it answered. A negative `code` is the signal that ended it."""
@@ -29,11 +40,12 @@ class WorkerDiedError(Exception):
 
         Such a death is no verdict on what the worker was doing.
         """
-        return self.code in (-signal.SIGKILL, -signal.SIGTERM)
+        return self.code < 0 and -self.code not in _CRASHES
 
 
 def describe_exit(code: int) -> str:
-    return f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
+    names = {number.value: number.name for number in signal.Signals}  # most real-time signals have none
+    return f"signal {names.get(-code, -code)}" if code < 0 else f"exit code {code}"
 
 
 def tail(text: str, lines: int = 15) -> str:

@@ -121,6 +121,7 @@ def main() -> None:
     channel = Channel(socket.socket(fileno=int(sys.argv[2])))
     channel.connection.set_inheritable(False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and a core is gigabytes
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # as an exception, it would pass for the worker's own fault
     faulthandler.enable(all_threads=False)
     # A crash must not take the last lines of native output with it.
     _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), None, _UNBUFFERED, 0)

@@ -4,7 +4,6 @@ import re
 import secrets
 import socket
 import tempfile
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
@@ -12,7 +11,7 @@ from typing import Protocol
 import msgspec
 from msgspec.structs import replace
 
-from ttchop.errors import InputError, ToolError, TtchopError
+from ttchop.errors import InputError, ToolError, describe_error
 from ttchop.frontends import messages
 from ttchop.frontends.messages import Answer, Exported, Refusal, Subgraph
 from ttchop.ir.worker import mlir
@@ -22,6 +21,7 @@ from ttchop.own_code import PACKAGE
 from ttchop.records.capture import Capture
 from ttchop.records.export import Export, ExportError
 from ttchop.records.manifest import Manifest
+from ttchop.targets.diagnose import machine_fault
 from ttchop.workers.channel import Channel
 from ttchop.workers.process import WorkerDiedError, tail
 from ttchop.workers.server import end, fork
@@ -70,11 +70,8 @@ def serve_requests(
             else:
                 answer = model.answer(request)
             channel.send(Answer(msgspec.msgpack.encode(answer)))
-        except TtchopError as error:
-            text = str(error).encode(errors="backslashreplace").decode()
-            channel.send(Refusal(text, isinstance(error, InputError), read()))
-        except Exception:
-            channel.send(Refusal(f"a fault in ttchop itself:\n{traceback.format_exc()}", False, read()))
+        except Exception as error:
+            channel.send(Refusal(describe_error(error), isinstance(error, InputError), read()))
 
 
 def _make_subgraph(request: messages.MakeSubgraph) -> Subgraph:
@@ -90,9 +87,32 @@ def export_in_subprocess(
 ) -> Exported:
     """Runs `work` in a forked process, and returns its export with the process's output as the log.
 
-    A crash or a hang in `work` becomes the export's error. One in opening the device, or a kill from outside,
-    says nothing about the model and raises ToolError.
+    A hang in `work` becomes the export's error, and so does a crash that a second try repeats. What says
+    nothing about the model raises ToolError: one that `work` raises, a device that does not open, a kill
+    from outside, or a death for want of memory or disk.
     """
+    answer, output = _try_export(work, scratch, timeout, device)
+    if isinstance(answer, WorkerDiedError):
+        answer, output = _try_export(work, scratch, timeout, device)
+    if isinstance(answer, TimeoutError):
+        error = ExportError(
+            f"the export gave no answer in {timeout:g} s", tail(output, 50), step=0, kind="timeout"
+        )
+        answer = Exported(Export(error=error))
+    elif isinstance(answer, WorkerDiedError):
+        answer = Exported(Export(error=_crash(answer, output)))
+    if not output:
+        return answer
+    name = digest(output.encode())
+    return replace(
+        answer, export=replace(answer.export, log=name), blobs=answer.blobs | {name: output.encode()}
+    )
+
+
+def _try_export(
+    work: Callable[[], Exported], scratch: Path, timeout: float, device: ExportDevice | None
+) -> tuple[Exported | WorkerDiedError | TimeoutError, str]:
+    """Runs `work` once in a forked process, and returns how that ended and what it printed."""
 
     def child() -> None:
         ours.close()
@@ -101,12 +121,13 @@ def export_in_subprocess(
         Channel(theirs).send(True)
         try:
             Channel(theirs).send(work())
-        except Exception:
-            Channel(theirs).send(Refusal(traceback.format_exc(), False))
+        except Exception as error:
+            Channel(theirs).send(Refusal(describe_error(error, "ttchop's export"), False))
         if device:
             device.close()
 
     log = scratch / f"export-{secrets.token_hex(8)}.log"
+    log.touch()
     ours, theirs = socket.socketpair()
     opened = False
     with ours, tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
@@ -126,21 +147,16 @@ def export_in_subprocess(
     if not opened:
         raise ToolError(f"the export could not open its device ({ending}):\n{tail(output)}")
     if isinstance(answer, Refusal):
-        raise ToolError(f"a fault in ttchop's export:\n{answer.message}")
-    if isinstance(answer, TimeoutError):
-        error = ExportError(
-            f"the export gave no answer in {timeout:g} s", tail(output, 50), step=0, kind="timeout"
-        )
-        answer = Exported(Export(error=error))
-    elif isinstance(answer, EOFError):
-        if ending.killed:
-            raise ToolError(f"an export was killed ({ending}). Is memory short?")
-        words = next((line for line in output.splitlines() if "Check failed" in line or "what()" in line), "")
-        message = f"the export died of {ending}" + (f": {words.partition('] ')[2] or words}" if words else "")
-        answer = Exported(Export(error=ExportError(message, tail(output, 50), step=0)))
-    if not output:
-        return answer
-    name = digest(output.encode())
-    return replace(
-        answer, export=replace(answer.export, log=name), blobs=answer.blobs | {name: output.encode()}
-    )
+        raise ToolError(answer.message)
+    return ending if isinstance(answer, EOFError) else answer, output
+
+
+def _crash(death: WorkerDiedError, output: str) -> ExportError:
+    """Returns the error of an export that died. Raises ToolError if the machine is at fault."""
+    if death.killed:
+        raise ToolError(f"an export was killed ({death}). Is memory short?")
+    if fault := machine_fault(output):
+        raise ToolError(f"this machine failed during an export, which died of {death}: {fault}")
+    words = next((line for line in output.splitlines() if "Check failed" in line or "what()" in line), "")
+    message = f"the export died of {death}" + (f": {words.partition('] ')[2] or words}" if words else "")
+    return ExportError(message, tail(output, 50), step=0)
