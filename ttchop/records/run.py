@@ -130,6 +130,15 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return KINDS[self.kind]
 
 
+class Untested(Struct, frozen=True):
+    """An ATen call of the model's that computes, and is neither in a tested graph nor a host fallback."""
+
+    module: ModulePath
+    torch_op: str  # aten::cummax
+    source: str | None
+    reason: str
+
+
 class Snippet(Struct, frozen=True):
     """A source line with its neighbours."""
 
@@ -169,6 +178,7 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     units: tuple[UniqueModule, ...]
     tests: dict[Key, Test]
     findings: tuple[Finding, ...]  # those that fail come first
+    untested: tuple[Untested, ...] = ()
     snippets: dict[str, Snippet] = {}  # by source
     seconds: dict[str, float] = {}  # wall time by stage, of the build that did the work
     notes: tuple[str, ...] = ()  # limits of this result that its reader must know
