@@ -16,6 +16,7 @@ _PASSED_OVER = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|//[^\n]*'
 _BRACKET = re.compile(_PASSED_OVER + r"|[-=]>|[<>]=|[\[\](){}<>]")
 _PARENTHESIS = re.compile(_PASSED_OVER + r"|= *loc\(|(?<![\w.$@%#!^-])loc\(|[()]")
 _MARKER = re.compile(r"(%[\w.$-]+) = stablehlo\.custom_call @tt\.mark_argument\((%[\w.$#-]+)\).*")
+_SEPARATOR = re.compile(r"^[ \t]*// -----[ \t\r]*$", re.M)
 _VALUE = re.compile(r"%[\w.$-]+")
 _OP = re.compile(r'^[ \t]*%[\w:#, %]+= "?(stablehlo|vhlo|chlo|ttir|ttnn)\.', re.M)
 _LOWERED: dict[str, Stage] = {"ttir": "ttir", "ttnn": "ttnn"}
@@ -61,6 +62,15 @@ def _between_locations(text: str) -> Iterator[str]:
                 yield text[kept:start] + "\n" * text.count("\n", start, found.end())
                 kept = found.end()
     yield text[kept:]
+
+
+def split_input(text: str) -> list[str]:
+    """Returns the parts between the lines `// -----`. Each is padded, so that no line changes number."""
+    parts, line = [], 0
+    for part in _SEPARATOR.split(text):
+        parts.append("\n" * line + part)
+        line += part.count("\n")
+    return parts
 
 
 def first_op(text: str) -> tuple[Stage, int]:

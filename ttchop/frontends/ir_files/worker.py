@@ -18,7 +18,7 @@ from ttchop.frontends import messages
 from ttchop.frontends.ir_files.files import find_files, name_parts, read_file, too_large
 from ttchop.frontends.messages import Exported, ModelServerSetup
 from ttchop.frontends.worker.serving import export_in_subprocess, serve_requests
-from ttchop.ir.text import UnreadableError, first_op, without_locations
+from ttchop.ir.text import UnreadableError, first_op, split_input, without_locations
 from ttchop.ir.worker import mlir
 from ttchop.ir.worker.graph import Graph, Op
 from ttchop.ir.worker.reader import read_graphs
@@ -34,7 +34,7 @@ from ttchop_cache import digest, key_of
 from ttchop_cache.digests import Digest
 
 _TORCH_OP = re.compile(r"\baten__(\w+)")
-_SHARDED = re.compile(r"sdy\.sharding|mhlo\.sharding|@Sharding")
+_SHARDED = re.compile(r"sdy\.(?:sharding|all_|collective|reduce_scatter)|mhlo\.sharding|@Sharding")
 _SHARDED_NOTE = "Sharding annotations were dropped: each graph was tested whole, on one chip."
 _NEEDS_HARNESS = (
     "TTIR and TTNN can be tested only with --harness CHECKOUT, a built checkout of tt-xla."
@@ -177,7 +177,7 @@ def _export(path: str, takes_ttir: bool) -> Exported:
 def _parse(source: str | bytes) -> tuple[list[Graph], dict[Op, str]]:
     """Returns the graphs, with each op located by its line, and the location that the file gave each op."""
     plain = without_locations(source) if isinstance(source, str) else source
-    graphs = located = list(read_graphs(mlir.parse(plain)).values())
+    graphs = located = _read(plain)
     if not graphs:
         raise UnreadableError("it holds no function")
     for op in (op for graph in graphs for op in graph.ops):
@@ -187,13 +187,24 @@ def _parse(source: str | bytes) -> tuple[list[Graph], dict[Op, str]]:
                 f"{op.name} needs a token, which no test can give", mlir.line_of(op.location)
             )
     if isinstance(source, str) and _TORCH_OP.search(source):
-        located = list(read_graphs(mlir.parse(source)).values())
+        located = _read(source)
     pairs = (
         pair
         for one, twin in zip(graphs, located, strict=True)
         for pair in zip(one.ops, twin.ops, strict=True)
     )
     return graphs, {op: twin.location for op, twin in pairs}
+
+
+def _read(source: str | bytes) -> list[Graph]:
+    """Returns the graphs of a file that is one module, or several for `--split-input-file`."""
+    try:
+        modules = [mlir.parse(source)]
+    except UnreadableError:
+        if isinstance(source, bytes) or len(parts := split_input(source)) == 1:
+            raise
+        modules = list(map(mlir.parse, parts))
+    return [graph for module in modules for graph in read_graphs(module).values()]
 
 
 def _is_lowered_file(path: str) -> bool:

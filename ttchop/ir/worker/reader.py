@@ -4,6 +4,7 @@ import re
 from typing import Any, cast
 
 from ttchop.ir.text import UnreadableError
+from ttchop.ir.worker.constants import Resources, as_stablehlo
 from ttchop.ir.worker.functions import MAX_DEPTH, callees, entry_points, functions_by_module
 from ttchop.ir.worker.graph import Graph, Op, RegionBlock, Role, Value
 from ttchop.ir.worker.mlir import line_of
@@ -17,6 +18,13 @@ _SHARDING_HINTS = (
     "sdy.sharding_constraint",
     "sdy.reshard",
     "sdy.propagation_barrier",
+    # Shardy's collectives move a tensor's shards, and leave its value as it is.
+    "sdy.all_gather",
+    "sdy.all_reduce",
+    "sdy.all_slice",
+    "sdy.all_to_all",
+    "sdy.collective_permute",
+    "sdy.reduce_scatter",
     "tt.sharding_constraint",
     "Sharding",
     "xla.sdy.FuncResultSharding",
@@ -39,9 +47,10 @@ _ROLE = re.compile(r'argument_type(?: = "|<)(input|parameter|constant)')
 def read_graphs(module: Any) -> dict[str, Graph]:
     """Returns the graph of each entry point, by name. A name that an earlier module has gets a ' added."""
     graphs: dict[str, Graph] = {}
+    resources = Resources(module)
     for functions in functions_by_module(module.operation):
         for name in entry_points(functions):
-            graph = _Reader(functions).graph(name)
+            graph = _Reader(functions, resources).graph(name)
             while name in graphs:
                 name += "'"
             graphs[name] = graph
@@ -49,8 +58,9 @@ def read_graphs(module: Any) -> dict[str, Graph]:
 
 
 def _attributes(op: Any) -> dict[str, str]:
+    """Returns the text of each attribute. The bindings abort on `.attr` if it holds complex numbers."""
     named = (op.attributes[index] for index in range(len(op.attributes)))
-    return {attribute.name: str(attribute.attr) for attribute in named}
+    return {one.name: repr(one).removeprefix(f"NamedAttribute({one.name}=")[:-1] for one in named}
 
 
 def _role(text: str) -> Role:
@@ -61,8 +71,9 @@ def _role(text: str) -> Role:
 class _Reader:
     """Converts the functions of one module. A `scope` maps MLIR's values to the graph's."""
 
-    def __init__(self, functions: dict[str, Any]) -> None:
+    def __init__(self, functions: dict[str, Any], resources: Resources) -> None:
         self.functions = functions
+        self.resources = resources
 
     def graph(self, name: str, depth: int = 0) -> Graph:
         function = self.functions[name]
@@ -98,8 +109,7 @@ class _Reader:
 
     def _add(self, source: Any, into: list[Op], scope: dict[Any, Value], depth: int) -> None:
         """Appends one of MLIR's ops to `into`, unless it computes nothing itself, and binds its results."""
-        name = "stablehlo.constant" if source.name == "sdy.constant" else source.name
-        op = Op(name, [scope[value] for value in source.operands], [], _attributes(source))
+        op = Op(source.name, [scope[value] for value in source.operands], [], _attributes(source))
         op.location = str(source.location)
         results = self._resolve(op, source, into, scope, depth)
         if results is None:
@@ -149,14 +159,13 @@ class _Reader:
 
     def _complete(self, op: Op, source: Any, scope: dict[Any, Value], depth: int) -> None:
         """Fills in the canonical attributes, results, regions and callees of an op that is kept."""
+        op.results = [Value(str(value.type), producer=op) for value in source.results]
+        as_stablehlo(op)
         if op.name.partition(".")[0] not in _DIALECTS:
             hint = " (TTIR and TTNN need --harness)" if op.name.startswith(("ttir.", "ttnn.")) else ""
             raise UnreadableError(f"{op.name} is not StableHLO{hint}", line_of(op.location))
         kept = sorted(name for name in op.attributes if not _is_dropped(name, op))
-        op.attributes = {name: op.attributes[name] for name in kept}
-        if op.attributes.get("value", "").startswith("dense_resource"):
-            raise UnreadableError("a constant's data is elided or outside the IR", line_of(op.location))
-        op.results = [Value(str(value.type), producer=op) for value in source.results]
+        op.attributes = {name: self.resources.inlined(op.attributes[name], op) for name in kept}
         for region in source.regions:
             block = RegionBlock(
                 [Value(str(value.type)) for part in region.blocks for value in part.arguments], []
