@@ -85,7 +85,7 @@ class FailureClassifier:
         same += self._pair(self._relocated)
         changed = self._pair_in_place(self._same_op) + self._pair_in_place(self._replaced)
         changed += self._pair(self._was_hidden, reuse=True)
-        into.unchanged = len({new.finding.id for _, new in same})
+        into.unchanged = self._changes(_Classified(new) for _, new in same)
         into.changed = self._changes(_Classified(new, before=old.finding) for old, new in changed)
         self._classify_unpaired_old(into)
         self._classify_unpaired_new(into)

@@ -38,7 +38,8 @@ def as_json(diff: Diff) -> Json:
         "fixed": entries(lambda model: (_finding(fix.finding, model.old_folder) for fix in model.fixed)),
         "changed": entries(lambda model: (_change(change, model) for change in model.changed)),
         "known": entries(lambda model: (_change(change, model) for change in model.known)),
-        "unchanged": sum(model.unchanged for model in diff.models),
+        "unchanged": sum(len(model.unchanged) for model in diff.models),
+        "still_failing": entries(lambda model: (_change(change, model) for change in model.unchanged)),
         "untested": entries(_untested),
         "drifted": entries(lambda model: plain(model.drifted)),
         "added": paths(
@@ -51,7 +52,10 @@ def as_json(diff: Diff) -> Json:
         "ops_added": entries(lambda model: plain(model.ops_added)),
         "ops_removed": entries(lambda model: plain(model.ops_removed)),
         "stale_known": entries(
-            lambda model: (msgspec.structs.asdict(old.entry) | {"state": old.state} for old in model.stale)
+            lambda model: (
+                msgspec.structs.asdict(old.entry) | {"state": old.state, "note": old.note}
+                for old in model.stale
+            )
         ),
         "ir": plain(list(diff.ir)),
         "notes": diff.notes,

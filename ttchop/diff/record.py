@@ -74,7 +74,7 @@ class ModelDiff(Struct, kw_only=True):
     fixed: list[Change] = []
     changed: list[Change] = []
     known: list[Change] = []  # ticketed failures that the old run could not have shown
-    unchanged: int = 0  # findings that fail in both
+    unchanged: list[Change] = []  # findings that fail in both
     untested: list[Untested] = []
     drifted: list[Drift] = []
     added: list[ModulePath] = []
@@ -82,7 +82,7 @@ class ModelDiff(Struct, kw_only=True):
     moved: dict[ModulePath, ModulePath] = {}  # old path -> new path
     ops_added: list[OpChange] = []
     ops_removed: list[OpChange] = []
-    stale: list[KnownOutcome] = []  # known failures that now pass or fail differently
+    stale: list[KnownOutcome] = []  # known failures that now pass, fail differently or match too much
     notes: list[str] = []
 
 

@@ -74,7 +74,7 @@ def tally(diff: Diff, shown: list[DiffSection]) -> str:
     parts = [
         f"{len(section.entries)} {_TALLIED[section.key]}" for section in shown if section.key in _TALLIED
     ]
-    if unchanged := sum(model.unchanged for model in diff.models):
+    if unchanged := sum(len(model.unchanged) for model in diff.models):
         parts.append(f"{unchanged} still failing")
     return f"{', '.join(parts)}. {_cause_line(diff)}." if parts else f"{_cause_line(diff)}."
 
@@ -91,12 +91,10 @@ def _side(run: Run, name: str) -> str:
         parts.append(f"commit {run.git.commit[:8]}{' with edits' if run.git.dirty else ''}")
     parts += dict.fromkeys(model.analysis.toolchain.target for model in run.models if model.analysis)
     if run.suite:
-        parts.append(
-            f"{sum(model.passed for model in run.models)} of {count(len(run.models), 'model')} passed"
-        )
+        parts.append(labels.tally(run.models))
     else:
         parts.append(labels.result(run.models[0]).lower())
-    if run.evidence and any(model.passed for model in run.models):
+    if run.evidence and any(model.analysis and model.analysis.passed for model in run.models):
         parts.append(f"evidence: {run.evidence}")
     return ", ".join(parts)
 
@@ -116,6 +114,8 @@ def sections(diff: Diff) -> list[DiffSection]:
         DiffSection("untested", "No longer tested", "warn", of(_untested)),
         DiffSection("stale", "Known failures to review", "warn", of(_stale)),
         DiffSection("known", "New known failures", "plain", of(lambda model: _changes(model.known))),
+        DiffSection("still_known", "Known failures that still fail", "plain", of(_still_known)),
+        DiffSection("still_failing", "Still failing", "plain", of(_still_failing), brief=True),
         DiffSection("added", "Added", "plain", _paths(diff, lambda model: model.added), brief=True),
         DiffSection("removed", "Removed", "plain", _paths(diff, lambda model: model.removed), brief=True),
         DiffSection("moved", "Moved or renamed", "plain", _moves(diff), brief=True),
@@ -176,6 +176,14 @@ def _changes(changes: list[Change]) -> Iterator[DiffEntry]:
     for change in changes:
         was = f"{_title(change.before)}: {change.before.message}" if change.before else None
         yield _entry(change.finding, was=was, note=change.note, ticket=change.ticket)
+
+
+def _still_known(model: ModelDiff) -> Iterator[DiffEntry]:
+    return _changes([change for change in model.unchanged if change.ticket])
+
+
+def _still_failing(model: ModelDiff) -> Iterator[DiffEntry]:
+    return _changes([change for change in model.unchanged if not change.ticket])
 
 
 def _untested(model: ModelDiff) -> Iterator[DiffEntry]:

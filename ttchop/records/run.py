@@ -239,6 +239,7 @@ class KnownOutcome(Struct, frozen=True, omit_defaults=True):
     entry: KnownFailure
     state: Literal["fails", "passes", "differs", "not_tested"]
     findings: tuple[str, ...] = ()  # Finding ids: those it excuses, or those that it now fails as
+    note: str = ""  # why it was not tested, or what is amiss with one that fails
 
 
 class ModelRun(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -43,6 +43,7 @@ def _add_results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
     properties = _element(suite, "properties")
     for name in ("target", "arch", "front_end", "plugin"):
         _element(properties, "property", name=name, value=getattr(toolchain, name))
+    _element(properties, "property", name="result", value=labels.result(model))
     _element(properties, "property", name="evidence", value=analysis.evidence or "none")
     owned: dict[str, list[Finding]] = {}
     paths = {module.path for module in analysis.modules}
@@ -63,7 +64,7 @@ def _add_results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
             _add_case(suite, model, "(all of the model)"), "skipped", message=labels.unfinished(analysis)
         )
     for known in model.known:
-        if known.state in ("passes", "differs"):
+        if labels.needs_review(known):
             case = _add_case(suite, model, f"(known failure) {labels.known_pattern(known)}")
             _element(case, "skipped", message=f"{known.entry.ticket} {labels.known(known)}")
 

@@ -1,5 +1,7 @@
 """The wording that all reports share, so that they call each thing the same."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ttchop.records.depths import Evidence, Stage
@@ -11,6 +13,8 @@ from ttchop.report.backtrace import tidy
 from ttchop.text import count, some
 from ttchop_cache import format_size
 
+# What a model's result can be, the worst first.
+RESULTS = ("BROKEN", "FAILED", "INCOMPLETE", "NOT TESTED", "KNOWN FAILURES", "PASSED")
 STATUSES: dict[Status, str] = {
     "failed": "Failed",
     "ir_export_failed": "IR Export Failed",
@@ -88,6 +92,13 @@ def result(model: ModelRun) -> str:
     if not model.analysis.tested:
         return "NOT TESTED" if model.analysis.complete else "INCOMPLETE"
     return "PASSED" if model.analysis.passed else "KNOWN FAILURES"
+
+
+def tally(models: Sequence[ModelRun]) -> str:
+    """Counts models by their result, as in "3 models: 1 known failures, 2 passed"."""
+    found = Counter(map(result, models))
+    counts = ", ".join(f"{found[name]} {name.lower()}" for name in RESULTS if name in found)
+    return f"{count(len(models), 'model')}: {counts}"
 
 
 def explain_result(model: ModelRun, analysis: Analysis) -> str:
@@ -215,12 +226,18 @@ def numbers(comparison: Comparison) -> str:
 
 def known(outcome: KnownOutcome) -> str:
     """Returns what became of a known failure, in words that follow its ticket."""
-    return {
+    state = {
         "fails": "still fails",
         "passes": "now passes: take it off the list",
         "differs": "fails differently now",
         "not_tested": "was not tested",
     }[outcome.state]
+    return f"{state}: {outcome.note}" if outcome.note else state
+
+
+def needs_review(outcome: KnownOutcome) -> bool:
+    """Returns whether a run shows that a known failure's entry no longer fits, or is too wide."""
+    return outcome.state in ("passes", "differs") or (outcome.state == "fails" and bool(outcome.note))
 
 
 def known_pattern(outcome: KnownOutcome) -> str:

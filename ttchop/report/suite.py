@@ -1,17 +1,15 @@
-"""Renders a suite's own pages: which ops block the most models, and which models need a look."""
+"""Renders a suite's own pages: which causes block the most models, and which models need a look."""
 
 from msgspec import Struct
 
 from ttchop.outdir import layout
+from ttchop.records.cause import normalize_message
+from ttchop.records.kinds import Kind
 from ttchop.records.run import Finding, KnownOutcome, ModelRun
-from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop.report import labels
 from ttchop.report.html.bundle import render_page
 from ttchop.report.markdown import bullets, cell, code, document, fence, link, table
-from ttchop.text import count, some
-
-# Worst first.
-_RESULTS = ["BROKEN", "FAILED", "INCOMPLETE", "NOT TESTED", "KNOWN FAILURES", "PASSED"]
+from ttchop.text import some
 
 
 class SuiteRow(Struct, frozen=True):
@@ -49,28 +47,27 @@ class SuiteRow(Struct, frozen=True):
 
 
 class Blocker(Struct):
-    """An op that fails, with the models that it fails."""
+    """One cause of failure, with the models that it fails."""
 
     name: str
-    kinds: dict[str, str] = {}  # each way in which it fails, with the first message
+    kind: Kind
+    message: str  # the first model's. The others' differ at most in sizes and addresses
     torch_ops: dict[str, None] = {}
     models: dict[str, tuple[SuiteRow, Finding]] = {}
     new_in: set[str] = set()  # the models in which no known failure excuses it
 
 
 class SuiteView:
-    """What the reports show of a suite: its result, its models with the worst first, and its failing ops."""
+    """What the reports show of a suite: its result, its models with the worst first, and its blockers."""
 
     def __init__(self, models: dict[str, ModelRun]) -> None:
         rows = [SuiteRow(folder, model, labels.result(model)) for folder, model in models.items()]
-        self.rows = sorted(rows, key=lambda row: _RESULTS.index(row.result))
-        counts = {name: n for name in _RESULTS if (n := sum(row.result == name for row in rows))}
-        tally = ", ".join(f"{number} {name.lower()}" for name, number in counts.items())
-        self.tally = f"{count(len(rows), 'model')}: {tally}."
-        self.result = next(iter(counts))
+        self.rows = sorted(rows, key=lambda row: labels.RESULTS.index(row.result))
+        self.tally = f"{labels.tally(list(models.values()))}."
+        self.result = self.rows[0].result
         if self.result == "BROKEN":
             self.result = "FAILED"
-        elif self.result == "NOT TESTED" and len(counts) > 1:
+        elif self.result == "NOT TESTED" and self.rows[-1].result != self.result:
             self.result = "INCOMPLETE"
         self.broken = [row for row in rows if row.result == "BROKEN"]
         self.untested = [
@@ -79,7 +76,7 @@ class SuiteView:
             if row.result != "BROKEN" and not (row.model.analysis and row.model.analysis.tested)
         ]
         self.changed: list[tuple[SuiteRow, KnownOutcome]] = [
-            (row, known) for row in rows for known in row.model.known if known.state != "fails"
+            (row, known) for row in rows for known in row.model.known if known.state != "fails" or known.note
         ]
         self.toolchains = list(dict.fromkeys(row.toolchain for row in rows if row.toolchain))
         analyses = [row.model.analysis for row in rows if row.model.analysis]
@@ -88,16 +85,17 @@ class SuiteView:
 
 
 def _blockers(rows: list[SuiteRow]) -> list[Blocker]:
-    """Groups the models' failures by op, with the op that blocks the most models first."""
-    found: dict[tuple[str, str], Blocker] = {}
+    """Groups the models' failures by cause, with the one that blocks the most models first.
+
+    A cause is an op, a kind and a message. Several torch ops may lead to it.
+    """
+    found: dict[tuple[str, Kind, str], Blocker] = {}
     for row in rows:
         blocking = {finding.id for finding in row.model.blocking}
         for finding in row.failures:
-            # Whole graphs and failed exports have no op in common, so they count together only by cause.
-            is_op = finding.op != WHOLE_GRAPH and bool(finding.op or finding.torch_op)
             name = labels.finding_title(finding)
-            blocker = found.setdefault((name, "" if is_op else finding.id), Blocker(name))
-            blocker.kinds.setdefault(finding.kind, finding.message)
+            cause = name, finding.kind, normalize_message(finding.message)
+            blocker = found.setdefault(cause, Blocker(name, finding.kind, finding.message))
             if finding.torch_op and finding.op:
                 blocker.torch_ops[finding.torch_op] = None
             blocker.models.setdefault(row.folder, (row, finding))
@@ -135,12 +133,12 @@ def _summary(suite: SuiteView) -> bytes:
                 str(len(blocker.models)),
                 code(blocker.name),
                 some([code(name) for name in blocker.torch_ops], 3),
-                ", ".join(blocker.kinds),
+                blocker.kind,
                 ", ".join(
                     _model_link(row) + ("" if folder in blocker.new_in else " (known)")
                     for folder, (row, _) in blocker.models.items()
                 ),
-                " / ".join(cell(message, 160) for message in blocker.kinds.values()),
+                cell(blocker.message, 160),
             ]
             for blocker in suite.blockers
         ]
@@ -167,7 +165,7 @@ def _summary(suite: SuiteView) -> bytes:
             ]
             for row, known in suite.changed
         ]
-        blocks += ["## Known Failures That Changed", table(["Model", "Ticket", "Matches", "Outcome"], rows)]
+        blocks += ["## Known Failures to Review", table(["Model", "Ticket", "Matches", "Outcome"], rows)]
     return document([*blocks, "## Models", _models_table(suite)])
 
 

@@ -31,12 +31,12 @@ def render(run: Run, folder: Path | None, colour: bool) -> str:
             lines += [f"  {line}" for line in _details(model, _MOST_IN_A_SUITE) if line]
             lines += [f"  Memory: {one_line(text)}" for text in _memory(model)]
         ranked = [
-            (one.name, count(len(one.models), "model"), one_line(next(iter(one.kinds.values())), 70))
+            (one.name, one.kind, count(len(one.models), "model"), one_line(one.message, 70))
             for one in suite.blockers[:_MOST_BLOCKERS]
         ]
         lines.append("")
         if ranked:
-            lines += [*columns([("FAILING OP", "BLOCKS", "MESSAGE"), *ranked]), ""]
+            lines += [*columns([("FAILING OP", "KIND", "BLOCKS", "MESSAGE"), *ranked]), ""]
         last = f"{_paint(suite.result, colour)}  {suite.tally}"
     analyses = [model.analysis for model in run.models if model.analysis]
     facts = [("Judged by", used) for used in dict.fromkeys(map(_describe_toolchain, analyses))]
@@ -101,7 +101,7 @@ def _details(model: ModelRun, most: int) -> list[str]:
         lines.append(f"and {len(findings) - most:,} more in the report")
     lines += [f"Note: {one_line(note)}" for note in model.analysis.notes]
     for known in model.known:
-        if known.state != "fails":
+        if known.state != "fails" or known.note:
             lines.append(one_line(f"Known failure {known.entry.ticket} {labels.known(known)}"))
     return [*lines, ""] if lines else []
 

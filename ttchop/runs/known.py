@@ -1,19 +1,44 @@
-"""Matches known failures with findings: which findings a ticket excuses, and which tickets no longer fit."""
+"""Matches known failures with findings: which findings a ticket excuses, and which tickets no longer fit.
 
-from collections.abc import Sequence
+An entry is a pattern, and a later failure may match it by chance. So an entry stands for the causes that it
+matched at first, and excuses no other.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from ttchop.records.cause import normalize_message
 from ttchop.records.kinds import evidence_needed
 from ttchop.records.module_paths import ROOT, ModulePath, is_within
-from ttchop.records.options import KnownFailure
-from ttchop.records.run import Analysis, Finding, KnownOutcome
+from ttchop.records.options import KnownFailure, ModelSpec
+from ttchop.records.run import Analysis, Finding, KnownOutcome, ModelRun
 from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop.runs.evidence import ModuleCoverage, Requirement
+from ttchop.text import some
+from ttchop_cache import Store, key_of
+
+_MOST_NAMED = 3
 
 
-def match_known(analysis: Analysis | None, entries: Sequence[KnownFailure]) -> tuple[KnownOutcome, ...]:
-    """Returns what became of each entry, in order.
+def judge_known(analysis: Analysis | None, spec: ModelSpec, store: Store | None) -> tuple[KnownOutcome, ...]:
+    """Returns what became of a model's known failures. `store` remembers each entry's first causes."""
+    first_causes = {}
+    if analysis and store:
+        for entry in spec.known:
+            key = key_of({"model": f"{spec.name} {spec.subject}", "entry": repr(entry)})
+            if stored := store.get("known", key, share=False):
+                first_causes[entry] = stored.decode().split()
+            elif causes := _causes(entry, analysis.findings):
+                store.put("known", key, " ".join(causes).encode(), share=False)
+    return match_known(analysis, spec.known, first_causes)
+
+
+def match_known(
+    analysis: Analysis | None,
+    entries: Sequence[KnownFailure],
+    first_causes: Mapping[KnownFailure, Collection[str]] | None = None,
+) -> tuple[KnownOutcome, ...]:
+    """Returns what became of each entry, in order. One that has `first_causes` excuses only those.
 
     A finding is excused only if entries cover every module that it shows in, so a known failure that spreads
     fails the run.
@@ -21,30 +46,101 @@ def match_known(analysis: Analysis | None, entries: Sequence[KnownFailure]) -> t
     if analysis is None or not entries:
         return tuple(KnownOutcome(entry, "not_tested") for entry in entries)
     failing = [finding for finding in analysis.findings if finding.fails]
-    excused = [finding for finding in failing if _is_excused(finding, entries)]
-    blocking = [finding for finding in failing if finding not in excused]
+    excusing = {finding.id: _excusing(finding, entries, first_causes or {}) for finding in failing}
     coverage = ModuleCoverage(analysis)
     outcomes = []
     for entry in entries:
-        own = tuple(
-            found.id
-            for found in excused
-            if _matches_cause(entry, found) and _matches_any_module(entry, found)
-        )
-        other = tuple(found.id for found in blocking if _in_same_place(entry, found))
+        own = [finding for finding in failing if entry in excusing[finding.id]]
+        other = [one for one in failing if not excusing[one.id] and _in_same_place(entry, one)]
+        new = [one for one in other if _matches(entry, one) and _is_new(entry, one, first_causes or {})]
+        note = _note(entry, own, new)
         if own:
-            outcomes.append(KnownOutcome(entry, "fails", own))
+            outcomes.append(KnownOutcome(entry, "fails", tuple(finding.id for finding in own), note))
         elif other:
-            outcomes.append(KnownOutcome(entry, "differs", other))
+            outcomes.append(KnownOutcome(entry, "differs", tuple(finding.id for finding in other), note))
+        elif any(_matches(entry, finding) for finding in failing):
+            outcomes.append(KnownOutcome(entry, "fails", note="other entries cover all that it matches"))
+        elif reason := _why_not_shown_gone(entry, coverage):
+            outcomes.append(KnownOutcome(entry, "not_tested", note=reason))
         else:
-            outcomes.append(KnownOutcome(entry, "passes" if _shown_gone(entry, coverage) else "not_tested"))
+            outcomes.append(KnownOutcome(entry, "passes"))
     return tuple(outcomes)
 
 
-def _is_excused(finding: Finding, entries: Sequence[KnownFailure]) -> bool:
-    """Returns whether, for each module of the finding, some entry matches both it and the cause."""
-    fitting = [entry for entry in entries if _matches_cause(entry, finding)]
-    return all(any(_matches_module(entry, path) for entry in fitting) for path in finding.modules or (ROOT,))
+def tickets_since(old: ModelRun, new: ModelRun) -> dict[str, str]:
+    """Returns the new run's tickets by finding id, less those whose entry had other causes in the old run."""
+    if old.analysis is None or new.analysis is None:
+        return new.tickets
+    first_causes = {known.entry: _causes(known.entry, old.analysis.findings) for known in old.known}
+    findings = {finding.id: finding for finding in new.analysis.findings}
+    return {
+        name: known.entry.ticket
+        for known in reversed(new.known)
+        if known.state == "fails"
+        for name in known.findings
+        if name in findings and not _is_new(known.entry, findings[name], first_causes)
+    }
+
+
+def _excusing(
+    finding: Finding, entries: Sequence[KnownFailure], first_causes: Mapping[KnownFailure, Collection[str]]
+) -> set[KnownFailure]:
+    """Returns the narrowest entries that match a finding in each of its modules, or none if one has none."""
+    fitting = [
+        entry
+        for entry in entries
+        if _matches_cause(entry, finding) and not _is_new(entry, finding, first_causes)
+    ]
+    chosen = set()
+    for path in finding.modules or (ROOT,):
+        here = [entry for entry in fitting if _matches_module(entry, path)]
+        if not here:
+            return set()
+        narrowest = max(map(_narrowness, here))
+        chosen |= {entry for entry in here if _narrowness(entry) == narrowest}
+    return chosen
+
+
+def _narrowness(entry: KnownFailure) -> tuple[bool, ...]:
+    """Ranks entries by the keys that they set. A message says the most of a cause, and a module the least."""
+    return tuple(value is not None for value in (entry.message, entry.op, entry.kind, entry.module))
+
+
+def _cause(entry: KnownFailure, finding: Finding) -> str:
+    """Returns a digest of a finding's cause. Where the entry gives a message, the rest of it may vary."""
+    message = entry.message or normalize_message(finding.message)
+    return key_of({"cause": repr((finding.kind, finding.op, finding.torch_op, finding.backward, message))})
+
+
+def _causes(entry: KnownFailure, findings: Iterable[Finding]) -> list[str]:
+    """Returns the causes of the failures that an entry matches."""
+    return sorted({_cause(entry, one) for one in findings if one.fails and _matches(entry, one)})
+
+
+def _is_new(
+    entry: KnownFailure, finding: Finding, first_causes: Mapping[KnownFailure, Collection[str]]
+) -> bool:
+    """Returns whether the entry stands for other causes than this finding's."""
+    first = first_causes.get(entry)
+    return _cause(entry, finding) not in first if first else False
+
+
+def _note(entry: KnownFailure, own: list[Finding], new: list[Finding]) -> str:
+    """Names the `new` causes that an entry matches and does not excuse, or its `own` if they are several."""
+
+    def named(findings: list[Finding]) -> str:
+        names = [f"{one.kind} in {one.torch_op or one.op or 'the export'}" for one in findings]
+        return some(names, _MOST_NAMED)
+
+    if new:
+        return f"it was listed for another cause than {named(new)}, which needs an entry of its own"
+    if (causes := len(_causes(entry, own))) > 1:
+        return f"it covers {causes} different causes ({named(own)}). Give each an entry of its own"
+    return ""
+
+
+def _matches(entry: KnownFailure, finding: Finding) -> bool:
+    return _matches_cause(entry, finding) and _matches_any_module(entry, finding)
 
 
 def _matches_cause(entry: KnownFailure, finding: Finding) -> bool:
@@ -89,17 +185,21 @@ def _in_same_place(entry: KnownFailure, finding: Finding) -> bool:
     return entry.op is None or _matches_op(entry.op, finding)
 
 
-def _shown_gone(entry: KnownFailure, coverage: ModuleCoverage) -> bool:
-    """Returns whether the entry's modules were tested well enough to have shown its failure."""
+def _why_not_shown_gone(entry: KnownFailure, coverage: ModuleCoverage) -> str | None:
+    """Explains why the run could not have shown the entry's failure, or returns None if it could have."""
     for finding in coverage.analysis.findings:
         may_hide_it = finding.info.stops_export or (not finding.fails and _in_same_place(entry, finding))
         if may_hide_it and _matches_any_module(entry, finding):
-            return False
+            return "another finding may hide it"
     paths = [path for path in coverage.modules if _matches_module(entry, path)]
-    topmost = [path for path in paths if coverage.modules[path].parent not in paths]
+    if not paths:
+        return f"the model has no module {entry.module}"
     required = Requirement(
         evidence_needed(entry.kind), op=entry.op, torch_op=entry.op, whole_graph=entry.op == WHOLE_GRAPH
     )
-    return bool(topmost) and not any(
-        coverage.why_not_covered(path, required) or coverage.unexported_ancestors(path) for path in topmost
-    )
+    for path in (path for path in paths if coverage.modules[path].parent not in paths):
+        if reason := coverage.why_not_covered(path, required):
+            return reason
+        for above in coverage.unexported_ancestors(path):
+            return f"the export of {above} fails"
+    return None
