@@ -14,6 +14,7 @@ from ttchop.engine.state import BuildState
 from ttchop.errors import TargetError, TtchopError
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Analysis, Git, KnownOutcome, ModelRun, Run
+from ttchop_cache import Store
 
 _NOT_YET = "the build had not got to it. If its folder holds a report, that is of an earlier run"
 
@@ -96,7 +97,7 @@ def _build(session: Session, spec: ModelSpec, state: BuildState) -> ModelRun:
         raise
     if not analysis.finished:
         session.close_pool()
-    return _model_run(spec, state, analysis)
+    return _model_run(spec, state, analysis, store=session.store if session.settings.use_cache else None)
 
 
 def _model_run(
@@ -105,13 +106,14 @@ def _model_run(
     analysis: Analysis | None = None,
     error: str | None = None,
     exit_code: int = 0,
+    store: Store | None = None,
 ) -> ModelRun:
     """Returns a model's result, with its findings held against its known failures."""
     known: tuple[KnownOutcome, ...] = ()
     if spec.known:
-        from ttchop.runs.known import match_known
+        from ttchop.runs.known import judge_known
 
-        known = match_known(analysis, spec.known)
+        known = judge_known(analysis, spec, store)
     return ModelRun(
         name=spec.name or (analysis.model_class if analysis else "model"),
         analysis=analysis,
