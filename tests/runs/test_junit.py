@@ -39,8 +39,8 @@ def test_known_failures_are_skipped_with_their_ticket():
     assert cases == {
         "(known failure) unsupported cbrt": ("skipped", f"{TICKET} now passes: take it off the list")
     }
-    # The mock cannot show that an entry with no kind is gone, so it is not called out.
-    without_kind = [KnownFailure(ticket=TICKET, op="cbrt")]
+    # The mock cannot show that the numbers of this op are right, so the entry is not called out.
+    without_kind = [KnownFailure(ticket=TICKET, op="abs")]
     assert outcomes(model(passing(), known=match_known(passing(), without_kind)))[1] == {}
 
 

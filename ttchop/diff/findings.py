@@ -15,7 +15,7 @@ from ttchop.records.cause import normalize_message
 from ttchop.records.module_paths import ROOT, ModulePath, is_within
 from ttchop.records.run import Analysis, Finding
 from ttchop.records.verdict import WHOLE_GRAPH
-from ttchop.runs.evidence import CrossRunCoverage
+from ttchop.runs.cross_run import CrossRunCoverage
 
 _normalized = cache(normalize_message)
 
@@ -118,7 +118,7 @@ class FailureClassifier:
     def _replaced(self, old: ModuleFailure, new: ModuleFailure) -> bool:
         """Returns whether the old failure is gone or can no longer be reached, so the new one replaces it."""
         ended = new.finding.info.stops_export or (new.finding.op is None and new.finding.torch_op is None)
-        return ended or self._new_coverage.why_not_covered(old.finding, old.path) is None
+        return ended or self._new_coverage.why_not_covered(old.finding, old.path, but=new.finding) is None
 
     def _was_hidden(self, old: ModuleFailure, new: ModuleFailure) -> bool:
         """Returns whether the old failure, now gone, kept the old run from reaching the new one."""

@@ -70,6 +70,7 @@ def analyse(build: ModelBuild) -> tuple[Analysis, Capture, list[int]]:
         snippets=snippets,
         seconds=dict(state.seconds),
         notes=notes_of(capture, visits),
+        weightless=capture.weightless,
         complete=state.complete,
         unfinished=_unfinished(build, verdicts, tests),
     )

@@ -182,6 +182,7 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     snippets: dict[str, Snippet] = {}  # by source
     seconds: dict[str, float] = {}  # wall time by stage, of the build that did the work
     notes: tuple[str, ...] = ()  # limits of this result that its reader must know
+    weightless: bool = False  # the model had no real values
     complete: bool = True  # False if parts have no verdict at any depth, as the time budget ran out
     unfinished: Unfinished | None = None  # with `complete`, what is left has its verdict of depth fit
 

@@ -1,43 +1,41 @@
-"""Decides whether a run tested a module well enough to have shown a given failure.
+"""Decides whether a run shows that a failure is gone. Diffs and known failures both ask this.
 
-A failure that a run lacks counts as gone only if it did. Diffs and known failures both ask this.
+That the run lacks the failure is not enough. It counts as gone only on all of this evidence:
+
+1. The module in whose export it showed was exported again, alone or within a caller that passed.
+2. The op is in those graphs if the model still calls it: it is not left to the host, or listed as untested.
+3. Each test that could hold the failure passed, with the evidence that it needs. These are the op's own
+   tests, or the whole graphs if it showed only there.
+
+runs/cross_run.py adds what follows from knowing the run that had the failure.
 """
 
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from ttchop.records.depths import Evidence, got_through_compiler, reaches, weakest
-from ttchop.records.kinds import evidence_needed
-from ttchop.records.module_paths import ROOT, ModulePath, is_within
-from ttchop.records.options import Options
-from ttchop.records.run import FAILING, PASSING, Analysis, Finding, Module
-from ttchop.records.verdict import WHOLE_GRAPH
+from ttchop.records.depths import Evidence, reaches, weakest
+from ttchop.records.module_paths import ModulePath, is_within
+from ttchop.records.run import PASSING, Analysis, Finding, Module, ModuleGraph, UniqueModule, Untested
+from ttchop.records.verdict import Verdict
+from ttchop_cache.digests import Key
+
+# Tells whether a finding or an untested call was in a module in the run that had the failure too.
+WasThere = Callable[[Finding | Untested, ModulePath], bool]
 
 
 class Requirement(NamedTuple):
     """What a run must have tested to show one failure."""
 
     evidence: Evidence | None  # the least that would show it; None if an export would
-    op: str | None = None
-    torch_op: str | None = None
-    whole_graph: bool = False  # it shows only in a whole graph, so any other failure there hides it
+    is_op: Callable[[str], bool] = lambda name: False  # whether it is of this StableHLO or torch op
+    names_torch_op: bool = False  # else any torch op may have led to it
+    whole_graph: bool = False  # it may show only in a whole graph
+    shown_in: ModulePath | None = None  # the module whose export shows it, if that is not its own
+    backward: bool = False
 
-
-def requirement_of(finding: Finding, analysis: Analysis) -> Requirement:
-    """Returns what another run must have tested to show a finding of `analysis`."""
-    tests = [analysis.tests[key] for key in finding.tests if key in analysis.tests]
-    depths = {test.verdict.shown_at for test in tests}
-    while_compiling = finding.stage is not None and not got_through_compiler(finding.stage)
-    evidence = evidence_needed(
-        finding.kind,
-        shown_at="compile" if while_compiling else depths.pop() if len(depths) == 1 else None,
-        level=finding.numbers.level if finding.numbers else "device",
-    )
-    # Wrong numbers may be laid to one op, though only the whole graph's real values brought them out.
-    tested = {test.program.op for test in tests}
-    return Requirement(
-        evidence, finding.op, finding.torch_op, finding.op == WHOLE_GRAPH or tested == {WHOLE_GRAPH}
-    )
+    def is_any(self, *ops: str | None) -> bool:
+        return any(self.is_op(op) for op in ops if op)
 
 
 class ModuleCoverage:
@@ -46,153 +44,129 @@ class ModuleCoverage:
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
         self.modules = {module.path: module for module in analysis.modules}
+        self._units = {unit.id: unit for unit in analysis.units}
 
-    def why_not_covered(self, path: ModulePath, required: Requirement) -> str | None:
+    def why_not_covered(
+        self, path: ModulePath, required: Requirement, was_there: WasThere = lambda *_: False
+    ) -> str | None:
         """Explains why the module could not have shown a failure, or returns None if it could have."""
-        module = self.modules.get(path)
-        if module is None:
+        owner, module = self.modules.get(path), self.modules.get(required.shown_in or path)
+        if owner is None or module is None:
             return "the module was removed"
         if not self.analysis.complete:
-            return "the time budget ran out"
-        if module.status == "skipped":
-            return f"skipped: {module.note}" if module.note else "skipped"
+            stopped = self.analysis.unfinished
+            return (
+                "the build was interrupted" if stopped and stopped.interrupted else "the time budget ran out"
+            )
+        for one in (module,) if self.analysis.options.root_only else (owner, module):
+            if one.status == "skipped":
+                return f"skipped: {one.note}" if one.note else "skipped"
         if module.status == "ir_export_failed":
-            return "its export fails"
+            return "its export fails" if module is owner else f"the export of {module.path} fails"
         strongest = self.analysis.target_info.strongest_evidence(self.analysis.options.depth)
         if strongest == "export_matched" and required.evidence != "export_matched":
             return "the cpu target runs no Tenstorrent code"
         if not reaches(strongest, required.evidence):
             return why_weak(strongest, required.evidence)
-        if required.whole_graph and module.status in FAILING:
-            return "another failure hides it"
-        return self._why_masked(path, required) or self._why_pass_is_weak(module, required)
+        return next(self._doubts(path, required, was_there), None) or self._why_not_passed(module, required)
+
+    def lineage(self, path: ModulePath) -> Iterator[Module]:
+        """Yields a module, and then those above it."""
+        module = self.modules.get(path)
+        for _ in self.modules:  # a damaged run may have a loop
+            if module is None:
+                return
+            yield module
+            module = self.modules.get(module.parent) if module.parent else None
+
+    def units_of(self, module: Module) -> list[UniqueModule]:
+        return [self._units[name] for name in module.units if name in self._units]
+
+    def graphs_of(self, path: ModulePath) -> list[ModuleGraph]:
+        """Returns the graphs that hold a module's ops: for each of its calls its own, or else a caller's."""
+        graphs: list[ModuleGraph] = []
+        for module in self.lineage(path):
+            units = self.units_of(module)
+            graphs += [graph for unit in units for graph in unit.graphs]
+            if units and all(unit.graphs or unit.fallbacks for unit in units):
+                break
+        return graphs
 
     def unexported_ancestors(self, path: ModulePath) -> list[ModulePath]:
         """Returns the modules above this one whose export failed."""
-        return [other for other in self._unexported if other != path and is_within(path, other)]
-
-    def _why_masked(self, path: ModulePath, required: Requirement) -> str | None:
-        """Describes a finding that fails nothing and stands where the failure would, if there is one."""
-        for finding in self.analysis.findings:
-            if finding.fails or not any(is_within(owner, path) for owner in finding.modules):
-                continue
-            names = {finding.op, finding.torch_op} - {None}
-            same_op = required.op in names or required.torch_op in names
-            if finding.info.on_host and (same_op or required.whole_graph or path in finding.modules):
-                return f"{finding.torch_op} runs on the host, which is allowed"
-            if not finding.info.decided and (same_op or required.whole_graph):
-                return f"inconclusive: {finding.message}"
-            if finding.info.only_alone and same_op:
-                return "the op still fails alone"
-        return None
-
-    def _why_pass_is_weak(self, module: Module, required: Requirement) -> str | None:
-        """Explains how the pass of a module, or of the op in a module that fails, falls short, if it does."""
-        if module.status in PASSING and reaches(module.evidence, required.evidence):
-            return None
-        op_evidence = None if required.whole_graph else self._op_evidence(module.path, required.op)
-        if module.status not in PASSING:
-            return (
-                why_weak(op_evidence, required.evidence)
-                if op_evidence and not reaches(op_evidence, required.evidence)
-                else None
-            )
-        # Another op may have held the module's evidence down while this one passed in full.
-        if reaches(op_evidence, required.evidence):
-            return None
-        return (
-            "it was not tested itself"
-            if module.evidence is None
-            else why_weak(module.evidence, required.evidence)
-        )
-
-    def _op_evidence(self, path: ModulePath, op: str | None) -> Evidence | None:
-        """Returns the weakest evidence among a module's tests of one op, or None if any of them has none."""
-        found: list[Evidence] = []
-        uses = (use for unit in self.analysis.units for graph in unit.graphs for use in graph.ops)
-        for use in uses:
-            if use.op == op and any(origin.module == path for origin in use.origins):
-                test = self.analysis.tests.get(use.test) if use.test else None
-                if test is None or test.verdict.evidence is None:
-                    return None
-                found.append(test.verdict.evidence)
-        return weakest(found)
+        return [other for other in self.unexported if other != path and is_within(path, other)]
 
     @cached_property
-    def _unexported(self) -> list[ModulePath]:
+    def unexported(self) -> list[ModulePath]:
+        """The modules whose export failed or timed out."""
         return [module.path for module in self.analysis.modules if module.status == "ir_export_failed"]
 
+    def _doubts(self, path: ModulePath, required: Requirement, was_there: WasThere) -> Iterator[str]:
+        """Describes each untested call and each finding that may stand where the failure would."""
+        scope = (required.shown_in or path) if required.whole_graph else path
+        # Whether an op of another name can take the failure with it, when it leaves the graph.
+        by_any_op = required.evidence is not None and (required.whole_graph or not required.names_torch_op)
+        for call in self.analysis.untested:
+            same, inside = required.is_op(call.torch_op), is_within(call.module, scope)
+            if (same and inside) or ((same or (inside and by_any_op)) and not was_there(call, call.module)):
+                yield f"{call.torch_op} is untested: {call.reason}"
+        for finding in self.analysis.findings:
+            same, info = required.is_any(finding.op, finding.torch_op), finding.info
+            for module in finding.modules:
+                inside = is_within(module, scope)
+                # The host may be given an op under the name of a part of it.
+                in_its_place = info.on_host and (by_any_op or (module == path and required.evidence))
+                undecided = required.whole_graph and not info.decided
+                # An op that moved out of the module still counts, unless it is a failure in its new place.
+                matters = (same and (inside or not finding.fails)) or (inside and (in_its_place or undecided))
+                if matters and ((same and info.on_host and module == path) or not was_there(finding, module)):
+                    yield _in_the_way(finding)
 
-class CrossRunCoverage:
-    """Tells whether the analysis `checked` could have shown the findings of the analysis `failing`.
-
-    `paths` maps the module paths of `failing` to those of `checked`.
-    """
-
-    def __init__(self, checked: Analysis, failing: Analysis, paths: dict[ModulePath, ModulePath]) -> None:
-        self._checked, self._checked_coverage = checked, ModuleCoverage(checked)
-        self._failing, self._failing_coverage = failing, ModuleCoverage(failing)
-        self._paths = paths
-
-    def why_not_covered(self, finding: Finding, owner: ModulePath) -> str | None:
-        """Explains why the checked run could not have shown a finding, or returns None if it could have.
-
-        `owner` is the module that has the finding, by its path in the failing run.
-        """
-        path = self._paths.get(owner)
-        if path is None:
-            return "the module was removed"
-        unexported = {self._paths.get(other) for other in self._failing_coverage.unexported_ancestors(owner)}
-        for ancestor in self._checked_coverage.unexported_ancestors(path):
-            # Alone, a module may pass where it failed as part of its parent's graph.
-            if ancestor not in unexported:
-                return f"the export of {ancestor} fails"
-        required = requirement_of(finding, self._failing)
-        return (
-            self._checked_coverage.why_not_covered(self._tested_through(owner, path), required)
-            or self._why_less_strict(finding, required)
-            or self._why_original_falls_short(path)
-        )
-
-    def _tested_through(self, owner: ModulePath, path: ModulePath) -> ModulePath:
-        """Returns the module of the checked run through which both runs tested the one at `path`."""
-        if self._checked.options.root_only and self._failing.options.root_only:
-            return ROOT
-        if self._checked.front_end_info.original and self._failing.front_end_info.original:
-            # The original ttchop tests only the first occurrence of each unique module.
-            first = _first_occurrence(self._checked, path)
-            if self._paths.get(_first_occurrence(self._failing, owner)) == first:
-                return first
-        return path
-
-    def _why_less_strict(self, finding: Finding, required: Requirement) -> str | None:
-        """Names an option or a target of the checked run that would have let the finding through."""
-        checked, failing = self._checked, self._failing
-        if finding.backward and not checked.options.backward:
-            return "the backward pass was not tested"
-        if finding.info.wrong_numbers and _may_be_looser(checked.options, failing.options):
-            return "the tolerance is looser"
-        may_be_in_kernel = (
-            finding.info.in_kernels and failing.target_info.executes_kernels and required.evidence == "ran"
-        )
-        if _has_too_large(failing, finding) and not any(
-            test.verdict.memory for test in checked.tests.values()
-        ):
-            return "its memory was not counted"
-        if may_be_in_kernel and not checked.target_info.executes_kernels:
-            return "the mock card executes no kernels"
-        return None
-
-    def _why_original_falls_short(self, path: ModulePath) -> str | None:
-        """Explains why the checked run shows too little, if the original ttchop made it."""
-        if not self._checked.front_end_info.original:
+    def _why_not_passed(self, module: Module, required: Requirement) -> str | None:
+        """Explains how the tests that could hold a failure fall short of showing it gone, if they do."""
+        if required.evidence is None:
             return None
-        if not self._failing.front_end_info.original:
-            return "the original ttchop can pass a module without testing all of it"
-        for other in self._checked.findings:
-            if other.op is None and not other.info.stops_export and path in other.modules:
-                return "the test run ended without a report"
-        return None
+        graphs = self.graphs_of(module.path)
+        if required.backward and graphs and not any(graph.backward for graph in graphs):
+            return "it has no backward graph"
+        passed = module.status in PASSING
+        if passed and reaches(module.evidence, required.evidence):
+            return None
+        # Another op may fail the module, or hold its evidence down, while these tests passed in full.
+        wholes = [self._verdict(graph.test) for graph in graphs]
+        if required.whole_graph:
+            verdicts = wholes
+            if not passed and (not wholes or any(verdict and verdict.kind for verdict in wholes)):
+                return "another failure hides it"
+        else:
+            verdicts = [
+                self._verdict(use.test)
+                for graph in graphs
+                for use in graph.ops
+                if required.is_any(use.op, *(origin.torch_op for origin in use.origins))
+            ]
+            verdicts = [one for one in verdicts if not (one and one.kind)]  # `_doubts` has weighed the others
+            verdicts += [whole for graph, whole in zip(graphs, wholes, strict=True) if not graph.ops]
+        if not verdicts and not passed:
+            return None  # its graphs no longer hold the op
+        shown = [verdict.evidence if verdict else None for verdict in verdicts] or [module.evidence]
+        evidence = weakest(list(filter(None, shown))) if all(shown) else None
+        if evidence is None:
+            return "it was not tested itself"
+        return None if reaches(evidence, required.evidence) else why_weak(evidence, required.evidence)
+
+    def _verdict(self, key: Key | None) -> Verdict | None:
+        test = self.analysis.tests.get(key) if key else None
+        return test.verdict if test else None
+
+
+def _in_the_way(finding: Finding) -> str:
+    """Says how a finding keeps another failure from showing."""
+    if finding.info.on_host:
+        return f"{finding.torch_op} runs on the host{'' if finding.fails else ', which is allowed'}"
+    if not finding.info.decided:
+        return f"inconclusive: {finding.message}"
+    return "the op still fails alone" if finding.info.only_alone else "another failure hides it"
 
 
 def why_weak(evidence: Evidence, needed: Evidence | None) -> str:
@@ -200,21 +174,3 @@ def why_weak(evidence: Evidence, needed: Evidence | None) -> str:
     if evidence == "compiled":
         return "it was only compiled"
     return "no kernels were built" if needed == "ran" else "no numbers were compared"
-
-
-def _has_too_large(analysis: Analysis, finding: Finding) -> bool:
-    return any(key in analysis.tests and analysis.tests[key].verdict.too_large for key in finding.tests)
-
-
-def _may_be_looser(checked: Options, failing: Options) -> bool:
-    """Returns whether the tolerance of `checked` may accept numbers that the one of `failing` refused."""
-    if checked.pcc < failing.pcc:
-        return True
-    if checked.max_error is None or failing.max_error is None:
-        # The default depends on the dtype, so a bound that was set cannot be ranked against it.
-        return checked.max_error != failing.max_error
-    return checked.max_error > failing.max_error
-
-
-def _first_occurrence(analysis: Analysis, path: ModulePath) -> ModulePath:
-    return next((unit.occurrences[0] for unit in analysis.units if path in unit.occurrences), path)

@@ -6,9 +6,11 @@ matched at first, and excuses no other.
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 
 from ttchop.records.cause import normalize_message
-from ttchop.records.kinds import evidence_needed
+from ttchop.records.depths import reaches
+from ttchop.records.kinds import KINDS, evidence_needed
 from ttchop.records.module_paths import ROOT, ModulePath, is_within
 from ttchop.records.options import KnownFailure, ModelSpec
 from ttchop.records.run import Analysis, Finding, KnownOutcome, ModelRun
@@ -152,10 +154,14 @@ def _matches_cause(entry: KnownFailure, finding: Finding) -> bool:
 
 
 def _matches_op(op: str, finding: Finding) -> bool:
-    """Returns whether `op`, which may be a glob or lack a namespace, is the StableHLO or the torch op."""
-    names = [name.replace("::", ".") for name in (finding.op, finding.torch_op) if name]
-    pattern = op.replace("::", ".")
-    return any(fnmatchcase(name, pattern) or fnmatchcase(name.partition(".")[2], pattern) for name in names)
+    """Returns whether `op` is the finding's StableHLO or torch op."""
+    return any(_names_op(op, name) for name in (finding.op, finding.torch_op) if name)
+
+
+def _names_op(pattern: str, op: str) -> bool:
+    """Returns whether a pattern, which may be a glob or lack a namespace, names an op."""
+    pattern, op = pattern.replace("::", "."), op.replace("::", ".")
+    return fnmatchcase(op, pattern) or fnmatchcase(op.partition(".")[2], pattern)
 
 
 def _matches_message(text: str, finding: Finding) -> bool:
@@ -187,19 +193,42 @@ def _in_same_place(entry: KnownFailure, finding: Finding) -> bool:
 
 def _why_not_shown_gone(entry: KnownFailure, coverage: ModuleCoverage) -> str | None:
     """Explains why the run could not have shown the entry's failure, or returns None if it could have."""
-    for finding in coverage.analysis.findings:
-        may_hide_it = finding.info.stops_export or (not finding.fails and _in_same_place(entry, finding))
-        if may_hide_it and _matches_any_module(entry, finding):
-            return "another finding may hide it"
-    paths = [path for path in coverage.modules if _matches_module(entry, path)]
+    paths = {path for path in coverage.modules if _matches_module(entry, path)}
     if not paths:
         return f"the model has no module {entry.module}"
-    required = Requirement(
-        evidence_needed(entry.kind), op=entry.op, torch_op=entry.op, whole_graph=entry.op == WHOLE_GRAPH
-    )
-    for path in (path for path in paths if coverage.modules[path].parent not in paths):
-        if reason := coverage.why_not_covered(path, required):
-            return reason
-        for above in coverage.unexported_ancestors(path):
-            return f"the export of {above} fails"
+    for failed in coverage.unexported:
+        if any(is_within(path, failed) for path in paths):
+            return f"the export of {failed} fails"
+    for module in coverage.analysis.modules:
+        if module.path in paths and module.parent not in paths:
+            required = _requirement(entry, module.path, coverage)
+            if reason := coverage.why_not_covered(module.path, required):
+                vague = entry.kind is None and not reaches(coverage.analysis.evidence, required.evidence)
+                return f"{reason}, and without a kind it may be for wrong numbers" if vague else reason
     return None
+
+
+def _requirement(entry: KnownFailure, path: ModulePath, coverage: ModuleCoverage) -> Requirement:
+    """Returns what a run must have tested in a module to show any failure that the entry can match."""
+    if entry.op is None:
+        required = Requirement(evidence_needed(entry.kind), whole_graph=True)
+    else:
+        required = Requirement(
+            evidence_needed(entry.kind),
+            is_op=partial(_names_op, entry.op),
+            names_torch_op=entry.op.startswith("aten"),
+            whole_graph=_names_op(entry.op, WHOLE_GRAPH),
+        )
+    graphs = coverage.graphs_of(path)
+    is_absent = all(
+        graph.ops
+        and not any(required.is_any(use.op, *(one.torch_op for one in use.origins)) for use in graph.ops)
+        for graph in graphs
+    )
+    if graphs and is_absent and not required.whole_graph:
+        # An op that no graph holds cannot fail in any way, at any depth.
+        return required._replace(evidence=required.evidence and "compiled")
+    if entry.kind is None or KINDS[entry.kind].lacks_memory or KINDS[entry.kind].wrong_numbers:
+        # These may be laid to an op in a module, though only the model's whole graph shows them.
+        return required._replace(whole_graph=True, shown_in=ROOT)
+    return required
