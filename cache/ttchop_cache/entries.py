@@ -7,6 +7,8 @@ from ttchop_cache.digests import Digest, Key, digest, is_digest
 from ttchop_cache.envelope import unwrap, wrap
 
 _KIND = re.compile(r"[\w-]{1,64}", re.ASCII)
+_HEADING = re.compile(r"(\S+) (shared|private)(?: (\d{1,19}))?", re.ASCII)
+_WITHDRAWAL = re.compile(rf"({_KIND.pattern})\.([0-9a-f]{{32}})\.(\d{{1,19}})", re.ASCII)
 
 
 class CacheEntry(NamedTuple):
@@ -16,6 +18,7 @@ class CacheEntry(NamedTuple):
     shared: bool  # it may be uploaded to a shared cache
     blobs: tuple[Digest, ...]
     value: bytes
+    revision: int = 0  # the latest withdrawal of its name that was known when it was stored
 
 
 def entry_name(kind: str, key: Key) -> str:
@@ -26,7 +29,8 @@ def entry_name(kind: str, key: Key) -> str:
 
 
 def encode(entry: CacheEntry) -> bytes:
-    return wrap(f"{entry.name} {'shared' if entry.shared else 'private'}", entry.blobs, entry.value)
+    heading = f"{entry.name} {'shared' if entry.shared else 'private'}"
+    return wrap(f"{heading} {entry.revision}" if entry.revision else heading, entry.blobs, entry.value)
 
 
 def decode(name: str, data: bytes) -> CacheEntry | None:
@@ -34,5 +38,18 @@ def decode(name: str, data: bytes) -> CacheEntry | None:
     if not (found := unwrap(data)):
         return None
     heading, blobs, value = found
-    stored_name, _, scope = heading.partition(" ")
-    return CacheEntry(name, scope == "shared", blobs, value) if stored_name == name else None
+    fields = _HEADING.fullmatch(heading)
+    if fields is None or fields[1] != name:
+        return None
+    return CacheEntry(name, fields[2] == "shared", blobs, value, int(fields[3] or 0))
+
+
+def withdrawal_file(name: str, revision: int) -> str:
+    """Returns the name of the empty object that tells a shared cache's users of a withdrawal."""
+    return f"{name.replace('/', '.')}.{revision}"
+
+
+def withdrawal_of(file_name: str) -> tuple[str, int] | None:
+    """Undoes `withdrawal_file`. Returns None for a name that it cannot have given."""
+    fields = _WITHDRAWAL.fullmatch(file_name)
+    return (f"{fields[1]}/{fields[2]}", int(fields[3])) if fields else None

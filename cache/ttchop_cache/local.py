@@ -1,7 +1,7 @@
 """The store on this machine. It pins each thing before it reads or writes it, as leases.py requires."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 ENTRY = "entry/"
 SENT = "sent/"  # the row records that an object was seen in a shared cache
 SENT_FOR = 24 * 3600.0  # seconds for which such a row is trusted, as a shared cache may be emptied
+WITHDRAWN = "withdrawn/"  # the row has the least revision that an entry of that name must have
 RUN = "run:"  # the prefix of a run's id among the pins
 _TOUCH_EVERY = 60.0  # an entry's time of last use is only this exact, so that most reads write nothing
 
@@ -69,12 +70,12 @@ class Local:
         usage.grow(self.root, len(data))
 
     def get_entry(self, name: str) -> CacheEntry | None:
-        """Returns an entry if it and all its blobs are intact, and records the use."""
+        """Returns an entry if it is not withdrawn and it and its blobs are intact, and records the use."""
         row = self.index.get(ENTRY + name)
         if row is None or (entry := entries.decode(name, row.value)) is None:
             return None
         self.lease.pin([name])
-        if self.missing(entry.blobs):
+        if self.is_withdrawn(entry) or self.missing(entry.blobs):
             return None
         if abs(time.time() - row.used) > _TOUCH_EVERY:
             with suppress(StoreError, OSError):  # a hit is good even if its time cannot be written
@@ -84,6 +85,25 @@ class Local:
     def entries(self) -> Iterator[tuple[str, float, CacheEntry | None]]:
         """Yields each entry's name, last use and content (None if it is damaged). Blobs are not checked."""
         return ((row.key, row.used, entries.decode(row.key, row.value)) for row in self.index.rows(ENTRY))
+
+    def revision(self, name: str) -> int:
+        """Returns the revision that the latest withdrawal of a name began, or 0 if there was none."""
+        row = self.index.get(WITHDRAWN + name)
+        return int.from_bytes(row.value) if row else 0
+
+    def revisions(self) -> dict[str, int]:
+        """Returns the revision of each name that was ever withdrawn."""
+        return {row.key: int.from_bytes(row.value) for row in self.index.rows(WITHDRAWN)}
+
+    def is_withdrawn(self, entry: CacheEntry) -> bool:
+        return entry.revision < self.revision(entry.name)
+
+    def withdraw(self, revisions: Mapping[str, int]) -> None:
+        """Makes a miss of every entry of these names that has an earlier revision. gc keeps the record."""
+        known = self.revisions()
+        later = {name: number for name, number in revisions.items() if number > known.get(name, 0)}
+        if later:
+            self.index.set({WITHDRAWN + name: number.to_bytes(8) for name, number in later.items()})
 
     def pin_run(self, run_id: str) -> SavedRun | None:
         """Pins a run and its blobs. Returns the run, or None if it is missing or damaged."""

@@ -1,7 +1,8 @@
 """Downloads from a shared cache and uploads to it.
 
 In both directions, blobs go before the entry or run that names them, and all that arrives is checked. An
-object never changes, with two exceptions: a tag moves, and a damaged object is replaced by an intact one.
+object never changes, with three exceptions: a tag moves, a damaged object is replaced by an intact one, and
+a withdrawn entry by one of a later revision.
 """
 
 import time
@@ -38,6 +39,11 @@ def _blob_path(name: Digest) -> str:
     return f"blobs/{name[:2]}/{name}"
 
 
+def _sent_name(entry: CacheEntry) -> str:
+    """Returns the name under which an entry's upload is recorded. Each revision must be sent."""
+    return f"entries/{entry.name}.{entry.revision}" if entry.revision else f"entries/{entry.name}"
+
+
 class Remote:
     """A shared cache behind a local store.
 
@@ -55,7 +61,7 @@ class Remote:
         self._damaged: set[str] = set()  # remote objects that could not be used, for uploads to replace
         self._transferred: set[str] = set()
         self._missing_blobs: set[Digest] = set()
-        self._warned = False
+        self._warned = self._warned_read_only = False
         self._trust_sent_rows = True
 
     @contextmanager
@@ -103,12 +109,30 @@ class Remote:
         if data is None:
             return None
         entry = entries.decode(name, data)
+        if entry and self._local.is_withdrawn(entry):
+            return None
         if entry is None or not entry.shared or not self._fetch_blobs(entry.blobs):
             self._damaged.add(path)
             return None
+        if entry.revision:
+            self._local.withdraw({name: entry.revision})
         self._local.put_entry(entry)
-        self._record_sent([path, *map(_blob_path, entry.blobs)])
+        self._record_sent([_sent_name(entry), *map(_blob_path, entry.blobs)])
         return entry
+
+    def read_entry(self, name: str) -> CacheEntry | None:
+        """Returns the remote's entry if it is intact and not withdrawn. Nothing is kept of it."""
+        entry = entries.decode(
+            name, self._downloads.call(partial(self._source.get, f"entries/{name}")) or b""
+        )
+        return entry if entry and not self._local.is_withdrawn(entry) else None
+
+    def fetch_withdrawals(self) -> None:
+        """Withdraws from the local store all that the remote lists as withdrawn. It takes one request."""
+        file_names = self._downloads.call(partial(self._source.names, "withdrawn"))
+        # Sorted, so that the latest of a name's withdrawals counts.
+        if listed := dict(sorted(filter(None, map(entries.withdrawal_of, file_names)))):
+            self._local.withdraw(listed)
 
     def _fetch_blobs(self, blobs: tuple[Digest, ...]) -> bool:
         """Downloads the blobs that the local store lacks. Returns whether it has all of them now."""
@@ -181,18 +205,36 @@ class Remote:
         Without `fresh` it was a local hit, which the remote may lack. It is then skipped if it is recorded
         as sent.
         """
-        path = f"entries/{entry.name}"
         if self._read_only or self._uploads.down or self._downloads.down or not entry.shared:
             return
-        if not fresh and self._was_sent(path):
+        if not fresh and self._was_sent(_sent_name(entry)):
             return
+        if entry.revision:  # the remote may have been out of reach when it was withdrawn
+            self.send_withdrawal(entry.name, entry.revision)
         blobs = self._send_blobs(entry.blobs)
+
+        def stays(theirs: bytes) -> bool:
+            existing = entries.decode(entry.name, theirs)
+            return existing is not None and existing.revision >= entry.revision
 
         def send() -> None:
             if all(job.result() for job in blobs):
-                self._send_record(path, entries.encode(entry), partial(entries.decode, entry.name))
+                self._send_record(f"entries/{entry.name}", entries.encode(entry), stays)
+                self._record_sent([_sent_name(entry)])
 
         self._uploads.submit(send)
+
+    def send_withdrawal(self, name: str, revision: int) -> None:
+        """Tells the remote's other users of a withdrawal, or warns that they cannot be told."""
+        if not self._read_only:
+            path = f"withdrawn/{entries.withdrawal_file(name, revision)}"
+            self._uploads.submit(partial(self._sink.put, path, b"", replace=False))
+        elif not self._warned_read_only:
+            self._warned_read_only = True
+            self._local.warn(
+                f"the shared cache {self.address} is read-only here, so it keeps the results that proved "
+                "wrong. This store will not use them again. To mend it, do the same with write access."
+            )
 
     def send_run(self, run: SavedRun, tags: dict[str, Tag]) -> None:
         """Uploads a run, the blobs of it that are still here, and those tags that are newer here."""
@@ -237,15 +279,13 @@ class Remote:
 
         return [self._uploads.submit(partial(send, batch)) for batch in batches(blobs, _BLOBS_PER_JOB)]
 
-    def _send_record(self, path: str, data: bytes, decode: Callable[[bytes], object]) -> None:
-        """Uploads an entry or a run, unless the remote has one there that is intact."""
+    def _send_record(self, path: str, data: bytes, stays: Callable[[bytes], object]) -> None:
+        """Uploads an entry or a run, unless the remote has one there of which `stays` is true."""
         existing = self._sink.get(path)
-        damaged = (
-            existing is not None and existing != data and (path in self._damaged or not decode(existing))
-        )
-        if (existing is None or damaged) and self._sink.put(path, data, replace=damaged):
+        replace = existing is not None and existing != data and (path in self._damaged or not stays(existing))
+        if (existing is None or replace) and self._sink.put(path, data, replace=replace):
             self._transferred.add(path)
-        self._record_sent([path])
+        self._damaged.discard(path)
 
     def _was_sent(self, path: str) -> bool:
         if not self._trust_sent_rows or path in self._damaged:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -50,6 +50,7 @@ class Store:
         self.max_size = max_size
         self.read_only = read_only
         self._local = Local(str(self.root), os.path.abspath(kernel_dir or self.root / "kernels"), warn)
+        self._revisions_used: dict[str, int] = {}  # by entry name, where it is not 0
         self._remote: Remote | None = None
         if remote:
             from ttchop_cache import remote as sharing
@@ -79,9 +80,11 @@ class Store:
         self, kind: str, key: Key, value: bytes, blobs: Iterable[Digest] = (), *, share: bool = True
     ) -> None:
         """Stores a value that needs `blobs`, which were put before. With `share`, also uploads it."""
-        entry = CacheEntry(entry_name(kind, key), share, blob_list(blobs), value)
+        name, listed = entry_name(kind, key), blob_list(blobs)
         with as_store_error(self.root):
+            entry = CacheEntry(name, share, listed, value, self._local.revision(name))
             self._local.put_entry(entry)
+            self._note_use(entry)
             if self._remote:
                 self._remote.send_entry(entry, fresh=True)
 
@@ -99,7 +102,54 @@ class Store:
                         self._remote.send_entry(entry, fresh=False)
                     else:
                         entry = self._remote.fetch_entry(name)
-        return entry.value if entry else None
+        if entry is None:
+            return None
+        self._note_use(entry)
+        return entry.value
+
+    # Withdrawals. The first value under a key stays in a shared cache, unless it is withdrawn.
+
+    def withdraw(self, kind: str, key: Key, *, share: bool = True) -> None:
+        """Makes a miss of every value that was stored under a key so far, as it has proved wrong.
+
+        With `share`, the next `put` replaces the shared cache's copy. Other stores drop theirs when they call
+        `fetch_withdrawals`.
+        """
+        name = entry_name(kind, key)
+        with as_store_error(self.root):
+            # A time, so that of two machines' withdrawals the later wins.
+            revision = max(time.time_ns(), self._local.revision(name) + 1)
+            self._local.withdraw({name: revision})
+            if share and self._remote:
+                self._remote.send_withdrawal(name, revision)
+
+    def fetch_withdrawals(self) -> None:
+        """Takes over the withdrawals that others have sent to the shared cache, if there is one."""
+        if self._remote:
+            with as_store_error(self.root), self._remote.optional():
+                self._remote.fetch_withdrawals()
+
+    def get_shared(self, kind: str, key: Key) -> bytes | None:
+        """Returns the shared cache's own value, which may not be the local one. Its blobs are not fetched."""
+        if self._remote:
+            with as_store_error(self.root), self._remote.optional():
+                entry = self._remote.read_entry(entry_name(kind, key))
+                return entry.value if entry else None
+        return None
+
+    def revisions_used(self, used: Iterable[tuple[str, Key]]) -> dict[str, int]:
+        """Returns what `any_withdrawn` takes, for the values last got or put under these kinds and keys."""
+        names = (entry_name(kind, key) for kind, key in used)
+        return {name: self._revisions_used.get(name, 0) for name in names}
+
+    def any_withdrawn(self, used: Mapping[str, int]) -> bool:
+        """Returns whether any of those values has been withdrawn since. It asks no shared cache."""
+        with as_store_error(self.root):
+            return any(used.get(name, latest) < latest for name, latest in self._local.revisions().items())
+
+    def _note_use(self, entry: CacheEntry) -> None:
+        if entry.revision:
+            self._revisions_used[entry.name] = entry.revision
 
     # Runs and tags
 
@@ -222,8 +272,10 @@ class Store:
             if run_ids is None:
                 run_ids = [run.id for run in self.runs() if self._local.runs.get(run.id)]
                 for _, _, entry in self._local.entries():
-                    if entry:
+                    if entry and not self._local.is_withdrawn(entry):
                         remote.send_entry(entry, fresh=True)
+                    elif entry and entry.shared:
+                        remote.send_withdrawal(entry.name, self._local.revision(entry.name))
             for run_id in run_ids:
                 self._send_run(remote, run_id)
             remote.flush()
@@ -232,9 +284,13 @@ class Store:
             )
 
     def fetch(self, refs: Sequence[str] | None = None) -> "Transferred":
-        """Downloads these tags or runs, or else every tag. The result omits those that neither side has."""
+        """Downloads these tags or runs, or else every tag, and takes over the withdrawals.
+
+        The result omits the names that neither side has.
+        """
         remote = self._require_remote()
         with self.in_use(), as_store_error(self.root), remote.required():
+            remote.fetch_withdrawals()
             found = {ref: run for ref in refs or remote.tags() if (run := remote.fetch_ref(ref))}
             return remote.transferred(
                 found.values(), {tag: run for tag, run in self.tags().items() if tag in found}

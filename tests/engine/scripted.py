@@ -181,7 +181,8 @@ class RecordedWorker:
         exported = self._recorded.exports[call.key]
         if isinstance(request, messages.CheckExport):
             why = self._script.stale.get(call.key)
-            return messages.Exported(Export(), stale=(why,)) if why else exported
+            valid = replace(exported, export=request.export)
+            return messages.Exported(Export(), stale=(why,)) if why else valid
         if request.samples:
             for index in range(len(exported.export.graphs)):
                 Path(request.samples, str(index)).touch()

@@ -17,10 +17,11 @@ T = TypeVar("T")
 
 
 class CachedBuild(msgspec.Struct, Generic[T]):
-    """A result with all that it depends on: the parts of its key, and what its build read."""
+    """A result with all that it depends on: the parts of its key, what its build read, and what it used."""
 
     parts: BuildParts
     manifest: Manifest
+    used: dict[str, int]  # the revisions of the store's entries that it was made from
     result: T
 
 
@@ -36,6 +37,8 @@ class BuildCache(Generic[T]):
         self._kind = kind
         self._type = CachedBuild[result]  # type: ignore[valid-type]
         self._latest = key_of({"subject": build.spec.subject, "kind": kind})
+        # An empty entry that all of a model's results use, so that they can be withdrawn together.
+        self._model = "model", key_of({"subject": build.spec.subject})
 
     def load(self) -> CachedBuild[T] | None:
         """Returns the entry for these parts. It is valid only if `changes` finds none."""
@@ -47,8 +50,15 @@ class BuildCache(Generic[T]):
         return self._load(Key(key.decode())) if key else None
 
     def changes(self, cached: CachedBuild[T]) -> list[str]:
-        """Returns a line for each thing that the entry's build read and that differs now."""
-        return list(changes(cached.manifest, self._store, self._folder))
+        """Returns a line for each thing that the entry's build read or used, and that differs now."""
+        found = list(changes(cached.manifest, self._store, self._folder))
+        if self._store.any_withdrawn(cached.used):
+            found.append("a result that it used came out otherwise when it was done again")
+        return found
+
+    def withdraw_all(self) -> None:
+        """Withdraws the model's results of every kind and for all options, as it has changed unseen."""
+        self._store.withdraw(*self._model, share=False)
 
     def save(self, result: T, blobs: Iterable[Digest]) -> list[str]:
         """Stores a result for the next build, unless it is partial or may not be reused.
@@ -58,7 +68,12 @@ class BuildCache(Generic[T]):
         state = self._state
         edits = edited_meanwhile(state.read, self._store, self._folder)
         if self._enabled and state.reusable and state.complete and not edits:
-            key, cached = self.parts.key, CachedBuild(self.parts, replace(state.read, stamps={}), result)
+            self._store.put(*self._model, b"", share=False)
+            used = self._store.revisions_used([self._model, *state.used])
+            key, cached = (
+                self.parts.key,
+                CachedBuild(self.parts, replace(state.read, stamps={}), used, result),
+            )
             self._store.put(self._kind, key, msgspec.msgpack.encode(cached), blobs, share=False)
             self._store.put("last", self._latest, key.encode(), share=False)
         return edits

@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from ttchop.deps.check import changes, edited_meanwhile
 from ttchop.engine.model_build import ModelBuild
@@ -14,6 +15,7 @@ from ttchop.engine.verdict_cache import RealValues
 from ttchop.errors import ToolError
 from ttchop.frontends.messages import CheckExport, DeviceLease, Exported, HashValues, MakeExport
 from ttchop.records.capture import Capture
+from ttchop.records.cause import normalize_message
 from ttchop.records.depths import DEPTHS
 from ttchop.records.export import Export
 from ttchop.records.front_ends import FRONT_ENDS
@@ -43,6 +45,7 @@ class ExportCache:
         """Returns a call's export. Its blobs are in the store."""
         key = self._calls[call].key
         if key not in self._in_this_build:
+            self._state.used.add(("export", key))
             with self._state.timing("export"):
                 self._in_this_build[key] = found = self._load_or_make(call)
             self._state.read.merge(Manifest(installed=found.installed))
@@ -81,20 +84,24 @@ class ExportCache:
 
         made = self._make(call)
         state.work.modules_exported += 1
-        self._save(call, made)
-        if hit and recheck:
-            state.rechecked += 1
-            if _outcome(hit.export) != _outcome(made.export):
+        state.rechecked += recheck
+        if hit and self._contradicts(call, made.export, hit.export):
+            self._store.withdraw("export", self._calls[call].key)
+            if recheck:
                 state.differences.append(f"the export of {self._calls[call].path} came out otherwise")
-        return msgspec.structs.replace(made, blobs={})
+        self._save(call, made)
+        return replace(made, blobs={})
+
+    def _contradicts(self, call: int, made: Export, hit: Export) -> bool:
+        """Returns whether a new export differs from the hit, or from the shared cache's of the same reads."""
+        shared = _decode(self._store.get_shared("export", self._calls[call].key))
+        copies = [hit, shared] if shared and shared.reads == made.reads else [hit]
+        return any(_outcome(copy) != _outcome(made) for copy in copies)
 
     def _load(self, call: int) -> Exported | None:
         """Returns the stored export if it is still valid. If not, the reasons join the build's causes."""
-        try:
-            export = msgspec.msgpack.decode(
-                self._store.get("export", self._calls[call].key) or b"", type=Export
-            )
-        except msgspec.DecodeError:
+        export = _decode(self._store.get("export", self._calls[call].key))
+        if export is None:
             self.missed.append(call)
             return None
         if export.reads is None or export.reads.folder not in (None, self._folder):
@@ -136,6 +143,14 @@ class ExportCache:
             self._store.put("export", self._calls[call].key, msgspec.msgpack.encode(export), export.blobs())
 
 
+def _decode(data: bytes | None) -> Export | None:
+    try:
+        return msgspec.msgpack.decode(data or b"", type=Export)
+    except msgspec.DecodeError:
+        return None
+
+
 def _outcome(export: Export) -> object:
-    """Returns what a recheck compares of an export."""
-    return export.graphs, export.fallbacks, export.error and export.error.message
+    """Returns what a recheck compares of an export: all but its log, its reads and its source lines."""
+    message = export.error and normalize_message(export.error.message)
+    return replace(export, log=None, reads=None, steps=(), error=None), message

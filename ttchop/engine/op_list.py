@@ -50,6 +50,7 @@ class OpTests:
     def __init__(self, session: Session, spec: ModelSpec) -> None:
         build = start_build(session, spec, BuildState())
         self.spec, self.target, self.work = spec, build.target, build.state.work
+        session.store.fetch_withdrawals()
         self._verdicts = VerdictCache(session, build.target, spec.options, build.state)
         self.listed = _list_ops(build)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ttchop.records.capture import Imports
 from ttchop.records.manifest import Manifest
 from ttchop.records.run import Work
+from ttchop_cache.digests import Key
 
 
 @dataclass
@@ -19,6 +20,7 @@ class BuildState:
     read: Manifest = field(default_factory=Manifest)
     imports: Imports = field(default_factory=Imports)
     causes: list[str] = field(default_factory=list)  # why there was work to do
+    used: set[tuple[str, Key]] = field(default_factory=set)  # the kind and key of each export and verdict
     rechecked: int = 0
     differences: list[str] = field(default_factory=list)  # between hits and their rechecks
     reusable: bool = True  # False once a result may not stand for a later build

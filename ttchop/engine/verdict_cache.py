@@ -44,7 +44,8 @@ class _PendingTest:
     skip_run_reason: str  # why it is compiled and not run
     future: "Future[Result] | None" = None  # None if the time budget was spent
     submitted: bool = False  # it went to the pool for this model
-    rechecks: Verdict | None = None  # the hit that is being done again
+    rechecks: bool = False  # it is a hit, and --recheck drew it
+    copies: tuple[Verdict, ...] = ()  # if it is being done again, the stored verdict and the shared cache's
 
 
 class VerdictCache:
@@ -98,6 +99,7 @@ class VerdictCache:
         # A run that is skipped shares the stored verdict of compiling, but is another test in the report.
         key = key_of({"test": stored_key, "too large": skip_run_reason}) if skip_run_reason else stored_key
         if key not in self._pending:
+            self._state.used.add(("verdict", stored_key))
             pending = _PendingTest(program, asked, skip_run_reason, self._session.verdicts.get(stored_key))
             self._pending[key], self._keys[program, runs] = pending, key
             if pending.future is None:
@@ -189,9 +191,8 @@ class VerdictCache:
     def _load_or_submit(self, pending: _PendingTest, key: Key, job: Job, real: RealValues | None) -> None:
         """Gives `pending` its future, from the store or the pool. It gets none once the budget is spent."""
         settings = self._session.settings
-        stored = self._load(key) if settings.use_cache else None
-        if stored and settings.wants_recheck():
-            pending.rechecks = stored
+        stored = _decode(self._store.get("verdict", key)) if settings.use_cache else None
+        pending.rechecks = stored is not None and settings.wants_recheck()
         future: Future[Result] = Future()
         if stored and not pending.rechecks and not (settings.retry_failed and stored.kind):
             future.set_result(Result(verdict=stored))
@@ -201,18 +202,14 @@ class VerdictCache:
                 job = replace(job, text=self._text(job.program), sample=str(real.write()) if real else None)
             except OutOfTimeError:
                 return
+            if stored:
+                pending.copies = stored, _decode(self._store.get_shared("verdict", key)) or stored
             sent = self._session.pool(self.target, DEPTHS[self._options.depth].runs).submit(job)
-            sent.add_done_callback(partial(self._save, key, job, future))
+            sent.add_done_callback(partial(self._save, key, job, pending.copies, future))
             pending.submitted = True
             self._submitted += 1
             self._report_progress()
         pending.future = self._session.verdicts[key] = future
-
-    def _load(self, key: Key) -> Verdict | None:
-        try:
-            return msgspec.msgpack.decode(self._store.get("verdict", key) or b"", type=Verdict)
-        except msgspec.DecodeError:
-            return None
 
     def _text(self, program: Program) -> str:
         text = self._store.get_blob(program.text)
@@ -220,8 +217,18 @@ class VerdictCache:
             raise ToolError(f"a program vanished from the store at {self._store.root}; build again")
         return text.decode()
 
-    def _save(self, key: Key, job: Job, future: "Future[Result]", sent: "Future[Result]") -> None:
-        """Completes `future`, and stores the result at once, so that an interrupted build keeps it."""
+    def _save(
+        self,
+        key: Key,
+        job: Job,
+        copies: tuple[Verdict, ...],
+        future: "Future[Result]",
+        sent: "Future[Result]",
+    ) -> None:
+        """Completes `future`, and stores the result at once, so that an interrupted build keeps it.
+
+        If one of the stored `copies` says otherwise, they are withdrawn, even if this one cannot be stored.
+        """
         try:
             result = sent.result()
             if job.sample:
@@ -230,6 +237,8 @@ class VerdictCache:
                 self._store.put_blob(data)
             # A plugin that was replaced meanwhile may not be the one that the key names.
             reusable = result.reusable and stamp(self.target.plugin or os.devnull) == self._plugin_stamp
+            if any(_outcome(copy) != _outcome(result.verdict) for copy in copies):
+                self._store.withdraw("verdict", key)
             if reusable and self._session.settings.use_cache:
                 self._store.put(
                     "verdict", key, msgspec.msgpack.encode(result.verdict), result.verdict.blobs()
@@ -271,17 +280,25 @@ class VerdictCache:
         self._report_progress()
         if pending.rechecks:
             state.rechecked += 1
-            was, now = _outcome(pending.rechecks), _outcome(verdict)
-            if was != now:
-                state.differences.append(
-                    f"{pending.program.op} ({pending.program.text}) was {was}, and is {now}"
-                )
+            test, now = f"{pending.program.op} ({pending.program.text})", _outcome(verdict)
+            here, shared = map(_outcome, pending.copies)
+            if here != now:
+                state.differences.append(f"{test} was {here}, and is {now}")
+            elif shared != now:
+                state.differences.append(f"{test} was {shared} in the shared cache, and is {now}")
 
     def _report_progress(self) -> None:
         work = self._state.work
         self._session.listener.counts(
             work.modules_exported + work.modules_reused, self._done, self._submitted
         )
+
+
+def _decode(data: bytes | None) -> Verdict | None:
+    try:
+        return msgspec.msgpack.decode(data or b"", type=Verdict)
+    except msgspec.DecodeError:
+        return None
 
 
 def _outcome(verdict: Verdict) -> str:
