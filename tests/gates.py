@@ -58,7 +58,7 @@ def closed_gate(workspace, after, name="gate"):
 
 
 def time_exports_from_hang(workspace):
-    """Returns a file that the model must make before it hangs. Until then, an export has no time limit."""
+    """Returns a file that the model must make before it hangs. Until then, no load or export has a limit."""
     marker = workspace.path.parent / "hanging"
     _add_stand_in(workspace.env)
     workspace.env["STAND_IN_HANG"] = str(marker)

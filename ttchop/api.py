@@ -136,6 +136,8 @@ def build(
         built = build_run(session, plan)
         if session.interrupted:
             raise KeyboardInterrupt
+    if built.error:
+        raise built.error
     return _public_run(built.run, built.folder)
 
 

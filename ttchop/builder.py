@@ -8,7 +8,7 @@ from pathlib import Path
 from ttchop.engine.session import Session
 from ttchop.engine.state import BuildState
 from ttchop.engine.suite import build_models, subject_of
-from ttchop.errors import TtchopError
+from ttchop.errors import InputError, ToolError, TtchopError, describe_error
 from ttchop.outdir.layout import model_folders
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Run
@@ -42,12 +42,14 @@ class Built:
     run: Run
     folder: Path | None
     states: Sequence[BuildState]
+    error: TtchopError | None = None  # for the caller to raise, once it has shown the run
 
 
 def build_run(session: Session, plan: Plan, states: list[BuildState] | None = None) -> Built:
     """Builds the plan's models, saves the run and writes its output.
 
-    If a lone model raises, nothing is saved. An interruption while kernels are built still gives a run, and
+    If a lone model raises, nothing is saved. An error that comes with a saved run is in the result.
+    An interruption while kernels are built still gives a run, and
     the caller must then look at `session.interrupted`.
     `states` is filled as the build goes, for a caller that needs it also after an error.
     """
@@ -62,7 +64,7 @@ def build_run(session: Session, plan: Plan, states: list[BuildState] | None = No
         """Shows a suite's latest model. One that was reused whole leaves the folder for the end."""
         written = None
         if folder and plan.write_output and states[-1].work.captured:
-            with suppress(TtchopError):  # the last write reports it, once the run is saved
+            with suppress(Exception):  # the last write reports it, once the run is saved
                 write_models(run, store.get_blob, folder, done)
                 written = folder / model_folders(run)[done - 1]
         session.listener.model_done(run.models[done - 1], written)
@@ -71,17 +73,31 @@ def build_run(session: Session, plan: Plan, states: list[BuildState] | None = No
         run = build_models(session, plan.specs, plan.config, states, write_so_far)
         save_run(store, run, plan.tags)
         store.push_run(run.id)
+        error: TtchopError | None = None
+        if not run.suite and (fault := run.models[0].error) and run.models[0].exit_code:
+            error = ToolError(fault)
         written = (folder or _folder_named_for(run.models[0].name)) if plan.write_output else None
         if written:
-            with states[-1].timing("report"):
-                write_folder(run, store, written)
+            try:
+                with states[-1].timing("report"):
+                    write_folder(run, store, written)
+            except Exception as failure:
+                written, error = None, _not_written(run, failure)
     store.maybe_gc()
-    return Built(run, written, states)
+    return Built(run, written, states, error)
 
 
 def exit_code(run: Run) -> int:
     """Returns a run's exit code. A broken model outranks a failing one, and a spent budget is no failure."""
     return max(model.exit_code or int(bool(model.blocking)) for model in run.models)
+
+
+def _not_written(run: Run, failure: Exception) -> TtchopError:
+    """Returns the error of a run that is saved, and whose folder could not be written."""
+    advice = f"The run is saved. `ttchop report {run.id} --dir FOLDER` writes its output."
+    return (InputError if isinstance(failure, InputError) else ToolError)(
+        f"{describe_error(failure)}\n{advice}"
+    )
 
 
 def _folder_named_for(model_class: str) -> Path:

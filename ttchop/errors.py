@@ -45,3 +45,8 @@ def describe_error(error: Exception, where: str = "ttchop itself") -> str:
     else:
         text = f"a fault in {where}:\n{''.join(traceback.format_exception(error))}"
     return text.encode(errors="backslashreplace").decode()
+
+
+def exit_code_of(error: Exception) -> int:
+    """Returns the exit code for any error. It is never Python's own 1, which says that the model fails."""
+    return error.exit_code if isinstance(error, TtchopError) else ToolError.exit_code

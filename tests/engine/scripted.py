@@ -157,7 +157,7 @@ class RecordedWorker:
     def close(self):
         pass
 
-    def load(self, request, state, time_left):
+    def load(self, request, state, time_left, limit):
         def key(recorded):
             return key_of(request.parts | {"recorded": recorded, "edited": str(recorded in script.edited)})
 

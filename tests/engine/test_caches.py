@@ -145,11 +145,14 @@ def test_an_export_whose_reads_are_unknown_is_made_each_time(tree):
 
 
 def test_a_fault_of_the_machine_is_no_verdict_and_loses_no_other(tree):
-    tree.rules = [alone("sine", ToolError("the disk is full"))]
-    with pytest.raises(ToolError, match="disk is full"):
-        tree.build()
+    tree.rules = [alone("sine", ToolError("No space left on device"))]
+    with pytest.raises(ToolError, match="No space"):  # no other test could do better
+        tree.build(depth="fit")
+    tree.rules = [alone("sine", ToolError("a worker was killed"))]
+    assert not tree.build(depth="fit").passed
+    assert tree.state.faults == ["No verdict on stablehlo.sine: a worker was killed"]
     tree.rules = []
-    assert (tree.build(depth="fit").passed, tree.work) == (True, (True, 0, 2))  # that op, and the graph
+    assert (tree.build(depth="fit").passed, tree.work) == (True, (True, 0, 1))
 
 
 def test_a_build_that_ran_out_of_time_is_resumed_and_not_reused(tree):

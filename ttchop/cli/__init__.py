@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 
-from ttchop.errors import InputError, ToolError, describe_error
+from ttchop.errors import InputError, ToolError, describe_error, exit_code_of
 
 __all__ = ["main"]
 
@@ -62,6 +62,5 @@ def _run(words: list[str]) -> int:
         return 128 + signal.SIGINT
     except Exception as error:
         print(f"error: {describe_error(error)}", file=sys.stderr)
-        # Never Python's own exit code 1, which would say that the model fails.
-        return getattr(error, "exit_code", ToolError.exit_code)
+        return exit_code_of(error)
     return 0

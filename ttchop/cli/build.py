@@ -165,6 +165,8 @@ def build_once(
     _print_result(flags, built, diff)
     if session.interrupted:
         raise KeyboardInterrupt
+    if built.error:
+        raise built.error
     found_wrong_hit = any(state.differences for state in states)
     return built, ToolError.exit_code if found_wrong_hit else code
 
@@ -223,7 +225,7 @@ def _print_result(flags: BuildFlags, built: Built, diff: Diff | None) -> None:
     result = run_json(built.run) if flags.json else {}
     if flags.json and not built.run.suite:  # the saved run lacks the time that its report then took
         result["seconds"] = built.states[0].seconds
-    result |= {"folder": str(built.folder), "explain": causes}
+    result |= {"folder": built.folder and str(built.folder), "explain": causes}
     if flags.recheck:
         result["recheck"] = {"checked": rechecked, "differences": differences}
     if diff:

@@ -42,7 +42,7 @@ def captured_model(build: ModelBuild) -> Iterator[CapturedModel]:
         timeout=options.export_timeout,
         takes_ttir=target.info.takes_ttir,
     )
-    worker, capture = session.servers.load(request, state, session.time_left)
+    worker, capture = session.servers.load(request, state, session.time_left, options.load_timeout)
     with closing(worker):
         state.work.captured = True
         state.read.merge(capture.manifest)

@@ -11,6 +11,7 @@ import msgspec
 from ttchop.deps.check import import_changes
 from ttchop.engine.settings import OutOfTimeError
 from ttchop.engine.state import BuildState
+from ttchop.engine.stuck_load import describe_stuck_load
 from ttchop.errors import InputError, ToolError
 from ttchop.frontends.choice import worker_module
 from ttchop.frontends.messages import Answer, Load, ModelServerSetup, Preload, Refusal
@@ -18,7 +19,10 @@ from ttchop.frontends.toolchain import worker_environment
 from ttchop.records.capture import Capture, Imports
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec
+from ttchop.targets.diagnose import machine_fault
 from ttchop.workers.process import ForkServer, Worker, WorkerDiedError, tail
+
+_LEAST_START = 60.0  # seconds for a server to import torch, however short the limit of a load
 
 
 class ModelWorker:
@@ -29,22 +33,25 @@ class ModelWorker:
         self._state = state
         self._time_left = time_left
 
-    def ask(self, request: object, expected: Any) -> Any:
+    def ask(self, request: object, expected: Any, load_timeout: float | None = None) -> Any:
         """Sends a request, and returns its answer as the type `expected`.
 
         Raises InputError or ToolError if the worker refuses or dies, and OutOfTimeError.
         """
         left = self._time_left()
+        limit = min(filter(None, (left, load_timeout)), default=None)
         self._worker.send(request)
         try:
-            answer = self._worker.receive(Answer | Refusal, left)
+            answer = self._worker.receive(Answer | Refusal, limit)
         except TimeoutError:
-            raise OutOfTimeError from None
+            if limit == left:
+                raise OutOfTimeError from None
+            raise InputError(describe_stuck_load(limit or 0, self._worker.stop_with_stack())) from None
         except WorkerDiedError as died:
             said = tail(self._worker.new_output())
             if died.killed:
                 raise ToolError(f"the model's process was killed ({died}). Is memory short?") from None
-            failure = InputError if isinstance(request, Load) else ToolError
+            failure = InputError if isinstance(request, Load) and not machine_fault(said) else ToolError
             raise failure(f"the model's process died of {died}:\n{said}") from None
         if isinstance(answer, Refusal):
             if answer.read:
@@ -88,9 +95,9 @@ class ModelServers:
             self._running[name] = _RunningServer(self._launch(spec))
 
     def load(
-        self, request: Load, state: BuildState, time_left: Callable[[], float | None]
+        self, request: Load, state: BuildState, time_left: Callable[[], float | None], limit: float
     ) -> tuple[ModelWorker, Capture]:
-        """Forks a worker that loads and captures the model.
+        """Forks a worker that loads and captures the model within `limit` seconds.
 
         If the server has preloaded other libraries than the model now imports, a new server does it again.
         """
@@ -99,9 +106,9 @@ class ModelServers:
         worker = None
         try:
             with state.timing("start"):
-                worker = ModelWorker(running.server.spawn(), state, time_left)
+                worker = ModelWorker(running.server.spawn(max(limit, _LEAST_START)), state, time_left)
             with state.timing("capture"):
-                capture: Capture = worker.ask(request, Capture)
+                capture: Capture = worker.ask(request, Capture, limit)
         except BaseException as error:
             if worker:
                 worker.close()
@@ -116,7 +123,7 @@ class ModelServers:
         # What was imported ahead is not what the model imports now.
         self._stop(name)
         self.start(request.spec)
-        return self.load(request, state, time_left)
+        return self.load(request, state, time_left, limit)
 
     def warm(self, spec: ModelSpec, state: BuildState) -> None:
         """Has the server import the model's libraries, after one build and ahead of the next."""

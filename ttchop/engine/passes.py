@@ -44,7 +44,10 @@ class Passes:
         if depth := DEPTHS[options.depth].preceded_by:
             first = replace(options, depth=depth)
             if mock := session.target_for_first_pass(build.target, first):
-                self._first = VerdictCache(session, mock, first, build.state, next_target=build.target)
+                faults = build.state.faults if mock == build.target else None  # a card does without its mock
+                self._first = VerdictCache(
+                    session, mock, first, build.state, next_target=build.target, faults=faults
+                )
                 session.pool(mock, runs=True)
         session.pool(build.target, DEPTHS[options.depth].runs)
 
@@ -53,7 +56,9 @@ class Passes:
         session, options = build.session, build.spec.options
         session.listener.stage("exporting and testing")
         first = self._first if self._first and self._first_pass(model, self._first) else None
-        verdicts = VerdictCache(session, build.target, options, build.state, first_pass=first)
+        verdicts = VerdictCache(
+            session, build.target, options, build.state, first_pass=first, faults=build.state.faults
+        )
         try:
             if first:
                 session.listener.stage("building kernels, which --depth fit leaves out")

@@ -30,7 +30,7 @@ from ttchop.records.depths import Evidence, weakest
 from ttchop.records.kinds import is_failure
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.options import Options
-from ttchop.records.run import FAILING, PASSING, Status
+from ttchop.records.run import FAILING, OUT_OF_TIME, PASSING, Status
 from ttchop.records.verdict import Verdict
 
 
@@ -51,7 +51,7 @@ _NO_EVIDENCE = Standing("skipped", note="this target cannot test it")
 _ROOT_ONLY = Standing("skipped", note="--root-only")
 _OUTSIDE = Standing("skipped", note="it lies outside --module")
 # Only the time budget keeps the walk from a call, unless it is a container's, whose path does not take this.
-_NOT_REACHED = Standing("skipped", note="the time budget ran out")
+_NOT_REACHED = Standing("skipped", note=OUT_OF_TIME)
 
 
 class Statuses:

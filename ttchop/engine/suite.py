@@ -11,11 +11,12 @@ from ttchop.engine.model import build_model
 from ttchop.engine.session import Session
 from ttchop.engine.settings import OutOfTimeError
 from ttchop.engine.state import BuildState
-from ttchop.errors import TargetError, TtchopError
+from ttchop.errors import TargetError, ToolError, describe_error, exit_code_of
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Analysis, Git, KnownOutcome, ModelRun, Run
 from ttchop_cache import Store
 
+_GIT_TIMEOUT = 60.0
 _NOT_YET = "the build had not got to it. If its folder holds a report, that is of an earlier run"
 
 
@@ -51,13 +52,13 @@ def build_models(
             session.listener.model(spec.name, index + 1, len(specs))
             try:
                 models.append(_build(session, spec, state))
-            except TtchopError as error:
+            except Exception as error:
                 if isinstance(error, TargetError):
                     why = f"its target cannot be used: see {spec.name}"
                     not_tested |= {n: why for n, other in enumerate(specs) if _same_target(spec, other)}
                 if config is None or (not models and len(not_tested) == len(specs)):
                     raise
-                models.append(_model_run(spec, state, error=str(error), exit_code=error.exit_code))
+                models.append(_model_run(spec, state, None, describe_error(error), exit_code_of(error)))
             if later := waiting[index:]:
                 so_far(_run(specs, config, [*models, *later], None), index + 1)
     finally:
@@ -91,13 +92,19 @@ def _build(session: Session, spec: ModelSpec, state: BuildState) -> ModelRun:
     except OutOfTimeError:
         why = "the build was interrupted" if session.interrupted else "the time budget ran out"
         return _model_run(spec, state, error=f"{why} before it was loaded")
-    except TtchopError:
+    except Exception:
         if any(not future.done() or future.exception() for future in session.verdicts.values()):
             session.close_pool()
         raise
     if not analysis.finished:
         session.close_pool()
-    return _model_run(spec, state, analysis, store=session.store if session.settings.use_cache else None)
+    error = None
+    if state.faults and not analysis.finished:
+        from ttchop.engine.faults import with_faults
+
+        analysis, error = with_faults(analysis, state.faults)
+    store = session.store if session.settings.use_cache else None
+    return _model_run(spec, state, analysis, error, ToolError.exit_code if error else 0, store)
 
 
 def _model_run(
@@ -137,6 +144,13 @@ def _start_git_status(folder: str) -> "subprocess.Popen[bytes] | None":
 
 def _read_git_status(process: "subprocess.Popen[bytes] | None") -> Git | None:
     """Returns the checkout's commit and whether it has changes, or None outside a checkout."""
-    lines = process.communicate()[0].decode(errors="replace").splitlines() if process else []
+    if process is None:
+        return None
+    with process:
+        try:
+            lines = process.communicate(timeout=_GIT_TIMEOUT)[0].decode(errors="replace").splitlines()
+        except subprocess.TimeoutExpired:
+            process.kill()
+            return None
     commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid ")), "")
     return Git(commit, any(not line.startswith("#") for line in lines)) if commit.isalnum() else None

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from ttchop.deps.files import stamp
 from ttchop.engine import keys
+from ttchop.engine.faults import stops_every_test
 from ttchop.engine.op_log import op_line
 from ttchop.engine.session import Session
 from ttchop.engine.settings import OutOfTimeError
@@ -67,7 +68,10 @@ class VerdictCache:
         *,
         first_pass: "VerdictCache | None" = None,
         next_target: Target | None = None,
+        faults: list[str] | None = None,
     ) -> None:
+        """With `faults`, a test that the machine fails is listed there and left. Without, it raises."""
+        self._faults = faults
         self.tests: dict[Key, Test] = {}  # those whose verdict has been waited for
         self.left: set[Key] = set()  # those that got no verdict of their own in time
         self.target, self.depth = target, options.depth
@@ -117,7 +121,13 @@ class VerdictCache:
         if key in self.tests:
             return self.tests[key].verdict
         pending = self._pending[key]
-        result = self._wait(pending)
+        try:
+            result = self._wait(pending)
+        except ToolError as error:
+            if self._faults is None or stops_every_test(error):
+                raise
+            self._faults.append(f"No verdict on {pending.program.op}: {error}")
+            result = None
         if result is None:
             return self._fall_back(key, pending.program)
         if result.notice:

@@ -95,8 +95,7 @@ class FolderWriter:
             if self._confined.status(parent):
                 raise self._refusal(parent, "is a link or a file where ttchop needs a folder")
             parent = parent.rpartition("/")[0]
-        if not os.access(self._folder / parent, os.W_OK | os.X_OK):
-            raise InputError(f"cannot write to {self._folder / parent}: permission denied or read-only")
+        self._check_writable(parent)
         if folder or not self._confined.status(path):
             return
         if not self._confined.file_status(path):
@@ -119,6 +118,8 @@ class FolderWriter:
             if (data := read_inside(self._folder, path)) is not None:
                 self._owned[path] = FileEntry(digest(data), len(data))
         stale = {path: entry for path, entry in self._owned.items() if path not in wanted}
+        for path in stale:
+            self._check_removable(path)
         begun = FolderManifest(sections=self._old.sections, pending=stale | wanted)
         begun_file = self._stage(encode_manifest(begun))
         for parent in {path.rpartition("/")[0] for path in self._staged}:
@@ -139,6 +140,18 @@ class FolderWriter:
                 for left in (self._folder / _STAGING).iterdir():
                     left.unlink()
                 (self._folder / _STAGING).rmdir()
+
+    def _check_removable(self, path: str) -> None:
+        """Raises InputError if a file is in a read-only folder, or may be in one that cannot be searched."""
+        parent = path.rpartition("/")[0]
+        while not self._confined.is_folder(parent):
+            parent = parent.rpartition("/")[0]
+        if self._confined.file_status(path) or not os.access(self._folder / parent, os.X_OK):
+            self._check_writable(parent)
+
+    def _check_writable(self, folder: str) -> None:
+        if not os.access(self._folder / folder, os.W_OK | os.X_OK):
+            raise InputError(f"cannot write to {self._folder / folder}: permission denied or read-only")
 
     def _is_intact(self, path: str, entry: FileEntry) -> bool:
         """Returns whether the file at `path` has the content of `entry`."""

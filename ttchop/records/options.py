@@ -140,6 +140,9 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
             range=POSITIVE,
         ),
     ] = None
+    load_timeout: Annotated[
+        float, Option("build", "For loading the model and its pass on the CPU.", "SECONDS", range=POSITIVE)
+    ] = 600.0
     export_timeout: Annotated[float, Option("build", "For one export.", "SECONDS", range=POSITIVE)] = 300.0
     shrink_budget: Annotated[
         float, Option("build", "For shrinking a failing graph.", "SECONDS", range=Range(0))

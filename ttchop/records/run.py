@@ -24,6 +24,10 @@ Status = Literal["success", "inherited_success", "failed", "ir_export_failed", "
 PASSING: tuple[Status, ...] = ("success", "inherited_success")
 FAILING: tuple[Status, ...] = ("failed", "ir_export_failed")
 
+# Why parts of a model have no verdict.
+OUT_OF_TIME = "the time budget ran out"
+MACHINE_FAILED = "this machine failed during a test"
+
 
 class Toolchain(Struct, frozen=True, kw_only=True):
     """Who judged."""
@@ -155,12 +159,13 @@ class Provenance(Struct, frozen=True, kw_only=True, omit_defaults=True):
     variables: dict[str, str] = {}  # those the model's own code read -> digest
 
 
-class Unfinished(Struct, frozen=True):
+class Unfinished(Struct, frozen=True, omit_defaults=True):
     """How far a build had got when it was stopped. Programs that it had not yet found are not counted."""
 
     interrupted: bool  # else the time budget ran out
     tested: int  # programs with a verdict at the depth that was asked for
     left: int
+    machine_failed: bool = False  # it gave some tests no verdict, and ModelRun.error says why
 
 
 class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -200,6 +205,13 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def tested(self) -> bool:
         """Whether every part that was asked for got a verdict, and there was such a part."""
         return self.complete and any(module.status != "skipped" for module in self.modules)
+
+    @property
+    def why_incomplete(self) -> str:
+        """Why the build did not do all that was asked, if it did not."""
+        if self.unfinished and self.unfinished.interrupted:
+            return "the build was interrupted"
+        return MACHINE_FAILED if self.unfinished and self.unfinished.machine_failed else OUT_OF_TIME
 
     @property
     def finished(self) -> bool:
@@ -244,7 +256,7 @@ class KnownOutcome(Struct, frozen=True, omit_defaults=True):
 
 
 class ModelRun(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One model in one run. Without an analysis, `error` says why."""
+    """One model in one run. `error` says why it has no analysis, or one that the machine cut short."""
 
     name: str  # its name in ttchop.toml, else its class
     analysis: Analysis | None

@@ -56,7 +56,10 @@ def _add_results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
         _add_outcome(
             _add_case(suite, model, module.path), module, owned.get(module.path, []), failing, tickets
         )
-    if not analysis.tested:
+    if model.error:
+        case = _add_case(suite, model, "(all of the model)")
+        _element(case, "error", model.error, message=one_line(model.error, 500))
+    elif not analysis.tested:
         reason = "nothing was tested" if analysis.complete else "the time budget ran out"
         _element(_add_case(suite, model, "(all of the model)"), "skipped", message=reason)
     elif analysis.unfinished:

@@ -115,7 +115,7 @@ def unfinished(analysis: Analysis) -> str:
     if analysis.finished:
         return ""
     stopped = analysis.unfinished
-    why = "The build was interrupted" if stopped and stopped.interrupted else "The time budget ran out"
+    why = analysis.why_incomplete.capitalize()
     if stopped is None:
         return f"{why}: parts of this model were not tested."
     tested = f"{count(stopped.tested, 'program')} tested"

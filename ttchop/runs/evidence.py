@@ -54,10 +54,7 @@ class ModuleCoverage:
         if owner is None or module is None:
             return "the module was removed"
         if not self.analysis.complete:
-            stopped = self.analysis.unfinished
-            return (
-                "the build was interrupted" if stopped and stopped.interrupted else "the time budget ran out"
-            )
+            return self.analysis.why_incomplete
         for one in (module,) if self.analysis.options.root_only else (owner, module):
             if one.status == "skipped":
                 return f"skipped: {one.note}" if one.note else "skipped"

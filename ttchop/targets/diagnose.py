@@ -27,8 +27,9 @@ _MEMORY = re.compile(
 )
 _LEFT_OUT = re.compile(r"[^\n{|]*not linked in this libtt build")
 _HANG = re.compile(r"device timeout, potential hang")
+DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 _MACHINE = re.compile(
-    r"No space left on device|Disk quota exceeded|Text file busy|Cannot allocate memory|std::bad_alloc"
+    rf"{DISK_FULL.pattern}|Text file busy|Cannot allocate memory|std::bad_alloc"
     r"|Too many open files|Read-only file system|Resource temporarily unavailable|Killed signal terminated"
     r"|cannot map elf file|filesystem error: cannot (?:rename|copy)"  # the kernel cache was disturbed
     r"|(?:g\+\+|cc1plus|sfpi)[^\n]*(?:not found|No such file or directory|Permission denied)"

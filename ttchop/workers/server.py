@@ -2,7 +2,7 @@
 
 A worker module defines `prepare(channel)`, which runs once in the server, and `serve(channel)`, which runs in
 each worker. It may also define `extend(message)`, to prepare more for later workers. When the command that
-started the server goes away, for whatever reason, so does every worker.
+started the server goes away, for whatever reason, so does every worker, with all that it started.
 """
 
 import contextlib
@@ -23,9 +23,10 @@ from types import ModuleType
 
 from msgspec import Struct
 
+from ttchop.workers import descendants
 from ttchop.workers.channel import Channel
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _UNBUFFERED = 2
 _libc = ctypes.CDLL(None)
 
@@ -37,10 +38,13 @@ class Spawn(Struct, tag=True):
 
 
 class End(Struct, tag=True):
-    """Asks to end a worker. The answer is its exit code."""
+    """Sends a worker a signal, or none for 0. The answer is its exit code, or None while it runs.
+
+    The server never waits for a worker, as all its other workers' requests would wait too.
+    """
 
     pid: int
-    grace: float
+    signal: int
 
 
 class Extend(Struct, tag=True):
@@ -52,7 +56,8 @@ class Extend(Struct, tag=True):
 def fork(work: Callable[[], object], log: str) -> int:
     """Runs `work` in a child process, and returns its pid.
 
-    The child writes to `log`, leads a process group, and dies with this process.
+    The child writes to `log`, leads a process group, and dies with this process. It adopts the orphans among
+    its descendants, so that they pass to the server only when it has ended.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the other threads are libraries' idle pools
@@ -63,6 +68,7 @@ def fork(work: Callable[[], object], log: str) -> int:
     try:
         os.setpgid(0, 0)
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
         output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         os.dup2(output, 1)
         os.dup2(output, 2)
@@ -79,7 +85,7 @@ def fork(work: Callable[[], object], log: str) -> int:
 def end(pid: int, grace: float) -> int:
     """Gives a child `grace` seconds to exit, kills what is left of its group, and returns its exit code."""
     deadline = time.monotonic() + grace
-    while time.monotonic() < deadline and not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+    while time.monotonic() < deadline and not descendants.has_exited(pid):
         time.sleep(0.002)
     for kill in (os.kill, os.killpg):  # the child is not reaped yet, so its id is still ours
         with contextlib.suppress(ProcessLookupError):
@@ -88,32 +94,33 @@ def end(pid: int, grace: float) -> int:
 
 
 def _serve(channel: Channel, worker_module: ModuleType) -> None:
-    """Answers the command's requests until it hangs up, and then ends every worker."""
+    """Answers the command's requests until it hangs up."""
 
     def run_worker() -> None:
         channel.close()
+        os.register_at_fork(after_in_child=theirs.close)  # or a fork of the worker would hide its death
         worker_module.serve(Channel(theirs))
 
-    children: set[int] = set()
-    try:
-        while True:
-            request = channel.receive(Spawn | End | Extend)
-            if isinstance(request, Extend):
-                worker_module.extend(request.message)
-                gc.freeze()
-                continue
-            if isinstance(request, End):
-                children.remove(request.pid)
-                channel.send(end(request.pid, request.grace))
-                continue
+    kept = descendants.children()  # the workers, and what the imports started
+    while True:
+        request = channel.receive(Spawn | End | Extend)
+        if isinstance(request, Extend):
+            worker_module.extend(request.message)
+            gc.freeze()
+            kept = descendants.children()
+        elif isinstance(request, End):
+            os.kill(request.pid, request.signal)
+            code = end(request.pid, 0) if descendants.has_exited(request.pid) else None
+            if code is not None:
+                kept.remove(request.pid)
+                descendants.end_children(but=kept)
+            channel.send(code)
+        else:
             with socket.socket(fileno=socket.recv_fds(channel.connection, 1, 1)[1][0]) as theirs:
                 theirs.set_inheritable(False)
                 pid = fork(run_worker, request.log)
-            children.add(pid)
+            kept.add(pid)
             channel.send(pid)
-    finally:
-        for pid in children:
-            end(pid, 0)
 
 
 def main() -> None:
@@ -125,12 +132,16 @@ def main() -> None:
     faulthandler.enable(all_threads=False)
     # A crash must not take the last lines of native output with it.
     _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), None, _UNBUFFERED, 0)
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
     gc.disable()  # imports make many objects and little garbage
-    worker_module = importlib.import_module(sys.argv[1])
-    with contextlib.suppress(EOFError, ConnectionError):
-        worker_module.prepare(channel)
-        gc.freeze()
-        gc.enable()
-        channel.send(True)
-        _serve(channel, worker_module)
+    try:
+        worker_module = importlib.import_module(sys.argv[1])
+        with contextlib.suppress(EOFError, ConnectionError):
+            worker_module.prepare(channel)
+            gc.freeze()
+            gc.enable()
+            channel.send(True)
+            _serve(channel, worker_module)
+    finally:
+        descendants.end_children()
     os._exit(0)

@@ -37,7 +37,7 @@ def gate_the_compiler(folder):
 
 if "STAND_IN_GATE" in os.environ and "ttchop.targets.pjrt.worker.main" in sys.orig_argv:
     gate_the_compiler(Path(os.environ["STAND_IN_GATE"]))
-if "STAND_IN_HANG" in os.environ and "ttchop.frontends.worker.main" in sys.orig_argv:
+if "STAND_IN_HANG" in os.environ and {"ttchop", "ttchop.frontends.worker.main"} & set(sys.orig_argv):
     from hang_timer import timed_from
 
     from ttchop.workers.channel import Channel

@@ -1,5 +1,6 @@
 """What the workers for PyTorch models and for IR files share: the request loop, and a process per export."""
 
+import os
 import re
 import secrets
 import socket
@@ -116,6 +117,7 @@ def _try_export(
 
     def child() -> None:
         ours.close()
+        os.register_at_fork(after_in_child=theirs.close)  # or a fork of the export would hide its death
         if device:
             device.open(Path(folder))
         Channel(theirs).send(True)
