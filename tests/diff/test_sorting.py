@@ -284,3 +284,29 @@ def test_a_model_that_was_too_large_is_fixed_only_by_a_run_that_counted_its_memo
     counted = replace(uncounted, tests={"dot": replace(test, verdict=replace(test.verdict, memory=fits))})
     assert "fixed" not in sorted_into(old, uncounted)
     assert sorted_into(old, counted)["fixed"] == ["b"]
+
+
+def test_an_op_that_fails_earlier_hides_each_of_its_later_failures():
+    refused = replace(CBRT, id="unsupported-dot", op=MEMORY.op, torch_op=MEMORY.torch_op)
+    assert sorted_into(net({"b": ("B", refused, MEMORY)}), net({"b": ("B", refused)})) == {"untested": ["b"]}
+
+
+def test_an_op_that_falls_back_fixes_none_of_the_ops_that_it_was_lowered_to():
+    second = replace(CBRT, id="unsupported-sort", op="stablehlo.sort")
+    on_host = replace(FALLBACK, torch_op=CBRT.torch_op)
+    assert sorted_into(net({"b": ("B", CBRT, second)}), net({"b": ("B", on_host)})) == {
+        "changed": ["b"],
+        "untested": ["b"],
+    }
+
+
+def test_a_fallback_that_was_there_before_hides_no_fix():
+    assert sorted_into(net({"b": ("B", CBRT, FALLBACK)}), net({"b": ("B", FALLBACK)})) == {"fixed": ["b"]}
+
+
+def test_a_chip_with_more_memory_fixes_no_lack_of_it():
+    small = Memory(dram_bytes=9, usable_bytes=8, weights_bytes=1, peak_bytes=9, bfloat16_bytes=4, op_bytes=1)
+    test = tested("dot")
+    large = replace(test.verdict, memory=replace(small, dram_bytes=19, usable_bytes=18))
+    new = replace(net({"a": "A", "b": "B"}), tests={"dot": replace(test, verdict=large)})
+    assert sorted_into(found_at("compile", "out_of_memory", small), new) == {"untested": ["b"]}

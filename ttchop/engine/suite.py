@@ -118,7 +118,7 @@ def _model_run(
     """Returns a model's result, with its findings held against its known failures."""
     known: tuple[KnownOutcome, ...] = ()
     if spec.known:
-        from ttchop.runs.known import judge_known
+        from ttchop.runs.first_matches import judge_known
 
         known = judge_known(analysis, spec, store)
     return ModelRun(

@@ -52,16 +52,22 @@ class CrossRunCoverage:
                 required,
                 lambda found, module: found is but or self._was_there(found, module),
             )
-            or self._why_exported_otherwise(finding)
+            or self.why_built_otherwise(finding, required)
+            or self._why_original_falls_short(path)
+        )
+
+    def why_built_otherwise(self, finding: Finding, required: Requirement) -> str | None:
+        """Names an option, a front end or a target of the checked run that would not show the finding."""
+        return (
+            self._why_exported_otherwise(finding)
             or self._why_less_strict(finding, required)
             or self._why_target_falls_short(finding, required)
-            or self._why_original_falls_short(path)
         )
 
     def _requirement(self, finding: Finding, owner: ModulePath) -> Requirement:
         """Returns what the checked run must have tested to show a finding in one of its modules."""
         ops = {finding.op, finding.torch_op}
-        evidence = _evidence_needed(finding, self._failing)
+        evidence = evidence_against(finding, self._failing)
         shown_in, only_whole = self._where_shown(finding, owner)
         return Requirement(
             evidence,
@@ -194,7 +200,7 @@ class CrossRunCoverage:
         return None
 
 
-def _evidence_needed(finding: Finding, analysis: Analysis) -> Evidence | None:
+def evidence_against(finding: Finding, analysis: Analysis) -> Evidence | None:
     """Returns the least evidence that shows a finding to be gone: that of the depth which showed it."""
     if _is_of_export(finding, analysis):
         return None

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from ttchop.records.depths import Evidence, reaches, weakest
 from ttchop.records.module_paths import ModulePath, is_within
-from ttchop.records.run import PASSING, Analysis, Finding, Module, ModuleGraph, UniqueModule, Untested
+from ttchop.records.run import PASSING, Analysis, Finding, Module, ModuleGraph, OpUse, UniqueModule, Untested
 from ttchop.records.verdict import Verdict
 from ttchop_cache.digests import Key
 
@@ -36,6 +36,10 @@ class Requirement(NamedTuple):
 
     def is_any(self, *ops: str | None) -> bool:
         return any(self.is_op(op) for op in ops if op)
+
+    def uses(self, graph: ModuleGraph) -> list[OpUse]:
+        """Returns the ops of a graph that could have the failure."""
+        return [use for use in graph.ops if self.is_any(use.op, *(one.torch_op for one in use.origins))]
 
 
 class ModuleCoverage:
@@ -116,7 +120,9 @@ class ModuleCoverage:
                 undecided = required.whole_graph and not info.decided
                 # An op that moved out of the module still counts, unless it is a failure in its new place.
                 matters = (same and (inside or not finding.fails)) or (inside and (in_its_place or undecided))
-                if matters and ((same and info.on_host and module == path) or not was_there(finding, module)):
+                # Without programs to compare, the op's old finding may have taken over more of its calls.
+                absorbs = same and module == path and self.analysis.tests.keys().isdisjoint(finding.tests)
+                if absorbs or (matters and not was_there(finding, module)):
                     yield _in_the_way(finding)
 
     def _why_not_passed(self, module: Module, required: Requirement) -> str | None:
@@ -136,12 +142,7 @@ class ModuleCoverage:
             if not passed and (not wholes or any(verdict and verdict.kind for verdict in wholes)):
                 return "another failure hides it"
         else:
-            verdicts = [
-                self._verdict(use.test)
-                for graph in graphs
-                for use in graph.ops
-                if required.is_any(use.op, *(origin.torch_op for origin in use.origins))
-            ]
+            verdicts = [self._verdict(use.test) for graph in graphs for use in required.uses(graph)]
             verdicts = [one for one in verdicts if not (one and one.kind)]  # `_doubts` has weighed the others
             verdicts += [whole for graph, whole in zip(graphs, wholes, strict=True) if not graph.ops]
         if not verdicts and not passed:

@@ -1,0 +1,43 @@
+"""Remembers in the store the failures that each known failure's entry matched at first."""
+
+from collections.abc import Iterable
+
+import msgspec
+from msgspec.structs import replace
+
+from ttchop.records.options import KnownFailure, ModelSpec
+from ttchop.records.run import Analysis, Finding, KnownOutcome, Provenance
+from ttchop.runs.known import match_known, matching
+from ttchop_cache import Store, key_of
+
+
+def judge_known(analysis: Analysis | None, spec: ModelSpec, store: Store | None) -> tuple[KnownOutcome, ...]:
+    """Returns what became of a model's known failures. Without a store, each entry is only a pattern."""
+    firsts: dict[KnownFailure, Analysis] = {}
+    if analysis and store:
+        for entry in spec.known:
+            key = key_of({"model": f"{spec.name} {spec.subject}", "entry": repr(entry)})
+            try:
+                firsts[entry] = msgspec.msgpack.decode(
+                    store.get("known", key, share=False) or b"", type=Analysis
+                )
+            except msgspec.DecodeError:
+                if found := matching(entry, analysis.findings):
+                    store.put("known", key, msgspec.msgpack.encode(_only(found, analysis)), share=False)
+    return match_known(analysis, spec.known, firsts)
+
+
+def _only(findings: Iterable[Finding], analysis: Analysis) -> Analysis:
+    """Cuts an analysis down to some findings and how they were found, so that it is quick to read."""
+    kept = tuple(replace(finding, trace="", origins=()) for finding in findings)
+    tests = {key: analysis.tests[key] for finding in kept for key in finding.tests}
+    return replace(
+        analysis,
+        findings=kept,
+        tests={key: replace(test, verdict=replace(test.verdict, trace="")) for key, test in tests.items()},
+        modules=(),
+        units=(),
+        untested=(),
+        provenance=Provenance(),
+        snippets={},
+    )
