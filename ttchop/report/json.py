@@ -87,7 +87,8 @@ def _model_json(run: Run, model: ModelRun, prefix: str) -> dict[str, Any]:
             for finding in (analysis.findings if analysis else ())
         ],
         "known": [
-            msgspec.structs.asdict(known.entry) | {"state": known.state, "findings": list(known.findings)}
+            msgspec.structs.asdict(known.entry)
+            | {"state": known.state, "findings": list(known.findings), "note": known.note}
             for known in model.known
         ],
         "notes": list(analysis.notes) if analysis else [],
