@@ -310,3 +310,11 @@ def test_a_chip_with_more_memory_fixes_no_lack_of_it():
     large = replace(test.verdict, memory=replace(small, dram_bytes=19, usable_bytes=18))
     new = replace(net({"a": "A", "b": "B"}), tests={"dot": replace(test, verdict=large)})
     assert sorted_into(found_at("compile", "out_of_memory", small), new) == {"untested": ["b"]}
+
+
+def test_a_model_of_another_name_and_code_fixes_nothing():
+    assert sorted_into(suite(one=BAD), suite(other=GOOD)) == {"untested": ["b"]}
+
+
+def test_ops_outside_the_chosen_module_have_not_gone():
+    assert diff(failing(), passing(options=Options(module="stem")))["ops_removed"] == []

@@ -3,10 +3,14 @@
 import os
 import socket
 
+import msgspec
 import pytest
 
+from tests.report.records import stablehlo
 from tests.store.builds import Site, answer, ir_files, programs, warnings_in, work
-from tests.workspace import GOOD, QUICK
+from tests.workspace import GOOD, QUICK, Workspace
+from ttchop.records.verdict import Verdict
+from ttchop_cache import Store
 
 pytestmark = pytest.mark.slow
 
@@ -66,3 +70,26 @@ def test_a_dead_remote_costs_one_warning(cold, site, use_endpoint):
     assert (answer(result), work(result)) == (answer(cold.result), work(cold.result))
     [warning] = warnings_in(result["err"])
     assert "s3://team/ttchop" in warning
+
+
+def test_a_false_failure_is_mended_in_every_copy(tmp_path, never_too_slow):
+    work, team = Workspace(tmp_path), tmp_path / "team"
+    (work.path / "net.mlir").write_text(stablehlo("abs"))
+
+    def build(store, *flags, code=0, remote=team):
+        places = ("--cache-dir", tmp_path / store, "--remote-cache", remote, "--dir", store)
+        return work.ttchop("build", "--ir", "net.mlir", *QUICK, *places, *flags, "--json", code=code)
+
+    build("probe", remote="")
+    (model,) = msgspec.json.decode((work.path / "probe/run.json").read_bytes())["models"]
+    (key,) = model["analysis"]["tests"]
+    crash = Verdict(stage="stablehlo", kind="crash", message="no")
+    with Store(tmp_path / "faulty", str(team)) as store:
+        store.put("verdict", key, msgspec.msgpack.encode(crash))
+    build("colleague", code=1)
+
+    (warning,) = warnings_in(build("reader", "--remote-read-only", "--retry-failed").err)
+    assert "is read-only here" in warning
+    assert len(build("nightly", "--recheck", code=3).json()["recheck"]["differences"]) == 1
+    work.ttchop("cache", "fetch", "--cache-dir", tmp_path / "colleague", "--remote-cache", team)
+    assert build("colleague").json()["work"]["ops_tested"] == 0

@@ -33,7 +33,7 @@ def top_units(analysis: Analysis) -> list[UniqueModule]:
 def op_changes(old: Analysis, new: Analysis) -> tuple[list[OpChange], list[OpChange]]:
     """Returns the unique ops that only the new run has, and those that only the old run has."""
     before, after = _ops(old), _ops(new)
-    if not (old.complete and new.complete and before and after):
+    if not (old.complete and new.complete and before and after) or old.options.module != new.options.module:
         return [], []
     return (
         [op for key, op in after.items() if key not in before],

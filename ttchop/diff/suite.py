@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 
 from ttchop.diff.model import compare_model
 from ttchop.diff.pairing import pair_up
-from ttchop.diff.record import Diff, ModelDiff
+from ttchop.diff.record import Diff, ModelDiff, Untested
 from ttchop.errors import InputError
 from ttchop.outdir.layout import model_folders
 from ttchop.records.run import ModelRun, Run
@@ -38,6 +38,11 @@ def compare(old: OpenRun, new: OpenRun) -> Diff:
         )
         if suite and old_name and name and old_name != name:
             model.notes.append(f"The model {old_name} is now named {name}.")
+            if _module_keys(before[old_name]) != _module_keys(after[name]):
+                # Only the names of its file and class pair it, and many models share those.
+                reason = f"{name} has another name and other modules, so it may be another model"
+                model.untested += [Untested(fix.finding.modules, reason, fix.finding) for fix in model.fixed]
+                model.fixed = []
         models.append(model)
     return Diff(
         old=old.run, new=new.run, old_name=old.name, new_name=new.name, suite=suite, models=tuple(models)
@@ -48,13 +53,17 @@ def _folders(run: Run) -> dict[str, str]:
     return dict(zip((model.name for model in run.models), model_folders(run), strict=True))
 
 
+def _module_keys(model: ModelRun) -> tuple[str, ...] | None:
+    return tuple(unit.key for unit in model.analysis.units) if model.analysis else None
+
+
 def _pair_models(old: Run, new: Run) -> dict[str, str]:
     """Maps the old run's model names to the new run's. Raises InputError if a suite lacks a lone model."""
     if not old.suite and not new.suite:
         return {old.models[0].name: new.models[0].name}
     criteria: list[Callable[[ModelRun], Hashable]] = [
         lambda model: model.name,
-        lambda model: model.analysis and tuple(unit.key for unit in model.analysis.units),
+        _module_keys,
         lambda model: model.analysis and (model.analysis.model, model.analysis.model_class),
     ]
     if old.suite != new.suite:
