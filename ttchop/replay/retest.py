@@ -1,6 +1,5 @@
 """Tests a recorded program or ATen call again, and compares the outcome with the recorded one."""
 
-import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -183,7 +182,7 @@ def _make_call(case: Case) -> tuple[str, str]:
         )
     except subprocess.TimeoutExpired:
         return "timeout", f"the export gave no answer in {limit:g} s"
-    if done.returncode > 0 or done.returncode == -signal.SIGKILL:
+    if done.returncode > 0 or WorkerDiedError(done.returncode).killed:
         raise ToolError(f"the call could not be made:\n{tail(done.stderr.decode(errors='replace'))}")
     if done.returncode:
         return "trace_error", f"the export died of {WorkerDiedError(done.returncode)}"
