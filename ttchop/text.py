@@ -7,11 +7,22 @@ from collections.abc import Sequence
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 # Control characters other than tab and newline, and those that reorder a line's letters.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+def escape_bytes(text: str) -> str:
+    """Returns text that UTF-8 can encode. A file name's byte that was not UTF-8 is written as in \\xe9."""
+
+    def escape(found: re.Match[str]) -> str:
+        code = ord(found[0])
+        return f"\\x{code - 0xDC00:x}" if 0xDC80 <= code <= 0xDCFF else f"\\u{code:x}"
+
+    return text if text.isascii() else _SURROGATE.sub(escape, text)
 
 
 def printable(text: str) -> str:
     """Returns text without colour codes, and with control characters replaced. Its lines stay."""
-    return _CONTROL.sub("\ufffd", _ANSI.sub("", text).replace("\r\n", "\n"))
+    return _CONTROL.sub("\ufffd", _ANSI.sub("", escape_bytes(text)).replace("\r\n", "\n"))
 
 
 def one_line(text: str, limit: int | None = None) -> str:

@@ -6,7 +6,8 @@ from typing import TextIO
 
 import msgspec
 
-from ttchop.text import columns, one_line
+from ttchop.records.packing import escaped
+from ttchop.text import columns, escape_bytes, one_line
 
 
 def wants_colour(stream: TextIO) -> bool:
@@ -16,12 +17,12 @@ def wants_colour(stream: TextIO) -> bool:
 def show(text: str, stream: TextIO | None = None) -> None:
     """Prints UTF-8 whatever the locale, as the text often goes on into a file or a pull request."""
     buffer = (stream or sys.stdout).buffer
-    buffer.write(text.removesuffix("\n").encode(errors="replace") + b"\n")
+    buffer.write(escape_bytes(text).removesuffix("\n").encode() + b"\n")
     buffer.flush()
 
 
 def show_json(value: object) -> None:
-    show(msgspec.json.format(msgspec.json.encode(value)).decode())
+    show(msgspec.json.format(msgspec.json.encode(escaped(value))).decode())
 
 
 def show_table(header: list[str], rows: list[list[str]]) -> None:

@@ -2,11 +2,12 @@
 
 import os
 import sys
+from contextlib import suppress
 from dataclasses import replace
 
 from ttchop.cli.build import build_once, open_session, plan_build
 from ttchop.cli.flags import BuildFlags
-from ttchop.errors import TtchopError
+from ttchop.errors import TtchopError, describe_error
 
 
 def watch(flags: BuildFlags) -> None:
@@ -22,6 +23,7 @@ def watch(flags: BuildFlags) -> None:
     from ttchop.deps.watch import wait_for_change
     from ttchop.engine.state import BuildState
     from ttchop.records.manifest import Manifest
+    from ttchop_cache import StoreError
 
     plan, settings = plan_build(flags)
     with open_session(flags, replace(settings, keep_warm=True)) as (session, progress):
@@ -34,9 +36,10 @@ def watch(flags: BuildFlags) -> None:
             try:
                 plan, _ = plan_build(flags)  # ttchop.toml may have changed
                 build_once(flags, plan, session, progress, states)
-            except TtchopError as error:
-                print(f"error: {error}", file=sys.stderr)
+            except (TtchopError, StoreError, OSError) as error:
+                print(f"error: {describe_error(error)}", file=sys.stderr)
             for spec, state in zip(plan.specs, states, strict=False):
-                session.warm(spec, state)
+                with suppress(StoreError, OSError):  # the next build reports it
+                    session.warm(spec, state)
             print("Watching for changes. Ctrl-C ends it.", file=sys.stderr, flush=True)
             wait_for_change([roots, *(state.read for state in states)], session.store)

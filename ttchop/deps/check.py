@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ttchop.deps import files
 from ttchop.deps.ownership import display, site_relative
 from ttchop.records.manifest import Manifest
+from ttchop.text import escape_bytes
 from ttchop_cache import Store
 
 
@@ -13,7 +14,7 @@ def _describe_change(before: str, now: str) -> str:
     return "now exists" if before == files.ABSENT else "is gone" if now == files.ABSENT else "changed"
 
 
-def _state_now(path: str, before: str, store: Store) -> str:
+def _state_now(path: str, before: str, store: Store | None) -> str:
     """Returns a file's present state in the same form as `before`: a digest or a stamp."""
     if before.startswith(files.CONTENT) and os.path.isfile(path):
         try:
@@ -23,11 +24,17 @@ def _state_now(path: str, before: str, store: Store) -> str:
     return files.stamp(path)
 
 
-def changes(manifest: Manifest, store: Store, folder: str) -> Iterator[str]:
+def changes(manifest: Manifest, store: Store | None, folder: str) -> Iterator[str]:
     """Yields a line for each dependency that changed, the likeliest first. Paths are shown from `folder`."""
     for path, before in manifest.files.items():
         if (now := _state_now(path, before, store)) != before:
             yield f"file {display(path, folder)} {_describe_change(before, now)}"
+    for path, before in manifest.links.items():
+        if files.link_target(path) != before:
+            yield f"link {display(path, folder)} points elsewhere"
+    for path, before in manifest.times.items():
+        if files.times(path) != before:
+            yield f"the time of {display(path, folder)} changed"
     for name, before in manifest.variables.items():
         if (now := files.variable(name, os.environ)) != before:
             how = "is now set" if before == files.ABSENT else "is unset" if now == files.ABSENT else "changed"
@@ -37,14 +44,11 @@ def changes(manifest: Manifest, store: Store, folder: str) -> Iterator[str]:
     for path, before in manifest.listings.items():
         if files.listing(path) != before:
             yield f"folder {display(path, folder)} has other entries"
-    yield from import_changes(manifest, folder)
+    yield from _import_changes(manifest, folder)
 
 
-def import_changes(manifest: Manifest, folder: str) -> Iterator[str]:
-    """Yields the changes to imports and installed packages.
-
-    A process that has already done its imports would miss these, so it has to be restarted.
-    """
+def _import_changes(manifest: Manifest, folder: str) -> Iterator[str]:
+    """Yields the changes to imports and installed packages."""
     for path, search in manifest.searches.items():
         found = files.importable(path, set(search.names))
         for name in sorted(set(found) ^ set(search.found)):
@@ -56,14 +60,18 @@ def import_changes(manifest: Manifest, folder: str) -> Iterator[str]:
     reported = set()
     for path, before in manifest.installed.items():
         if files.stamp(path) != before:
-            inside = site_relative(path) or path
-            if (package := inside.partition(os.sep)[0]) not in reported:
+            if not (inside := site_relative(path)):
+                yield f"file {escape_bytes(path)} changed"
+            elif (package := inside.partition(os.sep)[0]) not in reported:
                 reported.add(package)
-                yield f"package {package} changed ({inside})"
+                yield escape_bytes(f"package {package} changed ({inside})")
 
 
-def edited_meanwhile(manifest: Manifest, store: Store, folder: str) -> list[str]:
-    """Returns what changed between being read and now, including edits that were undone."""
+def edited_meanwhile(manifest: Manifest, store: Store | None, folder: str) -> list[str]:
+    """Returns what changed between being read and now, including edits that were undone.
+
+    What the step wrote itself is no such change.
+    """
     touched = [path for path, before in manifest.stamps.items() if files.stamp(path) != before]
     found = [f"file {display(path, folder)} changed" for path in touched]
-    return list(dict.fromkeys([*found, *changes(manifest, store, folder)]))
+    return list(dict.fromkeys([*found, *changes(manifest.without(manifest.written), store, folder)]))

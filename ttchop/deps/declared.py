@@ -7,22 +7,32 @@ from ttchop.deps import files
 from ttchop.deps.ownership import display
 from ttchop.errors import InputError
 from ttchop.records.manifest import Manifest
-from ttchop_cache import Store
+from ttchop_cache import Store, digest
 
 
-def declare(paths: Iterable[str], manifest: Manifest, store: Store, folder: str) -> dict[str, str]:
+def declare(paths: Iterable[str], manifest: Manifest, store: Store | None, folder: str) -> dict[str, str]:
     """Adds files, and all that is in folders, to `manifest`.
 
-    Returns the files' digests, by path from `folder`.
+    Links are followed. Returns the files' digests and the links' targets, by path from `folder`.
     """
     found = []
+    walked = set()
     for path in paths:
         found.append(path)
-        for inner, folders, names in os.walk(path):
-            folders[:] = [name for name in folders if name != "__pycache__"]
+        manifest.links[path] = files.link_target(path)
+        for inner, folders, names in os.walk(path, followlinks=True):
+            if (real := os.path.realpath(inner)) in walked:  # links may form a loop
+                folders.clear()
+                continue
+            walked.add(real)
+            folders[:] = sorted(name for name in folders if name != "__pycache__")
             manifest.listings[inner] = files.listing(inner)
-            found += [os.path.join(inner, name) for name in names]
+            found += [os.path.join(inner, name) for name in (*folders, *names)]
     digests: dict[str, str] = {}
+    for path in found:
+        if target := files.link_target(path):
+            manifest.links[path] = target
+            digests[f"{display(path, folder)} ->"] = digest(os.fsencode(target))
     for path in filter(os.path.isfile, found):
         manifest.stamps[path] = files.stamp(path)
         try:

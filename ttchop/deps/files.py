@@ -7,7 +7,7 @@ other path's is "folder", "special" or ABSENT.
 import os
 import stat
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from ttchop_cache import Store, digest, digest_file, key_of
@@ -20,6 +20,16 @@ LARGE_BYTES = 4 * 1024**2
 # File systems round time stamps, some to 2 s, so a file this young can change again and keep its stamp.
 _YOUNG_SECONDS = 2.0
 _INSTALL_MARKS = (".dist-info", ".egg-info", ".egg-link", ".pth")
+
+
+def normal(path: str) -> str:
+    """Returns an absolute path in its shortest form. ".." stays, as it may follow a link."""
+    return os.sep + os.sep.join(part for part in path.split(os.sep) if part not in ("", "."))
+
+
+def is_pseudo(path: str) -> bool:
+    """Returns whether a path belongs to the kernel or a device, and so has no state to compare."""
+    return f"{path}/".startswith(("/proc/", "/sys/", "/dev/")) and not path.startswith("/dev/shm/")
 
 
 def _stamp_of(status: os.stat_result) -> str:
@@ -57,10 +67,26 @@ def state(path: str) -> str:
         return ABSENT
 
 
-def content_digest(path: str, store: Store) -> Digest:
+def link_target(path: str) -> str:
+    """Returns where a link points, or "" for any other path."""
+    try:
+        return os.readlink(path)
+    except (OSError, ValueError):
+        return ""
+
+
+def times(path: str) -> str:
+    """Returns when a path, and what it points to, were last modified and last changed."""
+    try:
+        return " ".join(f"{one.st_mtime_ns}:{one.st_ctime_ns}" for one in (os.lstat(path), os.stat(path)))
+    except (OSError, ValueError):
+        return ABSENT
+
+
+def content_digest(path: str, store: Store | None) -> Digest:
     """Returns a file's digest. For a large file that has settled, `store` remembers it by the stamp."""
     status = os.stat(path)
-    if status.st_size < LARGE_BYTES or not _settled(status):
+    if store is None or status.st_size < LARGE_BYTES or not _settled(status):
         return digest_file(Path(path))
     key = key_of({"path": path, "stamp": _stamp_of(status)})
     known = store.get("file", key, share=False)
@@ -79,16 +105,39 @@ def _names(folder: str) -> list[str]:
         return []
 
 
+def entries(folder: str) -> list[str]:
+    """Returns each entry of a folder as "name/kind", as a listing tells its reader the kinds too."""
+    try:
+        with os.scandir(folder) as found:
+            return [f"{entry.name}/{_kind(entry)}" for entry in found if entry.name != "__pycache__"]
+    except (OSError, ValueError):
+        return []
+
+
+def _kind(entry: os.DirEntry[str]) -> str:
+    if entry.is_symlink():
+        return "link to folder" if os.path.isdir(entry) else "link" if os.path.exists(entry) else "broken"
+    return "folder" if entry.is_dir() else "file"
+
+
+def listing_of(found: Iterable[str]) -> str:
+    """Returns a digest of what `entries` gave."""
+    return digest(os.fsencode("/".join(sorted(found))))
+
+
 def listing(folder: str) -> str:
-    """Returns a digest of the names in a folder."""
-    return digest(os.fsencode("/".join(_names(folder))))
+    """Returns a digest of a folder's entries."""
+    return listing_of(entries(folder))
 
 
 def importable(folder: str, wanted: Collection[str]) -> tuple[str, ...]:
     """Returns the entries of a folder that could answer one of these imports or mark an installed package.
 
-    A folder that has an `__init__.py` gets a "/", so that adding or removing that file shows.
+    A folder that has an `__init__.py` gets a "/", so that adding or removing that file shows. A zip
+    file in the folder's place gives ".".
     """
+    if os.path.isfile(folder):
+        return (".",)
     found = []
     for name in _names(folder):
         if name in wanted:

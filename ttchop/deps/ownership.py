@@ -7,6 +7,7 @@ from functools import cache
 from typing import Literal
 
 from ttchop.own_code import PACKAGE
+from ttchop.text import escape_bytes
 
 Owner = Literal["user", "library", "torch", "python", "ttchop"]
 
@@ -20,6 +21,15 @@ def _roots(*folders: str) -> tuple[str, ...]:
 
 SITE_ROOTS = _roots(*site.getsitepackages(), site.getusersitepackages())
 _PYTHON_ROOTS = _roots(sysconfig.get_path("stdlib"))
+_SYSTEM_ROOTS = _roots(
+    *("/bin", "/sbin", "/lib", "/lib64", "/etc", "/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64"),
+    *("/usr/share", "/usr/local/lib", sysconfig.get_config_var("LIBDIR") or "/lib"),
+)
+
+
+def is_system(path: str) -> bool:
+    """Returns whether a path is among the system's programs, libraries and settings."""
+    return (path + os.sep).startswith(_SYSTEM_ROOTS)
 
 
 def site_relative(path: str) -> str | None:
@@ -42,4 +52,5 @@ def owner(path: str) -> Owner:
 
 def display(path: str, folder: str) -> str:
     """Returns a path as reports show it: from site-packages for a library, else from `folder`."""
+    path, folder = escape_bytes(path), escape_bytes(folder)
     return path if path.startswith("<") else site_relative(path) or os.path.relpath(path, folder)

@@ -10,6 +10,7 @@ from ttchop.deps.check import changes, edited_meanwhile
 from ttchop.engine.keys import BuildParts, build_parts
 from ttchop.engine.model_build import ModelBuild
 from ttchop.records.manifest import Manifest
+from ttchop.records.packing import pack, unpack
 from ttchop_cache import key_of
 from ttchop_cache.digests import Digest, Key
 
@@ -74,14 +75,12 @@ class BuildCache(Generic[T]):
                 self.parts.key,
                 CachedBuild(self.parts, replace(state.read, stamps={}), used, result),
             )
-            self._store.put(self._kind, key, msgspec.msgpack.encode(cached), blobs, share=False)
+            self._store.put(self._kind, key, pack(cached), blobs, share=False)
             self._store.put("last", self._latest, key.encode(), share=False)
         return edits
 
     def _load(self, key: Key) -> CachedBuild[T] | None:
         try:
-            return msgspec.msgpack.decode(
-                self._store.get(self._kind, key, share=False) or b"", type=self._type
-            )
+            return unpack(self._store.get(self._kind, key, share=False) or b"", self._type)
         except msgspec.DecodeError:
             return None

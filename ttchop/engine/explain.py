@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-import msgspec
-
 from ttchop.deps.files import ABSENT
 from ttchop.engine.keys import BuildParts
 from ttchop.records.capture import FUNCTION_PART, Capture
+from ttchop.records.packing import pack, unpack
 from ttchop.records.run import Provenance
 from ttchop_cache import digest
 
@@ -40,18 +39,18 @@ def changed_code(before: Provenance, now: Provenance) -> Iterator[str]:
             yield f"function {name} changed"
 
 
-def module_digests(capture: Capture) -> msgspec.Raw:
+def module_digests(capture: Capture) -> bytes:
     """Encodes, for each module path, the parts of its first call's key. `changed_modules` reads them."""
     by_key = {key: _digests(group.parts) for key, group in capture.groups.items()}
     by_path = {call.path: by_key[call.key] for call in reversed(capture.calls)}
-    return msgspec.Raw(msgspec.msgpack.encode(by_path))
+    return pack(by_path)
 
 
-def changed_modules(before: msgspec.Raw, capture: Capture, missed: list[int]) -> Iterator[str]:
+def changed_modules(before: bytes, capture: Capture, missed: list[int]) -> Iterator[str]:
     """Yields why the `missed` calls had no export, unless an edited function or a callee accounts for it."""
     from ttchop.frontends.toolchain import PACKAGES
 
-    old = msgspec.msgpack.decode(before, type=dict[str, dict[str, str]])
+    old = unpack(before, dict[str, dict[str, str]])
     for call in (capture.calls[index] for index in missed):
         if call.path not in old:
             yield f"module {call.path} is new"
@@ -75,4 +74,4 @@ def _differing(before: Mapping[str, str], now: Mapping[str, str]) -> Iterator[tu
 
 def _digests(parts: Mapping[str, str]) -> dict[str, str]:
     """Replaces each part by its digest. A part holds the values of arguments, which may be secrets."""
-    return {name: digest(value.encode()) for name, value in parts.items()}
+    return {name: digest(value.encode(errors="surrogatepass")) for name, value in parts.items()}

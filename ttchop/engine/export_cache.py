@@ -20,6 +20,7 @@ from ttchop.records.depths import DEPTHS
 from ttchop.records.export import Export
 from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.manifest import Manifest
+from ttchop.records.packing import pack, unpack
 from ttchop_cache.digests import Key
 
 
@@ -140,12 +141,12 @@ class ExportCache:
         if export.reads is None or (made.read and edited_meanwhile(made.read, self._store, self._folder)):
             self._state.reusable = False
         elif self._build.session.settings.use_cache:
-            self._store.put("export", self._calls[call].key, msgspec.msgpack.encode(export), export.blobs())
+            self._store.put("export", self._calls[call].key, pack(export), export.blobs())
 
 
 def _decode(data: bytes | None) -> Export | None:
     try:
-        return msgspec.msgpack.decode(data or b"", type=Export)
+        return unpack(data or b"", Export)
     except msgspec.DecodeError:
         return None
 

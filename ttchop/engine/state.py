@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ttchop.records.capture import Imports
 from ttchop.records.manifest import Manifest
 from ttchop.records.run import Work
 from ttchop_cache.digests import Key
@@ -18,7 +17,6 @@ class BuildState:
     work: Work = field(default_factory=Work)
     seconds: dict[str, float] = field(default_factory=dict)
     read: Manifest = field(default_factory=Manifest)
-    imports: Imports = field(default_factory=Imports)
     causes: list[str] = field(default_factory=list)  # why there was work to do
     used: set[tuple[str, Key]] = field(default_factory=set)  # the kind and key of each export and verdict
     faults: list[str] = field(default_factory=list)  # why the machine gave some tests no verdict

@@ -14,6 +14,7 @@ from ttchop.engine.state import BuildState
 from ttchop.errors import TargetError, ToolError, describe_error, exit_code_of
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Analysis, Git, KnownOutcome, ModelRun, Run
+from ttchop.text import escape_bytes
 from ttchop_cache import Store
 
 _GIT_TIMEOUT = 60.0
@@ -22,7 +23,7 @@ _NOT_YET = "the build had not got to it. If its folder holds a report, that is o
 
 def subject_of(specs: Sequence[ModelSpec], config: Path | None) -> str:
     """Returns what identifies a run's series: the suite's ttchop.toml, or else the one model."""
-    return str(config) if config else specs[0].subject
+    return escape_bytes(str(config) if config else specs[0].subject)
 
 
 def build_models(

@@ -1,5 +1,7 @@
 """What a build and the worker that holds its model tell each other."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from ttchop.records.export import Export
@@ -15,13 +17,13 @@ class ModelServerSetup(Struct):
 
     environ: dict[str, str]  # the command's, before ttchop sets its own variables
     scratch: str
+    log: str  # the address of its AccessLog
+    keep_warm: bool  # it imports libraries ahead, and each of its workers first sends a Preloaded
 
 
-class Preload(Struct):
-    """Asks the fork server to import a model's libraries ahead of the next build, under `watch`."""
-
-    folders: list[str]  # the model's
-    libraries: list[str]
+# Whether a server's imports are what the model's own would be. An outdated server is replaced. If they are
+# unsafe, they would be so again, and none are made ahead for this model.
+Preloaded = Literal["valid", "outdated", "unsafe"]
 
 
 class Load(Struct, tag=True):

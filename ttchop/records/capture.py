@@ -40,13 +40,6 @@ class Group(Struct, frozen=True):
     aten: bytes = b""  # the listing whose digest is the part "aten"
 
 
-class Imports(Struct, frozen=True):
-    """What `watch` may keep warm for a model."""
-
-    libraries: str = ""  # the installed modules that it imported, with spaces between
-    statements: str = ""  # a digest of its import statements. If it changes, `libraries` is out of date
-
-
 class Capture(Struct, frozen=True, kw_only=True):
     """A loaded model, as its worker describes it to the build."""
 
@@ -57,5 +50,4 @@ class Capture(Struct, frozen=True, kw_only=True):
     provenance: Provenance = Provenance()
     large_files: tuple[str, ...] = ()  # the model's files whose digests the command adds to `provenance`
     weightless: bool = False  # it has no real values
-    imports: Imports = Imports()
     notes: tuple[str, ...] = ()

@@ -1,6 +1,7 @@
 """What a step read from outside itself. Its result holds only while all of this is unchanged."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Search(Struct, frozen=True):
@@ -15,16 +16,29 @@ class Manifest(Struct, kw_only=True, omit_defaults=True):
 
     files: dict[str, str] = {}  # path -> state (deps/files.py)
     installed: dict[str, str] = {}  # the same for site-packages, where only `stat` is asked
-    listings: dict[str, str] = {}  # folder -> digest of its names
+    listings: dict[str, str] = {}  # folder -> digest of its entries
+    links: dict[str, str] = {}  # path -> its target, or "" if it was found to be no link
+    times: dict[str, str] = {}  # of the paths whose modification time was looked at
     searches: dict[str, Search] = {}
     variables: dict[str, str] = {}  # name -> digest; never the value, which may be a secret
     cwd: str | None = None  # set if a relative path was used
     # Each file's stamp when it was read. Only `edited_meanwhile` uses it, to catch an edit that was undone.
     stamps: dict[str, str] = {}
+    # Those of `files` that the step wrote itself (deps/worker/ledger.py). It read a rewritten one first.
+    written: set[str] = set()
+    rewritten: set[str] = set()
 
     def merge(self, other: "Manifest") -> None:
-        """Adds what a later step read. The earlier state wins, so that an edit between the two shows."""
-        self.files = other.files | self.files
+        """Adds what a later step read. The earlier state wins, so that an edit between the two shows.
+
+        A file that both steps wrote has the later state.
+        """
+        again = self.written & other.written
+        self.written = self.written | (other.written - self.files.keys())
+        self.rewritten = self.rewritten | other.rewritten
+        self.files = other.files | self.files | {path: other.files[path] for path in again}
+        self.links = other.links | self.links
+        self.times = other.times | self.times
         self.installed = other.installed | self.installed
         self.listings = other.listings | self.listings
         self.variables = other.variables | self.variables
@@ -35,3 +49,11 @@ class Manifest(Struct, kw_only=True, omit_defaults=True):
             self.searches[folder] = Search(
                 tuple(sorted({*mine.names, *search.names})), tuple(sorted({*mine.found, *search.found}))
             )
+
+    def without(self, paths: set[str]) -> "Manifest":
+        """Returns a copy that says nothing of these files."""
+
+        def rest(states: dict[str, str]) -> dict[str, str]:
+            return {path: state for path, state in states.items() if path not in paths}
+
+        return replace(self, files=rest(self.files), links=rest(self.links), times=rest(self.times))

@@ -5,7 +5,7 @@ import socket
 import time
 from typing import Any
 
-import msgspec
+from ttchop.records.packing import pack, unpack
 
 _HEADER_BYTES = 8
 
@@ -17,7 +17,7 @@ class Channel:
         self.connection = connection
 
     def send(self, message: object) -> None:
-        data = msgspec.msgpack.encode(message)
+        data = pack(message)
         self.connection.settimeout(None)
         self.connection.sendall(len(data).to_bytes(_HEADER_BYTES) + data)
 
@@ -28,7 +28,7 @@ class Channel:
         """
         deadline = None if timeout is None else time.monotonic() + timeout
         size = int.from_bytes(self._read(_HEADER_BYTES, deadline))
-        return msgspec.msgpack.decode(self._read(size, deadline), type=expected)
+        return unpack(self._read(size, deadline), expected)
 
     def wait(self, timeout: float) -> bool:
         """Returns whether a message or the end has come within `timeout` seconds. It reads nothing."""

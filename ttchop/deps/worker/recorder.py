@@ -1,25 +1,38 @@
-"""Records what this process reads: files, folders, variables and imports, including absent ones.
+"""Records what this process reads: files, folders, links, variables and imports, including absent ones.
 
-Only reads that go through Python are seen, and a native library's own reads are not. However, a file that
-Python only asked about counts as read, which catches safetensors and other native loaders.
+There are two sources. Hooks in Python see what Python code opens or asks about, and know whose code it is.
+The kernel's log (syscalls.py) has every file that is opened, and so adds what native code and child processes
+read. An entry of the log that a hook has announced is left to that hook.
 """
 
 import contextlib
 import functools
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FrameType
 from typing import Any
+from urllib.parse import unquote, urlsplit
+from zipimport import zipimporter
 
 from ttchop.deps import files
-from ttchop.deps.ownership import Owner, owner
+from ttchop.deps.access_log import Access, AccessLog, Action, action_of
+from ttchop.deps.ownership import Owner, is_system, owner
+from ttchop.deps.worker.ledger import Ledger
+from ttchop.deps.worker.syscalls import Supervisor
 from ttchop.records.manifest import Manifest, Search
+from ttchop.text import escape_bytes
 from ttchop_cache import digest
 
-_NOT_FILES = ("/proc/", "/sys/", "/dev/")
+_BLIND_NOTE = (
+    "This kernel or sandbox does not show ttchop the files that native code or a child process opens, as"
+    " safetensors does. Declare them with --depends, or a change to one goes unnoticed."
+)
+_AUDITED = frozenset({"open", "os.listdir", "os.scandir", "os.mkdir", "sqlite3.connect"})
+_TIME_FIELDS = ("st_mtime", "st_mtime_ns", "st_ctime", "st_ctime_ns")
 # These differ from shell to shell, and libraries read them only to find programs or to format output.
 # One of them is a dependency only if the user's own code reads it.
 _SHELL_VARIABLES = frozenset(
@@ -29,29 +42,40 @@ _SHELL_VARIABLES = frozenset(
 )
 
 
+class _Thread(threading.local):
+    """What differs between threads: one's pause must not hide another's reads."""
+
+    paused = False
+
+
 class Recorder:
-    """Builds a manifest from hooks in this process.
+    """Builds a manifest from hooks in this process, and from the log of its system calls.
 
     `environ` is the command's environment, whose values the manifest holds. `scratch` is ttchop's own folder,
     and nothing in it is a dependency.
     """
 
-    def __init__(self, environ: Mapping[str, str], scratch: str) -> None:
+    def __init__(self, environ: Mapping[str, str], scratch: str, log: AccessLog) -> None:
         self.sources: dict[str, bytes] = {}  # the user's Python files, as they were compiled
-        self.shadowed = False  # a library imported one of the user's files
+        self.notes: tuple[str, ...] = ()  # on what cannot be recorded here
         self._environ = environ
         self._scratch = scratch
+        self._log = log
+        self._supervisor = Supervisor(log)
         self._cwd = os.getcwd()
         self._started = time.time()
-        self._paused = False
+        self._thread = _Thread()
+        self._lock = threading.RLock()
         self._records_libraries = True
-        self._written: set[str] = set()
+        self._announced: set[str] = set()  # the paths that Python is about to give to the kernel
         self._clear()
 
     def _clear(self) -> None:
         self.user_variables: set[str] = set()
         self.user_files: set[str] = set()
         self._manifest = Manifest()
+        self._ledger = Ledger()
+        self._listed_by_descriptor: set[str] = set()
         self._installed: set[str] = set()
         self._searches: dict[str, set[str]] = {}
 
@@ -60,42 +84,69 @@ class Recorder:
 
         An export calls this, as it tracks installed files by their content.
         """
+        self.skip_log()
         self._clear()
         self._records_libraries = False
 
+    def skip_log(self) -> None:
+        """Passes over the log so far. A forked process calls this, as its siblings wrote to the same log."""
+        self._log.skip()
+        self._announced.clear()
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        before, self._paused = self._paused, True
+        """Leaves out what this thread reads through Python in the block."""
+        before, self._thread.paused = self._thread.paused, True
         try:
             yield
         finally:
-            self._paused = before
+            self._thread.paused = before
 
     def install(self) -> None:
-        """Installs the hooks, which stay for the life of the process."""
+        """Installs the hooks in Python, which stay for the life of the process."""
         sys.addaudithook(self._on_audit)
         sys.meta_path.insert(0, self)
-        for name in ("stat", "lstat", "access"):
-            self._hook(os, name, self._on_stat)
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
+        self._hook(os, "open", self._on_os_open)
+        self._hook(os, "stat", self._on_stat)
+        self._hook(os, "access", self._on_stat)
+        self._hook(os, "lstat", functools.partial(self._on_stat, follow_symlinks=False))
+        self._hook(os, "readlink", self._on_readlink, while_paused=True)
+        self._hook(os.DirEntry, "stat", self._on_entry_stat)
+        self._hook(os.stat_result, "__getitem__", self._on_status_item)
+        for name in _TIME_FIELDS:
+            field = getattr(os.stat_result, name)
+            setattr(os.stat_result, name, property(self._hooked(field.__get__, self._on_time)))
         self._hook(os, "getcwd", self._on_getcwd)
         self._hook(type(os.environ), "__getitem__", self._on_variable)
         self._hook(type(os.environ), "__iter__", self._on_all_variables)
+        self._hook(zipimporter, "get_code", self._on_zipped_code)
         cached_code = SourceFileLoader.get_code
 
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
             if owner(loader.path) == "user" and not loader.path.startswith(self._scratch):
-                self.shadowed |= _requester(sys._getframe(1), past_imports=True) == "library"
-                return self._compile(os.path.abspath(loader.path))
+                # A .pyc trusts size and mtime, so none is used: the bytes that are hashed are those that run.
+                path = os.path.abspath(loader.path)
+                shown = escape_bytes(path)  # torch-xla reads each frame's file name as UTF-8
+                self.sources[shown] = source = self.read_source(path)
+                return compile(source, shown, "exec", dont_inherit=True)
             return cached_code(loader, name)
 
         SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]
 
+    def follow_system_calls(self) -> None:
+        """Adds the files that native code and child processes open from now on."""
+        self.skip_log()
+        if not self._supervisor.start():
+            self.notes = (_BLIND_NOTE,)
+
     def manifest(self) -> Manifest:
         """Returns all that was read so far."""
-        with self.paused():
-            found = self._manifest
+        with self._up_to_date():
             if self._records_libraries:
                 self._record_loaded_modules()
+            found = self._ledger.manifest()
+            found.merge(self._manifest)
             for path in sorted(self._installed):
                 found.installed[path] = now = files.stamp(path)
                 if files.is_file_stamp(now) and os.stat(path).st_ctime >= self._started:
@@ -111,72 +162,119 @@ class Recorder:
         The recorder is the first finder on `sys.meta_path`, so it sees every import that is tried. It finds
         nothing, which leaves the import to the other finders.
         """
-        if self._paused:
+        if self._thread.paused:
             return
         if self._records_libraries or _requester(sys._getframe(1), past_imports=True) == "user":
             for folder in sys.path if path is None else path:
                 if isinstance(folder, str) and (path is None or owner(folder) == "user"):
                     self._searches.setdefault(self._absolute(folder), set()).add(name.rpartition(".")[2])
 
-    def _record_loaded_modules(self) -> None:
-        for module in list(sys.modules.values()):
-            # Not getattr(module, "__file__"), which a lazy module answers by importing.
-            path = getattr(module, "__dict__", {}).get("__file__")
-            if isinstance(path, str) and os.path.isabs(path):
-                self._record_file(path, by_user=owner(path) == "user")
+    # Hooks
 
-    def _compile(self, path: str) -> CodeType:
-        """Compiles one of the user's files from its source, and records the file.
-
-        A .pyc trusts size and mtime, so none is used: the bytes that are hashed are the bytes that run.
-        """
-        with self.paused():
-            self._manifest.stamps.setdefault(path, files.stamp(path))
-            with open(path, "rb") as file:
-                self.sources[path] = source = file.read()
-        self._manifest.files.setdefault(path, files.CONTENT + digest(source))
-        return compile(source, path, "exec", dont_inherit=True)
-
-    def _hook(self, namespace: object, name: str, record: Callable[..., None]) -> None:
-        """Wraps a function so that `record` first gets the caller's frame and the positional arguments."""
+    def _hook(
+        self, namespace: object, name: str, record: Callable[..., None], while_paused: bool = False
+    ) -> None:
         real = getattr(namespace, name)
-
-        @functools.wraps(real)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            if not self._paused and kwargs.get("dir_fd") is None:
-                record(sys._getframe(1), *args)
-            return real(*args, **kwargs)
-
+        hooked = functools.wraps(real)(self._hooked(real, record, while_paused))
         for supported in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
             if real in supported:
                 supported.add(hooked)
         setattr(namespace, name, hooked)
 
+    def _hooked(
+        self, real: Callable[..., Any], record: Callable[..., None], while_paused: bool = False
+    ) -> Callable[..., Any]:
+        """Wraps a function so that `record` first gets the caller's frame and the arguments."""
+
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            if while_paused or not self._thread.paused:
+                record(sys._getframe().f_back, *args, **kwargs)
+            return real(*args, **kwargs)
+
+        return hooked
+
     def _on_audit(self, event: str, args: tuple[Any, ...]) -> None:
-        """Records an opened file or a listed folder. A file that this process wrote is no dependency."""
-        if event not in {"open", "os.listdir", "os.scandir", "os.mkdir", "sqlite3.connect"} or self._paused:
+        if event not in _AUDITED:
+            return
+        target = "." if args[0] is None else args[0]
+        if event in ("open", "os.listdir", "os.scandir"):
+            self._announce(target)
+        if self._thread.paused:
             return
         frame = sys._getframe().f_back
-        requester = _requester(frame)
-        path = self._path("." if args[0] is None else args[0]) if requester else None
-        if path is None:
+        if event == "open":
+            self._on_open(frame, target, args[2])
+        elif event == "sqlite3.connect":  # the kernel's log has its journal too
+            self._on_stat(frame, _database_file(target))
+        elif not (requester := _requester(frame)):
             return
-        if event == "os.mkdir" or (event == "open" and args[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)):
-            self._written.add(path)
-            if requester != "user" and self._manifest.files.get(path) == files.ABSENT:
-                del self._manifest.files[path]  # a library that makes its own cache folder
-        elif event in ("open", "sqlite3.connect"):
-            self._record_file(path, requester == "user")
-        elif frame and "importlib" in frame.f_code.co_filename:
-            self._searches.setdefault(path, set())  # importlib is searching for installed packages
-        elif owner(path) == "user" and path not in self._manifest.listings:
-            with self.paused():
-                self._manifest.listings[path] = files.listing(path)
+        elif event == "os.mkdir":
+            path = self._path(target, args[2] if args[2] >= 0 else None)
+            if path and files.stamp(path) == files.ABSENT:
+                self._record("write", path, requester)
+        elif path := self._path(*((".", target) if isinstance(target, int) else (target,))):
+            if isinstance(target, int):
+                self._listed_by_descriptor.add(path)
+            if frame and "importlib" in frame.f_code.co_filename:
+                self._searches.setdefault(path, set())  # importlib is searching for installed packages
+            else:
+                self._record("list", path, requester)
 
-    def _on_stat(self, frame: FrameType, target: object = None, *_: object) -> None:
-        requester = _requester(frame)
-        if requester and (path := self._path(target)):
-            self._record_file(path, requester == "user")
+    def _on_open(
+        self, frame: FrameType | None, target: object, flags: int, folder: int | None = None
+    ) -> None:
+        requester: Owner | None
+        if frame and frame.f_code.co_filename == "<frozen zipimport>":
+            requester = _requester(frame, past_imports=True) or "python"
+        elif frame and frame.f_code.co_name == "get_data" and _is_import_system(frame):
+            requester = _requester(frame.f_back)  # not None if a loader is asked for a package's data
+        else:
+            requester = _requester(frame)
+        if requester and (path := self._path(target, folder)):
+            self._record(action_of(flags, files.stamp(path) != files.ABSENT), path, requester)
+
+    def _on_os_open(
+        self, frame: FrameType, path: object, flags: int, mode: int = 0, *, dir_fd: int | None = None
+    ) -> None:
+        """Stands in for the audit event, which lacks `dir_fd`."""
+        self._on_open(frame, path, flags, dir_fd)
+
+    def _on_stat(self, frame: FrameType | None, path: object = None, *_: object, **options: Any) -> None:
+        if (requester := _requester(frame)) and (found := self._path(path, options.get("dir_fd"))):
+            self._record(None if options.get("follow_symlinks", True) else "link", found, requester)
+
+    def _on_entry_stat(self, frame: FrameType, entry: "os.DirEntry[Any]", **options: Any) -> None:
+        if entry.path != entry.name:
+            self._on_stat(frame, entry.path, **options)
+            return
+        # An entry of a folder that was listed by its descriptor does not know that folder.
+        for path in [os.path.join(folder, os.fsdecode(entry.name)) for folder in self._listed_by_descriptor]:
+            with self.paused():
+                exists = os.path.lexists(path)
+            if exists:
+                self._on_stat(frame, path, **options)
+
+    def _on_readlink(self, frame: FrameType, path: object = None, **options: Any) -> None:
+        self._announce(path)
+        if not self._thread.paused:
+            self._on_stat(frame, path, follow_symlinks=False, **options)
+
+    def _on_time(self, frame: FrameType | None, status: os.stat_result) -> None:
+        # importlib.metadata looks at a folder's time only to keep its own listing fresh.
+        if frame and "importlib" not in frame.f_code.co_filename and _requester(frame):
+            with self._up_to_date():
+                self._ledger.time(status)
+
+    def _on_status_item(self, frame: FrameType, status: os.stat_result, index: object) -> None:
+        if isinstance(index, slice) or index in (8, 9, -2, -1):  # ST_MTIME and ST_CTIME
+            self._on_time(frame, status)
+
+    def _on_zipped_code(self, _: FrameType, loader: zipimporter, name: str) -> None:
+        """Keeps the source of a module that is imported from a zip file, as no file of its own has it."""
+        if owner(loader.archive) == "user":
+            with contextlib.suppress(ImportError):  # the import itself reports that
+                if (path := loader.get_filename(name)).endswith(".py"):
+                    self.sources[path] = loader.get_data(path)
 
     def _on_getcwd(self, frame: FrameType) -> None:
         if _requester(frame) == "user":
@@ -196,38 +294,118 @@ class Recorder:
         if _requester(frame) == "user":
             self._on_variable(frame, environ, "*")
 
-    def _record_file(self, path: str, by_user: bool) -> None:
-        """Records a user's file by its state when first read, and an installed file by its path alone."""
-        whose = "ttchop" if path.startswith(self._scratch) else owner(path)
-        if whose in ("library", "torch"):
-            if self._records_libraries:
-                self._installed.add(path)
-        elif whose == "user" and path not in self._written and path not in self._manifest.files:
-            with self.paused():
-                if (before := files.stamp(path)) != files.ABSENT:
-                    self._manifest.stamps[path] = before
-                self._manifest.files[path] = files.state(path)
-        if by_user:
+    # Recording
+
+    def _announce(self, target: object) -> None:
+        if isinstance(target, str | bytes | os.PathLike):
+            self._log.append(
+                Access("announced", "", str(os.getpid()), os.fsdecode(target).partition("\0")[0])
+            )
+
+    @contextlib.contextmanager
+    def _up_to_date(self) -> Iterator[None]:
+        """Takes in the kernel's log, so that the block's own entries follow all that happened before."""
+        with self._lock, self.paused():
+            for action, path, state, given in self._log.take():
+                if action == "noted" or path.startswith(self._scratch):
+                    continue
+                if action == "announced":
+                    if given and state == str(os.getpid()):  # a fork's hooks report to no one
+                        self._announced.add(given)
+                elif given in self._announced:
+                    self._announced.remove(given)
+                elif owner(path) != "user" or is_system(path):
+                    if action == "read" and state != "folder":
+                        self._record_installed(path)
+                else:
+                    if given and not os.path.isabs(given):
+                        self._absolute(given)
+                    self._enter(action, path, by_user=False, seen=state)
+                    self.user_files.add(path)
+            yield
+
+    def _record(self, action: Action | None, path: str, requester: Owner) -> None:
+        """Records a use of a path by Python code. No action means that it was only asked about."""
+        if owner(path) == "user":
+            with self._up_to_date():
+                self._enter(action, path, by_user=requester == "user")
+        elif action not in ("write", "list"):
+            self._record_installed(path)
+        if requester == "user":
             self.user_files.add(path)
 
-    def _path(self, target: object) -> str | None:
-        """Returns the absolute path that an argument names, or None if it is no file worth tracking."""
+    def _enter(self, action: Action | None, path: str, by_user: bool, seen: str | None = None) -> None:
+        """Enters a use of one of the user's paths in the ledger."""
+        ledger = self._ledger
+        if action == "list":
+            ledger.folder(path)
+        elif action != "write":
+            opened = action in ("read", "update")
+            if state := ledger.file(path, opened=opened, by_user=by_user and action != "update", seen=seen):
+                self._log.append(Access("noted", path, state))
+        if action == "link":
+            ledger.link(path)
+        elif action in ("write", "update"):
+            ledger.write(path)
+
+    def _record_installed(self, path: str) -> None:
+        """Records a library's or the system's file, by its path alone."""
+        if self._records_libraries and owner(path) not in ("python", "ttchop"):
+            self._installed.add(path)
+
+    def _record_loaded_modules(self) -> None:
+        for module in list(sys.modules.values()):
+            # Not getattr(module, "__file__"), which a lazy module answers by importing.
+            path = getattr(module, "__dict__", {}).get("__file__")
+            if isinstance(path, str) and os.path.isabs(path) and not path.startswith(self._scratch):
+                self._record(None, path, owner(path))
+
+    def read_source(self, path: str) -> bytes:
+        """Returns one of the user's Python files, and records it."""
+        with self._up_to_date():
+            stamp = files.stamp(path)
+            with open(path, "rb") as file:
+                self.sources[path] = source = file.read()
+            state = files.CONTENT + digest(source)
+            self._ledger.source(path, stamp, state)
+            self._log.append(Access("noted", path, state))
+        return source
+
+    def _path(self, target: object, folder: int | None = None) -> str | None:
+        """Returns the absolute path that an argument names, or None if it is no file worth tracking.
+
+        `folder` is the descriptor that a relative path starts from.
+        """
         if not isinstance(target, str | bytes | os.PathLike):
             return None
         name = os.fsdecode(target)
-        if name.startswith("<") or not name:  # the "file" of generated code
+        if name.startswith("<") or not name or "\0" in name:  # "<" begins the "file" of generated code
             return None
+        if folder is not None:
+            name = os.path.join(files.link_target(f"/proc/self/fd/{folder}"), name)
         path = self._absolute(name)
-        is_pseudo = path.startswith(_NOT_FILES) and not path.startswith("/dev/shm/")
-        return None if is_pseudo or path.startswith(self._scratch) or "__pycache__" in path else path
+        return (
+            None if files.is_pseudo(path) or path.startswith(self._scratch) or "__pycache__" in path else path
+        )
 
     def _absolute(self, path: str) -> str:
         """Returns an absolute path. A relative one makes the working folder a dependency."""
-        if os.path.isabs(path):
-            return path if ".." in path else os.path.normpath(path)  # ".." may cross a link
-        with self.paused():
-            self._manifest.cwd = self._manifest.cwd or self._cwd
-            return os.path.abspath(path)
+        if not os.path.isabs(path):
+            self._manifest.cwd = self._cwd
+            with self.paused():
+                path = os.path.join(os.getcwd(), path)
+        return files.normal(path)
+
+
+def _database_file(name: object) -> object:
+    """Returns the file that SQLite opens for a name or a URI, or None for a database in memory."""
+    if isinstance(name, str) and name.startswith("file:"):
+        name = unquote(urlsplit(name).path, errors="surrogateescape")
+    return None if name == ":memory:" else name
+
+
+def _is_import_system(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith("<frozen importlib")
 
 
 def _requester(frame: FrameType | None, past_imports: bool = False) -> Owner | None:
@@ -237,7 +415,7 @@ def _requester(frame: FrameType | None, past_imports: bool = False) -> Owner | N
     """
     while frame is not None:
         name = frame.f_code.co_filename
-        if name.startswith("<frozen importlib") and not past_imports:
+        if _is_import_system(frame) and not past_imports:
             return None
         if name.endswith("linecache.py"):  # a warning or a traceback quotes a line
             return None

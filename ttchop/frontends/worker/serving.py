@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-import msgspec
 from msgspec.structs import replace
 
 from ttchop.errors import InputError, ToolError, describe_error
@@ -22,6 +21,7 @@ from ttchop.own_code import PACKAGE
 from ttchop.records.capture import Capture
 from ttchop.records.export import Export, ExportError
 from ttchop.records.manifest import Manifest
+from ttchop.records.packing import pack
 from ttchop.targets.diagnose import machine_fault
 from ttchop.workers.channel import Channel
 from ttchop.workers.process import WorkerDiedError, tail
@@ -70,7 +70,7 @@ def serve_requests(
                 answer = _make_subgraph(request)
             else:
                 answer = model.answer(request)
-            channel.send(Answer(msgspec.msgpack.encode(answer)))
+            channel.send(Answer(pack(answer)))
         except Exception as error:
             channel.send(Refusal(describe_error(error), isinstance(error, InputError), read()))
 

@@ -137,12 +137,6 @@ class Sources:
             return f"file {display(path, self.folder)}", found
         return "generated code", digest(repr(_bytecode(code)).encode())
 
-    def imports(self) -> str:
-        """Returns a digest of the import statements in the files that were parsed."""
-        nodes = [node for file in self.parsed.values() if file for node in file.whole.nodes]
-        found = {ast.dump(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)}
-        return digest(" ".join(sorted(found)).encode())
-
     def library_digest(self, path: str) -> str:
         """Returns the digest of a file's bytes, or "" if it cannot be read."""
         if path not in self._library_digests:

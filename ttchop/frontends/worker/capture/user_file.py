@@ -56,11 +56,16 @@ def load_function(spec: str) -> Callable[[], Any]:
     return function  # type: ignore[no-any-return]
 
 
+def put_folder_on_path(path: str) -> None:
+    """Lets a file import its neighbours, as running it would."""
+    if (folder := os.path.dirname(path)) not in sys.path:
+        sys.path.insert(0, folder)
+
+
 def import_file(path: str) -> ModuleType:
     """Imports a file once, with its folder first on the path, as running it would."""
     folder, file = os.path.split(path)
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
+    put_folder_on_path(path)
     name = os.path.splitext(file)[0].replace(".", "_")
     if name == "__init__" or os.path.isfile(os.path.join(folder, "__init__.py")):
         name = _name_in_package(path) or name
@@ -82,13 +87,17 @@ def import_file(path: str) -> ModuleType:
     return module
 
 
+def has_relative_imports(source: bytes) -> bool:
+    return any(line.lstrip().startswith(b"from .") for line in source.splitlines())
+
+
 def _name_in_package(path: str) -> str | None:
     """Returns the dotted name of a file that has relative imports, or else None.
 
     It also puts the folder above the file's package on the path.
     """
     with open(path, "rb") as file:
-        if not any(line.lstrip().startswith(b"from .") for line in file):
+        if not has_relative_imports(file.read()):
             return None
     folder, name = os.path.split(os.path.splitext(path)[0])
     parts = [name]
