@@ -1,6 +1,5 @@
 """What the recorder sees and what it does not, as docs/keys.md lists it."""
 
-import os
 import sqlite3
 import sys
 
@@ -256,7 +255,13 @@ def test_declared_links_are_followed_once_and_count_by_their_target(folder):
     assert folder.changes() == ["link data/sub points elsewhere"]
 
 
-def test_the_systems_files_that_native_code_opens_count_by_their_stamp(folder):
+def test_the_systems_files_that_native_code_opens_count_by_their_stamp_but_not_in_an_export(folder):
     folder.record("libc.open(b'/etc/passwd', 0)")
     assert folder.manifest.installed["/etc/passwd"] == files.stamp("/etc/passwd")
-    assert os.path.exists("/etc/passwd") and "/etc/passwd" not in folder.manifest.files
+    folder.record("recorder.restart(); os.system('grep -q x /etc/passwd')")
+    assert folder.manifest.installed == {} and "/etc/passwd" not in folder.manifest.files
+
+
+def test_a_program_that_the_model_starts_can_gain_no_privileges(folder):
+    folder.record("os.system('grep NoNewPrivs /proc/self/status > said')")
+    assert (folder.path / "said").read_text().split() == ["NoNewPrivs:", "1"]

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from ttchop_cache import Store, digest, digest_file, key_of
-from ttchop_cache.digests import Digest
+from ttchop_cache.digests import Digest, Key
 
 ABSENT = "absent"
 CONTENT = "content:"
@@ -96,6 +96,27 @@ def content_digest(path: str, store: Store | None) -> Digest:
     if stamp(path) == _stamp_of(status):
         store.put("file", key, found.encode(), share=False)
     return found
+
+
+def tree_digest(paths: Mapping[str, str], store: Store) -> str:
+    """Returns a digest of many files' names and contents, given each name's path.
+
+    Once they have all settled, `store` remembers it by their stamps, so that none is read again.
+    """
+
+    def stamps() -> tuple[Key, bool]:
+        found = [os.stat(path) for path in paths.values()]
+        lines = "\0".join([*paths, *paths.values(), *map(_stamp_of, found)])
+        latest = max(found, key=lambda status: max(status.st_mtime, status.st_ctime))
+        return Key(digest(os.fsencode(lines))), _settled(latest)
+
+    key, settled = stamps()
+    if settled and (known := store.get("file", key, share=False)):
+        return known.decode()
+    content = key_of({name: digest_file(path) for name, path in paths.items()})
+    if settled and stamps()[0] == key:
+        store.put("file", key, content.encode(), share=False)
+    return content
 
 
 def _names(folder: str) -> list[str]:

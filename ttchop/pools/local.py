@@ -15,14 +15,14 @@ from ttchop.pools.retry import BrokenCardError, CardSlot, JobSlot
 from ttchop.pools.scheduler import Scheduler
 from ttchop.records.job import Job, Result
 from ttchop.records.targets import Machine, Target
-from ttchop.targets import environment
+from ttchop.targets import environment, kernel_sources
 from ttchop.targets.backend import backend_of
 from ttchop.targets.cards import VISIBLE_DEVICES, Card, choose, visible_cards
 from ttchop.targets.libtt import is_libtt
 from ttchop.targets.runner import CANARY, MachineFaultError, RunnerSetup
 from ttchop.targets.servers import Servers
 from ttchop.workers.process import ForkServer
-from ttchop_cache import Store
+from ttchop_cache import Store, key_of
 from ttchop_cache.notices import notify
 
 # A worker at its largest under the default host budget.
@@ -41,6 +41,8 @@ class LocalPool:
         with contextlib.ExitStack() as stack:
             self._folder = folder = stack.enter_context(store.scratch())
             build = target.parts.get("harness") or target.parts.get("plugin", "none")
+            if sources := target.parts.get(kernel_sources.PART):  # no kernel may outlive an edit of these
+                build = key_of({build: sources})
             self._kernels = stack.enter_context(store.kernels(f"{target.name}-{target.arch}-{build[:16]}"))
             if is_libtt(target) and environment.has_space(self._kernels):
                 raise TargetError(

@@ -13,17 +13,21 @@ RUNTIME_ROOT, KERNEL_CACHE = "TT_METAL_RUNTIME_ROOT", "TT_METAL_CACHE"
 _RUNTIME_PLACES = ("tt-metal", "../../third_party/tt-mlir/src/tt-mlir/third_party/tt-metal/src/tt-metal")
 
 
+def runtime_beside(plugin: str) -> str | None:
+    """Returns the folder of the runtime's files that belongs to a plugin of Tenstorrent's, if it has one."""
+    places = (os.path.join(os.path.dirname(plugin), place) for place in _RUNTIME_PLACES)
+    return next(map(os.path.abspath, filter(os.path.isdir, places)), None)
+
+
 def before_loading(target: Target, kernels: Path) -> dict[str, str]:
     """Returns the whole environment for a process that is to load the toolchain."""
     environ = {name: value for name, value in os.environ.items() if name not in WITHHELD}
     environ.pop(MOCK_DESCRIPTOR, None)  # it would turn any target into the mock, whose backend puts it back
     environ[KERNEL_CACHE] = str(kernels / "cache")
     environ["TT_METAL_INSPECTOR_RPC"] = "0"  # or the runtime listens on a port
-    if target.plugin:
-        home = Path(target.plugin).parent
-        if runtime := next(filter(Path.is_dir, (home / place for place in _RUNTIME_PLACES)), None):
-            environ.setdefault("TT_PJRT_PLUGIN_DIR", str(home))
-            environ.setdefault(RUNTIME_ROOT, os.path.abspath(runtime))
+    if target.plugin and (runtime := runtime_beside(target.plugin)):
+        environ.setdefault("TT_PJRT_PLUGIN_DIR", os.path.dirname(target.plugin))
+        environ.setdefault(RUNTIME_ROOT, runtime)
     return environ | backend_of(target.info).variables(target)
 
 

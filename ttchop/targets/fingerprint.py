@@ -9,6 +9,7 @@ from pathlib import Path
 from ttchop.deps.files import content_digest
 from ttchop.deps.installed import Distribution, distribution, package_file
 from ttchop.deps.variables import variable_parts
+from ttchop.targets.kernel_sources import kernel_parts
 from ttchop_cache import Store, key_of
 
 OFFICIAL, COMMUNITY = "pjrt-plugin-tt", "jax-tt-plugin"
@@ -47,8 +48,9 @@ def plugin_label(plugin: str) -> str:
 
 
 def plugin_parts(plugin: str, store: Store, environ: Mapping[str, str]) -> dict[str, str]:
-    """Returns the digests of a plugin and its libraries, and the commits that it was built from."""
+    """Returns the digests of a plugin, its libraries and its kernels, and the commits it was built from."""
     parts: dict[str, str] = {"plugin": content_digest(plugin, store)}
+    parts |= kernel_parts(plugin, store, environ)
     if linked := _linked(plugin, store, environ):
         parts["libraries"] = files_digest(linked, store)
     if found := _owner(plugin, OFFICIAL):
