@@ -112,6 +112,7 @@ UNSEEN = {
     ),
     "a time that native code looks at": ("", "os.system('test a -nt /')", TOUCH),
     "a time that is unpacked": ("", "*_, modified, _ = os.stat('a')", TOUCH),
+    "a child's temporary link": ("", "os.system('ln -s a b; grep -q x b; rm b')", EDIT),
     "permissions": ("", "os.access('a', os.X_OK), os.stat('a').st_mode", "chmod +x a"),
     "a file that is only written": ("", "open('log', 'w').close()", "echo 2 > log"),
 }
@@ -229,6 +230,36 @@ def test_temporary_files_leave_nothing_in_the_manifest(folder):
     named = [*manifest.files, *manifest.listings, *manifest.links, *manifest.times]
     assert [path for path in named if path.startswith(f"{folder.path}/")] == []
     assert folder.edited_meanwhile() == []
+
+
+@pytest.mark.parametrize(
+    "writing",
+    [
+        "tempfile.NamedTemporaryFile(dir='v1').close()",
+        "tempfile.TemporaryFile(dir='v1').close()",
+        "os.system('touch b; mv b v1; ln -s c v1; mkdir -p v1')",
+        "os.symlink('v1', 'new')",
+    ],
+)
+def test_writing_in_a_folder_does_not_make_its_other_files_the_loads_own(folder, writing):
+    folder.shell(TWO_VERSIONS)
+    folder.record(f"import tempfile\n{writing}\nopen('v1/a')")
+    assert str(folder.path / "v1") not in folder.manifest.listings
+    folder.shell("echo 2 > v1/a")
+    assert folder.edited_meanwhile() == ["file v1/a changed"]
+
+
+def test_a_file_that_is_read_through_a_temporary_link(folder):
+    folder.shell(TWO_VERSIONS)
+    folder.record("""
+        import tempfile
+        with tempfile.TemporaryDirectory() as made:
+            os.symlink(os.path.abspath("v1"), f"{made}/weights")
+            libc.open(os.fsencode(f"{made}/weights/a"), 0)
+    """)
+    assert folder.edited_meanwhile() == []
+    folder.shell("echo 2 > v1/a")
+    assert folder.changes() == ["file v1/a changed"]
 
 
 def test_a_marker_that_the_load_leaves_for_the_next_one_has_that_one_made(folder):

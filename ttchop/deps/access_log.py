@@ -3,9 +3,18 @@
 import os
 from typing import Literal, NamedTuple, Self, cast
 
-# "update" opens a file to read and to write. The last two are the recorder's own: a read that it has seen,
-# and a system call that Python is about to make, with the process's id in place of a state.
-Action = Literal["read", "update", "write", "list", "link", "noted", "announced"]
+from ttchop.deps.files import ABSENT, FOLDER
+
+Action = Literal[
+    "read",
+    "update",  # opens a file to read and to write
+    "write",
+    "make",  # gives a name to a folder, a link or a file that is moved there
+    "list",
+    "link",  # asks where it points
+    "noted",  # a read that the recorder has seen by itself
+    "announced",  # Python is about to make a system call. The process's id stands in place of a state
+]
 
 
 class Access(NamedTuple):
@@ -17,10 +26,11 @@ class Access(NamedTuple):
     given: str = ""  # the path as the system call had it, or "" if that was relative to an open folder
 
 
-def action_of(flags: int, exists: bool) -> Action:
-    """Returns what opening a path with these flags does to it."""
-    if flags & os.O_DIRECTORY:
-        return "list"
+def action_of(flags: int, state: str) -> Action:
+    """Returns what opening a path that is in this state does to it."""
+    exists = state != ABSENT
+    if state == FOLDER:  # to write is to make a temporary file in it, or to fail
+        return "list" if flags & os.O_DIRECTORY and not flags & (os.O_ACCMODE | os.O_PATH) else "read"
     if flags & os.O_EXCL and exists:  # it fails, which shows that the file is there
         return "read"
     if flags & (os.O_WRONLY | os.O_TRUNC):

@@ -1,7 +1,7 @@
 """Describes the state of a file, folder or variable as a short string that changes when it does.
 
 A regular file's state is either CONTENT followed by its digest, or its stamp, "size:mtime:ctime:inode". Any
-other path's is "folder", "special" or ABSENT.
+other path's is FOLDER, "special" or ABSENT.
 """
 
 import os
@@ -14,6 +14,7 @@ from ttchop_cache import Store, digest, digest_file, key_of
 from ttchop_cache.digests import Digest, Key
 
 ABSENT = "absent"
+FOLDER = "folder"
 CONTENT = "content:"
 # Smaller files are hashed every time. That is cheap, and needs no trust in time stamps.
 LARGE_BYTES = 4 * 1024**2
@@ -35,7 +36,7 @@ def is_pseudo(path: str) -> bool:
 def _stamp_of(status: os.stat_result) -> str:
     if stat.S_ISREG(status.st_mode):
         return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
-    return "folder" if stat.S_ISDIR(status.st_mode) else "special"
+    return FOLDER if stat.S_ISDIR(status.st_mode) else "special"
 
 
 def stamp(path: str) -> str:

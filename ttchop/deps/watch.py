@@ -17,13 +17,14 @@ _POLLS_PER_FULL_CHECK = 50  # a full check also looks at every installed file
 
 def logged_reads(accesses: Sequence[Access], scratch: str) -> Manifest:
     """Returns the files that a log shows were read and not written. `scratch` is ttchop's own folder."""
-    outputs = {scratch} | {access.path for access in accesses if access.action in ("write", "update")}
+    outputs = {scratch} | {access.path for access in accesses if access.action in ("write", "update", "make")}
     found = Manifest()
-    for _, path, state, _ in (access for access in accesses if access.path):
-        if owner(path) != "user" or is_system(path):
-            if owner(path) == "library":
-                found.installed.setdefault(path, state)
-        elif outputs.isdisjoint([path, *map(str, PurePath(path).parents)]):
+    for action, path, state, _ in accesses:
+        if action == "announced" or not outputs.isdisjoint([path, *map(str, PurePath(path).parents)]):
+            continue
+        if owner(path) == "library":
+            found.installed.setdefault(path, state)
+        elif owner(path) == "user" and (action == "noted" or not is_system(path)):
             found.files.setdefault(path, state)
     return found
 

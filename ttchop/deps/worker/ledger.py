@@ -38,6 +38,8 @@ class Ledger:
             self._used_after_writing.add(path)
             if opened:
                 self._missed.discard(path)
+            if not self._is_output(real := os.path.realpath(path)):  # only a link on the way is new
+                self.file(real, opened=opened, by_user=by_user, seen=seen)
         is_new = not is_output and path not in first.files
         if is_new:
             stamp = files.stamp(path)
@@ -76,7 +78,11 @@ class Ledger:
             self._entries[path] = set(files.entries(path))
 
     def write(self, path: str) -> None:
+        """Notes that a file is written, through any links."""
         self._written.add(os.path.realpath(path))
+
+    def make(self, path: str) -> None:
+        """Notes that a folder or a link is made at a path, or that something is moved there."""
         self._written.add(_beside_links(path))
 
     def manifest(self) -> Manifest:
@@ -119,10 +125,11 @@ class Ledger:
                 self._inodes.setdefault((found.st_dev, found.st_ino), set()).add(path)
 
     def _is_output(self, path: str) -> bool:
-        """Returns whether this process wrote a path, or made a folder that it lies in."""
+        """Returns whether this process wrote a path, or made a folder or a link that it leads through."""
         if not self._written:
             return False
-        forms = map(PurePath, {os.path.realpath(path), _beside_links(path)})
+        links = filter(os.path.islink, (path, *map(str, PurePath(path).parents)))
+        forms = map(PurePath, {os.path.realpath(path), *map(_beside_links, links)})
         return any(str(one) in self._written for form in forms for one in (form, *form.parents))
 
 

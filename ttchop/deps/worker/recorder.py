@@ -211,7 +211,7 @@ class Recorder:
         elif event == "os.mkdir":
             path = self._path(target, args[2] if args[2] >= 0 else None)
             if path and files.stamp(path) == files.ABSENT:
-                self._record("write", path, requester)
+                self._record("make", path, requester)
         elif path := self._path(*((".", target) if isinstance(target, int) else (target,))):
             if isinstance(target, int):
                 self._listed_by_descriptor.add(path)
@@ -231,7 +231,8 @@ class Recorder:
         else:
             requester = _requester(frame)
         if requester and (path := self._path(target, folder)):
-            self._record(action_of(flags, files.stamp(path) != files.ABSENT), path, requester)
+            action = action_of(flags, files.stamp(path))
+            self._record(None if action == "list" else action, path, requester)  # a listing has its own event
 
     def _on_os_open(
         self, frame: FrameType, path: object, flags: int, mode: int = 0, *, dir_fd: int | None = None
@@ -315,7 +316,7 @@ class Recorder:
                 elif given in self._announced:
                     self._announced.remove(given)
                 elif owner(path) != "user" or is_system(path):
-                    if action == "read" and state != "folder":
+                    if action == "read" and state != files.FOLDER:
                         self._record_installed(path)
                 else:
                     if given and not os.path.isabs(given):
@@ -329,7 +330,7 @@ class Recorder:
         if owner(path) == "user":
             with self._up_to_date():
                 self._enter(action, path, by_user=requester == "user")
-        elif action not in ("write", "list"):
+        elif action not in ("write", "make", "list"):
             self._record_installed(path)
         if requester == "user":
             self.user_files.add(path)
@@ -339,14 +340,19 @@ class Recorder:
         ledger = self._ledger
         if action == "list":
             ledger.folder(path)
-        elif action != "write":
-            opened = action in ("read", "update")
-            if state := ledger.file(path, opened=opened, by_user=by_user and action != "update", seen=seen):
-                self._log.append(Access("noted", path, state))
-        if action == "link":
-            ledger.link(path)
-        elif action in ("write", "update"):
+        elif action == "make":
+            ledger.make(path)
+        elif action == "write":
             ledger.write(path)
+        else:
+            if action == "update" and (seen or files.stamp(path)) == files.ABSENT:
+                ledger.write(path)
+            if state := ledger.file(path, opened=action in ("read", "update"), by_user=by_user, seen=seen):
+                self._log.append(Access("noted", path, state))
+            if action == "link":
+                ledger.link(path)
+            elif action == "update":
+                ledger.write(path)
 
     def _record_installed(self, path: str) -> None:
         """Records a library's or the system's file, by its path alone."""

@@ -33,9 +33,9 @@ class _Operand(NamedTuple):
     folder: int | None = None  # the descriptor that the path is relative to
 
 
-_OPENAT2, _MKDIRS = 437, (83, 258)
-_MOVE = (_Operand("read", 0), _Operand("write", 1))
-_MOVE_AT = (_Operand("read", 1, 0), _Operand("write", 3, 2))
+_OPENAT2, _RENAMES = 437, (82, 264, 316)
+_MOVE = (_Operand("read", 0), _Operand("make", 1))
+_MOVE_AT = (_Operand("read", 1, 0), _Operand("make", 3, 2))
 _CALLS = {
     2: (_Operand(None, 0),),  # open
     257: (_Operand(None, 1, 0),),  # openat
@@ -44,10 +44,10 @@ _CALLS = {
     59: (_Operand("read", 0),),  # execve
     89: (_Operand("link", 0),),  # readlink
     267: (_Operand("link", 1, 0),),  # readlinkat
-    83: (_Operand("write", 0),),  # mkdir
-    258: (_Operand("write", 1, 0),),  # mkdirat
-    88: (_Operand("write", 1),),  # symlink
-    266: (_Operand("write", 2, 1),),  # symlinkat
+    83: (_Operand("make", 0),),  # mkdir
+    258: (_Operand("make", 1, 0),),  # mkdirat
+    88: (_Operand("make", 1),),  # symlink
+    266: (_Operand("make", 2, 1),),  # symlinkat
     82: _MOVE,  # rename
     264: _MOVE_AT,  # renameat
     316: _MOVE_AT,  # renameat2
@@ -180,9 +180,10 @@ def _accesses(thread: int, call: int, arguments: list[int]) -> Iterator[Access]:
                     yield Access("read", source := source_from_cache(path), files.stamp(source), given)
             continue
         state = files.stamp(path)
-        if call in _MKDIRS and state != files.ABSENT:
-            continue
-        action = operand.action or action_of(_flags(thread, call, arguments, operand), state != files.ABSENT)
+        replaces = call in _RENAMES and (state != files.FOLDER or os.path.islink(path))
+        if operand.action == "make" and state != files.ABSENT and not replaces:
+            continue  # the call is about to fail
+        action = operand.action or action_of(_flags(thread, call, arguments, operand), state)
         # The caller may change the file at once, and only the content tells whether that made a difference.
         yield Access(action, path, files.state(path) if action == "update" else state, given)
 
