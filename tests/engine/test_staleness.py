@@ -3,6 +3,7 @@
 import json
 import os
 import py_compile
+import sysconfig
 from fnmatch import fnmatch
 from typing import NamedTuple
 
@@ -37,6 +38,20 @@ HOOK = f"def hook(on):\n    return lambda module, given, x: {ON_XLA.format(BY_FL
 REMEMBERS = "from functools import cache\n@cache\ndef mode():\n    return (HERE / 'mode').read_text()"
 
 
+WEIGHT, BUFFER = "nn.Parameter(torch.ones(32, 32))", "self.register_buffer('on', torch.tensor([ON]))"
+WITH_A_SWITCH = f"""
+from settings import ON
+CPU, WEIGHTS = torch.device("cpu"), []
+class Scan(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: -x)
+    backward = staticmethod(lambda context, x: {BAD})
+"""
+
+
+def if_on_xla(condition):
+    return ON_XLA.format(BY_FLAG.format(condition))
+
+
 def helper(expression):
     return f"def apply(x):\n    return {expression}\n"
 
@@ -47,6 +62,12 @@ class Change(NamedTuple):
     after: dict  # a file's new text, None to delete it, or "$NAME" for a variable
     cause: str
     options: dict = {}  # noqa: RUF012
+
+
+def switch(body, init, cause="attribute Suspect.on changed", **options):
+    """A change of `ON`, which only the constructor reads, and which changes nothing on the CPU."""
+    before, after = ({"settings.py": f"ON = {on}"} for on in (0, 1))
+    return Change(net(body, WITH_A_SWITCH, init), before, after, cause, options)
 
 
 CHANGES = {
@@ -146,7 +167,53 @@ CHANGES = {
         net(ON_XLA.format(BY_FLAG.format("mode() == 'b'")), f"{HERE}\n{REMEMBERS}", "mode()"),
         {"mode": "a"},
         {"mode": "b"},
-        "what the model is made of changed",
+        "global model.mode changed",
+    ),
+    "xla_alias_of_the_device": switch(
+        f"where = x.device\nreturn {GOOD} if where == CPU or not self.on else {BAD}", "self.on = ON"
+    ),
+    "xla_table_by_device": switch(
+        BY_FLAG.format("self.on[0].get(x.device, self.on[1])"), "self.on = {CPU: 0}, ON"
+    ),
+    "xla_deep_attribute": switch(
+        f"on = self.on\nwhile isinstance(on, list): on = on[0]\nreturn {if_on_xla('on')}",
+        "self.on = ON\nfor _ in range(50): self.on = [self.on]",
+    ),
+    "xla_native_object": switch(if_on_xla("next(self.on)"), "self.on = __import__('itertools').repeat(ON)"),
+    "xla_attribute_that_the_pass_resets": switch(
+        f"on, self.on = self.on, 0\nreturn {if_on_xla('on')}", "self.on = ON"
+    ),
+    "xla_attribute_of_a_weight": switch(if_on_xla("self.on.mark"), f"self.on = {WEIGHT}\nself.on.mark = ON"),
+    "xla_requires_grad": switch(
+        if_on_xla("WEIGHTS[0].requires_grad"),
+        f"self.on = {WEIGHT}.requires_grad_(bool(ON))\nWEIGHTS.append(self.on)",
+    ),
+    "xla_value_of_a_buffer": switch(if_on_xla("self.on.tolist()[0]"), BUFFER, "a tensor's value changed"),
+    "xla_value_that_the_cpu_reads_too": switch(
+        f"on = self.on.item()\nreturn {if_on_xla('on')}", BUFFER, "a tensor's value changed"
+    ),
+    "xla_value_of_a_global": switch(
+        if_on_xla("WEIGHTS[0].any()"), "WEIGHTS.append(torch.tensor([0, ON]))", "global model.WEIGHTS changed"
+    ),
+    "xla_autocast": switch(
+        if_on_xla("torch.is_autocast_enabled('xla')"),
+        "torch.set_autocast_enabled('xla', bool(ON))",
+        "the setting for autocast on XLA changed",
+    ),
+    "backward_hook": switch(
+        GOOD,
+        f"if ON: self.register_full_backward_hook(lambda _, given, __: ({BAD.replace('x.', 'given[0].')},))",
+        "attribute Suspect._backward_hooks changed",
+        backward=True,
+    ),
+    "hook_of_a_weight": switch(
+        "x * self.on", f"self.on = {WEIGHT}\nif ON: self.on.register_hook(lambda x: {BAD})", backward=True
+    ),
+    "gradient_branch": switch(
+        f"Scan.apply(x) if self.on and x.requires_grad else {GOOD}", "self.on = ON", backward=True
+    ),
+    "unfrozen_weight": switch(
+        "x + Scan.apply(self.on)", f"self.on = {WEIGHT}.requires_grad_(bool(ON))", backward=True
     ),
     "xla_tensor_method": Change(
         net(ON_XLA.format("x.neg()"), "import patches"),
@@ -319,14 +386,18 @@ def test_a_setting_that_the_models_file_makes(project):
     assert [before != after for before, after in zip(*graphs, strict=True)] == [True] * 3
 
 
-def test_a_package_that_is_upgraded_or_editable(project):
-    import sysconfig
-
+def user_site(project):
+    """Returns a folder whose packages count as installed. It and the folder checkout are on the path."""
     base = project.path.parent / "user"
     site = sysconfig.get_path("purelib", "posix_user", {"userbase": str(base)})
     project.env["PYTHONUSERBASE"] = str(base)
     paths = [site, str(project.path / "checkout"), project.env.get("PYTHONPATH")]
     project.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return site
+
+
+def test_a_package_that_is_upgraded_or_editable(project):
+    site = user_site(project)
     project.add("installed", net("layers.apply(x)", "import layers"))
     project.add("installed_for_xla", net(ON_XLA.format("layers.apply(x)"), "import layers"))
     project.add("editable", net("linked.apply(x)", "import linked"))
@@ -338,6 +409,38 @@ def test_a_package_that_is_upgraded_or_editable(project):
         [("unsupported", "block.suspect")]
     ] * 3
     assert "installed: package layers changed (layers/__init__.py)" in result["explain"]
+
+
+LIBRARY = f"""
+import torch
+OPTIONS = {{}}
+class Config:
+    mode = 0
+class Layer(torch.nn.Module):
+    def __init__(self, on):
+        super().__init__()
+        self.on, self.config = on, Config()
+    def forward(self, x):
+        chosen = self.on or OPTIONS.get("on") or getattr(self.config, "MODE".lower())
+        return {BAD} if chosen and str(x.device) != "cpu" else {GOOD}
+def activation(on):
+    return lambda x: {BAD} if on and x.is_xla else {GOOD}
+"""
+IN_A_LIBRARY = {
+    "attribute": "self.inner = layers.Layer({})",
+    "registry": "self.inner = layers.Layer(0)\nlayers.OPTIONS['on'] = {}",
+    "class_attribute": "self.inner = layers.Layer(0)\nlayers.Config.mode = {}",
+    "closure": "self.inner = layers.activation({})",
+}
+
+
+def test_what_only_a_librarys_branch_for_the_device_reads(project):
+    project.write(f"{user_site(project)}/layers/__init__.py", LIBRARY)
+    for on, code in ((0, 0), (1, 1)):
+        for name, init in IN_A_LIBRARY.items():
+            project.add(name, net("self.inner(x)", "import layers", init.format(on)))
+        result = project.build(code=code)
+    assert [[kind for kind, _ in failures(one)] for one in result["models"].values()] == [["unsupported"]] * 4
 
 
 def test_an_edit_during_the_build_is_not_taken_for_built(project):

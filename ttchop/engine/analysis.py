@@ -17,6 +17,7 @@ from ttchop.engine.module_records import module_records
 from ttchop.engine.passes import Passes
 from ttchop.engine.repro_command import command_for
 from ttchop.engine.shrink import can_shrink, shrink
+from ttchop.engine.untested import untested_calls
 from ttchop.engine.verdict_cache import VerdictCache
 from ttchop.engine.visit import notes_of
 from ttchop.errors import InputError
@@ -67,6 +68,7 @@ def analyse(build: ModelBuild) -> tuple[Analysis, Capture, list[int]]:
         units=units,
         tests=tests,
         findings=tuple(found),
+        untested=untested_calls(visits),
         snippets=snippets,
         seconds=dict(state.seconds),
         notes=notes_of(capture, visits),
@@ -79,7 +81,8 @@ def analyse(build: ModelBuild) -> tuple[Analysis, Capture, list[int]]:
             raise InputError(
                 "there was nothing to compare: the model's results are random, or it returns none"
             )
-        raise InputError("there was nothing to test: no op of the model would run on the device")
+        why = "".join(f"\n  {one.torch_op} at {one.source}: {one.reason}" for one in analysis.untested[:5])
+        raise InputError(f"there was nothing to test: no op of the model would run on the device{why}")
     return analysis, capture, model.exports.missed
 
 

@@ -12,6 +12,7 @@ from ttchop.deps.check import changes, edited_meanwhile
 from ttchop.engine.model_build import ModelBuild
 from ttchop.engine.model_workers import ModelWorker
 from ttchop.engine.verdict_cache import RealValues
+from ttchop.engine.visit import Trace, Visit
 from ttchop.errors import ToolError
 from ttchop.frontends.messages import CheckExport, DeviceLease, Exported, HashValues, MakeExport
 from ttchop.records.capture import Capture
@@ -21,6 +22,7 @@ from ttchop.records.export import Export
 from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.manifest import Manifest
 from ttchop.records.packing import pack, unpack
+from ttchop_cache import key_of
 from ttchop_cache.digests import Key
 
 
@@ -30,6 +32,10 @@ class ExportCache:
     The module key covers what the forward pass showed on the CPU. An export may read more than that, so a
     stored one is also checked: its files and variables here, and its code and state by the worker. Calls are
     given by their index in the capture.
+
+    Calls with one key can still differ on the device. They share an export if the exports of their callers
+    show the same ops in them, which holds for layers that differ in an index alone, or else if the export is
+    valid for both. Below a caller whose export failed, that check leaves a layer's index out.
     """
 
     def __init__(self, build: ModelBuild, worker: ModelWorker, capture: Capture) -> None:
@@ -40,17 +46,22 @@ class ExportCache:
         self._folder = build.spec.folder
         self._worker = worker
         self._calls = capture.calls
-        self._in_this_build: dict[Key, Exported] = {}
+        self._chosen: dict[int, Exported] = {}  # by call
+        self._variants: dict[Key, list[Exported]] = {}  # by module key
+        self._by_trace: dict[tuple[Key, Trace], Exported] = {}
 
-    def export(self, call: int) -> Exported:
-        """Returns a call's export. Its blobs are in the store."""
-        key = self._calls[call].key
-        if key not in self._in_this_build:
-            self._state.used.add(("export", key))
+    def export(self, call: int, above: Visit | None = None) -> Exported:
+        """Returns a call's export, whose blobs are in the store. `above` is the visit that led to it."""
+        if call not in self._chosen:
+            key = self._calls[call].key
+            trace = above.trace_of(self._calls[call].path) if above else None
+            found = None if trace is None else self._by_trace.get((key, trace))
             with self._state.timing("export"):
-                self._in_this_build[key] = found = self._load_or_make(call)
-            self._state.read.merge(Manifest(installed=found.installed))
-        return self._in_this_build[key]
+                found = found or self._alike(call, any_layer=above is not None and trace is None)
+                self._chosen[call] = found = found or self._new_variant(call)
+            if trace is not None:
+                self._by_trace[key, trace] = found
+        return self._chosen[call]
 
     def real_values(self, call: int) -> list[RealValues]:
         """Returns the call's own inputs and weights, for each graph of its export.
@@ -58,7 +69,7 @@ class ExportCache:
         Writing them takes another export, which is made only if some test lacks its verdict.
         """
         key = self._calls[call].key
-        graphs = self._in_this_build[key].export.graphs
+        graphs = self._chosen[call].export.graphs
         values = self._worker.ask(HashValues(call), str)
 
         @cache
@@ -75,9 +86,33 @@ class ExportCache:
 
         return [RealValues(f"{key} {values} {index}", partial(file, index)) for index in range(len(graphs))]
 
-    def _load_or_make(self, call: int) -> Exported:
+    def _alike(self, call: int, any_layer: bool) -> Exported | None:
+        """Returns an export of this build that holds for this call too."""
+        for one in self._variants.get(self._calls[call].key, ()):
+            # One that died or hung cannot be checked. It is a failure, and would cost as much again.
+            if one.export.error and not one.export.reads:
+                return one
+            if one.export.reads and not self._check(call, one.export, any_layer).stale:
+                return one
+        return None
+
+    def _check(self, call: int, export: Export, any_layer: bool = False) -> Exported:
+        checked: Exported = self._worker.ask(CheckExport(call, export, any_layer), Exported)
+        return checked
+
+    def _new_variant(self, call: int) -> Exported:
+        """Loads or makes an export for a call that can share none. A key's variants are stored apart."""
+        key = self._calls[call].key
+        variants = self._variants.setdefault(key, [])
+        stored_as = key_of({"module": key, "variant": str(len(variants))}) if variants else key
+        self._state.used.add(("export", stored_as))
+        variants.append(self._load_or_make(call, stored_as))
+        self._state.read.merge(Manifest(installed=variants[-1].installed))
+        return variants[-1]
+
+    def _load_or_make(self, call: int, key: Key) -> Exported:
         settings, state = self._build.session.settings, self._state
-        hit = self._load(call) if settings.use_cache else None
+        hit = self._load(call, key) if settings.use_cache else None
         recheck = hit is not None and settings.wants_recheck()
         if hit and not recheck and not (settings.retry_failed and hit.export.error):
             state.work.modules_reused += 1
@@ -86,22 +121,22 @@ class ExportCache:
         made = self._make(call)
         state.work.modules_exported += 1
         state.rechecked += recheck
-        if hit and self._contradicts(call, made.export, hit.export):
-            self._store.withdraw("export", self._calls[call].key)
+        if hit and self._contradicts(key, made.export, hit.export):
+            self._store.withdraw("export", key)
             if recheck:
                 state.differences.append(f"the export of {self._calls[call].path} came out otherwise")
-        self._save(call, made)
+        self._save(key, made)
         return replace(made, blobs={})
 
-    def _contradicts(self, call: int, made: Export, hit: Export) -> bool:
+    def _contradicts(self, key: Key, made: Export, hit: Export) -> bool:
         """Returns whether a new export differs from the hit, or from the shared cache's of the same reads."""
-        shared = _decode(self._store.get_shared("export", self._calls[call].key))
+        shared = _decode(self._store.get_shared("export", key))
         copies = [hit, shared] if shared and shared.reads == made.reads else [hit]
         return any(_outcome(copy) != _outcome(made) for copy in copies)
 
-    def _load(self, call: int) -> Exported | None:
+    def _load(self, call: int, key: Key) -> Exported | None:
         """Returns the stored export if it is still valid. If not, the reasons join the build's causes."""
-        export = _decode(self._store.get("export", self._calls[call].key))
+        export = _decode(self._store.get("export", key))
         if export is None:
             self.missed.append(call)
             return None
@@ -110,7 +145,7 @@ class ExportCache:
         if stale := list(changes(export.reads.manifest, self._store, self._folder)):
             self._state.causes += stale
             return None
-        checked: Exported = self._worker.ask(CheckExport(call, export), Exported)
+        checked = self._check(call, export)
         if checked.stale:
             self._state.causes += checked.stale
             return None
@@ -131,7 +166,7 @@ class ExportCache:
             made: Exported = self._worker.ask(MakeExport(call, samples, lease), Exported)
         return made
 
-    def _save(self, call: int, made: Exported) -> None:
+    def _save(self, key: Key, made: Exported) -> None:
         """Stores a new export, unless what it read is unknown or has changed since."""
         for data in made.blobs.values():
             self._store.put_blob(data)
@@ -141,7 +176,7 @@ class ExportCache:
         if export.reads is None or (made.read and edited_meanwhile(made.read, self._store, self._folder)):
             self._state.reusable = False
         elif self._build.session.settings.use_cache:
-            self._store.put("export", self._calls[call].key, pack(export), export.blobs())
+            self._store.put("export", key, pack(export), export.blobs())
 
 
 def _decode(data: bytes | None) -> Export | None:

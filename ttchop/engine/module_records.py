@@ -22,12 +22,15 @@ def module_records(
 ) -> tuple[tuple[Module, ...], tuple[UniqueModule, ...]]:
     """Returns the records of a model's paths and of its unique modules, both in the order of its tree."""
     statuses = Statuses(capture, visits, observations, options)
+    variants = _variants(visits)
     groups: dict[str, list[_Member]] = {}
     groups_at: dict[ModulePath, list[str]] = {}
     for node in capture.nodes:
         calls: list[int | None] = [*statuses.calls_at(node)] or [None]
         for index in calls:
-            group = _group_of_uncalled(node) if index is None else capture.calls[index].key
+            group = (
+                _group_of_uncalled(node) if index is None else variants.get(index, capture.calls[index].key)
+            )
             groups.setdefault(group, []).append((node, index))
             groups_at.setdefault(node.path, []).append(group)
     unique = {
@@ -55,6 +58,21 @@ def unit_id(number: int, path: str) -> str:
     last = re.sub(r"\[(\d+)\]", r"_\1", path.rpartition(".")[2])
     name = re.sub(r"[^A-Za-z0-9_]", "", last)[:60]
     return f"mod_{number:03d}_{name}" if name else f"mod_{number:03d}"
+
+
+def _variants(visits: list[Visit]) -> dict[int, str]:
+    """Returns a group for each call whose export shows other ops than that of the first call with its key."""
+    outcomes: dict[Key, list[object]] = {}
+    found = {}
+    for visit in visits:
+        export, seen = visit.export, outcomes.setdefault(visit.call.key, [])
+        programs = [graph.program for graph in export.graphs]
+        outcome = programs, [one.torch_op for one in export.fallbacks], export.error and export.error.message
+        if outcome not in seen:
+            seen.append(outcome)
+        if number := seen.index(outcome):
+            found[visit.index] = f"{visit.call.key} {number}"
+    return found
 
 
 def _group_of_uncalled(node: TreeNode) -> str:

@@ -97,7 +97,7 @@ def _visits(capture: Capture, exports: ExportCache) -> list[Visit]:
     for index, call in enumerate(capture.calls):
         above = visits.get(call.caller)
         if call.caller is None or (above and above.export.error):
-            visits[index] = Visit(index, call, exports.export(index), [], above)
+            visits[index] = Visit(index, call, exports.export(index, above), [], above)
     return list(visits.values())
 
 

@@ -18,12 +18,13 @@ A call that it did not visit:
 A path starts with the worst status of its calls, or is skipped if it has none. A container that the walk went
 through starts with the worst of its children instead, and never has a success of its own. Then the path fails
 if it is the origin of a failing observation (but not under --root-only) or has a failing child, unless it
-lies outside --module.
+lies outside --module. It inherits no success if all that it computes is untested, and is skipped instead.
 """
 
 from typing import NamedTuple
 
 from ttchop.engine.findings import Observation
+from ttchop.engine.untested import wholly_untested
 from ttchop.engine.visit import Visit
 from ttchop.records.capture import Capture, TreeNode
 from ttchop.records.depths import Evidence, weakest
@@ -47,6 +48,7 @@ _FAILED = Standing("failed")
 _EXPORT_FAILED = Standing("ir_export_failed")
 _NEVER_CALLED = Standing("skipped", note="the forward pass never calls it", idle=True)
 _NO_OPS = Standing("skipped", note="it runs no op on the device", idle=True)
+_UNTESTED = Standing("skipped", note="none of its ops is in a tested graph", idle=True)
 _NO_EVIDENCE = Standing("skipped", note="this target cannot test it")
 _ROOT_ONLY = Standing("skipped", note="--root-only")
 _OUTSIDE = Standing("skipped", note="it lies outside --module")
@@ -65,6 +67,7 @@ class Statuses:
         failing = [one for one in observations if is_failure(one.kind, options.allow_fallback)]
         self._failed_visits = {visit for one in failing for visit in (one.visit, *one.visit.ancestors())}
         self._blamed_paths = set() if options.root_only else {one.origin.module for one in failing}
+        self._untested_paths = wholly_untested(capture.nodes, visits)
 
         self._calls_by_path: dict[ModulePath | None, list[int]] = {}
         self._calls: list[Standing] = []
@@ -132,7 +135,8 @@ class Statuses:
             return standing
         if node.path in self._blamed_paths or any(child.status in FAILING for child in children):
             return _FAILED
-        return standing
+        inherited = standing.status == "inherited_success"
+        return _UNTESTED if inherited and node.path in self._untested_paths else standing
 
 
 def _evidence_of(visit: Visit) -> Evidence | None:

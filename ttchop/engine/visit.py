@@ -2,17 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import replace
 
 from ttchop.frontends.messages import Exported
 from ttchop.records.capture import Call, Capture
 from ttchop.records.depths import DEPTHS, got_through_compiler, reaches, skips_kernels
 from ttchop.records.export import Export, SplitGraph, SplitOp
 from ttchop.records.kinds import is_failure
-from ttchop.records.module_paths import absolute_path
+from ttchop.records.module_paths import ModulePath, absolute_path, is_within, relative_path
+from ttchop.records.packing import pack
 from ttchop.records.run import Origin
 from ttchop.records.verdict import Verdict, own_ops_note
 from ttchop_cache import format_size
 from ttchop_cache.digests import Key
+
+# The ops that an export shows within one module: for each, the path below it, and what and where it is.
+Trace = frozenset[tuple[str, bytes]]
 
 
 @dataclass(eq=False)
@@ -74,6 +81,31 @@ class Visit:
         return Origin(
             absolute_path(found.module, self.call.path), found.aten.name if found.aten else None, source
         )
+
+    def trace_of(self, path: ModulePath) -> Trace | None:
+        """Returns what this export shows of a module that it calls, or None if the export failed."""
+        if self.export.error:
+            return None
+        within = ((inner, ops) for inner, ops in self._ops_by_module.items() if is_within(inner, path))
+        return frozenset((relative_path(inner, path), op) for inner, ops in within for op in ops)
+
+    @cached_property
+    def _ops_by_module(self) -> dict[ModulePath, set[bytes]]:
+        export = self.export
+        made = {
+            (step, op.program.op, graph.backward)
+            for graph in export.graphs
+            for op in graph.ops
+            for step in op.steps
+        }
+        made |= {(one.step, one.torch_op, one.backward) for one in export.fallbacks}
+        made |= {(one.step, one.torch_op, False) for one in export.untested}
+        found: dict[ModulePath, set[bytes]] = {}
+        for step, op, backward in made:
+            origin = export.steps[step]
+            text = pack((replace(origin, module=""), op, backward))
+            found.setdefault(absolute_path(origin.module, self.call.path), set()).add(text)
+        return found
 
     def fails_only_alone(self, verdict: Verdict, tested: TestedGraph) -> bool:
         """Returns whether a failure in the graph `tested` disappears in a larger graph.

@@ -90,7 +90,7 @@ class Walk:
         return visits
 
     def _export_and_start_ops(self, index: int, above: Visit | None) -> Visit:
-        exported, depth = self._exports.export(index), self._depth
+        exported, depth = self._exports.export(index, above), self._depth
         graphs = []
         for graph in exported.export.graphs:
             if not DEPTHS[depth].runs:  # the whole graph takes longest, and at this depth waits for no op

@@ -66,6 +66,7 @@ class CheckExport(Struct, tag=True):
 
     call: int
     export: Export
+    any_layer: bool = False  # it may be that of a layer with another index
 
 
 class Exported(Struct, tag=True):

@@ -61,6 +61,14 @@ class Fallback(Struct, frozen=True, omit_defaults=True):
     backward: bool = False
 
 
+class UntestedCall(Struct, frozen=True):
+    """An ATen call that computes, and is neither in one of the export's graphs nor a fallback."""
+
+    torch_op: str
+    step: int  # an index into Export.steps
+    reason: str
+
+
 class Reads(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An export's dependencies that the module key cannot hold, as the run on the CPU may not reach them.
 
@@ -70,8 +78,7 @@ class Reads(Struct, frozen=True, kw_only=True, omit_defaults=True):
     names: dict[str, tuple[str, ...]] = {}  # Python module -> the names in its functions that ran
     functions: tuple[str, ...] = ()  # the user's functions that ran, as "module::Class.name"
     libraries: tuple[str, ...] = ()  # installed files whose code ran, relative to site-packages
-    diverges: bool = False  # the user's code may have acted otherwise than on the CPU
-    values: bool = False  # it read tensor values that the run on the CPU did not
+    tensors: tuple[int, ...] = ()  # the call's tensors whose values it read, by their place among them
     state: dict[str, str] = {}  # the state of all those at the time of the export: label -> digest
     manifest: Manifest
     folder: str | None = None  # the model's folder, if the manifest has paths
@@ -83,6 +90,7 @@ class Export(Struct, frozen=True, kw_only=True, omit_defaults=True):
     graphs: tuple[SplitGraph, ...] = ()
     steps: tuple[ExportOrigin, ...] = (ExportOrigin(),)  # the first stands for an unknown origin
     fallbacks: tuple[Fallback, ...] = ()
+    untested: tuple[UntestedCall, ...] = ()
     error: ExportError | None = None
     log: Digest | None = None
     notes: tuple[str, ...] = ()

@@ -203,8 +203,9 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def tested(self) -> bool:
-        """Whether every part that was asked for got a verdict, and there was such a part."""
-        return self.complete and any(module.status != "skipped" for module in self.modules)
+        """Whether every part that was asked for got a verdict: the root, or with --module some module."""
+        asked = self.modules if self.options.module or self.front_end_info.original else self.modules[:1]
+        return self.complete and any(module.status != "skipped" for module in asked)
 
     @property
     def why_incomplete(self) -> str:

@@ -49,6 +49,7 @@ def run_json(run: Run) -> dict[str, Any]:
             for path, status in own["modules"].items()
         },
         "findings": [found | {"model": name} for name, own in models.items() for found in own["findings"]],
+        "untested": [one | {"model": name} for name, own in models.items() for one in own["untested"]],
         "known": [known | {"model": name} for name, own in models.items() for known in own["known"]],
         "models": models,
     }
@@ -86,6 +87,7 @@ def _model_json(run: Run, model: ModelRun, prefix: str) -> dict[str, Any]:
             finding_json(finding, prefix) | {"ticket": excused.get(finding.id)}
             for finding in (analysis.findings if analysis else ())
         ],
+        "untested": [msgspec.structs.asdict(one) for one in (analysis.untested if analysis else ())],
         "known": [
             msgspec.structs.asdict(known.entry)
             | {"state": known.state, "findings": list(known.findings), "note": known.note}

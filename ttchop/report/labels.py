@@ -102,9 +102,10 @@ def tally(models: Sequence[ModelRun]) -> str:
 
 
 def explain_result(model: ModelRun, analysis: Analysis) -> str:
-    """Returns one sentence on what the result does and does not show, and more if the build is unfinished."""
+    """Returns one sentence on what the result does and does not show, and more on what is left untested."""
     parts = [
         _explain_verdicts(model, analysis) if analysis.complete or model.blocking else "",
+        f"That leaves out {count(len(analysis.untested), 'untested op')}." if analysis.untested else "",
         unfinished(analysis),
     ]
     return " ".join(filter(None, parts))

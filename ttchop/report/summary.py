@@ -39,6 +39,12 @@ def summary(view: View) -> bytes:
     ]
     if analysis.findings:
         blocks += ["## Findings", _findings_table(view)]
+    if analysis.untested:
+        rows = [
+            [code(one.torch_op), code(labels.path(one.module)), code(one.source or ""), cell(one.reason)]
+            for one in analysis.untested
+        ]
+        blocks += ["## Untested Ops", table(["Torch op", "Module", "Source", "Reason"], rows)]
     if view.model.known:
         rows = [
             [link(known.entry.ticket), code(labels.known_pattern(known)), labels.known(known)]

@@ -12,6 +12,7 @@ from ttchop.text import columns, count, one_line, printable, some
 
 _COLOURS = {"FAILED": "1;31", "BROKEN": "1;31", "PASSED": "1;32"}
 _MOST_FINDINGS, _MOST_IN_A_SUITE, _MOST_BLOCKERS = 20, 3, 10
+_MOST_UNTESTED = 5
 _LONGEST_MESSAGE = 200
 
 
@@ -87,7 +88,7 @@ def _explanation(model: ModelRun) -> str:
 
 
 def _details(model: ModelRun, most: int) -> list[str]:
-    """Returns the lines on a model's notes, its known failures and at most `most` of its findings."""
+    """Returns the lines on at most `most` findings, and on untested ops, notes and known failures."""
     if model.analysis is None:
         return []
     findings = model.analysis.findings
@@ -99,11 +100,20 @@ def _details(model: ModelRun, most: int) -> list[str]:
         lines += [row, f"  {one_line(finding.message, _LONGEST_MESSAGE)}"]
     if len(findings) > most:
         lines.append(f"and {len(findings) - most:,} more in the report")
+    lines += _untested(model.analysis, min(most, _MOST_UNTESTED))
     lines += [f"Note: {one_line(note)}" for note in model.analysis.notes]
     for known in model.known:
         if known.state != "fails" or known.note:
             lines.append(one_line(f"Known failure {known.entry.ticket} {labels.known(known)}"))
     return [*lines, ""] if lines else []
+
+
+def _untested(analysis: Analysis, most: int) -> list[str]:
+    """Returns the table of a model's untested ops, with at most `most` rows."""
+    calls = analysis.untested
+    rows = [(one.torch_op, one.module, one.source or "-", one.reason) for one in calls[:most]]
+    lines = columns([("UNTESTED", "MODULE", "SOURCE", "REASON"), *rows]) if rows else []
+    return [*lines, f"and {len(calls) - most:,} more in the report"] if len(calls) > most else lines
 
 
 def _row(finding: Finding, blocking: set[str]) -> tuple[str, ...]:

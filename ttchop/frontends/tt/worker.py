@@ -15,6 +15,7 @@ from torch_xla.experimental import plugins
 
 from ttchop.errors import InputError, ToolError
 from ttchop.frontends.messages import DeviceLease
+from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.tree import collecting_code
 from ttchop.frontends.worker.trace.dynamo import CompiledTracer
 from ttchop.frontends.worker.trace.lazy import LazyExport, packed
@@ -72,12 +73,8 @@ class TenstorrentExport(LazyExport):
 
     @classmethod
     def load_backend(cls) -> None:
-        """Imports tt_torch. That must follow the capture, as it rewrites torch's functions on the CPU too."""
-        if torch_xla._XLAC._xla_runtime_is_initialized():
-            raise InputError(
-                "the model's file used the XLA device while it was loaded, so the tt front end cannot open"
-                " its own. Leave the model and its inputs on the CPU."
-            )
+        """Imports tt_torch. The first pass runs without it, as it rewrites torch's functions on the CPU."""
+        _require_unused_device()
         # torch-xla reads this as on. Given "1", tt_torch would parse the model's files again for every op.
         os.environ["XLA_HLO_DEBUG"] = "true"
         try:
@@ -90,6 +87,7 @@ class TenstorrentExport(LazyExport):
 
     @classmethod
     def leased_device(cls, lease: DeviceLease) -> LeasedDevice:
+        _require_unused_device()
         return LeasedDevice(lease)
 
     def _make_placeholders(self) -> Placeholders:
@@ -97,7 +95,7 @@ class TenstorrentExport(LazyExport):
 
     def _make_tracer(self) -> CompiledTracer:
         return CompiledTracer(
-            self._forward_capture.tree, self._recording.path, self._origins, self._placeholders, self.executed
+            self._call.tree, self._call.path, self._origins, self._placeholders, self.executed
         )
 
     def _callable_for(self, module: Any) -> Callable[..., Any]:
@@ -107,10 +105,18 @@ class TenstorrentExport(LazyExport):
 EXPORTER = TenstorrentExport
 
 
+def _require_unused_device() -> None:
+    if torch_xla._XLAC._xla_runtime_is_initialized():
+        raise InputError(
+            "the model's file used the XLA device while it was loaded, so the tt front end cannot open"
+            " its own. Leave the model and its inputs on the CPU."
+        )
+
+
 def _call_compiled(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     with collecting_code(None):
         compiled = torch.compile(module, backend=_BACKEND)
-    return compiled(*args, **kwargs)
+    return call_for_model(compiled, *args, **kwargs)
 
 
 class _HostPlaceholders(Placeholders):

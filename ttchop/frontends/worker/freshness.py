@@ -1,29 +1,32 @@
 """Decides whether a stored export is still valid for a call that has its module key.
 
-The module key comes from the run on the CPU. On the XLA device the model may take other branches and read
-other things, so an export is stored with its own dependencies: `reads_of` lists them, and `state_of` gives
-their state. A stored export is valid while both of these hold:
+The module key comes from the run on the CPU. On the XLA device, or with gradients, the model may take other
+branches and read other things. Nothing tells in advance whether it will, so every export is stored with all
+that it could read: `reads_of` lists the code that ran, and `state_of` gives the state that this code can
+reach. A stored export is valid while both of these hold:
 
 1. Its manifest is unchanged: the files, folders, imports and variables that the export read. If the manifest
    has paths, the model's folder must be the same too. The export cache checks this.
-2. `state_of`, computed on the model as it is loaded now, equals the stored state.
+2. `state_of`, computed as the call is about to be made, equals the stored state.
 
-The state always has:
+The state has:
 
 - the user's functions that ran, by syntax tree, and the library files whose code ran, by content;
-- the globals and class attributes that this code names;
+- the call's arguments, and every attribute, weight and hook of the module and of those below it. A weight or
+  an input counts by its type and `requires_grad`, and by its values only if the export read them on the host;
+- the globals and class attributes that the code names, and all that they hold. If the code looks members
+  up by computed names, others count too. Of torch's and Python's own, only functions and plain values do;
 - the variables that the export read, with the values that they have in the worker;
-- the settings of torch and torch-xla that shape a graph.
+- the settings of torch and torch-xla that shape a graph, and the hooks that apply to all modules.
 
-If the export diverged, which means that the user's code may have acted otherwise than on the CPU, the state
-also has the attributes of the user's classes and Python modules that the call can reach. If these do not
-account for every function that ran, it has the model's whole provenance, so that any edit exports again. If
-the export read tensor values that the run on the CPU did not, the state has the call's values.
+If one of the user's functions ran that none of these leads to, such as a kernel, the state also has the
+model's whole provenance, so that any edit exports again.
 """
 
 import functools
 import inspect
 import os
+import re
 import sys
 import types
 from collections.abc import Collection, Iterator
@@ -34,18 +37,21 @@ import xxhash
 from torch_xla import _XLAC
 
 from ttchop.deps.files import ABSENT, variable
-from ttchop.deps.ownership import SITE_ROOTS, owner, site_relative
+from ttchop.deps.ownership import SITE_ROOTS, Owner, owner, site_relative
 from ttchop.deps.variables import EXPORT_PREFIXES, variable_parts
-from ttchop.frontends.worker.capture.forward import ForwardCapture
-from ttchop.frontends.worker.capture.key_text import fingerprint, reachable_state, tensor_bytes, tensor_type
-from ttchop.frontends.worker.capture.source import Sources
+from ttchop.frontends.worker.capture.key_text import tensor_bytes, tensor_type
+from ttchop.frontends.worker.capture.source import SourceFile, Sources
 from ttchop.frontends.worker.capture.tree import ExecutedCode
-from ttchop.records.capture import Capture
+from ttchop.frontends.worker.capture.weightless import HostCopies
+from ttchop.frontends.worker.fingerprint import Fingerprints, module_state
+from ttchop.frontends.worker.replay import LiveCall
 from ttchop.records.export import Reads
 from ttchop.records.manifest import Manifest
 from ttchop_cache import digest
 
-# Of a library's globals only these count. The rest are caches and registries, which differ between runs.
+_ARGUMENTS = "an argument of the call"
+_INDEX = "index"  # begins the label of an attribute that holds a number from its module's path
+# Of torch's and Python's members only these count. The rest are caches and registries of the process.
 _STABLE_TYPES = (types.FunctionType, types.BuiltinFunctionType, functools.partial, bool, int, float, str)
 # With these, code can reach a member that it does not name.
 _DYNAMIC_LOOKUPS = frozenset(
@@ -60,69 +66,95 @@ _SETTINGS = {
     "deterministic algorithms": torch.are_deterministic_algorithms_enabled,
     "math attention": torch.backends.cuda.math_sdp_enabled,
     "math attention's precision": torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed,
+    "autocast on XLA": lambda: torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla"),
 }
 
 
-def reads_of(executed: ExecutedCode, forward_capture: ForwardCapture, manifest: Manifest) -> Reads:
-    """Returns the dependencies of an export that executed this code and read what is in `manifest`.
+def reads_of(executed: ExecutedCode, sources: Sources, manifest: Manifest, tensors: Collection[int]) -> Reads:
+    """Returns the dependencies of an export, without their state.
 
-    The caller fills in `diverges`, `values` and `state`.
+    It executed this code, read what is in `manifest`, and read the values of these of the call's tensors.
     """
     names: dict[str, set[str]] = {}
     functions, libraries = set(), set()
     for code, namespace in executed.values():
         whose = owner(code.co_filename)
         if whose in ("user", "library") and isinstance(module := namespace.get("__name__"), str):
-            names.setdefault(module, set()).update(code.co_names)
-            functions |= {f"{module}::{one.name}" for one in forward_capture.sources.functions(code)}
+            quoted = [one for one in code.co_consts if isinstance(one, str) and one.isidentifier()]
+            names.setdefault(module, set()).update(code.co_names, quoted)
+            functions |= {f"{module}::{one.name}" for one in sources.functions(code)}
             libraries.add(site_relative(code.co_filename))
     has_paths = manifest.files or manifest.listings or manifest.searches
     return Reads(
         names={module: tuple(sorted(found)) for module, found in sorted(names.items())},
         functions=tuple(sorted(functions)),
         libraries=tuple(sorted(filter(None, libraries))),
+        tensors=tuple(sorted(tensors)),
         manifest=manifest,
-        folder=forward_capture.sources.folder if has_paths else None,
+        folder=sources.folder if has_paths else None,
     )
 
 
-def diverges(executed: ExecutedCode, forward_capture: ForwardCapture) -> bool:
-    """Returns whether a function of the user's asks which device it is on, or did not run on the CPU."""
-    return any(
-        function.asks_device or id(code) not in forward_capture.executed
-        for code, _ in executed.values()
-        for function in forward_capture.sources.functions(code)
+def joined(first: Reads, second: Reads) -> Reads:
+    """Returns the dependencies of two traces together, without their state."""
+    manifest = Manifest()
+    manifest.merge(first.manifest)
+    manifest.merge(second.manifest)
+    return Reads(
+        names={
+            module: tuple(sorted({*first.names.get(module, ()), *second.names.get(module, ())}))
+            for module in sorted(first.names | second.names)
+        },
+        functions=tuple(sorted({*first.functions, *second.functions})),
+        libraries=tuple(sorted({*first.libraries, *second.libraries})),
+        tensors=tuple(sorted({*first.tensors, *second.tensors})),
+        manifest=manifest,
+        folder=first.folder or second.folder,
     )
 
 
-def state_of(reads: Reads, forward_capture: ForwardCapture, call: int, capture: Capture) -> dict[str, str]:
-    """Returns the present state of an export's dependencies, by label.
+def state_of(reads: Reads, call: LiveCall, sources: Sources, provenance: str) -> dict[str, str]:
+    """Returns the present state of an export's dependencies, by label. `provenance` is the model's digest.
 
-    A Python module that only the export imports is not loaded here. It is in the export's manifest instead.
+    A Python module that only the call imports is not loaded here. It is in the export's manifest instead.
     """
-    sources = forward_capture.sources
     state = {f"file {name}": sources.library_digest(path) for name, path in library_paths(reads).items()}
     # The manifest has the command's values of these, but the model may have set others since.
     state |= {f"variable {name}": variable(name, os.environ) for name in reads.manifest.variables}
+    for module, name, file in functions_that_ran(reads, sources):
+        state[f"function {module}.{name}"] = file.digests.get(name, ABSENT)
+    members = _Members(reads, call, sources)
+    state |= members.state()
+    if not members.cover_all_functions():
+        state["what the model is made of"] = provenance
+    if reads.tensors:
+        tensors = call.tensors
+        read = [tensors[place] for place in reads.tensors if place < len(tensors)]
+        state["a tensor's value"] = values_digest(read, call.host_copies)
+    return state | _settings_state()
+
+
+def functions_that_ran(reads: Reads, sources: Sources) -> Iterator[tuple[str, str, SourceFile]]:
+    """Yields the Python module, the name and the parsed file of each of the user's functions that ran."""
     for label in reads.functions:
         module, _, name = label.partition("::")
         path = getattr(sys.modules.get(module), "__file__", None)
         if path and (file := sources.file(path)):
-            state[f"function {module}.{name}"] = file.digests.get(name, ABSENT)
-    members = _Members(reads, sources)
-    state |= members.state(*forward_capture.recording(call).before.root)
-    if reads.diverges and not members.cover_all_functions():
-        large = [capture.manifest.files[path] for path in capture.large_files]
-        state["what the model is made of"] = digest(repr((capture.provenance, large)).encode())
-    if reads.values:
-        state["a tensor's value"] = values_digest(forward_capture, call)
-    return state | _settings_state()
+            yield module, name, file
 
 
-def changed_state(reads: Reads, now: dict[str, str]) -> list[str]:
-    """Returns a line for each label whose state is not the stored one. With none, the export is valid."""
+def changed_state(reads: Reads, now: dict[str, str], any_layer: bool = False) -> list[str]:
+    """Returns a line for each label whose state is not the stored one. With none, the export is valid.
+
+    With `any_layer`, what differs from one layer to the next does not count: its index, and its arguments
+    beyond what the module key has of them.
+    """
     before = reads.state
-    return sorted(f"{label} changed" for label in before | now if before.get(label) != now.get(label))
+    changed = [label for label in before | now if before.get(label) != now.get(label)]
+    if any_layer:
+        indexes = {label.partition(" ")[2] for label in changed if label.startswith(f"{_INDEX} ")}
+        changed = [one for one in changed if one != _ARGUMENTS and one.partition(" ")[2] not in indexes]
+    return sorted(f"{label} changed" for label in changed)
 
 
 def library_paths(reads: Reads) -> dict[str, str]:
@@ -134,15 +166,13 @@ def library_paths(reads: Reads) -> dict[str, str]:
     return found
 
 
-def values_digest(forward_capture: ForwardCapture, call: int) -> str:
-    """Returns a digest of the values of a call's weights, inputs and results."""
-    recording = forward_capture.recording(call)
+def values_digest(tensors: list[Any], host_copies: HostCopies) -> str:
+    """Returns a digest of the types and values of tensors."""
     state = xxhash.xxh3_128()
-    for snapshot in filter(None, (recording.before, recording.outside, recording.after)):
-        for saved in snapshot.tensors.values():
-            state.update(tensor_type(saved.value).encode())
-            if (value := forward_capture.host_copies.value(saved.value)) is not None:
-                state.update(tensor_bytes(value))
+    for tensor in tensors:
+        state.update(tensor_type(tensor).encode())
+        if not torch.nn.parameter.is_lazy(tensor) and (value := host_copies.value(tensor)) is not None:
+            state.update(tensor_bytes(value))
     return state.hexdigest()
 
 
@@ -151,92 +181,118 @@ def _settings_state() -> dict[str, str]:
     state = {f"the setting for {name}": str(read()) for name, read in _SETTINGS.items()}
     variables = variable_parts(os.environ, EXPORT_PREFIXES)
     state |= {f"variable {name.removeprefix('$')}": value for name, value in variables.items()}
-    kernels = sorted(name for name in torch.library._impls if name.endswith(("XLA", "Functionalize")))
+    # The CPU's own are in the module key, through the calls that they make.
+    kernels = sorted(name for name in torch.library._impls if re.search("XLA|Functionalize|Autograd$", name))
     return state | {"the list of kernels for XLA": digest(" ".join(kernels).encode())}
 
 
 class _Members:
-    """Fingerprints the globals and the class attributes that an export's code could reach."""
+    """Fingerprints the arguments, attributes and globals that an export's code could reach."""
 
-    def __init__(self, reads: Reads, sources: Sources) -> None:
+    def __init__(self, reads: Reads, call: LiveCall, sources: Sources) -> None:
         self._reads = reads
+        self._call = call
         self._sources = sources
-        self._reached: dict[int, Any] = {}  # the objects that the fingerprints took in, by id
-        self._found: dict[str, set[str]] = {}  # digests by label, as two classes may have one name
+        self._modules = dict(call.module.named_modules(remove_duplicate=True))
+        paths = {id(module): path for path, module in self._modules.items()}
+        self._fingerprints = Fingerprints(sources, {*call.roles, *map(id, call.tensors)}, paths)
+        self._found: dict[str, list[str]] = {}  # digests by label, as many modules have one class
+        # A method's defaults and closure count, also if Python itself calls it.
         self._names = {name for names in reads.names.values() for name in names}
-        self._dynamic_lookup = reads.diverges and any(
-            _DYNAMIC_LOOKUPS.intersection(names) and _is_users(sys.modules.get(module))
+        self._names |= {label.rpartition(".")[2] for label in reads.functions}
+        self._look_up_dynamically = {
+            _owner_of(sys.modules.get(module))
             for module, names in reads.names.items()
-        )
-        if reads.diverges:  # a method's defaults and closure count, also if Python itself calls it
-            self._names |= {label.rpartition(".")[2] for label in reads.functions}
+            if _DYNAMIC_LOOKUPS.intersection(names)
+        }
 
-    def state(self, args: object, kwargs: object, module: Any) -> dict[str, str]:
-        """Returns the members' digests by label, following each newly reached namespace of the user's."""
+    def state(self) -> dict[str, str]:
+        """Returns the members' digests by label, following each class and Python module that is reached."""
+        self._add(_ARGUMENTS, (self._call.args, self._call.kwargs, self._call.outside))
+        self._add_attributes()
+        hooks = [one for name, one in vars(torch.nn.modules.module).items() if name.startswith("_global_")]
+        self._add("a hook for all modules", [list(one.values()) for one in hooks if isinstance(one, dict)])
         for name, names in self._reads.names.items():
             if name in sys.modules:
                 self._add_members("global", sys.modules[name], name, names)
-        namespaces = {torch.Tensor, *map(type, module.modules())}
-        if self._reads.diverges:
-            fingerprint(reachable_state(module, (args, kwargs)), self._sources, self._reached)
+        namespaces = {torch.Tensor, *map(type, self._modules.values())}
         done: set[Any] = set()
-        while pending := (namespaces | self._users_namespaces()) - done:
+        while pending := (namespaces | self._reached_namespaces()) - done:
             for namespace in pending:
-                label = getattr(namespace, "__qualname__", namespace.__name__)
-                self._add_members("attribute", namespace, label, self._names)
+                label = getattr(namespace, "__qualname__", None) if isinstance(namespace, type) else None
+                self._add_members("attribute", namespace, label or namespace.__name__, self._names)
             done |= pending
-        return {label: " ".join(sorted(digests)) for label, digests in self._found.items()}
+        return {label: digest(" ".join(sorted(set(found))).encode()) for label, found in self._found.items()}
 
     def cover_all_functions(self) -> bool:
-        """Returns whether the members that `state` found account for all of the user's functions that ran.
+        """Returns whether the members that `state` found lead to all of the user's functions that ran.
 
-        They do not if a member is a function that caches its results, or if a function ran that no member
-        leads to. torch calls such functions as kernels or global hooks, and neither what chose them nor what
-        they close over is known.
+        torch may call others, such as kernels, and neither what chose them nor what they close over is known.
         """
-        if any(hasattr(type(value), "cache_info") for value in self._reached.values()):
-            return False
         reached = {
             f"{value.__globals__.get('__name__')}::{function.name}."
-            for value in self._reached.values()
-            if isinstance(value, types.FunctionType)
+            for value in self._fingerprints.reached.values()
+            if type(value) is types.FunctionType
             for function in self._sources.functions(value.__code__)
         }
-        return all(f"{label}.".startswith(tuple(reached)) for label in self._reads.functions)
+        loaded = (label for label in self._reads.functions if label.partition("::")[0] in sys.modules)
+        return all(f"{label}.".startswith(tuple(reached)) for label in loaded)
 
-    def _users_namespaces(self) -> set[Any]:
-        """Returns the user's classes and Python modules that were reached, or whose instances were."""
-        values = self._reached.values() if self._reads.diverges else ()
-        namespaces = {one if isinstance(one, type | types.ModuleType) else type(one) for one in values}
-        return set(filter(_is_users, namespaces))
+    def _add(self, label: str, value: Any, place: str = "") -> None:
+        self._found.setdefault(label, []).append(f"{place}={self._fingerprints.of(value)}")
+
+    def _add_attributes(self) -> None:
+        """Adds what each module holds, and its class and children."""
+        for path, module in self._modules.items():
+            kind = type(module).__qualname__
+            indexes = f"{self._call.path}.{path}".split(".")
+            self._add(f"the class or children of {kind}", (type(module), list(module._modules.items())), path)
+            for name, value in module_state(module).items():
+                self._add(f"attribute {kind}.{name}", value, path)
+                if type(value) is int and str(value) in indexes:
+                    self._add(f"{_INDEX} {kind}.{name}", value, path)
+
+    def _reached_namespaces(self) -> set[Any]:
+        """Returns the classes and Python modules that were reached or whose instances were, but torch's."""
+        kinds = (type, types.ModuleType)
+        values = self._fingerprints.reached.values()
+        namespaces = {one if issubclass(type(one), kinds) else type(one) for one in values}
+        return {one for one in namespaces if _owner_of(one) in ("user", "library")}
 
     def _add_members(self, kind: str, namespace: Any, label: str, names: Collection[str]) -> None:
         for inner, value in self._named_members(namespace, label, names, set()):
-            found = fingerprint(value, self._sources, self._reached)
-            self._found.setdefault(f"{kind} {inner}", set()).add(found)
+            self._add(f"{kind} {inner}", value)
 
     def _named_members(
         self, namespace: Any, label: str, names: Collection[str], seen: set[int]
     ) -> Iterator[tuple[str, Any]]:
-        """Yields the members of a Python module or a class that have one of these names, recursively."""
+        """Yields the members of a Python module or a class that the code could look up, recursively."""
         seen.add(id(namespace))
-        bases = namespace.__mro__[::-1] if isinstance(namespace, type) else (namespace,)
-        members = {name: value for base in bases for name, value in vars(base).items()}
-        wanted = members.keys() & names
-        if self._dynamic_lookup:
-            wanted |= {name for base in filter(_is_users, bases) for name in vars(base)}
-        own = _is_users(namespace)
-        for name in sorted(wanted):
-            value = members[name]
-            if name.startswith("__") and not inspect.isfunction(value):
+        is_class = isinstance(namespace, type)
+        members: dict[str, tuple[Any, Owner]] = {}
+        for base in namespace.__mro__[::-1] if is_class else (namespace,):
+            whose = _owner_of(base)
+            members |= {name: (value, whose) for name, value in vars(base).items()}
+        for name, (value, whose) in members.items():
+            if name == "__init__" or (str(name).startswith("__") and not inspect.isfunction(value)):
                 continue  # __file__ and the like say where the code lies
-            if name != "__init__" and (own or isinstance(value, _STABLE_TYPES)):
-                yield f"{label}.{name}", value
-            if isinstance(value, types.ModuleType | type) and id(value) not in seen:
-                yield from self._named_members(value, f"{label}.{name}", names, seen)
+            named = name in names or (is_class and name in ("forward", "__call__"))
+            if named or self._may_look_up(value, whose, is_class):
+                if whose in ("user", "library") or isinstance(value, _STABLE_TYPES):
+                    yield f"{label}.{name}", value
+                if issubclass(type(value), types.ModuleType | type) and id(value) not in seen:
+                    yield from self._named_members(value, f"{label}.{name}", names, seen)
+
+    def _may_look_up(self, member: Any, whose: Owner, in_class: bool) -> bool:
+        """Returns whether a member counts though no code names it, as some code computes such names."""
+        if whose == "user" and "user" in self._look_up_dynamically:
+            return True
+        is_setting = in_class and not callable(member) and not hasattr(type(member), "__get__")
+        return is_setting and whose in ("user", "library") and bool(self._look_up_dynamically)
 
 
-def _is_users(namespace: Any) -> bool:
-    """Returns whether a class or a Python module is defined in one of the user's files."""
+def _owner_of(namespace: Any) -> Owner:
+    """Returns whose file defines a class or a Python module."""
     home = sys.modules.get(namespace.__module__) if isinstance(namespace, type) else namespace
-    return owner(str(getattr(home, "__dict__", {}).get("__file__") or "<builtin>")) == "user"
+    path = getattr(home, "__dict__", {}).get("__file__")
+    return owner(path) if isinstance(path, str) else "python"

@@ -3,6 +3,7 @@
 They are in the module key, where they catch what source cannot show: a changed global, hook or data file.
 """
 
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +12,34 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.key_text import tensor_bytes, tensor_type
-from ttchop.frontends.worker.capture.modes import OpMode
-from ttchop.frontends.worker.capture.snapshot import Snapshot, TensorSnapshot
-from ttchop.frontends.worker.capture.tree import collecting_code
+from ttchop.frontends.worker.capture.modes import OpMode, computes
+from ttchop.frontends.worker.capture.source import CodePosition, innermost_position
+from ttchop.frontends.worker.capture.tree import ModuleTree, collecting_code
 from ttchop.frontends.worker.capture.weightless import HostCopies
+from ttchop.records.module_paths import ROOT, ModulePath
 from ttchop_cache import digest
+
+
+class SavedTensor:
+    """A tensor's values as they were. `AtenLog` sets `copy` just before something overwrites the tensor."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+        self.copy: Any = None
+
+    @property
+    def value(self) -> Any:
+        return self.tensor if self.copy is None else self.copy
+
+
+class ComputingCall(NamedTuple):
+    """An ATen call that works out new values, by where it was made."""
+
+    path: ModulePath
+    torch_op: str
+    position: CodePosition
 
 
 class AtenEntry(NamedTuple):
@@ -25,6 +48,7 @@ class AtenEntry(NamedTuple):
     text: str  # "aten.add.Tensor({}, {})"
     inputs: tuple[int, ...]  # tensor numbers
     outputs: tuple[int, ...]
+    computing: ComputingCall | None
 
 
 class AtenLog(OpMode):
@@ -33,18 +57,18 @@ class AtenLog(OpMode):
     For a model without weights, the calls are made through `host_copies`.
     """
 
-    def __init__(self, host_copies: HostCopies | None) -> None:
+    def __init__(self, tree: ModuleTree, host_copies: HostCopies | None) -> None:
         super().__init__()
         self.entries: list[AtenEntry] = []
         self.types: list[str] = []  # by tensor number
         self.tensors: list[weakref.ref[Any]] = []
-        self.values: dict[
-            int, str
-        ] = {}  # by number: digests of the literals and scalars that a program embeds
-        self.produced: set[int] = set()  # the numbers of the tensors that a logged call returned
+        self.values: dict[int, str] = {}  # by number: digests of the literals and scalars in a program
+        # By number, for each tensor that a logged call returned: the entry, and the place among its outputs.
+        self.produced: dict[int, tuple[int, int]] = {}
+        self._tree = tree
         self._numbers = WeakIdKeyDictionary()
         self._host_copies = host_copies
-        self._guarded: dict[int, weakref.WeakSet[TensorSnapshot]] = {}  # by storage
+        self._guarded: dict[int, weakref.WeakSet[SavedTensor]] = {}  # by storage
         self._paused = False
 
     @contextmanager
@@ -66,11 +90,16 @@ class AtenLog(OpMode):
             self.tensors.append(weakref.ref(tensor))
         return found
 
-    def guard(self, snapshot: Snapshot) -> Snapshot:
-        """Has a snapshot's tensors copied before any call overwrites them. Returns the snapshot."""
-        for saved in snapshot.tensors.values():
-            self._guarded.setdefault(_storage(saved.tensor), weakref.WeakSet()).add(saved)
-        return snapshot
+    def output(self, entry: int, place: int) -> Any:
+        """Returns a tensor that a logged call returned, or None if there is none or it is gone."""
+        outputs = self.entries[entry].outputs if entry < len(self.entries) else ()
+        return self.tensors[outputs[place]]() if place < len(outputs) else None
+
+    def save(self, tensor: Any) -> SavedTensor:
+        """Keeps a tensor's present values, by having it copied before any call overwrites it."""
+        saved = SavedTensor(tensor)
+        self._guarded.setdefault(_storage(tensor), weakref.WeakSet()).add(saved)
+        return saved
 
     def on_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._paused:
@@ -85,12 +114,19 @@ class AtenLog(OpMode):
                 self.values.setdefault(number, digest(bytes(tensor_bytes(tensor))))
         if func._schema.is_mutable:
             self._save_written(func, args, kwargs)
-        result = self._host_copies.call(func, args, kwargs) if self._host_copies else func(*args, **kwargs)
+        if self._host_copies:
+            result = self._host_copies.call(func, args, kwargs)
+        else:
+            result = call_for_model(func, *args, **kwargs)
         outputs: list[Any] = []
         _format_value(result, outputs)
         produced = tuple(map(self.number, outputs))
-        self.produced.update(produced)
-        self.entries.append(AtenEntry(f"{func}({', '.join(words)})", numbers, produced))
+        for place, number in enumerate(produced):
+            self.produced.setdefault(number, (len(self.entries), place))
+        computing = None
+        if outputs and computes(func, args, kwargs) and (position := innermost_position(sys._getframe())):
+            computing = ComputingCall((self._tree.running or [ROOT])[-1], func._schema.name, position)
+        self.entries.append(AtenEntry(f"{func}({', '.join(words)})", numbers, produced, computing))
         return result
 
     def _save_written(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

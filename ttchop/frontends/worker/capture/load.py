@@ -4,16 +4,21 @@ import inspect
 import itertools
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo import OptimizedModule
 
 from ttchop.errors import InputError
-from ttchop.frontends.worker.capture.snapshot import Snapshot, tensors_in
+from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.capture.reachable import Reachable, tensors_in
+from ttchop.frontends.worker.capture.source import as_outermost
 from ttchop.frontends.worker.capture.user_file import user_code
+from ttchop.frontends.worker.capture.weightless import HostCopies
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
 
@@ -27,6 +32,24 @@ class ModelAndInputs:
     kwargs: dict[str, Any]
     weightless: bool  # some of it is on the meta device
 
+    def roles(self) -> dict[int, str]:
+        """Returns the role of each of the model's tensors, by its id. Any other tensor is an input."""
+        buffers = {id(tensor): "constant" for tensor in self.model.buffers()}
+        return buffers | {id(tensor): "parameter" for tensor in self.model.parameters()}
+
+    def forward_pass(self, host_copies: HostCopies) -> Callable[[], object]:
+        """Returns a function that calls the model on its inputs. Each process calls it once at most."""
+        args, kwargs = self.args, self.kwargs
+        if self.weightless:
+            args, kwargs = Reachable((args, kwargs)).replace(host_copies.to_meta)
+
+        def run() -> object:
+            seed()
+            with eager(), torch.no_grad():
+                return as_outermost(lambda: call_for_model(self.model, *args, **kwargs))
+
+        return run
+
 
 def seed() -> None:
     """Seeds Python's, torch's and numpy's random generators.
@@ -37,6 +60,19 @@ def seed() -> None:
     torch.default_generator.manual_seed(0)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(0)
+
+
+@contextmanager
+def eager() -> Iterator[None]:
+    """Runs plain PyTorch, with no compiler and no fused path that only the CPU has."""
+    fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        # Autograd's threads do not survive a fork, and a forward pass too may take gradients.
+        with torch.compiler.set_stance("force_eager"), torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast)
 
 
 def load_model_and_inputs(
@@ -56,8 +92,7 @@ def load_model_and_inputs(
         model.eval()
         if cast:
             model.to(cast)
-            given = Snapshot((args, kwargs))
-            args, kwargs = given.restore(lambda saved: _cast(saved.tensor, cast))
+            args, kwargs = Reachable((args, kwargs)).replace(lambda tensor: _cast(tensor, cast))
     return ModelAndInputs(model, args, kwargs, "meta" in devices)
 
 
@@ -86,7 +121,8 @@ def _model(model: Any, loader: str) -> Any:
     """Returns the module to capture, given what `loader` returned. Raises InputError if there is none."""
     if not isinstance(model, nn.Module):
         raise InputError(f"{loader} returned {_describe_type(model)}, not a torch.nn.Module")
-    model = model._modules.get("_orig_mod", model)  # what torch.compile wrapped
+    if isinstance(model, OptimizedModule) and not (model._forward_hooks or model._forward_pre_hooks):
+        model = model._orig_mod  # what torch.compile wrapped
     for path, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
             raise InputError(
@@ -119,8 +155,9 @@ def _arguments(inputs: Any, model: Any, source: str) -> tuple[tuple[Any, ...], d
 
 def _accepts(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], how: str = "bind") -> bool:
     """Returns whether these arguments fit the signature of the model's `forward`."""
+    only_own_call = type(model).forward is nn.Module.forward and "forward" not in vars(model)
     try:
-        getattr(inspect.signature(model.forward), how)(*args, **kwargs)
+        getattr(inspect.signature(model if only_own_call else model.forward), how)(*args, **kwargs)
     except (TypeError, ValueError):
         return False
     return True

@@ -1,5 +1,6 @@
 """A dispatch mode that also sees the ATen calls inside `torch.cond`, `while_loop` and flex attention."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,14 @@ from torch._ops import HigherOrderOperator, resolve_key
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ttchop.frontends.worker.capture.blame import call_for_model
+
 _ASKS_FOR_MODE = "_get_current_dispatch_mode"
+# Views aside, these ATen ops only make room for values, fill it with one number, copy it or read it.
+_NOT_COMPUTING = re.compile(
+    r"aten::((new_)?(empty|zeros|ones|full)(_like|_strided|_permuted)?|scalar_tensor|(fill|zero|copy|resize)_?"
+    r"|clone|_unsafe_view|_local_scalar_dense)|xla::mark_tensor"
+)
 
 
 class OpMode(TorchDispatchMode):  # type: ignore[misc]
@@ -29,7 +37,15 @@ class OpMode(TorchDispatchMode):  # type: ignore[misc]
         keys = torch._C.DispatchKey
         kernel = func.py_kernels[resolve_key(func, keys.XLA if on_xla else keys.CPU)]
         with self, _mode_hidden_from(kernel):
-            return kernel(*args, **kwargs or {})
+            return call_for_model(kernel, *args, **kwargs or {})
+
+
+def computes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Returns whether an ATen call works out new values, so that it must be tested or listed as untested."""
+    if func is torch.ops.aten._to_copy.default:
+        return kwargs.get("dtype") not in (None, args[0].dtype)
+    views = func.is_view or torch.Tag.view_copy in func.tags or torch.Tag.inplace_view in func.tags
+    return not views and not _NOT_COMPUTING.fullmatch(func._schema.name)
 
 
 @contextmanager

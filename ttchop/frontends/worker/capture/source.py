@@ -3,11 +3,12 @@
 import ast
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import decode_source
 from types import CodeType, FrameType
+from typing import Any
 
 from ttchop.deps.ownership import display, owner
 from ttchop.records.capture import FUNCTION_PART
@@ -16,7 +17,6 @@ from ttchop.records.run import Snippet
 from ttchop_cache import digest, digest_file
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-_DEVICE_FLAGS = ("is_xla", "is_cpu", "is_cuda", "is_meta", "is_xla_tensor", "xla_device_hw")
 _CONTEXT_LINES = 3
 
 CodePosition = tuple[CodeType, int]  # code, and the offset of an instruction in it
@@ -38,19 +38,6 @@ class SourceFunction:
     @cached_property
     def nodes(self) -> list[ast.expr | ast.stmt]:
         return [node for node in ast.walk(self.node) if isinstance(node, ast.expr | ast.stmt)]
-
-    @cached_property
-    def asks_device(self) -> bool:
-        """Whether it may act differently on another device. `.to(x.device)` only hands a device on."""
-        for node in self.nodes:
-            if isinstance(node, ast.Attribute) and node.attr in _DEVICE_FLAGS:
-                return True
-            asking = isinstance(node, ast.Compare | ast.FormattedValue | ast.Subscript | ast.Match)
-            asking |= isinstance(node, ast.Attribute) and node.attr == "type"
-            asking |= isinstance(node, ast.Call) and ast.unparse(node.func) in ("str", "repr", "getattr")
-            if asking and any(word in ast.unparse(node) for word in ("device", "xla", "cpu")):
-                return True
-        return False
 
 
 class SourceFile:
@@ -208,17 +195,46 @@ def _bytecode(code: CodeType) -> object:
     return code.co_code, code.co_names, constants
 
 
-def calling_position(
-    frame: FrameType | None, boundary: CodeType, stop: FrameType | None = None
-) -> CodePosition | None:
+def as_outermost(work: Callable[[], Any]) -> Any:
+    """Calls `work`, at which each search up the stack ends, so that no call is attributed to its callers."""
+    return work()
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yields a frame and its callers, up to the call of `as_outermost`."""
+    while frame is not None and frame.f_code is not as_outermost.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def innermost_position(start: FrameType | None) -> CodePosition | None:
+    """Returns the innermost line of a stack that is the user's, a library's or that of a layer of torch."""
+    for frame in frames_from(start):
+        code = frame.f_code
+        whose = owner(code.co_filename)
+        is_layer = whose == "torch" and code.co_name == "forward"
+        if is_layer or (whose in ("user", "library") and not code.co_filename.startswith("<")):
+            return code, frame.f_lasti
+    return None
+
+
+def file_and_line(position: CodePosition) -> tuple[str, int]:
+    code, offset = position
+    line = next((number for start, end, number in code.co_lines() if start <= offset < end), None)
+    return code.co_filename, line or code.co_firstlineno
+
+
+def calling_position(start: FrameType | None, boundary: CodeType) -> CodePosition | None:
     """Returns the line of a stack to which a call is attributed.
 
     That is the user's line within the innermost module that has code beyond torch, else a library's line,
     else a line of one of torch's layers. `boundary` is the code that stands between one module's frames and
-    its caller's. The search ends at the frame `stop`.
+    its caller's.
     """
     library = layer = None
-    while frame is not None and frame is not stop and not (library and frame.f_code is boundary):
+    for frame in frames_from(start):
+        if library and frame.f_code is boundary:
+            break
         name = frame.f_code.co_filename
         whose = owner(name)
         if whose == "user":
@@ -227,7 +243,6 @@ def calling_position(
             library = frame.f_code, frame.f_lasti
         if whose == "torch" and not layer and frame.f_code.co_name == "forward":
             layer = frame.f_code, frame.f_lasti
-        frame = frame.f_back
     return library or layer
 
 

@@ -4,11 +4,14 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import CodeType
 from typing import Any
+from unittest.mock import patch
 
 from torch import nn
 
+from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.key_text import listed_attributes
 from ttchop.records.capture import TreeNode
 from ttchop.records.module_paths import ROOT, ModulePath, is_within
@@ -27,11 +30,13 @@ class ModuleTree:
         self._add(model, ROOT, None, set())
         self.running: list[ModulePath] = []  # the innermost is last
         self._call_counts: list[Counter[int]] = [Counter()]  # for each running module: its calls, by callee
+        self._patches: list[Any] = []
 
     def _add(self, module: Any, path: ModulePath, parent: ModulePath | None, above: set[int]) -> None:
         paths = self._paths.setdefault(id(module), [])
         plain = type(module).forward in (nn.Sequential.forward, nn.Module.forward)
-        container = plain and "forward" not in vars(module) and bool(module._modules)
+        own_code = not plain or "forward" in vars(module) or _has_own_call(type(module))
+        container = not own_code and bool(module._modules)
         twin = paths[0] if paths else None
         self.nodes.append(
             TreeNode(
@@ -63,35 +68,72 @@ class ModuleTree:
         return near[(self._call_counts[-1][id(module)] - 1) % len(near)]
 
     @contextmanager
-    def tracking_calls(
-        self, wrapper: CallWrapper | None = None, first: ModulePath | None = None
-    ) -> Iterator[CodeType]:
+    def tracking_calls(self, wrapper: CallWrapper, first: ModulePath | None = None) -> Iterator[CodeType]:
         """Keeps `running` up to date, and makes each module call through `wrapper`.
 
-        Unlike a hook, this also covers the module's own hooks. `first` is the path of the outermost call.
-        Yields the code that separates one module's frames from its caller's.
+        A call includes the module's hooks, and its class's own `__call__` if it has one. `first` is the path
+        of the outermost call. Yields the code that separates one module's frames from its caller's.
         """
-        real = nn.Module._call_impl
+        in_own_call: list[int | None] = [None]  # for each running module: its id, if its `__call__` began it
 
-        def call(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if id(module) not in self._paths:  # a module made on the fly: its ops are its caller's
-                return real(module, *args, **kwargs)
-            path = first if first and not self.running else self._path_of(module)
-            self.running.append(path)
-            self._call_counts.append(Counter())
-            try:
-                if wrapper is None:
-                    return real(module, *args, **kwargs)
-                return wrapper(path, module, args, kwargs, lambda: real(module, *args, **kwargs))
-            finally:
-                self.running.pop()
-                self._call_counts.pop()
+        def tracked(real: Callable[..., Any], own_call: bool) -> Callable[..., Any]:
+            def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+                make = partial(call_for_model, real, module, *args, **kwargs)
+                begun = type(module).__call__ is not call if own_call else in_own_call[-1] == id(module)
+                if begun or id(module) not in self._paths:  # the ops of one made on the fly are its caller's
+                    return make()
+                path = first if first and not self.running else self._path_of(module)
+                self.running.append(path)
+                self._call_counts.append(Counter())
+                in_own_call.append(id(module) if own_call else None)
+                try:
+                    return wrapper(path, module, args, kwargs, make)
+                finally:
+                    self.running.pop()
+                    self._call_counts.pop()
+                    in_own_call.pop()
 
-        nn.Module._call_impl = call
+            return call
+
+        call_impl = tracked(nn.Module._call_impl, own_call=False)
+        modules = self.modules.values()
+        self._patches = [patch.object(nn.Module, "_call_impl", call_impl)]
+        for kind in filter(_has_own_call, dict.fromkeys(map(type, modules))):
+            self._patches.append(patch.object(kind, "__call__", tracked(kind.__call__, own_call=True)))
+        # `Module.compile` has bound torch's own `_call_impl`.
+        self._patches += [patch.object(one, "_compiled_call_impl", None) for one in modules if _compiled(one)]
+        self._start_patches()
         try:
-            yield call.__code__
+            yield call_impl.__code__
         finally:
-            nn.Module._call_impl = real
+            self._stop_patches()
+
+    @contextmanager
+    def untracked(self) -> Iterator[None]:
+        """Suspends `tracking_calls`, so that the model's classes are its own and no call is running."""
+        self._stop_patches()
+        running, patches, self.running = self.running, self._patches, []
+        try:
+            yield
+        finally:
+            self.running, self._patches = running, patches
+            self._start_patches()
+
+    def _start_patches(self) -> None:
+        for one in self._patches:
+            one.start()
+
+    def _stop_patches(self) -> None:
+        for one in reversed(self._patches):
+            one.stop()
+
+
+def _has_own_call(kind: type) -> bool:
+    return kind.__call__ is not nn.Module.__call__
+
+
+def _compiled(module: Any) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
 
 
 def _child_path(parent: ModulePath, name: str) -> ModulePath:

@@ -9,6 +9,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ttchop.frontends.worker.capture.blame import call_for_model
+
 ASSUMED_NOTE = (
     "The model has no weights but reads values on the host. Ones were assumed, so it may take another path "
     "with real values."
@@ -46,7 +48,7 @@ class HostCopies:
         if on_meta and not func._schema.is_mutable:
             mixed = tree_map_only(torch.Tensor, lambda one: self.to_meta(one) if one.dim() else one, mixed)
         try:
-            result = func(*mixed[0], **mixed[1])
+            result = call_for_model(func, *mixed[0], **mixed[1])
         except (NotImplementedError, RuntimeError):
             if not on_meta or torch.Tag.dynamic_output_shape not in func.tags:
                 raise
@@ -69,4 +71,4 @@ class HostCopies:
             return torch.ones(tensor.shape, dtype=tensor.dtype) if found is None else found
 
         args, kwargs = tree_map_only(torch.Tensor, real, (args, kwargs))
-        return func(*args, **(kwargs | {"device": _CPU} if "device" in kwargs else kwargs))
+        return call_for_model(func, *args, **(kwargs | {"device": _CPU} if "device" in kwargs else kwargs))

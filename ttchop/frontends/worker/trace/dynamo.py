@@ -21,7 +21,8 @@ from torch.utils._pytree import tree_leaves
 from torch_xla.core import dynamo_bridge
 
 from ttchop.deps.ownership import owner
-from ttchop.frontends.worker.capture.source import CodePosition, calling_position
+from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.capture.source import CodePosition, calling_position, frames_from
 from ttchop.frontends.worker.capture.tree import ExecutedCode, ModuleTree, collecting_code
 from ttchop.frontends.worker.trace.origins import OriginTable, TraceOrigin
 from ttchop.frontends.worker.trace.placeholders import Placeholders
@@ -64,8 +65,8 @@ class CompiledTracer(Tracer):
         read_variable._torchdynamo_inline = inspect.unwrap(read_variable)
         self._read_variable = inspect.unwrap(read_variable).__code__
         as_text = torch.Tensor.__repr__  # printing turns dispatch modes off, so copy to the host first
-        torch.Tensor.__repr__ = lambda tensor, **rest: as_text(
-            tensor.cpu() if tensor.is_xla else tensor, **rest
+        torch.Tensor.__repr__ = lambda tensor, **rest: call_for_model(
+            as_text, tensor.cpu() if tensor.is_xla else tensor, **rest
         )
         # What dynamo itself runs is no part of the model.
         convert_frame._compile = collecting_code(None)(convert_frame._compile)
@@ -93,7 +94,7 @@ class CompiledTracer(Tracer):
             # Really read the variable, and from a frame of torch's, so that the recorder counts it.
             torch.compiler.disable(os.environ.get)(translator.symbolic_locals["key"].as_python_constant())
         try:
-            translate(translator)
+            call_for_model(translate, translator)
         except TorchDynamoException as error:
             if _is_model_code(code.co_filename) and not isinstance(error, BackendCompilerFailed):
                 path = self._inlined_module(self._running_module(), translator.nn_module_stack)
@@ -102,7 +103,7 @@ class CompiledTracer(Tracer):
 
     def _instead_of_bridge(self, graph: Any, examples: object) -> Callable[..., Any]:
         """Returns a function that traces an FX graph node by node, where the bridge would compile it."""
-        dynamo_bridge.XLAConstructorMoverPass()(graph.graph)
+        call_for_model(dynamo_bridge.XLAConstructorMoverPass(), graph.graph)
         tracer = self
 
         class Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
@@ -110,13 +111,13 @@ class CompiledTracer(Tracer):
 
             def run_node(self, node: Any) -> Any:
                 with tracer._running_node(node, self.caller):
-                    return super().run_node(node)
+                    return call_for_model(super().run_node, node)
 
         def run(*arguments: Any) -> Any:
             self._finish_graph()
             interpreter = Interpreter(graph)
             interpreter.caller, interpreter.extra_traceback = self._current_origin(None), False
-            results = interpreter.run(*arguments)
+            results = call_for_model(interpreter.run, *arguments)
             self._unfinished = [one for one in tree_leaves(results) if getattr(one, "is_xla", False)]
             return results
 
@@ -147,6 +148,8 @@ class CompiledTracer(Tracer):
     def _running_node(self, node: Any, caller: TraceOrigin) -> Iterator[None]:
         """Attributes the ops that are made meanwhile to an FX node's module and source line."""
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")[::-1]
+        for file, line, _ in frames:
+            self.account.add_line(file, int(line))
         frames = [frame for frame in frames if _is_model_code(frame[0])]
         frames.sort(key=lambda frame: owner(frame[0]) != "user")
         modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
@@ -166,8 +169,7 @@ class CompiledTracer(Tracer):
         if torch._C._current_autograd_node():
             return super()._current_origin(frame)
         # Between two FX graphs, Python itself runs the model's code.
-        while frame and not _is_model_code(frame.f_code.co_filename):
-            frame = frame.f_back
+        frame = next((one for one in frames_from(frame) if _is_model_code(one.f_code.co_filename)), None)
         origin = TraceOrigin(self._running_module(), calling_position(frame, self._boundary))
         latest = torch._C._autograd._get_sequence_nr() - 1  # autograd has numbered this op already
         if not self._forward_origins or self._forward_origins[-1][0] < latest:
@@ -176,11 +178,9 @@ class CompiledTracer(Tracer):
 
     def _running_module(self) -> ModulePath:
         """Returns the innermost module on Python's stack."""
-        frame: FrameType | None = sys._getframe()
-        while frame:
+        for frame in frames_from(sys._getframe()):
             if frame.f_code is self._boundary and (path := self._paths.get(id(frame.f_locals["self"]))):
                 return path
-            frame = frame.f_back
         return self._base
 
     def _inlined_module(self, running: ModulePath, modules: dict[str, tuple[str, type]]) -> ModulePath:

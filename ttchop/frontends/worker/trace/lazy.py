@@ -1,10 +1,12 @@
-"""Exports one recorded module call with torch-xla.
+"""Traces one module call with torch-xla, forward or backward.
 
-An export rewrites the model in place, so it runs in a forked process.
+A trace rewrites the model in place and leaves its caches full, so each runs in a forked process of its own.
 """
 
-import re
+import gc
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,66 +14,90 @@ from typing import Any
 import msgspec
 import torch
 import torch_xla
+from msgspec import Struct
 from torch import nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch_xla import _XLAC
 
 from ttchop.frontends.messages import DeviceLease
-from ttchop.frontends.worker.capture.forward import ForwardCapture, eager
+from ttchop.frontends.worker.capture.blame import call_for_model, fault_in
+from ttchop.frontends.worker.capture.forward import autocast_dtype
 from ttchop.frontends.worker.capture.key_text import dtype_name, returned_tensors, tensor_bytes
-from ttchop.frontends.worker.capture.snapshot import TensorSnapshot, tensors_in
+from ttchop.frontends.worker.capture.reachable import tensors_in
+from ttchop.frontends.worker.capture.source import Sources, as_outermost
 from ttchop.frontends.worker.capture.tree import ExecutedCode, collecting_code
 from ttchop.frontends.worker.capture.weightless import ASSUMED_NOTE
+from ttchop.frontends.worker.replay import LiveCall
 from ttchop.frontends.worker.serving import ExportDevice
+from ttchop.frontends.worker.trace import account
 from ttchop.frontends.worker.trace.origins import OriginTable
 from ttchop.frontends.worker.trace.placeholders import Placeholders, TracedGraph, fits_xla
 from ttchop.frontends.worker.trace.tracer import Tracer
 from ttchop.ir.worker.graph import Graph
 from ttchop.ir.worker.input_values import Packed, Sample
 from ttchop.ir.worker.split import Splitter
-from ttchop.records.export import Export, ExportError, Fallback, SplitGraph
+from ttchop.records.export import Export, ExportError, ExportOrigin, Fallback, SplitGraph, UntestedCall
+from ttchop.records.module_paths import ModulePath
 from ttchop_cache.digests import Digest
 
 _LONGEST_MESSAGE = 1000
-_MIXED_DEVICES = re.compile("XLA tensor|two different devices")  # from torch-xla, and from dynamo
 
 # Importing torch-xla puts a GRU of its own into torch, and that one cannot run on the CPU.
 nn.GRU = getattr(nn.GRU, "_orig", nn.GRU)
 
 
-class _ModelError(Exception):
-    """The model raised while it was traced. Any other exception is a fault of ttchop's."""
+class CpuCall(Struct, frozen=True):
+    """An ATen call with which the first pass worked out values."""
 
-    def __init__(self, error: ExportError) -> None:
-        self.error = error
+    torch_op: str
+    origin: ExportOrigin
+    file: str
+    line: int
+
+
+class FirstPass(Struct, frozen=True):
+    """What a module call did in the forward pass on the CPU, which its trace is held against."""
+
+    calls: tuple[CpuCall, ...]
+    results: tuple[Packed, ...] = ()  # only where samples are to be written
+
+
+class TracePlan(Struct, frozen=True, kw_only=True):
+    """Which trace of a call to make."""
+
+    first_pass: FirstPass
+    samples: str | None  # a folder for each graph's real inputs and expected results
+    backward: bool = False
+    attributes_on_host: bool = False  # tensors that are plain attributes stay there, as they do under `.to`
+    earlier: Export = Export()  # the forward trace, whose steps and graphs a backward one numbers on from
 
 
 class LazyExport:
-    """One export: makes a recorded call again on placeholders, and splits the graphs that it gives.
+    """One trace: makes a call on placeholders, and splits the graphs that it gives.
 
-    If `samples` names a folder, each graph's real inputs and expected results are written there. After `run`,
-    `blobs` has the programs' texts and `executed` the code that ran.
+    After `run`, `blobs` has the programs' texts, `executed` the code that ran, and `read` the places among
+    the call's tensors of those whose values the model read.
 
     A front end names this class or a subclass as EXPORTER in its worker's module. A subclass may override
     `load_backend`, `leased_device`, `_make_placeholders`, `_make_tracer` and `_callable_for`.
     """
 
-    def __init__(self, forward_capture: ForwardCapture, call: int, samples: Path | None) -> None:
+    def __init__(self, call: LiveCall, sources: Sources, plan: TracePlan) -> None:
         self.blobs: dict[Digest, bytes] = {}
         self.executed: ExecutedCode = {}
-        self._forward_capture = forward_capture
-        self._recording = forward_capture.recording(call)
-        self._samples = samples
-        self._origins = OriginTable(self._recording.path, forward_capture.sources)
+        self.read: set[int] = set()
+        self._call = call
+        self._plan = plan
+        self._origins = OriginTable(call.path, sources, plan.earlier.steps)
         self._placeholders = self._make_placeholders()
-        self.tracer = self._make_tracer()
+        self._tracer = self._make_tracer()
         self._graphs: list[SplitGraph] = []
-        self._fallbacks: list[Fallback] = []
         self._call_placeholders: dict[int, tuple[Any, int]] = {}  # by id, each with its first version
-        self._attributes_on_host = False
 
     @classmethod
     def load_backend(cls) -> None:
-        """Loads what the front end needs besides torch-xla. It is called once, after the capture."""
+        """Loads what the front end needs besides torch-xla. It is called once, before any replay."""
 
     @classmethod
     def leased_device(cls, lease: DeviceLease) -> ExportDevice | None:
@@ -82,71 +108,67 @@ class LazyExport:
         return Placeholders()
 
     def _make_tracer(self) -> Tracer:
-        return Tracer(self._forward_capture.tree, self._recording.path, self._origins, self._placeholders)
-
-    def run(self, backward: bool) -> Export:
-        """Returns the export. If the model raises, it has the error and the graphs traced until then."""
-        torch.set_num_threads(1)  # a thread pool does not survive a fork
-        _XLAC._set_xla_all_numbers_special_scalars(True)  # as Tenstorrent's loader does
-        _XLAC._set_allow_execution(False)
-        _XLAC._xla_step_marker = _XLAC._xla_sync_multi = lambda *args, **kwargs: None  # for torch_xla.sync()
-        error = None
-        try:
-            self._export_forward_with_retry()
-            if backward:
-                self._export_backward()
-        except _ModelError as failure:
-            error = failure.error
-        return Export(
-            graphs=tuple(self._graphs),
-            steps=tuple(self._origins.stored),
-            fallbacks=tuple(dict.fromkeys(self._fallbacks)),
-            error=error,
-            notes=(ASSUMED_NOTE,) if self.tracer.assumed else (),
-        )
+        return Tracer(self._call.tree, self._call.path, self._origins, self._placeholders)
 
     def _callable_for(self, module: Any) -> Any:
         """Returns the function that calls a module."""
-        return module._call_impl
+        return module
 
-    def _export_forward_with_retry(self) -> None:
-        """Exports the forward graphs, and retries with plain attributes on the host if devices were mixed.
+    def run(self) -> Export:
+        """Returns the export. If the model raises, it has the error and the graphs traced until then.
 
-        A tensor that is a plain attribute first goes to the device, as many models move it there themselves.
-        If the model mixes it with tensors on the host, it is meant to stay there, as it does under `.to`.
+        Raises ToolError if the machine or ttchop is at fault.
         """
-        try:
-            self._export_forward()
-        except _ModelError as failure:
-            if not self.tracer.host_tensors or not _MIXED_DEVICES.search(failure.error.message):
-                raise
-            self._attributes_on_host = True
-            self._graphs.clear()
-            self._fallbacks.clear()
-            self.tracer.other_reads += 1  # we cannot see their values being read
-            self._export_forward()
+        gc.freeze()  # so that collecting the trace's garbage costs no more than the trace
+        _XLAC._set_xla_all_numbers_special_scalars(True)  # as Tenstorrent's loader does
+        _XLAC._set_allow_execution(False)
+        _XLAC._xla_step_marker = _XLAC._xla_sync_multi = lambda *args, **kwargs: None  # for torch_xla.sync()
+        tracer, backward = self._tracer, self._plan.backward
+        last: list[tuple[TracedGraph, list[Packed | None]]] = []
+        error = None
+        with _apart_from_the_callers():
+            self._initialise_lazy_modules()
+            root = self._to_device()
+            try:
+                results, expected = self._trace_backward(root) if backward else self._trace_forward(root)
+                if results := self._with_kept(results):
+                    last.append((TracedGraph(results, self._placeholders), expected))
+                    tracer.account.add_graph(results)
+            except (Exception, SystemExit) as raised:
+                tracer.fault = tracer.fault or fault_in(raised)
+                error = self._export_error(raised)
+            if tracer.fault:
+                raise tracer.fault
+            for graph, expected in [*((cut, []) for cut in tracer.cuts), *last]:
+                self._add_graph(graph, expected)
+        fallbacks = [Fallback(name, self._origins.store(one), backward) for name, one in tracer.fallbacks]
+        untested = self._untested(failed=error is not None)
+        return Export(
+            graphs=tuple(self._graphs),
+            steps=tuple(self._origins.stored),
+            fallbacks=tuple(dict.fromkeys(fallbacks)),
+            untested=untested,
+            error=error,
+            notes=(ASSUMED_NOTE,) if tracer.assumed else (),
+        )
 
-    def _export_forward(self) -> None:
-        """Traces the call, and adds the graph of all that it returned or changed."""
-        args, kwargs, module = root = self._restore(gradients=False)
+    def _trace_forward(self, root: Any) -> tuple[list[Any], list[Packed | None]]:
+        """Traces the call. Returns all that it returned or changed, and PyTorch's values where known."""
+        args, kwargs, module = root
         with torch.no_grad():
-            result = self._trace(lambda: self._callable_for(module)(*args, **kwargs), backward=False)
-        listed = returned_tensors(result)
-        wanted = [*listed, *tensors_in((result, root))]
-        changed = [one for one in {id(one): one for one in wanted}.values() if self._was_computed(one)]
-        if changed:
-            after = self._recording.after
-            known = [after.tensors[id(one)].value for one in after.root] if after else []
-            expected = dict(zip(map(id, listed), known, strict=True)) if len(known) == len(listed) else {}
-            graph = self._graph_of(changed, backward=False)
-            self._add_graph(graph, backward=False, expected=[expected.get(id(one)) for one in changed])
+            result = self._trace(partial(call_for_model, self._callable_for(module), *args, **kwargs))
+        listed, known = returned_tensors(result), self._plan.first_pass.results
+        wanted = {id(one): one for one in (*listed, *tensors_in((result, root)))}
+        changed = [one for one in wanted.values() if self._was_computed(one)]
+        expected = dict(zip(map(id, listed), known, strict=True)) if len(known) == len(listed) else {}
+        return changed, [expected.get(id(one)) for one in changed]
 
-    def _export_backward(self) -> None:
-        """Traces the call again with gradients, and adds the graph that computes them.
+    def _trace_backward(self, root: Any) -> tuple[list[Any], list[Packed | None]]:
+        """Traces the call with gradients, and returns them.
 
-        This is a second trace so that the forward graphs stay those of inference.
+        This is a trace of its own so that the forward graphs stay those of inference.
         """
-        args, kwargs, module = self._restore(gradients=True)
+        args, kwargs, module = root
         leaves = [
             placeholder for placeholder, _ in self._call_placeholders.values() if placeholder.requires_grad
         ]
@@ -156,68 +178,76 @@ class LazyExport:
             inputs = torch.utils._pytree.tree_map_only(
                 torch.Tensor, lambda one: one.clone() if one.requires_grad else one, (args, kwargs)
             )
-            outputs = [
-                one
-                for one in returned_tensors(self._callable_for(module)(*inputs[0], **inputs[1]))
-                if one.requires_grad
-            ]
-            self.tracer.cuts.clear()
-            self.tracer.fallbacks.clear()
+            result = call_for_model(self._callable_for(module), *inputs[0], **inputs[1])
+            outputs = [one for one in returned_tensors(result) if one.requires_grad]
+            self._tracer.cuts.clear()
+            self._tracer.fallbacks.clear()
             if not outputs or not leaves:
                 return []
             seeds = [
                 self._placeholders.new(one, "input", partial(_seeded, one.shape, one.dtype))
                 for one in outputs
             ]
-            found = torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+            found = call_for_model(torch.autograd.grad, outputs, leaves, seeds, allow_unused=True)
             return [one for one in found if one is not None]
 
         with torch.enable_grad():
-            found = self._trace(gradients, backward=True)
-        if found:
-            self._add_graph(self._graph_of(found, backward=True), backward=True, expected=[])
+            return self._trace(gradients), []
 
-    def _graph_of(self, tensors: list[Any], backward: bool) -> TracedGraph:
-        try:
-            return TracedGraph(tensors, self._placeholders)
-        except RuntimeError as error:
-            raise self._model_error(error, backward) from None
+    def _trace(self, work: Callable[[], Any]) -> Any:
+        """Runs `work` under the tracer, casting on the XLA device as the callers cast on the CPU."""
+        dtype = autocast_dtype()
+        autocast = torch.autocast("xla", dtype) if dtype else nullcontext()
+        with autocast, self._tracer.tracing(), collecting_code(self.executed):
+            return as_outermost(work)
 
-    def _restore(self, gradients: bool) -> Any:
-        """Returns (args, kwargs, module) as they were before the call, with placeholders for tensors."""
-        self._call_placeholders.clear()
-        self.tracer.host_tensors.clear()
-        arguments = {
-            id(one) for one in tensors_in(self._recording.before.restore(lambda saved: saved.tensor)[:2])
-        }
+    def _initialise_lazy_modules(self) -> None:
+        """Makes the call on the CPU if that is needed to give a lazy module's weights their shapes."""
+        call = self._call
+        if any(map(nn.parameter.is_lazy, call.tensors)):
+            with torch.no_grad(), collecting_code(self.executed):
+                call.module(*call.args, **call.kwargs)
 
-        def placeholder(saved: TensorSnapshot) -> Any:
-            tensor = saved.tensor
-            if not fits_xla(tensor):
+    def _to_device(self) -> Any:
+        """Returns the call's (args, kwargs, module), with placeholders in place of tensors."""
+        call = self._call
+        places = {id(tensor): place for place, tensor in enumerate(call.tensors)}
+        inputs = set(map(id, [*tensors_in((call.args, call.kwargs)), *call.outside]))
+
+        def value(tensor: Any) -> Any:
+            self.read.add(places[id(tensor)])
+            return call.host_copies.value(tensor)
+
+        def placeholder(tensor: Any) -> Any:
+            if not fits_xla(tensor) or nn.parameter.is_lazy(tensor):
                 return tensor  # torch-xla says so if it is used
-            known_role = self._forward_capture.roles.get(id(tensor))
-            role = known_role or ("input" if id(tensor) in arguments else "constant")
-            attribute = role == "constant" and not known_role and saved.value.is_cpu
-            if attribute and self._attributes_on_host:
-                return saved.value
-            made = self._placeholders.new(
-                saved.value, role, partial(self._forward_capture.host_copies.value, saved.value)
-            )
-            trained = gradients and tensor.is_floating_point() and role != "constant"
+            role = call.roles.get(id(tensor)) or ("input" if id(tensor) in inputs else "constant")
+            attribute = is_plain_attribute(tensor, call) and id(tensor) not in inputs
+            if attribute and self._plan.attributes_on_host:
+                return value(tensor)
+            made = self._placeholders.new(tensor, role, partial(value, tensor))
+            trained = self._plan.backward and tensor.is_floating_point() and role != "constant"
             if isinstance(tensor, nn.Parameter):
                 made = nn.Parameter(made, requires_grad=trained and tensor.requires_grad)
             else:
                 made.requires_grad_(trained)
-                vars(made).update(vars(tensor))
+            vars(made).update(vars(tensor))
+            if made.requires_grad:
+                for hook in (tensor._backward_hooks or {}).values():
+                    made.register_hook(partial(self._tracer.run_hook, hook, self._owner_of(tensor)))
             if attribute:
-                self.tracer.host_tensors[id(made)] = saved.value
+                self._tracer.host_tensors[id(made)] = partial(value, tensor)
             self._call_placeholders[id(made)] = made, made._version
             return made
 
-        outside = self._recording.outside.tensors
-        arguments |= set(outside)
-        self.tracer.replacements = {key: placeholder(saved) for key, saved in outside.items()}
-        return self._recording.before.restore(placeholder, torch_xla.device())
+        self._tracer.replacements = {id(tensor): placeholder(tensor) for tensor in call.outside}
+        return call.given.replace(placeholder, torch_xla.device())
+
+    def _owner_of(self, weight: Any) -> ModulePath:
+        """Returns the module that has a weight, or else the one that is traced."""
+        modules = self._call.tree.modules.items()
+        owners = (path for path, module in modules if id(weight) in map(id, module._parameters.values()))
+        return next(owners, self._call.path)
 
     def _was_computed(self, tensor: Any) -> bool:
         """Returns whether a tensor is on the device and is not an unchanged placeholder of the call."""
@@ -225,33 +255,40 @@ class LazyExport:
             tensor.is_xla and self._call_placeholders.get(id(tensor), (None, -1))[1] != tensor._version
         )
 
-    def _trace(self, work: Any, backward: bool) -> Any:
-        """Runs `work` under the tracer. Its cuts and fallbacks are added even if it raises."""
-        try:
-            with eager(), self._recording.autocast(), self.tracer.tracing(), collecting_code(self.executed):
-                return work()
-        except (Exception, SystemExit) as error:
-            if isinstance(error, MemoryError):
-                raise
-            raise self._model_error(error, backward) from None
-        finally:
-            for cut in self.tracer.cuts:
-                self._add_graph(cut, backward, expected=[])
-            self._fallbacks += [
-                Fallback(name, self._origins.store(origin), backward)
-                for name, origin in self.tracer.fallbacks
-            ]
-            self.tracer.cuts.clear()
-            self.tracer.fallbacks.clear()
+    def _with_kept(self, results: list[Any]) -> list[Any]:
+        """Returns the results, and after them what else the model computed and keeps, wherever it does."""
+        calls = self._tracer.account
+        return [*results, *calls.kept(self._own(calls.unused(besides=results)))]
 
-    def _model_error(self, error: BaseException, backward: bool) -> _ModelError:
+    def _own(self, calls: list[int]) -> list[int]:
+        """Returns the calls that this trace answers for. A backward trace makes the forward calls again."""
+        return [one for one in calls if self._origins.numbered(one).backward or not self._plan.backward]
+
+    def _untested(self, failed: bool) -> tuple[UntestedCall, ...]:
+        """Returns the calls of the trace and of the first pass that computed and are in no graph."""
+        calls, origins = self._tracer.account, self._origins
+        tested = {step for graph in self._graphs for op in graph.ops for step in op.steps}
+        found = []
+        for numbers, reason in ((calls.unused(), account.UNUSED), (calls.on_host, account.ON_HOST)):
+            for origin in map(origins.numbered, self._own(numbers)):
+                if (step := origins.store(origin)) not in tested:  # else the same call is made again
+                    name = origin.aten.name if origin.aten else origin.function
+                    unfinished = failed and reason == account.UNUSED
+                    found.append(UntestedCall(name, step, account.EXPORT_FAILED if unfinished else reason))
+        lines, reason = calls.lines(), account.EXPORT_FAILED if failed else account.NOT_TRACED
+        for one in () if self._plan.backward else self._plan.first_pass.calls:
+            if (one.file, one.line) not in lines:
+                found.append(UntestedCall(one.torch_op, origins.store_record(one.origin), reason))
+        return tuple(dict.fromkeys(found))
+
+    def _export_error(self, error: BaseException) -> ExportError:
         # No stack: its paths and lines would go stale, and the origin says where it was.
         trace = "".join(traceback.format_exception_only(error)).strip()
         message = " ".join(trace.partition("\nException raised from")[0].split())[:_LONGEST_MESSAGE]
-        index = self._origins.store(self.tracer.origin_of_error(error))
-        return _ModelError(ExportError(message, trace, index, backward=backward))
+        index = self._origins.store(self._tracer.origin_of_error(error))
+        return ExportError(message, trace, index, backward=self._plan.backward)
 
-    def _add_graph(self, traced: TracedGraph, backward: bool, expected: list[Any]) -> None:
+    def _add_graph(self, traced: TracedGraph, expected: list[Packed | None]) -> None:
         """Splits a graph, less the results that it only hands on, and writes its sample if one is wanted.
 
         `expected` has PyTorch's value for each result, where that is known.
@@ -261,25 +298,37 @@ class LazyExport:
         splitter = Splitter(Graph(whole.arguments, whole.ops, computed), self.blobs)
         if not splitter.tested_ops():
             return
-        origins = self._origins
+        origins, backward = self._origins, self._plan.backward
         # A backward graph computes the activations again, and those ops are tested with the forward graph.
         ops = [op for op in splitter.tested_ops() if origins.origin_of(op).backward or not backward]
         graph = splitter.split(lambda op: origins.store(origins.origin_of(op)), backward, ops)
-        if self._samples:
+        if self._plan.samples:
             inputs = [traced.argument(value) for value in splitter.graph.arguments]
             # Random numbers that an earlier graph drew are not those that PyTorch drew.
-            comparable = graph.program.random or not self.tracer.random
+            comparable = graph.program.random or not self._tracer.random
             by_value = dict(zip(whole.results, expected, strict=False)) if comparable else {}
             if all(tensor is not None for tensor in inputs):
-                wanted = [by_value.get(value) for value in computed]
-                sample = Sample(
-                    list(map(packed, inputs)), [None if one is None else packed(one) for one in wanted]
-                )
-                (self._samples / str(len(self._graphs))).write_bytes(msgspec.msgpack.encode(sample))
+                sample = Sample(list(map(packed, inputs)), [by_value.get(value) for value in computed])
+                name = str(len(self._plan.earlier.graphs) + len(self._graphs))
+                Path(self._plan.samples, name).write_bytes(msgspec.msgpack.encode(sample))
         self._graphs.append(graph)
 
 
 EXPORTER = LazyExport
+
+
+def is_plain_attribute(tensor: Any, call: LiveCall) -> bool:
+    """Returns whether a tensor of a module is one that `.to` would leave on the host."""
+    return bool(tensor.is_cpu) and id(tensor) not in call.roles
+
+
+@contextmanager
+def _apart_from_the_callers() -> Iterator[None]:
+    """Leaves the dispatch modes and transforms under which the replay came to the call, for good."""
+    for mode in reversed(_get_current_dispatch_mode_stack()):
+        mode.__exit__(None, None, None)
+    with temporarily_clear_interpreter_stack(), torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def _seeded(shape: Any, dtype: Any) -> Any:

@@ -1,9 +1,9 @@
 """Tracks where each op of an export came from: its module, source line and ATen call."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 import torch
 
 from ttchop.frontends.worker.capture.key_text import dtype_name
@@ -11,6 +11,7 @@ from ttchop.frontends.worker.capture.source import CodePosition, Sources
 from ttchop.ir.worker.graph import Op
 from ttchop.records.export import ExportOrigin
 from ttchop.records.module_paths import ModulePath, relative_path
+from ttchop.records.packing import pack
 from ttchop.records.verdict import Argument, AtenCall
 
 # Locations are long, and a search that starts with a letter is many times quicker than one with \b.
@@ -25,27 +26,35 @@ class TraceOrigin(NamedTuple):
     position: CodePosition | None
     aten: AtenCall | None = None
     backward: bool = False
+    function: str = ""  # the torch function that was called, as aten::einsum, where `aten` is not known
 
 
 class OriginTable:
     """The origins of one export, whose module is at `base`.
 
     Every call that torch makes adds an origin. Only those that an op, a fallback or an error points to are
-    stored with the export.
+    stored with the export, after those in `stored`.
     """
 
-    def __init__(self, base: ModulePath, sources: Sources) -> None:
+    def __init__(self, base: ModulePath, sources: Sources, stored: Sequence[ExportOrigin]) -> None:
         self.unknown = TraceOrigin(base, None)
         self._seen = [self.unknown]
-        self.stored = [ExportOrigin()]  # becomes Export.steps
+        self.stored = list(stored)  # becomes Export.steps
         self._base = base
         self._sources = sources
-        self._indexes = {msgspec.msgpack.encode(ExportOrigin()): 0}
+        self._indexes = {pack(one): index for index, one in enumerate(stored)}
 
-    def add(self, origin: TraceOrigin) -> str:
-        """Adds an origin, and returns the name of the scope that tags the locations of ops with it."""
+    def add(self, origin: TraceOrigin) -> int:
+        """Adds an origin, and returns its number. A scope named step<number> tags ops with it."""
         self._seen.append(origin)
-        return f"step{len(self._seen) - 1}"
+        return self.latest
+
+    @property
+    def latest(self) -> int:
+        return len(self._seen) - 1
+
+    def numbered(self, number: int) -> TraceOrigin:
+        return self._seen[number]
 
     def origin_of(self, op: Op) -> TraceOrigin:
         """Returns the origin of an op, by the innermost tag in its location."""
@@ -59,8 +68,10 @@ class OriginTable:
     def store(self, origin: TraceOrigin) -> int:
         """Returns an origin's index in `stored`, where it is added if it is new."""
         site = self._sources.site(origin.position) if origin.position else None
-        record = ExportOrigin(relative_path(origin.path, self._base), site, origin.aten)
-        index = self._indexes.setdefault(msgspec.msgpack.encode(record), len(self.stored))
+        return self.store_record(ExportOrigin(relative_path(origin.path, self._base), site, origin.aten))
+
+    def store_record(self, record: ExportOrigin) -> int:
+        index = self._indexes.setdefault(pack(record), len(self.stored))
         if index == len(self.stored):
             self.stored.append(record)
         return index

@@ -12,6 +12,7 @@ import torch
 from torch_xla import _XLAC
 from torch_xla.core import xla_builder, xla_model
 
+from ttchop.frontends.worker.capture.blame import call_for_model, raise_for_model
 from ttchop.ir.worker import input_ranges, mlir
 from ttchop.ir.worker.graph import Graph, Value
 from ttchop.ir.worker.input_values import numpy_name
@@ -24,7 +25,7 @@ _SEED_TYPE = "tensor<i64>"
 
 def _marked(tensor: Any, name: str, shape: Sequence[int], dtype: Any) -> Any:
     """Returns a tensor wrapped in a custom call of this name, which the IR reader finds and removes."""
-    return _XLAC._xla_custom_call([tensor], name, [list(shape)], [dtype], False, "", 0, {})[0]
+    return call_for_model(_XLAC._xla_custom_call, [tensor], name, [list(shape)], [dtype], False, "", 0, {})[0]
 
 
 def fits_xla(tensor: Any) -> bool:
@@ -38,7 +39,7 @@ def _stablehlo(tensors: list[Any]) -> Any:
     except RuntimeError as error:
         print(error, file=sys.stderr)  # for the export's log: it quotes the whole graph
         cause = str(error).strip().partition("\n")[0]
-        raise RuntimeError(f"torch-xla cannot write the graph as StableHLO: {cause}") from None
+        raise_for_model(RuntimeError(f"torch-xla cannot write the graph as StableHLO: {cause}"))
 
 
 class Placeholders:
@@ -54,7 +55,7 @@ class Placeholders:
         the missing data.
         """
         if not fits_xla(like):
-            raise NotImplementedError("XLA has no sparse, quantized or nested tensors")
+            raise_for_model(NotImplementedError("XLA has no sparse, quantized or nested tensors"))
         self.values.append(cache(value))
         empty = xla_builder.create_placeholder_tensor(tuple(like.shape), like.dtype)
         marked = _marked(empty, f"{PLACEHOLDER_MARKER}.{role}.{len(self.values) - 1}", like.shape, like.dtype)

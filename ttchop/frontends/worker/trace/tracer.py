@@ -18,11 +18,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_xla import _XLAC
 
-from ttchop.frontends.worker.capture.modes import OpMode
-from ttchop.frontends.worker.capture.source import calling_position, raising_position
+from ttchop.errors import ToolError
+from ttchop.frontends.worker.capture.blame import call_for_model, fault_in
+from ttchop.frontends.worker.capture.modes import OpMode, computes
+from ttchop.frontends.worker.capture.source import calling_position, innermost_position, raising_position
 from ttchop.frontends.worker.capture.tree import ModuleTree
+from ttchop.frontends.worker.trace.account import CallAccount
 from ttchop.frontends.worker.trace.origins import OriginTable, TraceOrigin, aten_call
-from ttchop.frontends.worker.trace.placeholders import Placeholders, TracedGraph
+from ttchop.frontends.worker.trace.placeholders import LazyValue, Placeholders, TracedGraph
 from ttchop.records.module_paths import ModulePath
 
 _REFUSED = "Unexpected execution"
@@ -30,6 +33,9 @@ _SCALAR_READ = "aten::_local_scalar_dense"
 _CPU = torch.device("cpu")
 _TO_TEXT = (torch.Tensor.__repr__, torch.Tensor.__format__)
 _TO_NUMPY = (torch.Tensor.numpy, torch.Tensor.__array__)
+# At a cut torch-xla keeps only what the host needs, so in a loop each graph would repeat all before it. After
+# this many cuts, a graph hands on all that it computed and the model still holds.
+_PLAIN_CUTS = 8
 
 
 class Tracer:
@@ -43,20 +49,21 @@ class Tracer:
     ) -> None:
         self.cuts: list[TracedGraph] = []  # the graphs that ended at a graph break
         self.fallbacks: list[tuple[str, TraceOrigin]] = []
-        self.scalar_reads = 0  # values that the model read on the host, as with .item()
-        self.other_reads = 0  # and in any other way
+        self.account = CallAccount()
+        self.fault: ToolError | None = None  # of the machine or of ttchop, even if the model caught it
         self.assumed = False  # it read a value that a model without weights does not have
-        self.random = False  # an op drew random numbers
-        # Placeholders for the tensors that a snapshot cannot replace, by the id of the tensor.
+        self.random = False  # an op drew random numbers on the device, which are not the CPU's
+        # Placeholders for the tensors that the call is not handed, by the id of the tensor.
         self.replacements: dict[int, Any] = {}
-        # Tensors that are plain attributes, which `.to` leaves on the host, by the id of their placeholder.
-        self.host_tensors: dict[int, Any] = {}
+        # The values of plain attributes, which `.to` leaves on the host, by the id of their placeholder.
+        self.host_tensors: dict[int, LazyValue] = {}
         self._tree = tree
         self._base = base
         self._origins = origins
         self._placeholders = placeholders
         self._error_origin: tuple[BaseException, TraceOrigin] | None = None
         self._forward_origins: list[tuple[int, TraceOrigin]] = []  # by autograd's sequence number
+        self._hook_owner: ModulePath | None = None  # the module whose weight's hook is running
         self._boundary: CodeType
 
     @contextmanager
@@ -74,6 +81,14 @@ class Tracer:
         if self._error_origin and self._error_origin[0] is error:
             return self._error_origin[1]
         return self._origins.unknown
+
+    def run_hook(self, hook: Callable[[Any], Any], owner: ModulePath, gradient: Any) -> Any:
+        """Runs a weight's hook on its gradient, with the ops attributed to the module that has the weight."""
+        self._hook_owner = owner
+        try:
+            return call_for_model(hook, gradient)
+        finally:
+            self._hook_owner = None
 
     def _wrap_call(
         self, path: ModulePath, module: Any, args: object, kwargs: object, call: Callable[[], Any]
@@ -98,6 +113,7 @@ class Tracer:
     def _record_error(self, error: BaseException, origin: TraceOrigin) -> None:
         if not self._error_origin or self._error_origin[0] is not error:  # the innermost origin is the best
             self._error_origin = error, origin
+            self.fault = self.fault or fault_in(error)
 
     def _current_origin(self, frame: FrameType | None) -> TraceOrigin:
         """Returns the origin of the call that `frame` makes. A backward op gets its forward op's module."""
@@ -105,25 +121,30 @@ class Tracer:
         if node := torch._C._current_autograd_node():
             index = bisect.bisect_right(self._forward_origins, node._sequence_nr(), key=lambda pair: pair[0])
             forward = self._forward_origins[index - 1][1] if index else self._origins.unknown
-            return TraceOrigin(forward.path, position or forward.position, backward=True)
+            return TraceOrigin(self._hook_owner or forward.path, position or forward.position, backward=True)
         path = self._tree.running[-1] if self._tree.running else self._base
         return TraceOrigin(path, position)
 
     def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Makes a call of a torch function in its origin's scope, with `replacements` among its arguments."""
         if func in _TO_NUMPY and id(args[0]) in self.host_tensors:
-            self.other_reads += 1
-            return func(self.host_tensors[id(args[0])], *args[1:], **kwargs)
+            return call_for_model(func, self.host_tensors[id(args[0])](), *args[1:], **kwargs)
         if self.replacements:
             args, kwargs = tree_map_only(
                 torch.Tensor, lambda tensor: self.replacements.get(id(tensor), tensor), (args, kwargs)
             )
-        origin = self._current_origin(sys._getframe())
+        origin = self._current_origin(sys._getframe())._replace(
+            function=f"aten::{getattr(func, '__name__', '')}"
+        )
         self._record_forward(origin)
-        with self._scope(origin):
+        self.account.add_position(innermost_position(sys._getframe()))
+        with self._scope(origin) as scope:
             if func in _TO_TEXT and _on_device(args[0]):  # printing turns dispatch modes off
                 args = (args[0].cpu(), *args[1:])
-            result = func(*args, **kwargs)
+            result = call_for_model(func, *args, **kwargs)
+        if self._origins.latest == scope and _on_device(result) and torch._is_functional_tensor(result):
+            # No ATen op followed, so torch-xla may have taken the call itself, as it takes einsum.
+            self.account.add_call(scope, torch._from_functional_tensor(result), computing=True)
         # A call like `x.new_zeros(2, device="cpu")` gives a host tensor wrapped for functionalization.
         # `_as_without_a_mode` counts on host tensors being plain.
         if "device" in kwargs and getattr(result, "is_cpu", False) and torch._is_functional_tensor(result):
@@ -134,26 +155,33 @@ class Tracer:
         """Makes an ATen call in its origin's scope. If it would execute the graph, the graph is cut."""
         with torch._C.DisableTorchFunction():
             origin = self._current_origin(sys._getframe())._replace(aten=aten_call(func, args, kwargs))
-            self.random |= torch.Tag.nondeterministic_seeded in func.tags
-            with self._scope(origin), _as_without_a_mode(args, kwargs):
+            if torch.Tag.nondeterministic_seeded in func.tags:
+                self.random |= any(map(_on_device, args)) or _makes_on_device(kwargs)
+            self.account.add_position(innermost_position(sys._getframe()))
+            with self._scope(origin) as scope, _as_without_a_mode(args, kwargs):
                 if _copies_to_host(func, args, kwargs):  # a refused copy would leave its source unusable
                     return self._on_host(func, args, kwargs, fallback=False)
                 try:
-                    result = func(*args, **kwargs)
+                    result = call_for_model(func, *args, **kwargs)
                 except RuntimeError as error:
                     if _REFUSED not in str(error):
                         raise
                 else:
-                    self._record_fallbacks(origin)
+                    if not self._record_fallbacks(origin):
+                        self.account.add_call(scope, result, computes(func, args, kwargs))
                     return result
                 return self._on_host(func, args, kwargs, fallback=self._record_fallbacks(origin))
 
     @contextmanager
-    def _scope(self, origin: TraceOrigin) -> Iterator[None]:
-        """Tags the ops that are made meanwhile with an origin, and attributes any error to it."""
-        scope = _XLAC.profiler.scope_pusher(self._origins.add(origin))
+    def _scope(self, origin: TraceOrigin) -> Iterator[int]:
+        """Tags the ops that are made meanwhile with an origin, and attributes any error to it.
+
+        Yields the origin's number.
+        """
+        number = self._origins.add(origin)
+        scope = _XLAC.profiler.scope_pusher(f"step{number}")
         try:
-            yield
+            yield number
         except Exception as error:
             self._record_error(error, origin)
             raise
@@ -174,7 +202,10 @@ class Tracer:
 
         Later graphs then start from them, as they would after a real execution.
         """
+        if len(self.cuts) >= _PLAIN_CUTS:
+            tensors = [*tensors, *self.account.computed_with(tensors)]
         cut = TracedGraph(tensors, self._placeholders)
+        self.account.add_graph(tensors)
         self.cuts.append(cut)
         for index, tensor in enumerate(tensors):
             if cut.graph.results[index].producer:
@@ -199,7 +230,7 @@ class Tracer:
                 return convert(leaf) if leaf.is_xla else leaf
 
             new_args, new_kwargs = tree_map_only((torch.Tensor, torch.device), move, (args, kwargs))
-            return func(*new_args, **new_kwargs)
+            return call_for_model(func, *new_args, **new_kwargs)
 
         @cache
         def computed(assume: bool) -> Any:
@@ -218,10 +249,6 @@ class Tracer:
                 pass  # the shape follows from the values, or the result is a number
             else:
                 return self._as_placeholders(shapes, partial(computed, False))
-        if func._schema.name == _SCALAR_READ:
-            self.scalar_reads += 1
-        else:
-            self.other_reads += 1
         result = computed(True)
         return self._as_placeholders(result, lambda: result) if to_device else result
 
@@ -249,9 +276,13 @@ def _as_without_a_mode(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     torch-xla wraps such a tensor for functionalization, which is off in a dispatch mode. Views of an
     unwrapped tensor are lowered in another way, and some of them wrongly.
     """
-    if getattr(kwargs.get("device"), "type", None) != "xla" or any(map(_on_device, args)):
+    if not _makes_on_device(kwargs) or any(map(_on_device, args)):
         return nullcontext()
     return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False)
+
+
+def _makes_on_device(kwargs: dict[str, Any]) -> bool:
+    return getattr(kwargs.get("device"), "type", None) == "xla"
 
 
 def _copies_to_host(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

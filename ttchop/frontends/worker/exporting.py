@@ -1,0 +1,138 @@
+"""Answers the requests about one module call in a replay: its export, its state and its values."""
+
+import importlib
+import os
+import random
+import re
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ttchop.deps.worker.recorder import Recorder
+from ttchop.frontends import messages
+from ttchop.frontends.messages import DeviceLease, Exported
+from ttchop.frontends.worker import freshness
+from ttchop.frontends.worker.capture.reachable import tensors_in
+from ttchop.frontends.worker.capture.source import Sources
+from ttchop.frontends.worker.replay import LiveCall
+from ttchop.frontends.worker.serving import export_in_subprocess
+from ttchop.frontends.worker.trace.lazy import FirstPass, LazyExport, TracePlan, is_plain_attribute
+from ttchop.records.export import Reads
+from ttchop.records.manifest import Manifest
+from ttchop.records.packing import unpack
+from ttchop_cache import digest
+
+_MIXED_DEVICES = re.compile("XLA tensor|two different devices")  # from torch-xla, and from dynamo
+
+
+class ExportCall(Struct, tag=True):
+    """Asks for the call's export, with the state of its dependencies. The answer is Exported."""
+
+    first_pass: FirstPass
+    samples: str | None
+    lease: DeviceLease | None
+    provenance: str
+
+
+class StateOfCall(Struct, tag=True):
+    """Asks for the present state of an export's dependencies, by label."""
+
+    reads: Reads
+    provenance: str
+
+
+class HashCall(Struct, tag=True):
+    """Asks for a digest of the values of the call's inputs and weights."""
+
+
+class CallExporter:
+    """Answers those requests. It loads the front end's backend, so it is made in the replays' parent."""
+
+    def __init__(self, load: messages.Load, recorder: Recorder, scratch: Path) -> None:
+        self._load = load
+        self._recorder = recorder
+        self._scratch = scratch
+        self._sources = Sources(load.folder, recorder.sources)
+        with recorder.paused():  # the keys hold the backend by its content
+            self._exporter: type[LazyExport] = importlib.import_module(load.exporter).EXPORTER
+            self._exporter.load_backend()
+        os.environ["PJRT_DEVICE"] = "CPU"  # a backend may choose the card, which only a lease may open
+
+    def __call__(self, call: LiveCall, encoded: bytes) -> object:
+        request = unpack(encoded, ExportCall | StateOfCall | HashCall)
+        if isinstance(request, HashCall):
+            return freshness.values_digest(call.tensors, call.host_copies)
+        if isinstance(request, StateOfCall):
+            return self._state(request.reads, call, request.provenance)
+        made = self._export(call, request)
+        if reads := made.export.reads:  # the trace changed its own process, and not this one
+            reads = replace(reads, state=self._state(reads, call, request.provenance))
+        return replace(made, export=replace(made.export, reads=reads))
+
+    def _state(self, reads: Reads, call: LiveCall, provenance: str) -> dict[str, str]:
+        with self._recorder.paused():
+            return freshness.state_of(reads, call, self._sources, provenance)
+
+    def _export(self, call: LiveCall, request: ExportCall) -> Exported:
+        """Traces the call forward, and then backward if that is asked for.
+
+        A tensor that is a plain attribute first goes to the device, as many models move it themselves.
+        If the model mixes it with tensors on the host, it is meant to stay there, so it is traced again.
+        """
+
+        def trace(plan: TracePlan) -> Exported:
+            device = self._exporter.leased_device(request.lease) if request.lease else None
+            work = partial(self._trace, call, plan, random.getstate())
+            return export_in_subprocess(work, self._scratch, self._load.timeout, device)
+
+        plan = TracePlan(first_pass=request.first_pass, samples=request.samples)
+        made = trace(plan)
+        error = made.export.error
+        attributes = (is_plain_attribute(tensor, call) for tensor in tensors_in(call.module))
+        if error and _MIXED_DEVICES.search(error.message) and any(attributes):
+            plan = replace(plan, attributes_on_host=True)
+            made = _with_reads_of(made, trace(plan))
+        if self._load.spec.options.backward and not made.export.error:
+            made = _with_backward(made, trace(replace(plan, backward=True, earlier=made.export)))
+        return made
+
+    def _trace(self, call: LiveCall, plan: TracePlan, random_state: tuple[object, ...]) -> Exported:
+        """Makes one trace and lists its dependencies. This runs in the forked process."""
+        random.setstate(random_state)  # Python seeds it anew in a fork
+        self._recorder.restart()
+        lazy = self._exporter(call, self._sources, plan)
+        export = lazy.run()
+        manifest = self._recorder.manifest()
+        reads = freshness.reads_of(lazy.executed, self._sources, replace(manifest, stamps={}), lazy.read)
+        return Exported(replace(export, reads=reads), lazy.blobs, read=manifest)
+
+
+def _with_reads_of(first: Exported, second: Exported) -> Exported:
+    """Returns the second trace with the dependencies of both. If either's are unknown, so are these."""
+    reads, read = None, Manifest()
+    for one in filter(None, (first.read, second.read)):
+        read.merge(one)
+    if first.export.reads and second.export.reads:
+        reads = freshness.joined(first.export.reads, second.export.reads)
+    return replace(second, export=replace(second.export, reads=reads), read=read)
+
+
+def _with_backward(forward: Exported, backward: Exported) -> Exported:
+    """Returns a forward trace and the backward one that followed it as one export."""
+    both = _with_reads_of(forward, backward)
+    first, second = forward.export, both.export
+    blobs = forward.blobs | backward.blobs
+    log = b"\n".join(blobs[name] for name in dict.fromkeys((first.log, second.log)) if name)
+    export = replace(
+        second,
+        graphs=first.graphs + second.graphs,
+        steps=max(second.steps, first.steps, key=len),  # a trace that died has none of its own
+        fallbacks=first.fallbacks + second.fallbacks,
+        untested=first.untested + second.untested,
+        error=second.error and replace(second.error, backward=True),
+        log=digest(log) if log else None,
+        notes=tuple(dict.fromkeys(first.notes + second.notes)),
+    )
+    return replace(both, export=export, blobs=blobs | ({digest(log): log} if log else {}))

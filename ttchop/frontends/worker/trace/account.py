@@ -1,0 +1,104 @@
+"""Accounts for each ATen call of a trace: it reaches a graph, or it is listed as untested.
+
+A lazy tensor is a node of torch-xla's IR, and each node has the scope of the call that made it. So the IR
+itself says which calls a graph holds.
+"""
+
+import gc
+import re
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch_xla import _XLAC
+
+from ttchop.frontends.worker.capture.source import CodePosition, file_and_line
+
+UNUSED = "its result reaches no graph"
+ON_HOST = "the model computes it on the CPU"
+NOT_TRACED = "only the run on the CPU makes this call"
+EXPORT_FAILED = "the export of its module failed"
+
+_SCOPE = re.compile(r"[=/]step(\d+)\.")
+
+
+class CallAccount:
+    """Follows the results of a trace's calls into its graphs. A call is known by the number of its scope."""
+
+    def __init__(self) -> None:
+        self.on_host: list[int] = []  # the calls that computed on tensors of the host
+        self._computing: list[int] = []  # those that added a computation to the IR
+        self._in_graphs: set[int] = set()
+        self._results: list[weakref.ref[Any]] = []
+        self._positions: set[CodePosition] = set()
+        self._lines: set[tuple[str, int]] = set()
+
+    def add_call(self, scope: int, result: Any, computing: bool) -> None:
+        """Adds an ATen call. `computing` says whether it is of a kind that works out values."""
+        tensors = [leaf for leaf in tree_leaves(result) if type(leaf) is torch.Tensor]
+        on_device = [tensor for tensor in tensors if tensor.is_xla]
+        self._results += map(weakref.ref, on_device)
+        if computing and any(_scope_of(tensor) == scope for tensor in on_device):
+            self._computing.append(scope)
+        elif computing and tensors and all(tensor.is_cpu for tensor in tensors):
+            self.on_host.append(scope)
+
+    def add_graph(self, results: Sequence[Any]) -> None:
+        """Adds the graph that computes these tensors."""
+        self._in_graphs |= _scopes_behind(results)
+
+    def add_position(self, position: CodePosition | None) -> None:
+        """Notes that the trace came to this place in the model's code."""
+        if position:
+            self._positions.add(position)
+
+    def add_line(self, file: str, line: int) -> None:
+        self._lines.add((file, line))
+
+    def lines(self) -> set[tuple[str, int]]:
+        """Returns the file and line of each place that the trace came to."""
+        return self._lines | set(map(file_and_line, self._positions))
+
+    def unused(self, besides: Sequence[Any] = ()) -> list[int]:
+        """Returns the calls that computed on the device and are in no graph, nor in that of `besides`."""
+        used = self._in_graphs | _scopes_behind(besides)
+        return [scope for scope in self._computing if scope not in used]
+
+    def kept(self, calls: Sequence[int]) -> list[Any]:
+        """Returns the tensors that are still held, by whatever, and that need one of these calls."""
+        if not calls:
+            return []
+        gc.collect()
+        missing, found = set(calls), []
+        for tensor in reversed(self._alive()):  # a later one may need the earlier ones too
+            if (
+                missing
+                and (_scope_of(tensor) or 0) >= min(missing)
+                and (needed := missing & _scopes_behind([tensor]))
+            ):
+                missing -= needed
+                found.append(tensor)
+        return found[::-1]
+
+    def computed_with(self, results: Sequence[Any]) -> list[Any]:
+        """Returns the other tensors that are still held and that the graph of these results computes."""
+        scopes, own = _scopes_behind(results), set(map(id, results))
+        return [tensor for tensor in self._alive() if id(tensor) not in own and _scope_of(tensor) in scopes]
+
+    def _alive(self) -> list[Any]:
+        alive = {id(tensor): tensor for ref in self._results if (tensor := ref()) is not None}
+        self._results = list(map(weakref.ref, alive.values()))
+        return list(alive.values())
+
+
+def _scope_of(tensor: Any) -> int | None:
+    """Returns the call that made a tensor's own node."""
+    scopes = _SCOPE.findall(_XLAC._get_xla_tensor_debug_info(tensor))
+    return int(scopes[-1]) if scopes else None
+
+
+def _scopes_behind(tensors: Sequence[Any]) -> set[int]:
+    """Returns the calls that made the nodes from which these tensors are computed."""
+    return set(map(int, _SCOPE.findall(_XLAC._get_xla_tensors_text(list(tensors)))))
