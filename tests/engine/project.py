@@ -106,6 +106,10 @@ class Project(Workspace):
     def add(self, name, source, **options):
         """A model of the suite, in a folder of its own."""
         self.write(f"{name}/model.py", source)
+        self.list(name, **options)
+
+    def list(self, name, **options):
+        """Puts a model that is written already into the suite."""
         self.listed[name] = {"model": f"{name}/model.py"} | options
         lines = []
         for listed, table in self.listed.items():

@@ -112,8 +112,10 @@ class Replayer:
         self._channel = Channel(ours)
         self._ordinal = 0  # of the call at which the replay waits
 
-    def wait_until_prepared(self) -> None:
-        """Raises whatever `prepare` raised."""
+    def prepare(self) -> None:
+        """Has `prepare` run, and raises what it raised. It waits for this, so that its reads come last."""
+        with suppress(ConnectionError):
+            self._channel.send(True)
         self._receive(type(None))
 
     def ask(self, call: CallAddress, request: object, expected: object) -> Any:
@@ -143,6 +145,7 @@ def _start_replays(
     """Forks one replay after another, from a model that has never run."""
     torch.set_num_threads(1)  # a thread pool does not survive a fork
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    channel.receive(bool)
     try:
         answer = prepare()
     except Exception as error:
