@@ -14,19 +14,14 @@ import xxhash
 from torch import nn
 
 from ttchop.deps.ownership import owner
-from ttchop.frontends.worker.capture.key_text import class_name, outline, tensor_bytes, tensor_type
+from ttchop.frontends.worker.capture.key_text import class_name, tensor_bytes, tensor_type
 from ttchop.frontends.worker.capture.reachable import PLAIN, own_dict, slots_of
 from ttchop.frontends.worker.capture.source import Sources
 
 _BY_REPR = (*PLAIN, slice, torch.device, torch.memory_format, os.PathLike)
 _PLAIN_TYPES = frozenset(PLAIN)
-_PROCESS_STATE = (
-    "logging",
-    "os",
-    "_io",
-    "threading",
-    "_thread",
-)  # the modules of objects that are no model's
+# The objects of these Python modules are the process's state, and not the model's.
+_PROCESS_STATE = ("logging", "os", "_io", "threading", "_thread", "_abc")
 _OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
@@ -96,7 +91,14 @@ class Fingerprints:
             return f"{value.shape} {value.dtype}", [data]
         if str(kind.__module__).partition(".")[0] in _PROCESS_STATE:
             return class_name(kind), []
+        if issubclass(kind, set | frozenset):
+            return class_name(kind), sorted(value, key=self._place_in_set)
         return class_name(kind), _state(value)
+
+    def _place_in_set(self, item: Any) -> list[str]:
+        """Returns what orders a set's items, whose own order may follow their addresses."""
+        text, held = self._describe(item)
+        return [text, *(self._describe(one)[0] for one in held if not issubclass(type(one), set | frozenset))]
 
     def _tensor(self, tensor: Any) -> str:
         text = f"{tensor_type(tensor)} {tensor.requires_grad}"
@@ -138,8 +140,6 @@ def _state(value: Any) -> list[Any]:
         held += [name, getattr(value, name, None)]
     if issubclass(kind, dict):
         return held + _pairs(dict.items(value))  # a subclass's own `items` may load what it stands for
-    if issubclass(kind, set | frozenset):
-        return held + sorted(value, key=outline)
     if issubclass(kind, tuple | list | deque):
         return held + list(value)
     if not held or hasattr(kind, "cache_info"):  # such as a method, an iterator or a function's cache

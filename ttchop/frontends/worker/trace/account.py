@@ -29,7 +29,8 @@ class CallAccount:
 
     def __init__(self) -> None:
         self.on_host: list[int] = []  # the calls that computed on tensors of the host
-        self._computing: list[int] = []  # those that added a computation to the IR
+        # The calls that added a computation to the IR, each with the torch function's that it is part of.
+        self._computing: dict[int, int | None] = {}
         self._in_graphs: set[int] = set()
         self._results: list[weakref.ref[Any]] = []
         self._positions: set[CodePosition] = set()
@@ -40,8 +41,9 @@ class CallAccount:
         tensors = [leaf for leaf in tree_leaves(result) if type(leaf) is torch.Tensor]
         on_device = [tensor for tensor in tensors if tensor.is_xla]
         self._results += map(weakref.ref, on_device)
-        if computing and any(_scope_of(tensor) == scope for tensor in on_device):
-            self._computing.append(scope)
+        own = [scopes for scopes in map(_scopes_of, on_device) if scopes[-1:] == [scope]] if computing else []
+        if own:
+            self._computing[scope] = own[0][-2] if own[0][1:] else None
         elif computing and tensors and all(tensor.is_cpu for tensor in tensors):
             self.on_host.append(scope)
 
@@ -65,6 +67,11 @@ class CallAccount:
         """Returns the calls that computed on the device and are in no graph, nor in that of `besides`."""
         used = self._in_graphs | _scopes_behind(besides)
         return [scope for scope in self._computing if scope not in used]
+
+    def function_in_a_graph(self, call: int) -> int | None:
+        """Returns the call of the torch function that an ATen call is part of, if that is in a graph."""
+        function = self._computing.get(call)
+        return function if function in self._in_graphs else None
 
     def kept(self, calls: Sequence[int]) -> list[Any]:
         """Returns the tensors that are still held, by whatever, and that need one of these calls."""
@@ -95,8 +102,12 @@ class CallAccount:
 
 def _scope_of(tensor: Any) -> int | None:
     """Returns the call that made a tensor's own node."""
-    scopes = _SCOPE.findall(_XLAC._get_xla_tensor_debug_info(tensor))
-    return int(scopes[-1]) if scopes else None
+    return next(reversed(_scopes_of(tensor)), None)
+
+
+def _scopes_of(tensor: Any) -> list[int]:
+    """Returns the calls within which a tensor's own node was made, the innermost last."""
+    return list(map(int, _SCOPE.findall(_XLAC._get_xla_tensor_debug_info(tensor))))
 
 
 def _scopes_behind(tensors: Sequence[Any]) -> set[int]:

@@ -269,7 +269,8 @@ class LazyExport:
         calls, origins = self._tracer.account, self._origins
         tested = {step for graph in self._graphs for op in graph.ops for step in op.steps}
         found = []
-        for numbers, reason in ((calls.unused(), account.UNUSED), (calls.on_host, account.ON_HOST)):
+        unused = [one for one in calls.unused() if not self._is_torchs_own(one)]
+        for numbers, reason in ((unused, account.UNUSED), (calls.on_host, account.ON_HOST)):
             for origin in map(origins.numbered, self._own(numbers)):
                 if (step := origins.store(origin)) not in tested:  # else the same call is made again
                     name = origin.aten.name if origin.aten else origin.function
@@ -280,6 +281,11 @@ class LazyExport:
             if (one.file, one.line) not in lines:
                 found.append(UntestedCall(one.torch_op, origins.store_record(one.origin), reason))
         return tuple(dict.fromkeys(found))
+
+    def _is_torchs_own(self, call: int) -> bool:
+        """Returns whether an unused call is torch's own, within a function that the model called and uses."""
+        function, origin_of = self._tracer.account.function_in_a_graph(call), self._origins.numbered
+        return function is not None and origin_of(function).position == origin_of(call).position
 
     def _export_error(self, error: BaseException) -> ExportError:
         # No stack: its paths and lines would go stale, and the origin says where it was.
