@@ -220,6 +220,12 @@ def test_a_model_that_stops_loading_regresses_once():
     assert sorted_into(suite(m=BROKEN), suite(m=BAD)) == {"changed": ["b"]}
 
 
+@pytest.mark.parametrize(("limit", "section"), [(599.0, "untested"), (600.0, "fixed"), (601.0, "fixed")])
+def test_a_load_that_timed_out_is_not_fixed_by_a_longer_limit(limit, section):
+    timed_out = {"error": "the load timed out", "exit_code": 2, "load_timed_out": limit}
+    assert sorted_into(suite(m=timed_out), suite(m=GOOD)) == {section: [ROOT]}
+
+
 @pytest.mark.parametrize("code", [0, 3], ids=["budget", "machine"])
 def test_a_model_that_was_not_reached_neither_regresses_nor_is_fixed(code):
     unreached = suite(m={"error": "no result", "exit_code": code})

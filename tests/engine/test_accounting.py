@@ -58,6 +58,7 @@ HIDDEN = {
         "(self, x):", "(self, x, seen=[]):", 1
     ),
     "random_state": net(ONCE.format("DICE.random() > 0.8"), "import random\nDICE = random.Random(0)"),
+    "position_in_a_file": net(ONCE.format("STREAM.read(6) == b'import'"), "STREAM = open(__file__, 'rb')"),
     "set_by_the_caller": net(ONCE.format("NOW"), "NOW = []").replace(
         "return self.suspect(self.before(x))",
         "NOW.append(1)\n        x = self.suspect(self.before(x))\n        NOW.clear()\n        return x",

@@ -108,6 +108,8 @@ def test_a_load_that_hangs_or_kills_its_processes_costs_only_its_model(project):
     hang = models["hangs"]["error"]
     line = (project.path / "hangs/model.py").read_text().splitlines().index("    time.sleep(600)") + 1
     assert "time limit of 1 s" in hang and hang.endswith(f'hangs/model.py", line {line} in load_model')
+    saved = json.loads((project.path / "ttchop-out/run.json").read_text())["models"]
+    assert [one.get("load_timed_out") for one in saved] == [1, None, None, None, None]
     assert f"process was killed (signal {signal.SIGRTMIN + 5})" in models["killed"]["error"]
     assert "process was killed" in models["server"]["error"]
     assert f"export was killed (signal {signal.SIGRTMIN + 5})" in models["export"]["error"]

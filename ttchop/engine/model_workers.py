@@ -45,6 +45,7 @@ class ModelWorker:
         except TimeoutError:
             if limit == left:
                 raise OutOfTimeError from None
+            self._state.load_timed_out = limit
             raise InputError(describe_stuck_load(limit or 0, self._worker.stop_with_stack())) from None
         except WorkerDiedError as died:
             said = tail(self._worker.new_output())

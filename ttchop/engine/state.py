@@ -20,6 +20,7 @@ class BuildState:
     causes: list[str] = field(default_factory=list)  # why there was work to do
     used: set[tuple[str, Key]] = field(default_factory=set)  # the kind and key of each export and verdict
     faults: list[str] = field(default_factory=list)  # why the machine gave some tests no verdict
+    load_timed_out: float | None = None  # the limit that the load ran into, in seconds
     rechecked: int = 0
     differences: list[str] = field(default_factory=list)  # between hits and their rechecks
     reusable: bool = True  # False once a result may not stand for a later build

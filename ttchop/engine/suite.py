@@ -130,6 +130,7 @@ def _model_run(
         known=known,
         error=error,
         exit_code=exit_code,
+        load_timed_out=state.load_timed_out,
     )
 
 

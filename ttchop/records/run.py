@@ -266,6 +266,7 @@ class ModelRun(Struct, frozen=True, kw_only=True, omit_defaults=True):
     known: tuple[KnownOutcome, ...] = ()
     error: str | None = None
     exit_code: int = 0  # with `error`: 2 for bad input, 3 for the tool, 0 if the build did not get to it
+    load_timed_out: float | None = None  # with `error`: the limit that the load ran into, in seconds
 
     @property
     def tickets(self) -> dict[str, str]:

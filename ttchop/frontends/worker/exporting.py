@@ -4,7 +4,6 @@ import importlib
 import os
 import random
 import re
-from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -16,6 +15,7 @@ from ttchop.frontends.messages import DeviceLease, Exported
 from ttchop.frontends.worker import freshness
 from ttchop.frontends.worker.capture.reachable import tensors_in
 from ttchop.frontends.worker.capture.source import Sources
+from ttchop.frontends.worker.file_positions import FilePositions
 from ttchop.frontends.worker.replay import LiveCall
 from ttchop.frontends.worker.serving import export_in_subprocess
 from ttchop.frontends.worker.trace.lazy import FirstPass, LazyExport, TracePlan, is_plain_attribute
@@ -84,8 +84,17 @@ class CallExporter:
 
         def trace(plan: TracePlan) -> Exported:
             device = self._exporter.leased_device(request.lease) if request.lease else None
-            work = partial(self._trace, call, plan, random.getstate())
-            return export_in_subprocess(work, self._scratch, self._load.timeout, device)
+            positions, random_state = FilePositions(), random.getstate()
+
+            def work() -> Exported:
+                positions.restore()  # a first try that crashed may have read on
+                random.setstate(random_state)  # Python seeds it anew in a fork
+                return self._trace(call, plan)
+
+            try:
+                return export_in_subprocess(work, self._scratch, self._load.timeout, device)
+            finally:
+                positions.restore()
 
         plan = TracePlan(first_pass=request.first_pass, samples=request.samples)
         made = trace(plan)
@@ -98,9 +107,8 @@ class CallExporter:
             made = _with_backward(made, trace(replace(plan, backward=True, earlier=made.export)))
         return made
 
-    def _trace(self, call: LiveCall, plan: TracePlan, random_state: tuple[object, ...]) -> Exported:
+    def _trace(self, call: LiveCall, plan: TracePlan) -> Exported:
         """Makes one trace and lists its dependencies. This runs in the forked process."""
-        random.setstate(random_state)  # Python seeds it anew in a fork
         self._recorder.restart()
         lazy = self._exporter(call, self._sources, plan)
         export = lazy.run()

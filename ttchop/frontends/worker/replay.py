@@ -31,6 +31,7 @@ from ttchop.frontends.worker.capture.load import ModelAndInputs
 from ttchop.frontends.worker.capture.reachable import Reachable
 from ttchop.frontends.worker.capture.tree import ModuleTree
 from ttchop.frontends.worker.capture.weightless import HostCopies
+from ttchop.frontends.worker.file_positions import FilePositions
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.packing import pack, unpack
 from ttchop.workers.channel import Channel
@@ -102,10 +103,11 @@ class Replayer:
         self, loaded: ModelAndInputs, prepare: Callable[[], Answerer], scratch: Path, timeout: float
     ) -> None:
         ours, theirs = socket.socketpair()
+        positions = FilePositions()
 
         def start_replays() -> None:
             ours.close()
-            _start_replays(Channel(theirs), loaded, prepare, timeout)
+            _start_replays(Channel(theirs), loaded, prepare, positions, timeout)
 
         with theirs:
             fork(start_replays, str(scratch / f"replay-{os.getpid()}.log"))
@@ -140,7 +142,11 @@ class Replayer:
 
 
 def _start_replays(
-    channel: Channel, loaded: ModelAndInputs, prepare: Callable[[], Answerer], timeout: float
+    channel: Channel,
+    loaded: ModelAndInputs,
+    prepare: Callable[[], Answerer],
+    positions: FilePositions,
+    timeout: float,
 ) -> None:
     """Forks one replay after another, from a model that has never run."""
     torch.set_num_threads(1)  # a thread pool does not survive a fork
@@ -153,6 +159,7 @@ def _start_replays(
         return
     channel.send(Answer(pack(None)))
     while True:
+        positions.restore()
         pid = fork(lambda: _Replay(channel, loaded, answer, timeout).run(), os.devnull)
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         ending = WorkerDiedError(end(pid, 0))
