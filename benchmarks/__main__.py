@@ -11,6 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.fit import measure_fit
+from benchmarks.growth import measure_growth
 from benchmarks.subject import HERE, SAMPLED_OPS, Subject, Timed, timed
 from ttchop.records.depths import Depth
 from ttchop_cache import Store, key_of
@@ -32,6 +33,8 @@ TARGETS = {
     "No change, 100,000 results stored ÷ none": 1.2,
     "`fit` ÷ `compile`": 1.5,
     "`run` ÷ `fit`": -10,
+    "4 × the list: capture": 4.4,
+    "200 host reads: export ÷ floor": 2,
     "Peak memory less the weights, GB": 3,
     "10 × the layers: programs tested": 1,
     "10 × the layers: own time": 10,
@@ -136,13 +139,13 @@ def table(results: dict[str, Samples]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", choices=("rebuilds", "fit"), help="measure one of the two tables")
+    parser.add_argument("--only", choices=("rebuilds", "fit", "growth"), help="measure one of the tables")
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(dict.fromkeys(MODELS + FIT_MODELS))}")
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     os.environ.setdefault("TTCHOP_KERNEL_DIR", str(HERE.parent / ".pytest_cache/kernels"))
     os.environ["TTCHOP_REMOTE_CACHE"] = ""
-    results, fit_results = {}, {}
+    results, fit_results, growth_results = {}, {}, {}
 
     def chosen(part: str, models: tuple[str, ...]) -> list[str]:
         return [name for name in models if name in (given.models or models) and given.only in (None, part)]
@@ -152,6 +155,9 @@ def main() -> None:
             print(f"measuring {name} at each depth", file=sys.stderr)
             source = (HERE.parent / f"examples/{name}.py").read_text()
             fit_results[name] = measure_fit(Subject(Path(work, f"fit-{name}"), source), given.repeats)
+        for name in chosen("growth", ("loops",)):
+            print("measuring long loops", file=sys.stderr)
+            growth_results[name] = measure_growth(Path(work), given.repeats)
         for name in chosen("rebuilds", MODELS):
             print(f"measuring {name}", file=sys.stderr)
             source = (HERE.parent / f"examples/{name}.py").read_text()
@@ -161,7 +167,7 @@ def main() -> None:
                 results[name] |= full_store(subject, Subject(Path(work, "twin"), source), given.repeats)
                 deep = Subject(Path(work, "deep"), source.replace("layers=4", "layers=40"))
                 results[name] |= more_layers(subject, deep, given.repeats)
-    print(text := "\n\n".join(table(part) for part in (results, fit_results) if part))
+    print(text := "\n\n".join(table(part) for part in (results, fit_results, growth_results) if part))
     print(f"\n{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}.", end=" ")
     print(f"{given.repeats} rounds; the original's method samples {SAMPLED_OPS} ops in each.")
     sys.exit(int("missed" in text))

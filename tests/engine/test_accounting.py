@@ -95,7 +95,7 @@ THROUGH = "x:\n for layer in self.layers: x = layer(x, [])\n return x"
 ONE_DIFFERS = module(THROUGH, "self.layers = nn.ModuleList(Layer(n, n == 2) for n in range(4))", top=LAYERS)
 GROWING = "x:\n steps = [x]\n for _ in range(300): steps.append(self.step(steps))\n return steps[-1]"
 STEP = "class Step(nn.Module):\n    def forward(self, steps):\n        return steps[-1].tanh()"
-READS = "x:\n for _ in range(40):\n  x = x.tanh()\n  if x.sum().item() > 1e9: break\n return x"
+READS = "x:\n for _ in range(99):\n  x = x + 1\n  if x.sum().item() >= 40 * x.numel(): break\n return x"
 OTHERS = {
     "by_index": (
         module(THROUGH, "self.layers = nn.ModuleList(map(Layer, range(20)))", top=LAYERS),
@@ -119,7 +119,7 @@ OTHERS = {
         {},
     ),
     "growing_list": (module(GROWING, "self.step = Step()", top=STEP), {}),
-    "host_reads": (module(READS), {}),
+    "host_reads": (module(READS, inputs="torch.zeros(32, 32)"), {}),
 }
 
 
@@ -226,7 +226,7 @@ def test_calls_on_a_growing_list_soon_share_a_key(shared, results):
     assert sum(one["class_name"] == "Step" for one in shared.analysis(name="growing_list")["units"]) == 65
 
 
-def test_host_reads_in_a_loop_soon_give_one_graph(shared, results):
+def test_host_reads_in_a_loop_have_their_values_and_soon_give_one_graph(shared, results):
     graphs = shared.analysis(name="host_reads")["units"][0]["graphs"]
     assert results["host_reads"]["passed"]
     assert (len(graphs), len({one["text"] for one in graphs[9:]})) == (40, 1)

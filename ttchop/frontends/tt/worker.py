@@ -18,13 +18,9 @@ from ttchop.frontends.messages import DeviceLease
 from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.tree import collecting_code
 from ttchop.frontends.worker.trace.dynamo import CompiledTracer
-from ttchop.frontends.worker.trace.lazy import LazyExport, packed
-from ttchop.frontends.worker.trace.placeholders import Placeholders
-from ttchop.ir.worker import mlir
-from ttchop.ir.worker.graph import Graph
-from ttchop.ir.worker.printer import generic_text
+from ttchop.frontends.worker.trace.evaluators import Evaluator, evaluate_with_jax
+from ttchop.frontends.worker.trace.lazy import LazyExport
 from ttchop.targets.pjrt.worker import plugin
-from ttchop.targets.pjrt.worker.client import Host
 
 _BACKEND, _DEVICE = "tt", "TT"
 
@@ -90,8 +86,9 @@ class TenstorrentExport(LazyExport):
         _require_unused_device()
         return LeasedDevice(lease)
 
-    def _make_placeholders(self) -> Placeholders:
-        return _HostPlaceholders()
+    def _make_evaluator(self) -> Evaluator:
+        # A value that the model reads on the host must not depend on whether the card can compute it.
+        return evaluate_with_jax
 
     def _make_tracer(self) -> CompiledTracer:
         return CompiledTracer(
@@ -117,24 +114,3 @@ def _call_compiled(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     with collecting_code(None):
         compiled = torch.compile(module, backend=_BACKEND)
     return call_for_model(compiled, *args, **kwargs)
-
-
-class _HostPlaceholders(Placeholders):
-    """Placeholders whose graphs are evaluated by JAX on the CPU.
-
-    A value that the model reads on the host must not depend on whether the card can compute it.
-    """
-
-    def evaluate(self, graph: Graph, inputs: list[Any]) -> list[Any]:
-        with collecting_code(None):
-            import jax
-
-            jax.config.update("jax_platforms", "cpu")
-            jax.config.update("jax_enable_x64", True)
-            text = mlir.pretty(generic_text(graph, mark=False))
-            results = Host().evaluate(text, [packed(tensor).array() for tensor in inputs])
-        flat = (torch.from_numpy(array.reshape(-1).view("uint8")) for array in results)
-        return [
-            data.view(getattr(torch, array.dtype.name)).reshape(array.shape)
-            for data, array in zip(flat, results, strict=True)
-        ]

@@ -23,7 +23,7 @@ from torch_xla import _XLAC
 from ttchop.frontends.messages import DeviceLease
 from ttchop.frontends.worker.capture.blame import call_for_model, fault_in
 from ttchop.frontends.worker.capture.forward import autocast_dtype
-from ttchop.frontends.worker.capture.key_text import dtype_name, returned_tensors, tensor_bytes
+from ttchop.frontends.worker.capture.key_text import returned_tensors
 from ttchop.frontends.worker.capture.reachable import tensors_in
 from ttchop.frontends.worker.capture.source import Sources, as_outermost
 from ttchop.frontends.worker.capture.tree import ExecutedCode, collecting_code
@@ -31,6 +31,7 @@ from ttchop.frontends.worker.capture.weightless import ASSUMED_NOTE
 from ttchop.frontends.worker.replay import LiveCall
 from ttchop.frontends.worker.serving import ExportDevice
 from ttchop.frontends.worker.trace import account
+from ttchop.frontends.worker.trace.evaluators import Evaluator, TorchXlaEvaluator, packed
 from ttchop.frontends.worker.trace.origins import OriginTable
 from ttchop.frontends.worker.trace.placeholders import Placeholders, TracedGraph, fits_xla
 from ttchop.frontends.worker.trace.tracer import Tracer
@@ -80,7 +81,7 @@ class LazyExport:
     the call's tensors of those whose values the model read.
 
     A front end names this class or a subclass as EXPORTER in its worker's module. A subclass may override
-    `load_backend`, `leased_device`, `_make_placeholders`, `_make_tracer` and `_callable_for`.
+    `load_backend`, `leased_device`, `_make_evaluator`, `_make_tracer` and `_callable_for`.
     """
 
     def __init__(self, call: LiveCall, sources: Sources, plan: TracePlan) -> None:
@@ -90,7 +91,7 @@ class LazyExport:
         self._call = call
         self._plan = plan
         self._origins = OriginTable(call.path, sources, plan.earlier.steps)
-        self._placeholders = self._make_placeholders()
+        self._placeholders = Placeholders(self._make_evaluator())
         self._tracer = self._make_tracer()
         self._graphs: list[SplitGraph] = []
         self._call_placeholders: dict[int, tuple[Any, int]] = {}  # by id, each with its first version
@@ -104,8 +105,8 @@ class LazyExport:
         """Returns the device that an export holds while it has the target, or None if it needs none."""
         return None
 
-    def _make_placeholders(self) -> Placeholders:
-        return Placeholders()
+    def _make_evaluator(self) -> Evaluator:
+        return TorchXlaEvaluator()
 
     def _make_tracer(self) -> Tracer:
         return Tracer(self._call.tree, self._call.path, self._origins, self._placeholders)
@@ -339,7 +340,3 @@ def _apart_from_the_callers() -> Iterator[None]:
 
 def _seeded(shape: Any, dtype: Any) -> Any:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
-
-
-def packed(tensor: Any) -> Packed:
-    return Packed(dtype_name(tensor), tuple(tensor.shape), tensor_bytes(tensor))

@@ -13,6 +13,7 @@ from torch_xla import _XLAC
 from torch_xla.core import xla_builder, xla_model
 
 from ttchop.frontends.worker.capture.blame import call_for_model, raise_for_model
+from ttchop.frontends.worker.trace.evaluators import Evaluator
 from ttchop.ir.worker import input_ranges, mlir
 from ttchop.ir.worker.graph import Graph, Value
 from ttchop.ir.worker.input_values import numpy_name
@@ -45,7 +46,8 @@ def _stablehlo(tensors: list[Any]) -> Any:
 class Placeholders:
     """Makes the placeholders of one export, and keeps a function for the value of each."""
 
-    def __init__(self) -> None:
+    def __init__(self, evaluate: Evaluator) -> None:
+        self.evaluate = evaluate
         self.values: list[LazyValue] = []
 
     def new(self, like: Any, role: str, value: LazyValue) -> Any:
@@ -61,15 +63,6 @@ class Placeholders:
         marked = _marked(empty, f"{PLACEHOLDER_MARKER}.{role}.{len(self.values) - 1}", like.shape, like.dtype)
         # A marker's node is a tuple, on which index_select aborts. This view leaves no op behind.
         return torch.ops.aten.view_copy(marked, marked.shape)
-
-    def evaluate(self, graph: Graph, inputs: list[Any]) -> list[Any]:
-        """Computes a graph's results, and returns them on the CPU."""
-        program = mlir.portable(generic_text(graph, mark=False))
-        _XLAC._set_allow_execution(True)
-        try:
-            return [one.cpu() for one in _XLAC._run_stablehlo(program, [one.detach() for one in inputs])]
-        finally:
-            _XLAC._set_allow_execution(False)
 
 
 class TracedGraph:
@@ -112,5 +105,5 @@ class TracedGraph:
         inputs = [self.argument(value) for value in self.graph.arguments]
         if any(tensor is None for tensor in inputs):
             return [None] * len(self.graph.results)
-        results = self._placeholders.evaluate(self.graph, inputs)
+        results = self._placeholders.evaluate(generic_text(self.graph, mark=False), inputs)
         return [tensor.to(dtype) for tensor, dtype in zip(results, self._dtypes, strict=True)]

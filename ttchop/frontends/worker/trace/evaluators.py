@@ -1,0 +1,68 @@
+"""Computes a traced graph on the CPU, for the values that a model reads on the host."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch_xla import _XLAC
+
+from ttchop.frontends.worker.capture.key_text import dtype_name, tensor_bytes
+from ttchop.frontends.worker.capture.tree import collecting_code
+from ttchop.ir.worker import mlir
+from ttchop.ir.worker.input_values import Packed
+
+# Takes a program in MLIR's generic syntax and its inputs, and gives its results on the CPU.
+Evaluator = Callable[[str, list[Any]], list[Any]]
+# torch-xla compiles a program anew for each run. Importing JAX takes as long as some dozen compilations.
+_RUNS_ON_TORCH_XLA = 8
+
+
+class TorchXlaEvaluator:
+    """Runs programs on torch-xla's own device. One that keeps coming, as in a loop, goes to JAX."""
+
+    def __init__(self) -> None:
+        self._runs: Counter[str] = Counter()
+
+    def __call__(self, program: str, inputs: list[Any]) -> list[Any]:
+        self._runs[program] += 1
+        if self._runs[program] > _RUNS_ON_TORCH_XLA:
+            return evaluate_with_jax(program, inputs)
+        portable, detached = mlir.portable(program), [one.detach() for one in inputs]
+        _XLAC._set_allow_execution(True)
+        try:
+            return [one.cpu() for one in _XLAC._run_stablehlo(portable, detached)]
+        finally:
+            _XLAC._set_allow_execution(False)
+
+
+def evaluate_with_jax(program: str, inputs: list[Any]) -> list[Any]:
+    """Runs a program on JAX's CPU backend, which compiles it only once."""
+    with collecting_code(None):
+        results = _host().run(_compiled(program), [packed(one).array() for one in inputs], fetch=True)
+    flat = (torch.from_numpy(array.reshape(-1).view("uint8")) for array in results)
+    return [
+        data.view(getattr(torch, array.dtype.name)).reshape(array.shape)
+        for data, array in zip(flat, results, strict=True)
+    ]
+
+
+def packed(tensor: Any) -> Packed:
+    return Packed(dtype_name(tensor), tuple(tensor.shape), tensor_bytes(tensor))
+
+
+@cache
+def _compiled(program: str) -> Any:
+    return _host().compile(mlir.pretty(program), {})
+
+
+@cache
+def _host() -> Any:
+    import jax  # here, as most exports do without it
+
+    from ttchop.targets.pjrt.worker.client import Host
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_x64", True)
+    return Host()
