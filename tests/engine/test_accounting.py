@@ -10,6 +10,12 @@ pytestmark = pytest.mark.slow
 BUFFER = "self.register_buffer('state', torch.zeros(32, 32))"
 ONCE = f"if {{}}:\n    return {BAD}\nreturn {GOOD}"
 KEEPER = "def keeper():\n    held = []\n    return lambda value: held.append(value)\nkeep = keeper()"
+THREAD = """
+import threading
+def in_a_thread(work):
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+"""
 OWN_CALL = f"""
 class Wrapped(nn.Linear):
     def __call__(self, x):
@@ -41,6 +47,7 @@ HIDDEN = {
     "closure": keeps(f"keep({BAD})", KEEPER),
     "cycle": keeps(f"BOX.ring = [{BAD}]\nBOX.ring.append(BOX.ring)", "class Box: pass\nBOX = Box()"),
     "queue": keeps(f"QUEUE.put({BAD})", "import queue\nQUEUE = queue.SimpleQueue()"),
+    "thread": keeps(f"in_a_thread(lambda: keep({BAD}))", f"{KEEPER}\n{THREAD}"),
     "hook_dictionary": net(
         GOOD, "SEEN = {}", f"self.register_forward_hook(lambda m, given, x: SEEN.update(last={BAD}))"
     ),
@@ -78,6 +85,7 @@ ELSEWHERE = {
 }
 UNTESTED = {
     "unused": (keeps(BAD), "its result reaches no graph"),
+    "unused_in_a_thread": (keeps(f"in_a_thread(lambda: {BAD})", THREAD), "its result reaches no graph"),
     "only_its_shape": (net(f"x + torch.zeros_like({BAD})"), "its result reaches no graph"),
     "on_the_host": (net("x.cpu().cummax(-1).values.to(x.device)"), "the model computes it on the CPU"),
     "cpu_branch": (net(ONCE.format("x.is_cpu")), "only the run on the CPU makes this call"),

@@ -35,6 +35,7 @@ library.impl("apply", good, "CompositeImplicitAutograd")
 """
 WITH_KERNEL = XLA_KERNEL + 'library.impl("apply", {}, "AutogradXLA")'
 HOOK = f"def hook(on):\n    return lambda module, given, x: {ON_XLA.format(BY_FLAG.format('on'))}"
+POOL = "from concurrent.futures import ThreadPoolExecutor\nPOOL = ThreadPoolExecutor(1)"
 REMEMBERS = "from functools import cache\n@cache\ndef mode():\n    return (HERE / 'mode').read_text()"
 
 
@@ -180,6 +181,46 @@ CHANGES = {
         "self.on = ON\nfor _ in range(50): self.on = [self.on]",
     ),
     "xla_native_object": switch(if_on_xla("next(self.on)"), "self.on = __import__('itertools').repeat(ON)"),
+    "xla_thread_local": switch(
+        if_on_xla("self.on.value"), "self.on = __import__('threading').local()\nself.on.value = ON"
+    ),
+    "xla_context_variable": switch(
+        if_on_xla("self.on.get()"), "self.on = __import__('contextvars').ContextVar('on')\nself.on.set(ON)"
+    ),
+    "xla_event": switch(
+        if_on_xla("self.on.is_set()"), "self.on = __import__('threading').Event()\nif ON: self.on.set()"
+    ),
+    "xla_log_level": switch(
+        if_on_xla("self.on.isEnabledFor(10)"),
+        "self.on = __import__('logging').getLogger('mine.part')\nif ON: self.on.parent.setLevel(10)",
+    ),
+    "xla_stream": switch(if_on_xla("self.on.read() == '1'"), "self.on = __import__('io').StringIO(str(ON))"),
+    "xla_global_of_a_thread": Change(
+        net(if_on_xla("POOL.submit(settings.read).result()"), f"import settings\n{POOL}"),
+        {"settings.py": "ON = 0\ndef read(): return ON"},
+        {"settings.py": "ON = 1\ndef read(): return ON"},
+        "global settings.ON changed",
+    ),
+    "xla_file_of_a_thread": Change(
+        net(if_on_xla("POOL.submit((HERE / 'on').read_text).result()"), f"{HERE}\n{POOL}"),
+        {"on": ""},
+        {"on": "1"},
+        "file on changed",
+    ),
+    "xla_native_setting": switch(
+        if_on_xla("torch.backends.cudnn.benchmark"),
+        "torch.backends.cudnn.benchmark = bool(ON)",
+        "torch's setting cudnn_benchmark changed",
+    ),
+    "xla_random_generator": Change(
+        net(if_on_xla("torch.rand(()) > 0.6"), "from settings import ON").replace(
+            "return self.block(", "torch.default_generator.manual_seed(ON)\n        return self.block("
+        ),
+        {"settings.py": "ON = 0"},
+        {"settings.py": "ON = 1"},
+        "the random generator of torch changed",
+        {"all_modules": True},
+    ),
     "xla_attribute_that_the_pass_resets": switch(
         f"on, self.on = self.on, 0\nreturn {if_on_xla('on')}", "self.on = ON"
     ),
@@ -384,6 +425,15 @@ def test_a_setting_that_the_models_file_makes(project):
         project.build(code=0)
         graphs.append([project.analysis(name=name)["units"][0]["graphs"][0]["text"] for name in SETTINGS])
     assert [before != after for before, after in zip(*graphs, strict=True)] == [True] * 3
+
+
+def test_a_native_librarys_state_is_not_seen_from_the_devices_branch(project):
+    top = "import locale\nlocale.setlocale(locale.LC_TIME, {!r})"
+    for name in ("C", "C.UTF-8"):
+        project.write("model.py", net(if_on_xla("locale.setlocale(locale.LC_TIME) != 'C'"), top.format(name)))
+        result = project.build("model.py", code=0)
+    assert work(result) == (True, 0, 0)
+    assert project.build("model.py", "--recheck", code=3)["recheck"]["differences"]
 
 
 def user_site(project):

@@ -15,7 +15,6 @@ _MODULE_PARTS = {
     "inputs": "its inputs",
     "attributes": "its attributes",
     "weights": "the shapes or types of its weights",
-    "state": "what its code for the XLA device can read",
     "aten": "its ATen calls",
 }
 

@@ -79,6 +79,7 @@ class Reads(Struct, frozen=True, kw_only=True, omit_defaults=True):
     functions: tuple[str, ...] = ()  # the user's functions that ran, as "module::Class.name"
     libraries: tuple[str, ...] = ()  # installed files whose code ran, relative to site-packages
     tensors: tuple[int, ...] = ()  # the call's tensors whose values it read, by their place among them
+    generators: tuple[str, ...] = ()  # the libraries from whose global random generator it drew
     state: dict[str, str] = {}  # the state of all those at the time of the export: label -> digest
     manifest: Manifest
     folder: str | None = None  # the model's folder, if the manifest has paths

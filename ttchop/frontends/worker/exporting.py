@@ -13,6 +13,7 @@ from ttchop.deps.worker.recorder import Recorder
 from ttchop.frontends import messages
 from ttchop.frontends.messages import DeviceLease, Exported
 from ttchop.frontends.worker import freshness
+from ttchop.frontends.worker.capture.generators import generator_states
 from ttchop.frontends.worker.capture.reachable import tensors_in
 from ttchop.frontends.worker.capture.source import Sources
 from ttchop.frontends.worker.file_positions import FilePositions
@@ -111,9 +112,13 @@ class CallExporter:
         """Makes one trace and lists its dependencies. This runs in the forked process."""
         self._recorder.restart()
         lazy = self._exporter(call, self._sources, plan)
+        before = generator_states()
         export = lazy.run()
+        drawn = [name for name, state in generator_states().items() if state != before[name]]
         manifest = self._recorder.manifest()
-        reads = freshness.reads_of(lazy.executed, self._sources, replace(manifest, stamps={}), lazy.read)
+        reads = freshness.reads_of(
+            lazy.executed, self._sources, replace(manifest, stamps={}), lazy.read, drawn
+        )
         return Exported(replace(export, reads=reads), lazy.blobs, read=manifest)
 
 

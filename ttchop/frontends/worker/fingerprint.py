@@ -1,7 +1,12 @@
 """Digests all that a Python value holds, to tell whether an export that could read it is still valid."""
 
+import abc
+import contextvars
 import gc
+import io
+import logging
 import os
+import threading
 import types
 import warnings
 import weakref
@@ -20,8 +25,11 @@ from ttchop.frontends.worker.capture.source import Sources
 
 _BY_REPR = (*PLAIN, slice, torch.device, torch.memory_format, os.PathLike)
 _PLAIN_TYPES = frozenset(PLAIN)
-# The objects of these Python modules are the process's state, and not the model's.
-_PROCESS_STATE = ("logging", "os", "_io", "threading", "_thread", "_abc")
+# These lead to the state of the process, which is not the model's and differs from run to run.
+_PROCESS_STATE = (
+    *(logging.Handler, logging.Manager, io.IOBase, threading.Thread, type(os.environ)),
+    type(vars(abc.ABC)["_abc_impl"]),
+)
 _OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
@@ -89,7 +97,15 @@ class Fingerprints:
         if kind.__module__ == "numpy" and hasattr(value, "tobytes"):
             data = value.tolist() if value.dtype.hasobject else xxhash.xxh3_128_hexdigest(value.tobytes())
             return f"{value.shape} {value.dtype}", [data]
-        if str(kind.__module__).partition(".")[0] in _PROCESS_STATE:
+        if kind is contextvars.ContextVar:
+            return value.name, [value.get(None), *gc.get_referents(value)]  # the latter has the default
+        if issubclass(kind, logging.Logger):  # its own dictionary has a cache
+            return value.name, [value.getEffectiveLevel(), value.disabled, value.manager.disable]
+        if issubclass(kind, io.BytesIO | io.StringIO) and not value.closed:
+            return class_name(kind), [value.getvalue(), value.tell()]
+        if issubclass(kind, threading.local):
+            return class_name(kind), _pairs(threading.local.__getattribute__(value, "__dict__").items())
+        if issubclass(kind, _PROCESS_STATE):
             return class_name(kind), []
         if issubclass(kind, set | frozenset):
             return class_name(kind), sorted(value, key=self._place_in_set)

@@ -17,7 +17,8 @@ The state has:
 - the globals and class attributes that the code names, and all that they hold. If the code looks members
   up by computed names, others count too. Of torch's and Python's own, only functions and plain values do;
 - the variables that the export read, with the values that they have in the worker;
-- the settings of torch and torch-xla that shape a graph, and the hooks that apply to all modules.
+- the global random generators that the export drew from;
+- the settings of torch and torch-xla, and the hooks that apply to all modules.
 
 If one of the user's functions ran that none of these leads to, such as a kernel, the state also has the
 model's whole provenance, so that any edit exports again.
@@ -26,7 +27,6 @@ model's whole provenance, so that any edit exports again.
 import functools
 import inspect
 import os
-import re
 import sys
 import types
 from collections.abc import Collection, Iterator
@@ -34,17 +34,17 @@ from typing import Any
 
 import torch
 import xxhash
-from torch_xla import _XLAC
 
 from ttchop.deps.files import ABSENT, variable
 from ttchop.deps.ownership import SITE_ROOTS, Owner, owner, site_relative
-from ttchop.deps.variables import EXPORT_PREFIXES, variable_parts
+from ttchop.frontends.worker.capture.generators import generator_states
 from ttchop.frontends.worker.capture.key_text import tensor_bytes, tensor_type
 from ttchop.frontends.worker.capture.source import SourceFile, Sources
 from ttchop.frontends.worker.capture.tree import ExecutedCode
 from ttchop.frontends.worker.capture.weightless import HostCopies
 from ttchop.frontends.worker.fingerprint import Fingerprints, module_state
 from ttchop.frontends.worker.replay import LiveCall
+from ttchop.frontends.worker.settings import settings_state
 from ttchop.records.export import Reads
 from ttchop.records.manifest import Manifest
 from ttchop_cache import digest
@@ -57,23 +57,19 @@ _STABLE_TYPES = (types.FunctionType, types.BuiltinFunctionType, functools.partia
 _DYNAMIC_LOOKUPS = frozenset(
     {"getattr", "hasattr", "vars", "globals", "__dict__", "attrgetter", "eval", "exec"}
 )
-# Settings of the process that shape a graph, and that the model's files may have changed.
-_SETTINGS = {
-    "XLA's matmul precision": _XLAC._xla_get_mat_mul_precision,
-    "XLA's special scalars": _XLAC._get_xla_handle_special_scalars,
-    "XLA's eager mode": _XLAC._get_use_eager_mode,
-    "the default dtype": torch.get_default_dtype,
-    "deterministic algorithms": torch.are_deterministic_algorithms_enabled,
-    "math attention": torch.backends.cuda.math_sdp_enabled,
-    "math attention's precision": torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed,
-    "autocast on XLA": lambda: torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla"),
-}
 
 
-def reads_of(executed: ExecutedCode, sources: Sources, manifest: Manifest, tensors: Collection[int]) -> Reads:
+def reads_of(
+    executed: ExecutedCode,
+    sources: Sources,
+    manifest: Manifest,
+    tensors: Collection[int],
+    generators: Collection[str],
+) -> Reads:
     """Returns the dependencies of an export, without their state.
 
-    It executed this code, read what is in `manifest`, and read the values of these of the call's tensors.
+    It executed this code, read what is in `manifest` and the values of these of the call's tensors, and drew
+    from these generators.
     """
     names: dict[str, set[str]] = {}
     functions, libraries = set(), set()
@@ -90,6 +86,7 @@ def reads_of(executed: ExecutedCode, sources: Sources, manifest: Manifest, tenso
         functions=tuple(sorted(functions)),
         libraries=tuple(sorted(filter(None, libraries))),
         tensors=tuple(sorted(tensors)),
+        generators=tuple(sorted(generators)),
         manifest=manifest,
         folder=sources.folder if has_paths else None,
     )
@@ -108,6 +105,7 @@ def joined(first: Reads, second: Reads) -> Reads:
         functions=tuple(sorted({*first.functions, *second.functions})),
         libraries=tuple(sorted({*first.libraries, *second.libraries})),
         tensors=tuple(sorted({*first.tensors, *second.tensors})),
+        generators=tuple(sorted({*first.generators, *second.generators})),
         manifest=manifest,
         folder=first.folder or second.folder,
     )
@@ -131,7 +129,10 @@ def state_of(reads: Reads, call: LiveCall, sources: Sources, provenance: str) ->
         tensors = call.tensors
         read = [tensors[place] for place in reads.tensors if place < len(tensors)]
         state["a tensor's value"] = values_digest(read, call.host_copies)
-    return state | _settings_state()
+    if reads.generators:
+        now = generator_states()
+        state |= {f"the random generator of {name}": now[name] for name in reads.generators}
+    return state | settings_state()
 
 
 def functions_that_ran(reads: Reads, sources: Sources) -> Iterator[tuple[str, str, SourceFile]]:
@@ -174,16 +175,6 @@ def values_digest(tensors: list[Any], host_copies: HostCopies) -> str:
         if not torch.nn.parameter.is_lazy(tensor) and (value := host_copies.value(tensor)) is not None:
             state.update(tensor_bytes(value))
     return state.hexdigest()
-
-
-def _settings_state() -> dict[str, str]:
-    """Returns the state of the settings, variables and registered kernels that shape every export."""
-    state = {f"the setting for {name}": str(read()) for name, read in _SETTINGS.items()}
-    variables = variable_parts(os.environ, EXPORT_PREFIXES)
-    state |= {f"variable {name.removeprefix('$')}": value for name, value in variables.items()}
-    # The CPU's own are in the module key, through the calls that they make.
-    kernels = sorted(name for name in torch.library._impls if re.search("XLA|Functionalize|Autograd$", name))
-    return state | {"the list of kernels for XLA": digest(" ".join(kernels).encode())}
 
 
 class _Members:

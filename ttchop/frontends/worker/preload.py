@@ -4,19 +4,15 @@ A worker must end up as if it had made these imports itself. So the server runs 
 imports, which nothing of the user's can have prepared, and each worker first checks that they still lead.
 """
 
-import pickle
-import random
 import sys
 from typing import Any
 
-import numpy as np
-import torch
 from msgspec.structs import replace
 
 from ttchop.deps.check import changes
 from ttchop.deps.worker.recorder import Recorder
 from ttchop.frontends.messages import Preloaded
-from ttchop.frontends.worker.capture.load import seed
+from ttchop.frontends.worker.capture.generators import generator_states, seed
 from ttchop.frontends.worker.capture.user_file import put_folder_on_path
 from ttchop.frontends.worker.leading_imports import leading_imports
 from ttchop.records.manifest import Manifest
@@ -95,5 +91,4 @@ def _ids(names: dict[str, Any]) -> dict[str, int]:
 
 def _effects(recorder: Recorder) -> object:
     """Returns what an import must leave alone: the user's modules, and the generators that a worker seeds."""
-    generators = random.getstate(), torch.get_rng_state().tolist(), pickle.dumps(np.random.get_state())
-    return set(recorder.sources), generators
+    return set(recorder.sources), generator_states()

@@ -2,8 +2,6 @@
 
 import inspect
 import itertools
-import random
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +13,7 @@ from torch._dynamo import OptimizedModule
 
 from ttchop.errors import InputError
 from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.capture.generators import seed
 from ttchop.frontends.worker.capture.reachable import Reachable, tensors_in
 from ttchop.frontends.worker.capture.source import as_outermost
 from ttchop.frontends.worker.capture.user_file import user_code
@@ -49,17 +48,6 @@ class ModelAndInputs:
                 return as_outermost(lambda: call_for_model(self.model, *args, **kwargs))
 
         return run
-
-
-def seed() -> None:
-    """Seeds Python's, torch's and numpy's random generators.
-
-    Each of the user's functions starts from the same state, so an edit to one does not change the others.
-    """
-    random.seed(0)
-    torch.default_generator.manual_seed(0)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(0)
 
 
 @contextmanager

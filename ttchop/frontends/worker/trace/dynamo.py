@@ -77,11 +77,16 @@ class CompiledTracer(Tracer):
     def tracing(self) -> Iterator[None]:
         self._unfinished = []
         try:
-            with torch.compiler.set_stance("default"), _CompiledOpTracingMode(self):
+            with torch.compiler.set_stance("default"), self.modes():
                 yield
         except TorchDynamoException as error:
             error.args = (_QUOTED_CODE.sub("", str(error)),)
             raise
+
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        with _CompiledOpTracingMode(self):
+            yield
 
     def _translate(self, translate: Callable[[Any], None], translator: Any) -> None:
         """Lets dynamo translate one function, and counts the function as executed.

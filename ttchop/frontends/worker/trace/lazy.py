@@ -34,6 +34,7 @@ from ttchop.frontends.worker.trace import account
 from ttchop.frontends.worker.trace.evaluators import Evaluator, TorchXlaEvaluator, packed
 from ttchop.frontends.worker.trace.origins import OriginTable
 from ttchop.frontends.worker.trace.placeholders import Placeholders, TracedGraph, fits_xla
+from ttchop.frontends.worker.trace.threads import in_new_threads
 from ttchop.frontends.worker.trace.tracer import Tracer
 from ttchop.ir.worker.graph import Graph
 from ttchop.ir.worker.input_values import Packed, Sample
@@ -199,7 +200,13 @@ class LazyExport:
         """Runs `work` under the tracer, casting on the XLA device as the callers cast on the CPU."""
         dtype = autocast_dtype()
         autocast = torch.autocast("xla", dtype) if dtype else nullcontext()
-        with autocast, self._tracer.tracing(), collecting_code(self.executed):
+
+        @contextmanager
+        def traced_thread() -> Iterator[None]:
+            with self._tracer.modes(), collecting_code(self.executed):
+                yield
+
+        with autocast, self._tracer.tracing(), in_new_threads(traced_thread), collecting_code(self.executed):
             return as_outermost(work)
 
     def _initialise_lazy_modules(self) -> None:
@@ -252,9 +259,8 @@ class LazyExport:
 
     def _was_computed(self, tensor: Any) -> bool:
         """Returns whether a tensor is on the device and is not an unchanged placeholder of the call."""
-        return bool(
-            tensor.is_xla and self._call_placeholders.get(id(tensor), (None, -1))[1] != tensor._version
-        )
+        given = self._call_placeholders.get(id(tensor))
+        return bool(tensor.is_xla and (given is None or given[1] != tensor._version))
 
     def _with_kept(self, results: list[Any]) -> list[Any]:
         """Returns the results, and after them what else the model computed and keeps, wherever it does."""

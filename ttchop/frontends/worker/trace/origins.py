@@ -1,6 +1,7 @@
 """Tracks where each op of an export came from: its module, source line and ATen call."""
 
 import re
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,11 +44,13 @@ class OriginTable:
         self._base = base
         self._sources = sources
         self._indexes = {pack(one): index for index, one in enumerate(stored)}
+        self._lock = threading.Lock()
 
     def add(self, origin: TraceOrigin) -> int:
         """Adds an origin, and returns its number. A scope named step<number> tags ops with it."""
-        self._seen.append(origin)
-        return self.latest
+        with self._lock:  # the model may have threads
+            self._seen.append(origin)
+            return self.latest
 
     @property
     def latest(self) -> int:

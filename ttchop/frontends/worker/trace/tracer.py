@@ -69,11 +69,13 @@ class Tracer:
     @contextmanager
     def tracing(self) -> Iterator[None]:
         """Traces the module calls, torch functions and ATen ops that run meanwhile."""
-        with (
-            self._tree.tracking_calls(self._wrap_call, self._base) as self._boundary,
-            _FunctionTracingMode(self),
-            OpTracingMode(self),
-        ):
+        with self._tree.tracking_calls(self._wrap_call, self._base) as self._boundary, self.modes():
+            yield
+
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        """Passes this thread's torch functions and ATen ops to the tracer."""
+        with _FunctionTracingMode(self), OpTracingMode(self):
             yield
 
     def origin_of_error(self, error: BaseException) -> TraceOrigin:
