@@ -63,7 +63,7 @@ CHOICES = {
     "layers": ("Part(), nn.Tanh()", "Part(), Part()"),
     "padding": ("", "# a remark\n\n\n"),
 }
-WEIGHTS = (8, 1, 1, 0.5, 0.5, 0.5, 0.5)  # of each choice: turning the switch alone is the hardest to notice
+WEIGHTS = (6, 1, 1, 3, 0.5, 0.5, 0.5)  # of each choice: the switch and the helper are the hardest to notice
 SOURCE = """\
 {padding}import json, os, pathlib, pkgutil, sqlite3, sys, tempfile, torch
 from torch import nn

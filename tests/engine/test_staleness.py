@@ -57,6 +57,14 @@ def helper(expression):
     return f"def apply(x):\n    return {expression}\n"
 
 
+WITH_A_BACKWARD = """
+import ops
+class Function(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: -x)
+    backward = staticmethod(lambda context, x: ops.apply(x))
+"""
+
+
 class Change(NamedTuple):
     model: str
     before: dict
@@ -69,6 +77,12 @@ def switch(body, init, cause="attribute Suspect.on changed", **options):
     """A change of `ON`, which only the constructor reads, and which changes nothing on the CPU."""
     before, after = ({"settings.py": f"ON = {on}"} for on in (0, 1))
     return Change(net(body, WITH_A_SWITCH, init), before, after, cause, options)
+
+
+def backward_helper(body, init="pass", **options):
+    """An edit to a function that only autograd's engine comes to."""
+    before, after = ({"ops.py": helper(expression)} for expression in (GOOD, BAD))
+    return Change(net(body, WITH_A_BACKWARD, init), before, after, "function ops.apply changed", options)
 
 
 CHANGES = {
@@ -255,6 +269,14 @@ CHANGES = {
     ),
     "unfrozen_weight": switch(
         "x + Scan.apply(self.on)", f"self.on = {WEIGHT}.requires_grad_(bool(ON))", backward=True
+    ),
+    "helper_of_a_backward_hook": backward_helper(
+        GOOD, "self.register_full_backward_hook(lambda _, given, __: (ops.apply(given[0]),))", backward=True
+    ),
+    "helper_of_a_backward_function": backward_helper("Function.apply(x)", backward=True),
+    "helper_of_a_gradient_in_the_forward_pass": backward_helper(
+        f"if x.is_cpu: return {GOOD}\nwith torch.inference_mode(False):\n"
+        "    x = x.clone().requires_grad_()\n    return torch.autograd.grad(Function.apply(x), x, x)[0]"
     ),
     "xla_tensor_method": Change(
         net(ON_XLA.format("x.neg()"), "import patches"),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -56,11 +57,22 @@ def eager() -> Iterator[None]:
     fast = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        # Autograd's threads do not survive a fork, and a forward pass too may take gradients.
-        with torch.compiler.set_stance("force_eager"), torch.autograd.set_multithreading_enabled(False):
+        with (
+            torch.compiler.set_stance("force_eager"),
+            patch.object(torch.autograd, "_engine_run_backward", _backward_in_this_thread),
+        ):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)
+
+
+def _backward_in_this_thread(*args: Any, **kwargs: Any) -> Any:
+    """Runs autograd's engine without its own threads. They do not survive a fork, and their code runs unseen.
+
+    The switch is set for each run, as the model may turn it back, and `inference_mode(False)` does too.
+    """
+    with torch.autograd.set_multithreading_enabled(False):
+        return call_for_model(torch.autograd.graph._engine_run_backward, *args, **kwargs)
 
 
 def load_model_and_inputs(
