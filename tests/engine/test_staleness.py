@@ -271,7 +271,7 @@ CHANGES = {
         "x + Scan.apply(self.on)", f"self.on = {WEIGHT}.requires_grad_(bool(ON))", backward=True
     ),
     "helper_of_a_backward_hook": backward_helper(
-        GOOD, "self.register_full_backward_hook(lambda _, given, __: (ops.apply(given[0]),))", backward=True
+        "-x", "self.register_full_backward_hook(lambda _, given, __: (ops.apply(given[0]),))", backward=True
     ),
     "helper_of_a_backward_function": backward_helper("Function.apply(x)", backward=True),
     "helper_of_a_gradient_in_the_forward_pass": backward_helper(
