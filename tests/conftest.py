@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -39,3 +40,11 @@ def own_folders(tmp_path_factory, pytestconfig):
         patch.setenv("TTCHOP_CACHE_DIR", str(tmp_path_factory.mktemp("default") / "store"))
         patch.setenv("TTCHOP_KERNEL_DIR", str(kernels))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_signals_in_children():
+    """A background job and nohup ignore these. A child would inherit that, but it inherits no handler."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)

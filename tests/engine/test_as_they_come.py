@@ -14,10 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 def started(project, *arguments):
-    def allow_interrupts():  # a background job ignores them
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    return project.started(sys.executable, "-m", "ttchop", "build", *arguments, preexec_fn=allow_interrupts)
+    return project.started(sys.executable, "-m", "ttchop", "build", *arguments)
 
 
 def test_ctrl_c_among_the_kernels_leaves_a_report_at_fits_and_the_next_build_goes_on(project):

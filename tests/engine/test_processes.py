@@ -18,10 +18,7 @@ pytestmark = pytest.mark.slow
 
 
 def started(project, *arguments):
-    def allow_interrupts():  # a background job ignores them
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    return project.started(sys.executable, "-m", "ttchop", *arguments, *QUICK, preexec_fn=allow_interrupts)
+    return project.started(sys.executable, "-m", "ttchop", *arguments, *QUICK)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -158,7 +158,7 @@ def test_what_the_model_started_ends_with_the_command(project, ending):
         "model.py", net(GOOD, "import time", load=f"{load}\nos.rename('part', 'pids')\ntime.sleep(600)")
     )
     command = [sys.executable, "-m", "ttchop", "build", "model.py", *QUICK]
-    with project.started(*command, preexec_fn=lambda: signal.signal(ending, signal.SIG_DFL)) as process:
+    with project.started(*command) as process:
         wait_for((project.path / "pids").exists)
         below = [one.pid for one in psutil.Process(process.pid).children(recursive=True)]
         assert set(json.loads((project.path / "pids").read_text())) < set(below)

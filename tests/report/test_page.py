@@ -5,6 +5,7 @@ import shutil
 from urllib.parse import urlencode
 
 import pytest
+from msgspec.structs import replace
 
 from tests.report.records import (
     HOSTILE,
@@ -219,7 +220,7 @@ def test_hostile_text_stays_text(visit):
 
 
 def test_a_suites_page_leads_to_each_finding(visit):
-    page = visit(hostile(), model(failing(), "b"), model(None, "broken", error=HOSTILE, exit_code=2))
+    page = visit(hostile(), replace(hostile(), name="b"), model(None, "broken", error=HOSTILE, exit_code=2))
     expect(page.locator("img, [onerror], a[href^=javascript]")).to_have_count(0)
     expect(page.locator("#ops td >> nth=0")).to_have_text("2")
     page.click("#ops a >> nth=0")
