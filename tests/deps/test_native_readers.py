@@ -39,12 +39,14 @@ READERS = {
 
 
 @pytest.fixture(scope="module")
-def noticed(shared_folder):
+def noticed(shared_folder, tmp_path_factory):
     folder = shared_folder
     writes, reads = ([lines[which].format(repr(name)) for name, lines in READERS.items()] for which in (0, 1))
     (folder.home / "write.py").write_text(IMPORTS + "\n".join(writes))
     folder.shell("$PY ../write.py")
-    folder.record("os.environ['JAX_PLATFORMS'] = 'cpu'" + IMPORTS + "\n".join(reads))
+    # The reader for flax has jax load the plugin, which unpacks its runtime over any earlier copy.
+    variables = {"JAX_PLATFORMS": "cpu", "TMPDIR": str(tmp_path_factory.mktemp("unpacked"))}
+    folder.record(f"os.environ.update({variables})" + IMPORTS + "\n".join(reads))
     assert folder.edited_meanwhile() == []
     folder.shell("for name in *; do echo >> $name; done")
     return folder.changes()
