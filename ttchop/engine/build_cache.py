@@ -10,7 +10,7 @@ from ttchop.deps.check import changes, edited_meanwhile
 from ttchop.engine.keys import BuildParts, build_parts
 from ttchop.engine.model_build import ModelBuild
 from ttchop.records.manifest import Manifest
-from ttchop.records.packing import pack, unpack
+from ttchop.records.packing import pack, unpack_entry
 from ttchop_cache import key_of
 from ttchop_cache.digests import Digest, Key
 
@@ -80,7 +80,4 @@ class BuildCache(Generic[T]):
         return edits
 
     def _load(self, key: Key) -> CachedBuild[T] | None:
-        try:
-            return unpack(self._store.get(self._kind, key, share=False) or b"", self._type)
-        except msgspec.DecodeError:
-            return None
+        return unpack_entry(self._store.get(self._kind, key, share=False), self._type)

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from ttchop.deps.check import changes, edited_meanwhile
@@ -21,7 +20,7 @@ from ttchop.records.depths import DEPTHS
 from ttchop.records.export import Export
 from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.manifest import Manifest
-from ttchop.records.packing import pack, unpack
+from ttchop.records.packing import pack, unpack_entry
 from ttchop_cache import key_of
 from ttchop_cache.digests import Key
 
@@ -130,13 +129,13 @@ class ExportCache:
 
     def _contradicts(self, key: Key, made: Export, hit: Export) -> bool:
         """Returns whether a new export differs from the hit, or from the shared cache's of the same reads."""
-        shared = _decode(self._store.get_shared("export", key))
+        shared = unpack_entry(self._store.get_shared("export", key), Export)
         copies = [hit, shared] if shared and shared.reads == made.reads else [hit]
         return any(_outcome(copy) != _outcome(made) for copy in copies)
 
     def _load(self, call: int, key: Key) -> Exported | None:
         """Returns the stored export if it is still valid. If not, the reasons join the build's causes."""
-        export = _decode(self._store.get("export", key))
+        export = unpack_entry(self._store.get("export", key), Export)
         if export is None:
             self.missed.append(call)
             return None
@@ -177,13 +176,6 @@ class ExportCache:
             self._state.reusable = False
         elif self._build.session.settings.use_cache:
             self._store.put("export", key, pack(export), export.blobs())
-
-
-def _decode(data: bytes | None) -> Export | None:
-    try:
-        return unpack(data or b"", Export)
-    except msgspec.DecodeError:
-        return None
 
 
 def _outcome(export: Export) -> object:

@@ -23,6 +23,9 @@ def untested_calls(visits: list[Visit]) -> tuple[Untested, ...]:
 
 def wholly_untested(nodes: tuple[TreeNode, ...], visits: list[Visit]) -> set[ModulePath]:
     """Returns the modules that have an untested call within them, and no op in any graph."""
+    untested = {one.module for one in untested_calls(visits)}
+    if not untested:
+        return set()
     parents = {node.path: node.parent for node in nodes}
 
     def with_ancestors(paths: set[ModulePath]) -> set[ModulePath]:
@@ -41,4 +44,4 @@ def wholly_untested(nodes: tuple[TreeNode, ...], visits: list[Visit]) -> set[Mod
         for op in graph.ops
         for step in op.steps
     }
-    return with_ancestors({one.module for one in untested_calls(visits)}) - with_ancestors(tested)
+    return with_ancestors(untested) - with_ancestors(tested)

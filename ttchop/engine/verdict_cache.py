@@ -22,6 +22,7 @@ from ttchop.records.cause import normalize_message
 from ttchop.records.depths import DEPTHS, Depth, skips_kernels
 from ttchop.records.job import Job, Result, Tolerance
 from ttchop.records.options import Options
+from ttchop.records.packing import unpack_entry
 from ttchop.records.targets import GRAPH_TIMEOUT, Target
 from ttchop.records.verdict import WHOLE_GRAPH, Program, Test, Verdict, byte_size
 from ttchop_cache import key_of
@@ -201,7 +202,7 @@ class VerdictCache:
     def _load_or_submit(self, pending: _PendingTest, key: Key, job: Job, real: RealValues | None) -> None:
         """Gives `pending` its future, from the store or the pool. It gets none once the budget is spent."""
         settings = self._session.settings
-        stored = _decode(self._store.get("verdict", key)) if settings.use_cache else None
+        stored = unpack_entry(self._store.get("verdict", key), Verdict) if settings.use_cache else None
         pending.rechecks = stored is not None and settings.wants_recheck()
         future: Future[Result] = Future()
         if stored and not pending.rechecks and not (settings.retry_failed and stored.kind):
@@ -213,7 +214,8 @@ class VerdictCache:
             except OutOfTimeError:
                 return
             if stored:
-                pending.copies = stored, _decode(self._store.get_shared("verdict", key)) or stored
+                shared = unpack_entry(self._store.get_shared("verdict", key), Verdict)
+                pending.copies = stored, shared or stored
             sent = self._session.pool(self.target, DEPTHS[self._options.depth].runs).submit(job)
             sent.add_done_callback(partial(self._save, key, job, pending.copies, future))
             pending.submitted = True
@@ -302,13 +304,6 @@ class VerdictCache:
         self._session.listener.counts(
             work.modules_exported + work.modules_reused, self._done, self._submitted
         )
-
-
-def _decode(data: bytes | None) -> Verdict | None:
-    try:
-        return msgspec.msgpack.decode(data or b"", type=Verdict)
-    except msgspec.DecodeError:
-        return None
 
 
 def _outcome(verdict: Verdict) -> str:

@@ -162,7 +162,6 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 OPTIONS: dict[str, Option] = {name: field.__metadata__[0] for name, field in Options.__annotations__.items()}
 OPTION_TYPES: dict[str, Any] = {name: field.__origin__ for name, field in Options.__annotations__.items()}
-PATH_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.path)
 
 
 def flag_of(name: str) -> str:

@@ -40,6 +40,14 @@ def unpack(data: bytes | bytearray, expected: Any) -> Any:
     return msgspec.convert(plain, expected, builtin_types=(bytes,))
 
 
+def unpack_entry(data: bytes | None, expected: type[T]) -> T | None:
+    """Returns a cache entry's value, or None for a miss. An entry of another shape is a miss too."""
+    try:
+        return unpack(data or b"", expected)
+    except msgspec.DecodeError:
+        return None
+
+
 def escaped(record: T) -> T:
     """Returns a record in which such names are escapes, so that it can be saved as JSON and shown."""
     try:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-import msgspec
 from msgspec.structs import replace
 
 from ttchop.records.options import KnownFailure, ModelSpec
+from ttchop.records.packing import pack, unpack_entry
 from ttchop.records.run import Analysis, Finding, KnownOutcome, Provenance
 from ttchop.runs.known import match_known, matching
 from ttchop_cache import Store, key_of
@@ -17,13 +17,10 @@ def judge_known(analysis: Analysis | None, spec: ModelSpec, store: Store | None)
     if analysis and store:
         for entry in spec.known:
             key = key_of({"model": f"{spec.name} {spec.subject}", "entry": repr(entry)})
-            try:
-                firsts[entry] = msgspec.msgpack.decode(
-                    store.get("known", key, share=False) or b"", type=Analysis
-                )
-            except msgspec.DecodeError:
-                if found := matching(entry, analysis.findings):
-                    store.put("known", key, msgspec.msgpack.encode(_only(found, analysis)), share=False)
+            if first := unpack_entry(store.get("known", key, share=False), Analysis):
+                firsts[entry] = first
+            elif found := matching(entry, analysis.findings):
+                store.put("known", key, pack(_only(found, analysis)), share=False)
     return match_known(analysis, spec.known, firsts)
 
 

@@ -20,11 +20,10 @@ from torch import nn
 
 from ttchop.deps.ownership import owner
 from ttchop.frontends.worker.capture.key_text import class_name, tensor_bytes, tensor_type
-from ttchop.frontends.worker.capture.reachable import PLAIN, own_dict, slots_of
+from ttchop.frontends.worker.capture.reachable import PLAIN, PLAIN_TYPES, own_dict, slots_of
 from ttchop.frontends.worker.capture.source import Sources
 
 _BY_REPR = (*PLAIN, slice, torch.device, torch.memory_format, os.PathLike)
-_PLAIN_TYPES = frozenset(PLAIN)
 # These lead to the state of the process, which is not the model's and differs from run to run.
 _PROCESS_STATE = (
     *(logging.Handler, logging.Manager, io.IOBase, threading.Thread, type(os.environ)),
@@ -60,7 +59,7 @@ class Fingerprints:
         pending = [root]
         while pending:
             value = pending.pop()
-            if type(value) in _PLAIN_TYPES:
+            if type(value) in PLAIN_TYPES:
                 words.append(repr(value))
             elif id(value) in self._names:
                 words.append(f"module {self._names[id(value)]}")

@@ -12,7 +12,7 @@ from torch import nn
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.layout, enum.Enum)
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger, torch.device)
-_PLAIN_TYPES = frozenset(PLAIN)
+PLAIN_TYPES = frozenset(PLAIN)
 _MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
 # A larger container is a vocabulary or a data set, which stays on the host.
 _LARGEST = 4096
@@ -31,7 +31,7 @@ class Reachable:
         pending = [root]
         while pending:
             value = pending.pop()
-            if type(value) not in _PLAIN_TYPES and id(value) not in seen:
+            if type(value) not in PLAIN_TYPES and id(value) not in seen:
                 seen.add(id(value))
                 pending += reversed(self._visit(value))
 
