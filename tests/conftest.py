@@ -1,7 +1,11 @@
 import os
 import signal
+import sys
 
 import pytest
+
+from ttchop.config.residents import residents_folder
+from ttchop.workers.registry import Registry
 
 # In CI every other skip fails, as it means that the machine was not set up and a test has silently stopped
 # running. Each key is a skip's exact reason, and its value says why a proper CI machine may give it.
@@ -32,14 +36,23 @@ def pytest_make_collect_report():
 
 @pytest.fixture(scope="session", autouse=True)
 def own_folders(tmp_path_factory, pytestconfig):
-    """No test touches the user's store. Compiled kernels take minutes, so they last from run to run."""
+    """No test touches the user's store. Compiled kernels take minutes, so they last from run to run.
+
+    Builds use residents, which every test that leaves the variables alone shares.
+    """
     with pytest.MonkeyPatch.context() as patch:
         kernels = os.environ.get("TTCHOP_KERNEL_DIR") or pytestconfig.rootpath / ".pytest_cache" / "kernels"
-        for name in [name for name in os.environ if name.startswith(("TTCHOP_", "PYTEST_ADDOPTS"))]:
+        for name in [
+            name for name in os.environ if name.startswith(("TTCHOP_", "PYTEST_ADDOPTS", "PYTEST_XDIST"))
+        ]:
             patch.delenv(name)
         patch.setenv("TTCHOP_CACHE_DIR", str(tmp_path_factory.mktemp("default") / "store"))
         patch.setenv("TTCHOP_KERNEL_DIR", str(kernels))
+        patch.setenv("TTCHOP_SERVER", "1")
+        patch.setenv("TTCHOP_SERVER_DIR", str(tmp_path_factory.mktemp("residents")))
+        patch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
         yield
+        Registry(residents_folder()).stop()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,7 @@
 """Ways to catch a build at a chosen point, however fast or loaded the machine is.
 
-The workers' side is in stand_ins/gates.
+The workers' side is in stand_ins/gates. Its variables are named as ttchop's own are, which each command gives
+to its workers, so that these tests can share their residents.
 """
 
 import os
@@ -35,7 +36,7 @@ class Gate:
     def install(self, env):
         """Puts the gate before the workers of each process that is started with `env` from now on."""
         _add_stand_in(env)
-        env["STAND_IN_GATE"] = str(self._folder)
+        env["TTCHOP_TEST_GATE"] = str(self._folder)
 
     def close(self, after=0):
         """Lets `after` more programs through, and holds all later ones."""
@@ -61,5 +62,5 @@ def time_exports_from_hang(workspace):
     """Returns a file that the model must make before it hangs. Until then, no load or export has a limit."""
     marker = workspace.path.parent / "hanging"
     _add_stand_in(workspace.env)
-    workspace.env["STAND_IN_HANG"] = str(marker)
+    workspace.env["TTCHOP_TEST_HANG"] = str(marker)
     return marker

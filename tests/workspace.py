@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -40,6 +39,7 @@ def get_inputs():
 GOOD = "x.abs()"
 BAD = "x.cummax(-1).values"
 ONE_AT_A_TIME = ("--jobs", "1")  # for a test that catches a build midway, however many cores there are
+WITHOUT_RESIDENTS = {"TTCHOP_SERVER": "0"}  # the workers are then the command's own descendants
 QUICK = ("--target", "mock", "--depth", "compile")
 
 
@@ -68,10 +68,7 @@ class Workspace:
     def __init__(self, home):
         self.path = home / "work"
         self.path.mkdir()
-        self.env = os.environ | {
-            "TTCHOP_CACHE_DIR": str(home / "store"),
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        }
+        self.env = os.environ | {"TTCHOP_CACHE_DIR": str(home / "store")}
         self.env.pop("TTCHOP_REMOTE_CACHE", None)
 
     def model(self, expression, file="model.py", name="suspect"):

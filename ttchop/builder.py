@@ -63,7 +63,7 @@ def build_run(session: Session, plan: Plan, states: list[BuildState] | None = No
     def write_so_far(run: Run, done: int) -> None:
         """Shows a suite's latest model. One that was reused whole leaves the folder for the end."""
         written = None
-        if folder and plan.write_output and states[-1].work.captured:
+        if folder and plan.write_output and run.models[done - 1].work.captured:
             with suppress(Exception):  # the last write reports it, once the run is saved
                 write_models(run, store.get_blob, folder, done)
                 written = folder / model_folders(run)[done - 1]

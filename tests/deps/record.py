@@ -4,13 +4,11 @@ import os
 import sys
 from pathlib import Path
 
-from ttchop.deps.access_log import AccessLog
 from ttchop.deps.worker.recorder import Recorder
 from ttchop.records.packing import pack
 
 script, output = sys.argv[1:]
-log = AccessLog.create()
-recorder = Recorder(dict(os.environ), "/no/scratch", AccessLog.open(log.address))
+recorder = Recorder(dict(os.environ), "/no/scratch")
 code = compile(Path(script).read_text(), script, "exec")
 sys.path.insert(0, os.getcwd())
 recorder.install()

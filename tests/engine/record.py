@@ -39,7 +39,6 @@ def load(name):
 def record(session, name):
     spec = model_spec(f"{FOLDER}/models.py::{name}")
     spec = replace(spec, options=with_options(spec.options, {"target": "mock", "front_end": "torch-xla"}))
-    session.servers.start(spec)
     with captured_model(start_build(session, spec, BuildState())) as model:
         real = model.capture
         keys = {call.key: call.path for call in reversed(real.calls)}

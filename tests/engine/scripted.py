@@ -154,7 +154,7 @@ class RecordedWorker:
     def start(self, spec):
         pass
 
-    def close(self):
+    def close(self, told_all):
         pass
 
     def load(self, request, state, time_left, limit):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.engine.project import failures, module
-from tests.workspace import ONE_AT_A_TIME, QUICK
+from tests.workspace import ONE_AT_A_TIME, QUICK, WITHOUT_RESIDENTS
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +41,7 @@ def test_weights_that_outgrow_the_chip_fail_the_whole_model_on_meta(project):
 
 
 def test_a_thin_last_axis_is_found_within_the_host_budget(project):
+    project.env |= WITHOUT_RESIDENTS
     parts = "clip.reshape(1, 1, 2, 2, 128, 17, 240, 424)"
     shuffle = f"{parts}.permute(0, 4, 5, 1, 6, 2, 7, 3).reshape(1, 128, 17, 480, 848)"
     clip = "torch.empty(1, 512, 17, 240, 424, dtype=torch.bfloat16, device='meta')"

@@ -12,7 +12,7 @@ import pytest
 
 from tests.engine.project import BAD, GOOD, failures, module, net, work
 from tests.gates import closed_gate, time_exports_from_hang
-from tests.workspace import ONE_AT_A_TIME, QUICK, read_until
+from tests.workspace import ONE_AT_A_TIME, QUICK, WITHOUT_RESIDENTS, read_until
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,7 @@ def started(project, *arguments):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_build_leaves_no_worker_and_resumes(project, ending):
-    project.env["TTCHOP_VERBOSE"] = "1"
+    project.env |= {"TTCHOP_VERBOSE": "1"} | WITHOUT_RESIDENTS
     project.write("model.py", module("x: [x * scale for scale in range(2, 62)]"))
     gate = closed_gate(project, after=5)
     with started(project, "build", "model.py", *ONE_AT_A_TIME) as process:
@@ -38,6 +38,7 @@ def test_an_interrupted_build_leaves_no_worker_and_resumes(project, ending):
     assert len(workers) >= 4 and not [one for one in alive if one.status() != psutil.STATUS_ZOMBIE]
     assert not (project.path / "Net").exists()
     gate.open()
+    project.env["TTCHOP_SERVER"] = "1"
     done = project.build("model.py", code=0)["work"]
     assert (done["modules_exported"], done["ops_tested"] + done["ops_reused"]) == (0, 61)
     assert done["ops_reused"] >= 3

@@ -16,7 +16,7 @@ from tests.engine.project import BAD, GOOD, failures, net
 from tests.engine.scripted import REFUSED, alone, at
 from tests.gates import closed_gate, time_exports_from_hang, wait_for
 from tests.workers.test_fork_server import START_FOUR, running
-from tests.workspace import ONE_AT_A_TIME, QUICK
+from tests.workspace import ONE_AT_A_TIME, QUICK, WITHOUT_RESIDENTS
 from ttchop.builder import Plan, build_run, exit_code
 from ttchop.engine.session import Session
 from ttchop.pools import pool
@@ -124,6 +124,7 @@ def test_no_signal_to_the_targets_processes_changes_a_verdict(project):
         [server] = [one for one in found if "ttchop.targets.pjrt.worker.main" in one.cmdline()]
         return server, [one for one in server.children() if one.name() != "rm"]
 
+    project.env |= WITHOUT_RESIDENTS
     victims = [(signal.SIGINT, 1), (signal.SIGRTMIN + 2, 1), (signal.SIGSEGV, 1), (signal.SIGHUP, 0)]
     ops = ["abs", "tanh", "negate", "cosine"]
     for (number, which), op in zip(victims, ops, strict=True):
@@ -153,6 +154,7 @@ def test_no_signal_to_the_targets_processes_changes_a_verdict(project):
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
 def test_what_the_model_started_ends_with_the_command(project, ending):
+    project.env |= WITHOUT_RESIDENTS
     load = f"exec({START_FOUR!r}, names := {{}})\nopen('part', 'w').write(str(names['answer']))"
     project.write(
         "model.py", net(GOOD, "import time", load=f"{load}\nos.rename('part', 'pids')\ntime.sleep(600)")

@@ -65,7 +65,7 @@ CASES = {
 def results(shared):
     for name, (source, _) in CASES.items():
         shared.add(name, source)
-    return shared.build(flags=("--target", "mock"))["models"]
+    return shared.build(flags=("--target", "mock", "--depth", "fit"))["models"]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -91,7 +91,7 @@ def test_evidence_is_never_stronger_than_the_test(results):
     shown = {
         name: (results[name]["passed"], results[name]["evidence"]) for name in ("sound", "not_in_this_plugin")
     }
-    assert shown == {"sound": (True, "ran"), "not_in_this_plugin": (True, "compiled")}
+    assert shown == {"sound": (True, "fits"), "not_in_this_plugin": (True, "compiled")}
 
 
 def test_a_finding_is_named_for_its_op_and_not_the_overload(results):
@@ -110,12 +110,21 @@ def test_a_graph_that_torch_xla_cannot_write_fails_its_module_and_the_build_goes
     assert result["modules"]["block.before"] == "success"
 
 
-def test_fit_agrees_with_run_and_has_nothing_left_to_test(shared, results):
-    fitted = shared.build(flags=("--target", "mock", "--depth", "fit"))["models"]
-    for name, result in results.items():
-        assert (fitted[name]["modules"], fitted[name]["findings"]) == (result["modules"], result["findings"])
+@pytest.mark.parametrize(
+    "names",
+    [("sound", "no_lowering", "not_in_this_plugin"), pytest.param(tuple(CASES), marks=pytest.mark.full)],
+    ids=["some", "all"],
+)
+def test_run_agrees_with_fit_and_leaves_it_nothing_to_test(shared, results, tmp_path, names):
+    ran, fitted = (
+        shared.build(*names, "--cache-dir", tmp_path, flags=("--target", "mock", "--depth", depth))["models"]
+        for depth in ("run", "fit")
+    )
+    for name in names:
+        for other in (results[name], fitted[name]):
+            assert (ran[name]["modules"], ran[name]["findings"]) == (other["modules"], other["findings"])
         assert fitted[name]["work"]["ops_tested"] == 0
-    assert fitted["sound"]["evidence"] == "fits"
+    assert [ran[name]["evidence"] for name in ("sound", "not_in_this_plugin")] == ["ran", "compiled"]
 
 
 def test_compile_sees_a_tensor_that_is_too_large_but_not_an_ops_own_buffer(shared, results):

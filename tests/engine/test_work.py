@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.engine.project import BAD, GOOD, Project, net, work
+from tests.workspace import WITHOUT_RESIDENTS
 from ttchop.deps.installed import package_file
 
 pytestmark = pytest.mark.slow
@@ -19,9 +20,11 @@ COLD = (True, 5, 8)
 @pytest.fixture(scope="module")
 def first(shared):
     (shared.path / "temp").mkdir()
-    shared.env["TMPDIR"] = str(shared.path / "temp")
     shared.write("model.py", net(BAD))
-    return shared.build(*BUILD)
+    usual = shared.env
+    shared.env = usual | WITHOUT_RESIDENTS | {"TMPDIR": str(shared.path / "temp")}
+    result, shared.env = shared.build(*BUILD), usual
+    return result
 
 
 @pytest.fixture

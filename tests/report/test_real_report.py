@@ -104,6 +104,7 @@ def test_profile_prints_each_stage_that_the_run_records(work):
         assert re.search(rf"^{stage} +[\d.,]+ m?s$", work.said, re.MULTILINE)
 
 
+@pytest.mark.full
 def test_bert_base_has_a_page_under_3_mb_and_ir_for_a_module_that_was_not_exported(work):
     bert = Path(__file__).parents[2] / "examples/bert.py"
     built = work.ttchop("build", bert, *QUICK, "--dir", "bert", "--cache-dir", "berts", "--json").json()

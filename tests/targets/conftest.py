@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from tests.targets.machine import FakeMachine
+from ttchop.config.residents import chosen_residence
 from ttchop.pools.pool import open_pool
 from ttchop.records.options import Options
 from ttchop.records.targets import Machine
@@ -35,7 +36,8 @@ def pool_of(store):
 
         def opened(**fields):
             spread = Machine(
-                **{name: fields.pop(name) for name in Machine.__struct_fields__ if name in fields}
+                residence=chosen_residence(),
+                **{name: fields.pop(name) for name in Machine.__struct_fields__ if name in fields},
             )
             pool = open_pool(resolve(Options(**fields), store), spread, store, runs=True)
             return stack.enter_context(contextlib.closing(pool))

@@ -35,7 +35,7 @@ def cards_of(machine, pool_of):
 @pytest.fixture
 def timed_from_hang(machine, monkeypatch):
     """Keeps HANG's short time limit from striking before the program is compiled and hangs."""
-    monkeypatch.setattr(Channel, "receive", timed_from(machine.root / "hanging", Channel.receive))
+    monkeypatch.setattr(Channel, "receive", timed_from(lambda: machine.root / "hanging", Channel.receive))
 
 
 def is_free(number):

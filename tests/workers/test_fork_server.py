@@ -12,7 +12,8 @@ import pytest
 from tests.gates import wait_for
 from ttchop.errors import ToolError
 from ttchop.workers import process
-from ttchop.workers.process import ForkServer, WorkerDiedError
+from ttchop.workers.fork_server import ForkServer
+from ttchop.workers.process import WorkerDiedError
 
 STAND_INS = str(Path(__file__).parents[1] / "stand_ins")
 # A child, a child in a session of its own, a daemon whose parent is gone, and a fork that execs nothing.

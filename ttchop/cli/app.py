@@ -9,7 +9,7 @@ from ttchop import __version__
 from ttchop.cli.typer_flags import for_typer
 
 # Each command has a module of its name, with a function of that name or, for a group of commands, an `app`.
-COMMANDS = ("build", "watch", "diff", "runs", "ops", "report", "ir", "replay", "doctor", "cache")
+COMMANDS = ("build", "watch", "diff", "runs", "ops", "report", "ir", "replay", "doctor", "cache", "server")
 
 
 def _show_version(wanted: bool) -> None:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ttchop.cli.flags import BuildFlags, device_names
 from ttchop.cli.output import show, show_json, wants_colour
 from ttchop.cli.progress import Progress
+from ttchop.config.residents import chosen_residence
 from ttchop.config.specs import model_spec, nearest, with_options
 from ttchop.config.store import open_store
 from ttchop.config.toml import Config, config_here
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from ttchop.engine.session import Session
     from ttchop.engine.state import BuildState
     from ttchop.runs.opened import OpenRun
+    from ttchop_cache import Store
 
 
 def build(flags: BuildFlags) -> None:
@@ -46,7 +48,7 @@ def build(flags: BuildFlags) -> None:
       ttchop build --ir collected_irs
     """
     plan, settings = plan_build(flags)
-    with open_session(flags, settings) as (session, progress):
+    with open_store_of(flags) as store, open_session(store, settings) as (session, progress):
         built, code = build_once(flags, plan, session, progress, [])
     unfinished = any(not (model.analysis and model.analysis.finished) for model in built.run.models)
     sys.exit(ToolError.exit_code if flags.bisect and unfinished and not code else code)
@@ -69,7 +71,11 @@ def plan_build(flags: BuildFlags) -> tuple[Plan, Settings]:
         tags=tuple(flags.tag or ()),
     )
     machine = Machine(
-        jobs=flags.jobs, devices=device_names(flags.devices), reset_command=flags.reset_command, ray=flags.ray
+        jobs=flags.jobs,
+        devices=device_names(flags.devices),
+        reset_command=flags.reset_command,
+        ray=flags.ray,
+        residence=chosen_residence(sys.stdout.isatty()),
     )
     settings = Settings(
         use_cache=not flags.no_cache,
@@ -120,16 +126,16 @@ def _suite_models(names: list[str], config: Config | None) -> list[ModelSpec]:
 # Building
 
 
+def open_store_of(flags: BuildFlags) -> Store:
+    return open_store(flags.cache_dir, flags.remote_cache, flags.remote_read_only, use_config=True)
+
+
 @contextmanager
-def open_session(flags: BuildFlags, settings: Settings) -> Iterator[tuple[Session, Progress]]:
-    """Opens the store, and on it a session that shows its progress on stderr."""
+def open_session(store: Store, settings: Settings) -> Iterator[tuple[Session, Progress]]:
+    """Opens a session that shows its progress on stderr."""
     from ttchop.engine.session import Session
 
-    with (
-        open_store(flags.cache_dir, flags.remote_cache, flags.remote_read_only, use_config=True) as store,
-        Progress() as progress,
-        Session(store, settings, progress) as session,
-    ):
+    with Progress() as progress, Session(store, settings, progress) as session:
         yield session, progress
 
 

@@ -77,7 +77,8 @@ class BuildFlags:
         float | None, Flag("Stop then, and mark the rest as not tested.", "SECONDS", range=POSITIVE)
     ]
     jobs: Annotated[
-        int | None, Flag("Tests at once. Default: by the cores or cards.", "N", short="-j", range=POSITIVE)
+        int | None,
+        Flag("Tests, and models, at once. Default: by the cores or cards.", "N", short="-j", range=POSITIVE),
     ]
     devices: Annotated[str | None, DEVICES]
     reset_command: Annotated[str | None, Flag("Run this if a card stays wedged after a hang.", "COMMAND")]

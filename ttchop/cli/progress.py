@@ -83,6 +83,9 @@ class Progress(Listener):
     def found(self, text: str) -> None:
         self.line(one_line(f"{self._name}found {text}", _LONGEST_FINDING))
 
+    def edited(self, text: str) -> None:
+        self.line(one_line(f"{self._name}{text}"))
+
     def interrupted(self) -> None:
         """Says how far a build that leaves no report had got."""
         _, done, queued = self._last_counts

@@ -1,5 +1,6 @@
 """`ttchop replay`: tests a program again, without its model."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,18 +41,21 @@ def replay(
     """
     from functools import partial
 
+    from ttchop.config.residents import chosen_residence
     from ttchop.config.specs import with_options
     from ttchop.config.store import open_store
     from ttchop.engine.session import Session
     from ttchop.engine.settings import Settings
+    from ttchop.records.targets import Machine
     from ttchop.replay import retest
 
     adjust = partial(with_options, changes=changes)
+    machine = Machine(residence=chosen_residence(sys.stdout.isatty()))
     results = []
     with (
         open_store(cache_dir, "") as store,
         store.in_use(),
-        Session(store, Settings(use_cache=False)) as session,
+        Session(store, Settings(use_cache=False, machine=machine)) as session,
     ):
         for one in retest.replay(session, what, dump, adjust):
             results.append(one)

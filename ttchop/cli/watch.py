@@ -2,16 +2,20 @@
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from ttchop.cli.build import build_once, open_session, plan_build
+import msgspec
+
+from ttchop.cli.build import build_once, open_session, open_store_of, plan_build
 from ttchop.cli.flags import BuildFlags
 from ttchop.errors import TtchopError, describe_error
+from ttchop.records.targets import Residence
 
 
 def watch(flags: BuildFlags) -> None:
-    """Build, and build again on each save, with the imports and the device kept warm.
+    """Build, and build again on each save.
 
     It takes the flags of `build` and gives the same results. Ctrl-C ends it.
 
@@ -26,7 +30,8 @@ def watch(flags: BuildFlags) -> None:
     from ttchop_cache import StoreError
 
     plan, settings = plan_build(flags)
-    with open_session(flags, replace(settings, keep_warm=True)) as (session, progress):
+    with open_store_of(flags) as store, _residence(settings.machine.residence) as residence:
+        settings = replace(settings, machine=msgspec.structs.replace(settings.machine, residence=residence))
         while True:
             # These are watched even if the build fails before it has read them.
             named = [str(plan.config)] if plan.config else []
@@ -35,11 +40,26 @@ def watch(flags: BuildFlags) -> None:
             states: list[BuildState] = []
             try:
                 plan, _ = plan_build(flags)  # ttchop.toml may have changed
-                build_once(flags, plan, session, progress, states)
+                with open_session(store, settings) as (session, progress):
+                    build_once(flags, plan, session, progress, states)
             except (TtchopError, StoreError, OSError) as error:
                 print(f"error: {describe_error(error)}", file=sys.stderr)
-            for spec, state in zip(plan.specs, states, strict=False):
-                with suppress(StoreError, OSError):  # the next build reports it
-                    session.warm(spec, state)
             print("Watching for changes. Ctrl-C ends it.", file=sys.stderr, flush=True)
-            wait_for_change([roots, *(state.read for state in states)], session.store)
+            wait_for_change([roots, *(state.all_read() for state in states)], store)
+
+
+@contextmanager
+def _residence(shared: Residence | None) -> Iterator[Residence]:
+    """Yields where the fork servers stay. If they may not outlive a command, this one has its own."""
+    if shared:
+        yield shared
+        return
+    import tempfile
+
+    from ttchop.workers.registry import Registry
+
+    with tempfile.TemporaryDirectory(prefix="ttchop-watch-", ignore_cleanup_errors=True) as folder:
+        try:
+            yield Residence(folder, owner=os.getpid())
+        finally:
+            Registry(folder).stop()

@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
+from ttchop.config.switches import switch
 from ttchop.config.toml import config_here
 from ttchop.errors import InputError
 from ttchop_cache import DEFAULT_MAX_SIZE, Store, parse_size
-
-_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
 def open_store(
@@ -45,7 +44,7 @@ def _choose_shared_cache(remote: str | None, read_only: bool, use_config: bool) 
     """
     if remote is None:
         remote = os.environ.get("TTCHOP_REMOTE_CACHE")
-    read_only = _read_only_by_environment() or read_only
+    read_only = switch("TTCHOP_REMOTE_READ_ONLY") or read_only
     undecided = remote is None or (remote != "" and not read_only)
     if use_config and undecided and (config := config_here()):
         return config.remote_cache if remote is None else remote, read_only or config.remote_read_only
@@ -55,13 +54,6 @@ def _choose_shared_cache(remote: str | None, read_only: bool, use_config: bool) 
 def _default_root() -> str:
     home = os.environ.get("XDG_CACHE_HOME", "")
     return os.path.join(home if os.path.isabs(home) else "~/.cache", "ttchop")
-
-
-def _read_only_by_environment() -> bool:
-    text = os.environ.get("TTCHOP_REMOTE_READ_ONLY", "")
-    if text.lower() not in _YES + _NO:  # a typo must not turn a reader into a writer
-        raise InputError(f"TTCHOP_REMOTE_READ_ONLY is {text!r}: set it to 1 or 0")
-    return text.lower() in _YES
 
 
 def _max_size() -> int:

@@ -1,9 +1,12 @@
 """The log of the paths that a model's processes use. It is in the command's memory, so it outlives them."""
 
+import fcntl
 import os
 from typing import Literal, NamedTuple, Self, cast
 
 from ttchop.deps.files import ABSENT, FOLDER
+
+LOG_NAME = "ttchop-accesses"
 
 Action = Literal[
     "read",
@@ -47,11 +50,19 @@ class AccessLog:
 
     @classmethod
     def create(cls) -> Self:
-        return cls(os.memfd_create("accesses"))
+        descriptor = os.memfd_create(LOG_NAME)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+        return cls(descriptor)
 
     @classmethod
     def open(cls, address: str) -> Self:
         return cls(os.open(address, os.O_RDWR | os.O_APPEND))
+
+    def become(self, other: "AccessLog") -> None:
+        """Takes over another log, which this process and its forks then have under this descriptor."""
+        os.dup2(other.descriptor, self.descriptor, inheritable=False)
+        other.close()
+        self._position = 0
 
     @property
     def address(self) -> str:
@@ -74,6 +85,10 @@ class AccessLog:
     def skip(self) -> None:
         """Passes over the entries so far."""
         self._position = self._size()
+
+    def clear(self) -> None:
+        os.ftruncate(self.descriptor, 0)
+        self._position = 0
 
     def close(self) -> None:
         os.close(self.descriptor)

@@ -47,6 +47,16 @@ def stamp(path: str) -> str:
         return ABSENT
 
 
+def stamp_when_loaded(path: str, started: float) -> str:
+    """Returns the stamp of a file that was loaded since `started`. If in doubt, a state that never holds."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ABSENT
+    in_doubt = stat.S_ISREG(status.st_mode) and status.st_ctime >= started
+    return "changed after it was loaded" if in_doubt else _stamp_of(status)
+
+
 def is_file_stamp(state: str) -> bool:
     """Returns whether a state is a regular file's stamp, and so holds no digest of its content."""
     return state[0].isdigit()  # a stamp begins with the size, and every other state with a word

@@ -1,4 +1,4 @@
-"""The toolchain's environment variables: which are in the keys, and which a worker must not inherit."""
+"""Environment variables: which are in the keys, and which a worker or a server must not inherit."""
 
 from collections.abc import Mapping
 
@@ -16,6 +16,17 @@ WITHHELD = frozenset(
 # torch-xla's native code reads these while it exports.
 EXPORT_PREFIXES = ("XLA_", "EXPERIMENTAL_XLA_", "CONVERT_SHLO_", "DISABLE_NUMERIC_CC_TOKEN")
 _HARMLESS = WITHHELD | {"TTY", "TT_VISIBLE_DEVICES"}
+# Shells and pytest change these from one command to the next.
+_PER_COMMAND = frozenset({"_", "PWD", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "PYTEST_CURRENT_TEST"})
+
+
+def belongs_to_command(name: str) -> bool:
+    """Returns whether a variable is given to each worker, and kept from the fork server and its imports."""
+    return name in _PER_COMMAND or name.startswith("TTCHOP_")
+
+
+def without_commands_own(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if not belongs_to_command(name)}
 
 
 def variable_parts(environ: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:

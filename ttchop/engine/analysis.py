@@ -31,8 +31,11 @@ from ttchop_cache.digests import Key
 _MOST_QUOTED = 20  # of a finding's origins
 
 
-def analyse(build: ModelBuild) -> tuple[Analysis, Capture, list[int]]:
-    """Returns the model's analysis, its capture, and the calls whose key had no stored export."""
+def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture, list[int]]:
+    """Returns the model's analysis, its capture, and the calls whose key had no stored export.
+
+    `before` is what `explain.module_digests` gave for the model's last build, if it has had one.
+    """
     session, spec, state = build.session, build.spec, build.state
     options = spec.options
     judged_by = _toolchain(build)
@@ -40,6 +43,7 @@ def analyse(build: ModelBuild) -> tuple[Analysis, Capture, list[int]]:
     session.servers.start(spec)
     passes = Passes(build)  # the plugin loads while torch does
     with captured_model(build) as model:
+        missed_ahead = passes.test_edited(model, before) if before else []
         visits, verdicts, quoted = passes.run(model)
         tests = dict(verdicts.tests)  # before shrinking adds its tries
         observations = findings.observations_of(visits)
@@ -83,7 +87,7 @@ def analyse(build: ModelBuild) -> tuple[Analysis, Capture, list[int]]:
             )
         why = "".join(f"\n  {one.torch_op} at {one.source}: {one.reason}" for one in analysis.untested[:5])
         raise InputError(f"there was nothing to test: no op of the model would run on the device{why}")
-    return analysis, capture, model.exports.missed
+    return analysis, capture, [*model.exports.missed, *missed_ahead]
 
 
 def _toolchain(build: ModelBuild) -> Toolchain:

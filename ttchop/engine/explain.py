@@ -40,7 +40,7 @@ def changed_code(before: Provenance, now: Provenance) -> Iterator[str]:
 
 def module_digests(capture: Capture) -> bytes:
     """Encodes, for each module path, the parts of its first call's key. `changed_modules` reads them."""
-    by_key = {key: _digests(group.parts) for key, group in capture.groups.items()}
+    by_key = {key: part_digests(group.parts) for key, group in capture.groups.items()}
     by_path = {call.path: by_key[call.key] for call in reversed(capture.calls)}
     return pack(by_path)
 
@@ -54,7 +54,7 @@ def changed_modules(before: bytes, capture: Capture, missed: list[int]) -> Itera
         if call.path not in old:
             yield f"module {call.path} is new"
             continue
-        parts = _digests(capture.groups[call.key].parts)
+        parts = part_digests(capture.groups[call.key].parts)
         differing = [name for name in parts if parts[name] != old[call.path].get(name)]
         yield from (f"package {name} changed" for name in PACKAGES if name in differing)
         if any(name.startswith(FUNCTION_PART) or name == "children" for name in differing):
@@ -71,6 +71,6 @@ def _differing(before: Mapping[str, str], now: Mapping[str, str]) -> Iterator[tu
             yield name, old, new
 
 
-def _digests(parts: Mapping[str, str]) -> dict[str, str]:
+def part_digests(parts: Mapping[str, str]) -> dict[str, str]:
     """Replaces each part by its digest. A part holds the values of arguments, which may be secrets."""
     return {name: digest(value.encode(errors="surrogatepass")) for name, value in parts.items()}

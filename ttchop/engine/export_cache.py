@@ -1,7 +1,7 @@
 """The cache of exports, by module key."""
 
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cache, partial
 from pathlib import Path
 
@@ -105,20 +105,23 @@ class ExportCache:
         variants = self._variants.setdefault(key, [])
         stored_as = key_of({"module": key, "variant": str(len(variants))}) if variants else key
         self._state.used.add(("export", stored_as))
-        variants.append(self._load_or_make(call, stored_as))
+        session = self._build.session
+        with session.work.lock(("export", stored_as)) if session.settings.use_cache else nullcontext():
+            variants.append(self._load_or_make(call, stored_as))
         self._state.read.merge(Manifest(installed=variants[-1].installed))
         return variants[-1]
 
     def _load_or_make(self, call: int, key: Key) -> Exported:
         settings, state = self._build.session.settings, self._state
+        work, numbers = self._build.session.work, state.log.exports
         hit = self._load(call, key) if settings.use_cache else None
         recheck = hit is not None and settings.wants_recheck()
         if hit and not recheck and not (settings.retry_failed and hit.export.error):
-            state.work.modules_reused += 1
+            numbers.setdefault(key, set()).add(work.number_of(("export", key)))
             return hit
 
         made = self._make(call)
-        state.work.modules_exported += 1
+        numbers.setdefault(key, set()).add(work.make(("export", key)))
         state.rechecked += recheck
         if hit and self._contradicts(key, made.export, hit.export):
             self._store.withdraw("export", key)

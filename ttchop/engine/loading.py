@@ -1,7 +1,7 @@
 """Loads a model in a worker, ready to be exported."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -29,7 +29,7 @@ class CapturedModel:
 
 @contextmanager
 def captured_model(build: ModelBuild) -> Iterator[CapturedModel]:
-    """Loads and captures the model, and ends its worker after the block. Its server must be started."""
+    """Loads and captures the model, and ends its worker after the block."""
     session, spec, target, state = build.session, build.spec, build.target, build.state
     options = spec.options
     declared = declare(options.depends, state.read, session.store, spec.folder)
@@ -43,8 +43,9 @@ def captured_model(build: ModelBuild) -> Iterator[CapturedModel]:
         takes_ttir=target.info.takes_ttir,
     )
     worker, capture = session.servers.load(request, state, session.time_left, options.load_timeout)
-    with closing(worker):
-        state.work.captured = True
+    told_all = False
+    try:
+        state.log.captured = True
         state.read.merge(capture.manifest)
         if capture.weightless and not target.info.tenstorrent_code:
             raise InputError(
@@ -53,3 +54,6 @@ def captured_model(build: ModelBuild) -> Iterator[CapturedModel]:
         for aten_calls in {group.aten for group in capture.groups.values() if group.aten}:
             session.store.put_blob(aten_calls)
         yield CapturedModel(worker, capture, ExportCache(build, worker, capture), declared)
+        told_all = state.reusable
+    finally:
+        worker.close(told_all)

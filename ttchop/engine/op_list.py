@@ -16,7 +16,7 @@ from ttchop.engine.visit import Visit, notes_of
 from ttchop.records.capture import Capture
 from ttchop.records.kinds import Kind
 from ttchop.records.options import ModelSpec
-from ttchop.records.run import Origin
+from ttchop.records.run import Origin, Work
 from ttchop.records.verdict import Program, Test, own_ops_note
 
 
@@ -49,10 +49,14 @@ class OpTests:
 
     def __init__(self, session: Session, spec: ModelSpec) -> None:
         build = start_build(session, spec, BuildState())
-        self.spec, self.target, self.work = spec, build.target, build.state.work
+        self.spec, self.target, self._state = spec, build.target, build.state
         session.store.fetch_withdrawals()
         self._verdicts = VerdictCache(session, build.target, spec.options, build.state)
         self.listed = _list_ops(build)
+
+    @property
+    def work(self) -> Work:
+        return self._state.work
 
     @property
     def notes(self) -> list[str]:
@@ -77,7 +81,6 @@ def _list_ops(build: ModelBuild) -> OpList:
     cache = BuildCache(build, "listing", OpList)
     if (cached := cache.load()) and not cache.changes(cached):
         return cached.result
-    build.session.servers.start(build.spec)
     with captured_model(build) as model:
         visits = _visits(model.capture, model.exports)
     gaps = (Gap(one.kind, one.origin, one.message) for one in unexplained(observations_of(visits)))

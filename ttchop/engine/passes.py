@@ -5,12 +5,15 @@
 3. If the second runs out of time or is interrupted, the first's verdicts fill its gaps.
 """
 
+import dataclasses
 from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ttchop.engine.early_findings import EarlyFindings
+from ttchop.engine.edited import edited_calls, verdict_lines
+from ttchop.engine.export_cache import ExportCache
 from ttchop.engine.findings import observations_of, unexplained
 from ttchop.engine.loading import CapturedModel
 from ttchop.engine.model_build import ModelBuild
@@ -21,7 +24,10 @@ from ttchop.engine.walk import Walk
 from ttchop.errors import ToolError
 from ttchop.frontends.messages import Quote
 from ttchop.records.depths import DEPTHS
+from ttchop.records.manifest import Manifest
 from ttchop.records.run import Snippet
+
+_ON_THE_MOCK = " on the mock card"
 
 
 class Walked(NamedTuple):
@@ -51,6 +57,36 @@ class Passes:
                 session.pool(mock, runs=True)
         session.pool(build.target, DEPTHS[options.depth].runs)
 
+    def test_edited(self, model: CapturedModel, before: bytes) -> list[int]:
+        """Tests the edited modules at the first pass's depth, and tells the listener (engine/edited.py).
+
+        Returns those whose key had no stored export.
+        """
+        session, options, settings = (
+            self._build.session,
+            self._build.spec.options,
+            self._build.session.settings,
+        )
+        # Hits that are done again must be so only once, and a budget is for the result.
+        if options.root_only or settings.recheck or settings.retry_failed or settings.budget:
+            return []
+        state = dataclasses.replace(self._build.state, read=Manifest(), used=set(), faults=[])
+        build = dataclasses.replace(self._build, state=state)
+        exports = ExportCache(build, model.worker, model.capture)
+        target, depth = (
+            (self._first.target, self._first.depth) if self._first else (build.target, options.depth)
+        )
+        self._early.where = "" if target == build.target else _ON_THE_MOCK
+        verdicts = VerdictCache(session, target, replace(options, depth=depth), state, logs=False)
+        with suppress(ToolError):  # if it matters, the walk meets it again
+            for index in edited_calls(before, model.capture, options):
+                session.listener.stage(f"testing the edited {model.capture.calls[index].path}")
+                visits = Walk(build, model.capture, exports, verdicts, self._early).visit_alone(index)
+                for line in verdict_lines(visits, options.allow_fallback):
+                    session.listener.edited(line + self._early.where)
+        self._early.where = ""
+        return exports.missed
+
     def run(self, model: CapturedModel) -> Walked:
         build = self._build
         session, options = build.session, build.spec.options
@@ -59,6 +95,7 @@ class Passes:
         verdicts = VerdictCache(
             session, build.target, options, build.state, first_pass=first, faults=build.state.faults
         )
+        build.state.has_first_pass = first is not None
         try:
             if first:
                 session.listener.stage("building kernels, which --depth fit leaves out")
@@ -73,7 +110,7 @@ class Passes:
     def _first_pass(self, model: CapturedModel, verdicts: VerdictCache) -> bool:
         """Walks the model on the mock. Returns False if that stands for a card, and cannot be used."""
         for_a_card = verdicts.target != self._build.target
-        self._early.where = " on the mock card" if for_a_card else ""
+        self._early.where = _ON_THE_MOCK if for_a_card else ""
         try:
             self._walk(model, verdicts)
         except ToolError as error:

@@ -1,7 +1,9 @@
-"""What the models of a run share, and the runs of `watch`: the store, the workers and the clock."""
+"""What the models of a run share: the store, the workers and the clock."""
 
+import threading
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -9,10 +11,9 @@ import msgspec
 from msgspec.structs import replace
 
 from ttchop.engine.settings import Listener, OutOfTimeError, Settings
-from ttchop.engine.state import BuildState
-from ttchop.errors import ToolError, TtchopError
-from ttchop.records.depths import DEPTHS
-from ttchop.records.options import ModelSpec, Options
+from ttchop.engine.work_log import RunWork
+from ttchop.errors import ToolError
+from ttchop.records.options import Options
 from ttchop.records.targets import Target
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store
@@ -23,22 +24,29 @@ from ttchop_cache.notices import notify
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from ttchop.engine.model_workers import ModelServers
+    from ttchop.engine.model_servers import ModelServers
     from ttchop.pools.pool import Pool
-    from ttchop.records.job import Result
+    from ttchop.records.job import Job, Result
 
 
 class Session:
-    """Holds what outlives one model's build. Workers start when they are first needed, and end with it."""
+    """Holds what outlives one model's build. Workers start when they are first needed, and end with it.
+
+    Each model may have a thread of its own.
+    """
 
     def __init__(
         self, store: Store, settings: Settings | None = None, listener: Listener | None = None
     ) -> None:
         self.store = store
         self.settings = settings or Settings()
-        self.listener = listener or Listener()
+        self.work = RunWork()
         self.verdicts: dict[Key, Future[Result]] = {}  # those of the present run
         self.interrupted = False
+        self._listener = listener or Listener()
+        self._thread = threading.local()
+        self._lock = threading.RLock()
+        self._stopped = False
         self._noticed: set[str] = set()
         self._cluster_targets: dict[bytes, Target] = {}  # asking a cluster takes seconds
         self._deadline: float | None = None
@@ -50,10 +58,23 @@ class Session:
         self._stack = ExitStack()
 
     def start_run(self) -> None:
-        """Starts the time budget, and forgets the last run's verdicts and targets."""
-        self.verdicts, self._cluster_targets, self._unusable_mocks = {}, {}, []
+        """Starts the time budget."""
         budget = self.settings.budget
         self._deadline = None if budget is None else time.monotonic() + budget
+
+    @property
+    def listener(self) -> Listener:
+        """What this thread's model reports its progress to."""
+        listener: Listener = getattr(self._thread, "listener", self._listener)
+        return listener
+
+    @contextmanager
+    def reporting_to(self, listener: Listener) -> Iterator[None]:
+        self._thread.listener = listener
+        try:
+            yield
+        finally:
+            del self._thread.listener
 
     def interrupt(self) -> None:
         """Ends the run's time at once, so that the build winds up with what it has."""
@@ -75,19 +96,20 @@ class Session:
     @property
     def scratch(self) -> Path:
         """A private folder, which is removed with the session."""
-        if self._scratch is None:
-            self._scratch = self._stack.enter_context(self.store.scratch())
-        return self._scratch
+        with self._lock:
+            if self._scratch is None:
+                self._scratch = self._stack.enter_context(self.store.scratch())
+            return self._scratch
 
     @property
     def servers(self) -> "ModelServers":
         """The fork servers of the models."""
-        from ttchop.engine.model_workers import ModelServers
+        from ttchop.engine.model_servers import ModelServers
 
-        if self._servers is None:
-            self._servers = ModelServers(self.scratch, self.settings.keep_warm)
-            self._stack.callback(self._servers.close)
-        return self._servers
+        with self._lock:
+            if self._servers is None:
+                self._servers = ModelServers(self.scratch, self.settings.machine.residence)
+            return self._servers
 
     def target(self, options: Options) -> Target:
         """Returns the target that the options ask for, on this machine or on the cluster."""
@@ -97,9 +119,10 @@ class Session:
         from ttchop.pools.ray.target import resolve_on_cluster
 
         name = msgspec.msgpack.encode(options)
-        if name not in self._cluster_targets:
-            self._cluster_targets[name] = resolve_on_cluster(options, address, self.store)
-        return self._cluster_targets[name]
+        with self._lock:
+            if name not in self._cluster_targets:
+                self._cluster_targets[name] = resolve_on_cluster(options, address, self.store)
+            return self._cluster_targets[name]
 
     def target_for_first_pass(self, target: Target, options: Options) -> Target | None:
         """Returns the mock on which a model is tested before `target` builds kernels, if there is one.
@@ -117,15 +140,8 @@ class Session:
     def do_without_mock(self, mock: Target, error: ToolError) -> None:
         """Gives up the first pass on a card's mock for the rest of the run, and says why."""
         self._unusable_mocks.append(mock)
-        self.close_pool(mock)
+        self._close_pools(mock)
         self.notify_once(f"Going on without a first pass on the mock card: {error}")
-
-    def warm(self, spec: ModelSpec, state: BuildState) -> None:
-        """Starts between builds the workers that the next one would wait for."""
-        self.servers.warm(spec, state)
-        if not self._pools:
-            with suppress(TtchopError):  # the next build reports it
-                self.pool(self.target(spec.options), DEPTHS[spec.options.depth].runs)
 
     def pool(self, target: Target, runs: bool) -> "Pool":
         """Returns the target's pool, after closing any other of its kind, which could want the same card.
@@ -135,18 +151,40 @@ class Session:
         from ttchop.pools.pool import open_pool
 
         kind, machine = target.info.executes_kernels, self.settings.machine
-        opened_for, can_run, _ = self._pools.get(kind, (None, False, None))
-        if opened_for != target or (runs and not can_run):
-            self.close_pool(None if machine.ray is not None else target)
-            if target.stands_for:
-                machine = replace(machine, devices=())
-            self._pools[kind] = target, runs, open_pool(target, machine, self.store, runs)
-        return self._pools[kind][2]
+        with self._lock:
+            if self._stopped:
+                raise ToolError("the workers were stopped")
+            opened_for, can_run, _ = self._pools.get(kind, (None, False, None))
+            if opened_for != target or (runs and not can_run):
+                self._close_pools(None if machine.ray is not None else target)
+                if target.stands_for:
+                    machine = replace(machine, devices=())
+                self._pools[kind] = target, runs, open_pool(target, machine, self.store, runs)
+            return self._pools[kind][2]
 
-    def close_pool(self, like: Target | None = None) -> None:
+    def submit(self, target: Target, runs: bool, job: "Job") -> "Future[Result]":
+        """Gives a job to the target's pool, which no other thread can close meanwhile."""
+        with self._lock:
+            return self.pool(target, runs).submit(job)
+
+    def drop_unfinished_tests(self) -> None:
+        """Ends the tests that a model has left waiting, and forgets those that gave no verdict."""
+        if any(not future.done() or future.exception() for future in self.verdicts.values()):
+            self._close_pools()
+
+    def stop_workers(self) -> None:
+        """Ends all workers for good, which wakes each thread that waits for one."""
+        with self._lock, ExitStack() as closing:
+            self._stopped = True
+            if self._servers:
+                closing.callback(self._servers.close)
+            self._close_pools()
+
+    def _close_pools(self, like: Target | None = None) -> None:
         """Closes the pool of a target's kind, or else all, and forgets the tests that are unfinished."""
-        self.verdicts = {key: one for key, one in self.verdicts.items() if one.done() and not one.exception()}
-        with ExitStack() as closing:
+        with self._lock, ExitStack() as closing:
+            tests = dict(self.verdicts).items()
+            self.verdicts = {key: one for key, one in tests if one.done() and not one.exception()}
             for kind in [like.info.executes_kernels] if like else list(self._pools):
                 if kind in self._pools:
                     closing.callback(self._pools.pop(kind)[2].close)
@@ -156,4 +194,4 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         with self._stack:
-            self.close_pool()
+            self.stop_workers()

@@ -4,8 +4,11 @@ import random
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ttchop.config.residents import chosen_residence
 from ttchop.records.run import ModelRun
 from ttchop.records.targets import Machine
+
+POLL_SECONDS = 0.1  # how soon a model that waits notices that it should stop
 
 
 @dataclass(frozen=True)
@@ -16,8 +19,7 @@ class Settings:
     retry_failed: bool = False
     recheck: float = 0.0  # the share of hits to do again
     budget: float | None = None  # seconds for a whole run
-    machine: Machine = field(default_factory=Machine)
-    keep_warm: bool = False  # more builds of the same models are to come
+    machine: Machine = field(default_factory=lambda: Machine(residence=chosen_residence()))
     log_ops: bool = False
 
     def wants_recheck(self) -> bool:
@@ -45,6 +47,9 @@ class Listener:
 
     def found(self, text: str) -> None:
         """Gives a failure as soon as it is seen. The model's result says whether it stands."""
+
+    def edited(self, text: str) -> None:
+        """Gives an edited module's own verdict, ahead of the model's."""
 
     def line(self, text: str) -> None:
         """Gives a line of the op log."""

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 
+from ttchop.engine.work_log import WorkLog
 from ttchop.records.manifest import Manifest
 from ttchop.records.run import Work
 from ttchop_cache.digests import Key
@@ -14,9 +16,10 @@ from ttchop_cache.digests import Key
 class BuildState:
     """One model's counters, dependencies and causes of work. They are filled in as its build goes."""
 
-    work: Work = field(default_factory=Work)
+    log: WorkLog = field(default_factory=WorkLog)
     seconds: dict[str, float] = field(default_factory=dict)
     read: Manifest = field(default_factory=Manifest)
+    logged: Manifest = field(default_factory=Manifest)  # what a worker read that may have died untold
     causes: list[str] = field(default_factory=list)  # why there was work to do
     used: set[tuple[str, Key]] = field(default_factory=set)  # the kind and key of each export and verdict
     faults: list[str] = field(default_factory=list)  # why the machine gave some tests no verdict
@@ -25,6 +28,24 @@ class BuildState:
     differences: list[str] = field(default_factory=list)  # between hits and their rechecks
     reusable: bool = True  # False once a result may not stand for a later build
     complete: bool = True  # False once the time budget has cut something short
+    has_first_pass: bool = False  # so an interruption leaves something to report
+    server_lost: bool = False  # the fork server of its worker has died
+    must_give_way: bool = False  # another thread sets it, to free this model's memory
+
+    @property
+    def work(self) -> Work:
+        """The counts, for a model that is alone in its run."""
+        return self.log.count(set())
+
+    def all_read(self) -> Manifest:
+        """Returns all that a change to could give another outcome, also after an error."""
+        found = copy(self.read)
+        found.merge(self.logged)
+        return found
+
+    def start_again(self) -> None:
+        """Forgets a try that was cut short, but for its work and its time."""
+        vars(self).update(vars(BuildState(log=self.log, seconds=self.seconds)))
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:

@@ -1,21 +1,20 @@
-"""Builds one model, or each model of a suite in turn, into a run."""
+"""Builds one model, or the models of a suite, into a run."""
 
 import os
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Generator, Sequence
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
 from ttchop import __version__
-from ttchop.engine.model import build_model
+from ttchop.engine.outcome import Outcome, model_run, outcome_of, same_target
 from ttchop.engine.session import Session
-from ttchop.engine.settings import OutOfTimeError
 from ttchop.engine.state import BuildState
-from ttchop.errors import TargetError, ToolError, describe_error, exit_code_of
+from ttchop.errors import TargetError
 from ttchop.records.options import ModelSpec
-from ttchop.records.run import Analysis, Git, KnownOutcome, ModelRun, Run
+from ttchop.records.run import Git, ModelRun, Run, Work
 from ttchop.text import escape_bytes
-from ttchop_cache import Store
 
 _GIT_TIMEOUT = 60.0
 _NOT_YET = "the build had not got to it. If its folder holds a report, that is of an earlier run"
@@ -33,7 +32,7 @@ def build_models(
     states: list[BuildState],
     so_far: Callable[[Run, int], None] = lambda run, done: None,
 ) -> Run:
-    """Returns the run of these models, and appends each one's state to `states` as its build begins.
+    """Returns the run of these models, and appends each one's state to `states` as its build ends.
 
     In a suite, which has a `config`, a model's error is that model's result. A lone model's is raised, and so
     is that of a target which leaves a suite with nothing to build. After each of a suite's models but the
@@ -41,30 +40,57 @@ def build_models(
     """
     session.start_run()
     git_status = _start_git_status(str(config.parent) if config else specs[0].folder)
+    store = session.store if session.settings.use_cache else None
     models: list[ModelRun] = []
     not_tested: dict[int, str] = {}  # why, by the model's index
-    waiting = [_model_run(spec, BuildState(), error=_NOT_YET) for spec in specs[1:]]
+    waiting = [model_run(spec, Outcome(BuildState(), not_tested=_NOT_YET), Work()) for spec in specs[1:]]
+
+    def build(index: int, state: BuildState) -> Outcome:
+        if index in not_tested:
+            return Outcome(state)
+        session.listener.model(specs[index].name, index + 1, len(specs))
+        return outcome_of(session, specs[index], state)
+
     try:
-        for index, spec in enumerate(specs):
-            states.append(state := BuildState())
-            if index in not_tested:
-                models.append(_model_run(spec, state, error=not_tested[index]))
-                continue
-            session.listener.model(spec.name, index + 1, len(specs))
-            try:
-                models.append(_build(session, spec, state))
-            except Exception as error:
-                if isinstance(error, TargetError):
+        with closing(_outcomes(session, specs, build, not_tested)) as outcomes:
+            for (index, spec), outcome in zip(enumerate(specs), outcomes, strict=True):
+                if index in not_tested:
+                    outcome = Outcome(BuildState(), not_tested=not_tested[index])
+                states.append(outcome.state)
+                if isinstance(outcome.error, TargetError):
                     why = f"its target cannot be used: see {spec.name}"
-                    not_tested |= {n: why for n, other in enumerate(specs) if _same_target(spec, other)}
-                if config is None or (not models and len(not_tested) == len(specs)):
-                    raise
-                models.append(_model_run(spec, state, None, describe_error(error), exit_code_of(error)))
-            if later := waiting[index:]:
-                so_far(_run(specs, config, [*models, *later], None), index + 1)
+                    later = enumerate(specs[index + 1 :], index + 1)
+                    not_tested |= {number: why for number, other in later if same_target(spec, other)}
+                    if not models and len(not_tested) == len(specs) - 1:
+                        raise outcome.error
+                if outcome.error and config is None:
+                    raise outcome.error
+                models.append(model_run(spec, outcome, outcome.state.log.count(session.work.counted), store))
+                if index not in not_tested and (rest := waiting[index:]):
+                    so_far(_run(specs, config, [*models, *rest], None), index + 1)
     finally:
         git = _read_git_status(git_status)
     return _run(specs, config, models, git)
+
+
+def _outcomes(
+    session: Session,
+    specs: Sequence[ModelSpec],
+    build: Callable[[int, BuildState], Outcome],
+    skipped: Container[int],
+) -> Generator[Outcome, None, None]:
+    """Yields each model's outcome in order. The progress of one that is `skipped` by then is not shown."""
+    jobs = min(session.settings.machine.jobs or len(os.sched_getaffinity(0)), len(specs))
+    if jobs > 1:
+        from ttchop.engine.side_by_side import SideBySide
+
+        yield from SideBySide(session, specs, jobs, build).outcomes(skipped)
+        return
+    for index in range(len(specs)):
+        outcome = build(index, BuildState())
+        if outcome.ended_early:
+            session.drop_unfinished_tests()
+        yield outcome
 
 
 def _run(specs: Sequence[ModelSpec], config: Path | None, models: list[ModelRun], git: Git | None) -> Run:
@@ -77,60 +103,6 @@ def _run(specs: Sequence[ModelSpec], config: Path | None, models: list[ModelRun]
         suite=config is not None,
         git=git,
         models=tuple(models),
-    )
-
-
-def _same_target(first: ModelSpec, second: ModelSpec) -> bool:
-    """Returns whether two models ask for one target. On a card, the depth decides between it and its mock."""
-    one, other = first.options, second.options
-    return one.shaping("target") == other.shaping("target") and one.depth == other.depth
-
-
-def _build(session: Session, spec: ModelSpec, state: BuildState) -> ModelRun:
-    """Builds one model, and drops the tests that it leaves waiting if it ends early."""
-    try:
-        analysis = build_model(session, spec, state)
-    except OutOfTimeError:
-        why = "the build was interrupted" if session.interrupted else "the time budget ran out"
-        return _model_run(spec, state, error=f"{why} before it was loaded")
-    except Exception:
-        if any(not future.done() or future.exception() for future in session.verdicts.values()):
-            session.close_pool()
-        raise
-    if not analysis.finished:
-        session.close_pool()
-    error = None
-    if state.faults and not analysis.finished:
-        from ttchop.engine.faults import with_faults
-
-        analysis, error = with_faults(analysis, state.faults)
-    store = session.store if session.settings.use_cache else None
-    return _model_run(spec, state, analysis, error, ToolError.exit_code if error else 0, store)
-
-
-def _model_run(
-    spec: ModelSpec,
-    state: BuildState,
-    analysis: Analysis | None = None,
-    error: str | None = None,
-    exit_code: int = 0,
-    store: Store | None = None,
-) -> ModelRun:
-    """Returns a model's result, with its findings held against its known failures."""
-    known: tuple[KnownOutcome, ...] = ()
-    if spec.known:
-        from ttchop.runs.first_matches import judge_known
-
-        known = judge_known(analysis, spec, store)
-    return ModelRun(
-        name=spec.name or (analysis.model_class if analysis else "model"),
-        analysis=analysis,
-        work=state.work,
-        seconds=dict(state.seconds),
-        known=known,
-        error=error,
-        exit_code=exit_code,
-        load_timed_out=state.load_timed_out,
     )
 
 

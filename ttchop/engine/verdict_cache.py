@@ -1,8 +1,9 @@
 """The cache of verdicts, by test key."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from ttchop.engine import keys
 from ttchop.engine.faults import stops_every_test
 from ttchop.engine.op_log import op_line
 from ttchop.engine.session import Session
-from ttchop.engine.settings import OutOfTimeError
+from ttchop.engine.settings import POLL_SECONDS, OutOfTimeError
 from ttchop.engine.state import BuildState
 from ttchop.errors import ToolError
 from ttchop.records.cause import normalize_message
@@ -45,7 +46,8 @@ class _PendingTest:
     depth: Depth  # the one that was asked for
     skip_run_reason: str  # why it is compiled and not run
     future: "Future[Result] | None" = None  # None if the time budget was spent
-    submitted: bool = False  # it went to the pool for this model
+    number: int = 0  # in the run's work, if this run has tested it
+    submitted: bool = False  # it went to the pool in this pass
     rechecks: bool = False  # it is a hit, and --recheck drew it
     copies: tuple[Verdict, ...] = ()  # if it is being done again, the stored verdict and the shared cache's
 
@@ -70,16 +72,21 @@ class VerdictCache:
         first_pass: "VerdictCache | None" = None,
         next_target: Target | None = None,
         faults: list[str] | None = None,
+        logs: bool = True,
     ) -> None:
-        """With `faults`, a test that the machine fails is listed there and left. Without, it raises."""
+        """With `faults`, a test that the machine fails is listed there and left. Without, it raises.
+
+        With `logs`, each verdict gets its line in the op log.
+        """
         self._faults = faults
+        self._logs = logs and session.settings.log_ops
         self.tests: dict[Key, Test] = {}  # those whose verdict has been waited for
         self.left: set[Key] = set()  # those that got no verdict of their own in time
         self.target, self.depth = target, options.depth
         self._first_pass = first_pass
         self._next_target = next_target
         self._keys: dict[tuple[Program, bool], Key] = {}  # by program, and whether it was to be run
-        self._counted: dict[Program, bool] = {}  # whether each counts as tested, and not as reused
+        self._counted: Counter[Program] = Counter()
         self._done = 0
         self._session = session
         self._store = session.store
@@ -104,11 +111,15 @@ class VerdictCache:
         # A run that is skipped shares the stored verdict of compiling, but is another test in the report.
         key = key_of({"test": stored_key, "too large": skip_run_reason}) if skip_run_reason else stored_key
         if key not in self._pending:
-            self._state.used.add(("verdict", stored_key))
-            pending = _PendingTest(program, asked, skip_run_reason, self._session.verdicts.get(stored_key))
-            self._pending[key], self._keys[program, runs] = pending, key
-            if pending.future is None:
-                self._load_or_submit(pending, stored_key, job, real)
+            self._state.used.add(entry := ("verdict", stored_key))
+            with self._session.work.lock(entry):
+                pending = _PendingTest(
+                    program, asked, skip_run_reason, self._session.verdicts.get(stored_key)
+                )
+                self._pending[key], self._keys[program, runs] = pending, key
+                if pending.future is None:
+                    self._load_or_submit(pending, stored_key, job, real)
+                pending.number = self._session.work.number_of(entry)
         return key
 
     def give_up(self, program: Program) -> Key:
@@ -142,8 +153,9 @@ class VerdictCache:
                 verdict, kind="inconclusive", message=pending.skip_run_reason, bytes_wanted=size
             )
         self.tests[key] = test = Test(pending.program, verdict)
-        if log and self._session.settings.log_ops and self._is_final(verdict):
-            line = op_line(key, test, self._store, self.target, self._options, reused=not pending.submitted)
+        if log and self._logs and self._is_final(verdict):
+            reused = pending.number not in self._state.log.own
+            line = op_line(key, test, self._store, self.target, self._options, reused=reused)
             self._session.listener.line(line)
         return verdict
 
@@ -216,7 +228,8 @@ class VerdictCache:
             if stored:
                 shared = unpack_entry(self._store.get_shared("verdict", key), Verdict)
                 pending.copies = stored, shared or stored
-            sent = self._session.pool(self.target, DEPTHS[self._options.depth].runs).submit(job)
+            sent = self._session.submit(self.target, DEPTHS[self._options.depth].runs, job)
+            self._state.log.own.add(self._session.work.make(("verdict", key)))
             sent.add_done_callback(partial(self._save, key, job, pending.copies, future))
             pending.submitted = True
             self._submitted += 1
@@ -256,6 +269,8 @@ class VerdictCache:
                     "verdict", key, msgspec.msgpack.encode(result.verdict), result.verdict.blobs()
                 )
             future.set_result(replace(result, blobs={}, reusable=reusable))
+        except CancelledError:  # another model may have closed the pool
+            future.set_exception(ToolError("the workers were stopped"))
         except BaseException as error:
             future.set_exception(error)
 
@@ -269,8 +284,11 @@ class VerdictCache:
         self._session.listener.waiting_for("a whole graph" if op == WHOLE_GRAPH else op)
         try:
             with self._state.timing("test"):
-                return pending.future.result(self._session.time_left())
-        except (OutOfTimeError, TimeoutError):
+                self._session.time_left()
+                while not wait([pending.future], POLL_SECONDS).done:
+                    self._session.time_left()
+                return pending.future.result()
+        except OutOfTimeError:
             return None
         finally:
             self._session.listener.waiting_for("")
@@ -278,16 +296,13 @@ class VerdictCache:
     def _count(self, pending: _PendingTest, verdict: Verdict) -> None:
         """Counts a test as done or reused, and notes a recheck that came out otherwise.
 
-        A program that both passes have counts once, as tested if either tested it.
+        A program that several passes have counts once, as tested if any tested it.
         """
-        state, work = self._state, self._state.work
-        before = self._first_pass._counted.pop(pending.program, None) if self._first_pass else None
-        self._counted[pending.program] = tested = pending.submitted or bool(before)
-        for counted_as_tested, change in ((before, -1), (tested, 1)):
-            if counted_as_tested:
-                work.ops_tested += change
-            elif counted_as_tested is not None:
-                work.ops_reused += change
+        state = self._state
+        self._counted[pending.program] += 1
+        state.log.programs.setdefault((pending.program, self._counted[pending.program]), set()).add(
+            pending.number
+        )
         self._done += pending.submitted
         self._report_progress()
         if pending.rechecks:
@@ -300,10 +315,7 @@ class VerdictCache:
                 state.differences.append(f"{test} was {shared} in the shared cache, and is {now}")
 
     def _report_progress(self) -> None:
-        work = self._state.work
-        self._session.listener.counts(
-            work.modules_exported + work.modules_reused, self._done, self._submitted
-        )
+        self._session.listener.counts(len(self._state.log.exports), self._done, self._submitted)
 
 
 def _outcome(verdict: Verdict) -> str:

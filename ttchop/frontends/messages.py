@@ -1,7 +1,5 @@
 """What a build and the worker that holds its model tell each other."""
 
-from typing import Literal
-
 from msgspec import Struct
 
 from ttchop.records.export import Export
@@ -12,18 +10,25 @@ from ttchop.records.verdict import Program
 from ttchop_cache.digests import Digest
 
 
-class ModelServerSetup(Struct):
-    """The fork server's first message."""
+class ModelWorkerSetup(Struct):
+    """A worker's first message.
+
+    The answer is None, or else the imports that a server for `file` should have made, and this one has not.
+    """
 
     environ: dict[str, str]  # the command's, before ttchop sets its own variables
     scratch: str
     log: str  # the address of its AccessLog
-    keep_warm: bool  # it imports libraries ahead, and each of its workers first sends a Preloaded
+    file: str | None  # the model's, if its libraries can be imported ahead
 
 
-# Whether a server's imports are what the model's own would be. An outdated server is replaced. If they are
-# unsafe, they would be so again, and none are made ahead for this model.
-Preloaded = Literal["valid", "outdated", "unsafe"]
+class ImportAhead(Struct):
+    """Has an extension of a resident run these leading imports of a model's file."""
+
+    environ: dict[str, str]
+    scratch: str
+    file: str
+    statements: list[str]
 
 
 class Load(Struct, tag=True):

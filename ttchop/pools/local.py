@@ -19,9 +19,10 @@ from ttchop.targets import environment, kernel_sources
 from ttchop.targets.backend import backend_of
 from ttchop.targets.cards import VISIBLE_DEVICES, Card, choose, visible_cards
 from ttchop.targets.libtt import is_libtt
-from ttchop.targets.runner import CANARY, MachineFaultError, RunnerSetup
+from ttchop.targets.runner import CANARY, MachineFaultError, RunnerSetup, ServerSetup
 from ttchop.targets.servers import Servers
-from ttchop.workers.process import ForkServer
+from ttchop.workers import memory
+from ttchop.workers.fork_server import ForkServer
 from ttchop_cache import Store, key_of
 from ttchop_cache.notices import notify
 
@@ -36,6 +37,7 @@ class LocalPool:
         cards = _card_of_each_slot(target, machine, runs)
         self._target = target
         self._runs = runs
+        self._residence = machine.residence
         self._backend = backend_of(target.info)
         self._resets = CardResets(machine.reset_command)
         with contextlib.ExitStack() as stack:
@@ -49,7 +51,7 @@ class LocalPool:
                     f"{target.label} cannot start its kernel compiler in {self._kernels}, as that path has a"
                     " space. Name another folder in TTCHOP_KERNEL_DIR."
                 )
-            self._environ = environment.before_loading(target, self._kernels) | {"TMPDIR": str(folder)}
+            self._environ = environment.before_loading(target, self._kernels)
             self._servers = Servers(self._start_server)
             slots = [self._slot(folder / f"slot-{number}", card) for number, card in enumerate(cards)]
             self._scheduler = Scheduler(slots)
@@ -83,9 +85,10 @@ class LocalPool:
         self._folders.close()
 
     def _start_server(self, number: int) -> ForkServer:
-        folder = self._folder / f"server-{number}"  # libtt unpacks its runtime into TMPDIR
-        environ = self._environ | {"TMPDIR": str(folder)}
-        return self._backend.start_server(self._target, folder, self._kernels, environ, self._runs)
+        """Starts one of the pool's servers. Only the first may be a resident, which keeps those few."""
+        folder, residence = self._folder / f"server-{number}", None if number else self._residence
+        setup = ServerSetup(self._target, folder, self._kernels, self._environ, self._runs, residence)
+        return self._backend.start_server(setup)
 
     def _slot(self, folder: Path, card: Card | None) -> JobSlot:
         folder.mkdir()
@@ -152,5 +155,4 @@ def _card_of_each_slot(target: Target, machine: Machine, runs: bool) -> list[Car
 
 def _default_jobs(runs: bool) -> int:
     """Returns a job for each core, as far as memory goes. More than four gain nothing at compiling."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_JOB if runs else 4))
+    return max(1, min(len(os.sched_getaffinity(0)), memory.total_bytes() // _BYTES_PER_JOB if runs else 4))

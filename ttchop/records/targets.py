@@ -121,6 +121,13 @@ class Target(Struct, frozen=True, kw_only=True):
         return bool(self.system_desc) and not self.info.uses_cards
 
 
+class Residence(Struct, frozen=True):
+    """Where fork servers stay between builds."""
+
+    folder: str
+    owner: int | None = None  # the process that they end with, if they serve only that one
+
+
 class Machine(Struct, frozen=True, kw_only=True):
     """How the work is spread. None of it can change a verdict, so none of it is in a key."""
 
@@ -128,3 +135,4 @@ class Machine(Struct, frozen=True, kw_only=True):
     devices: tuple[str, ...] = ()
     reset_command: str | None = None
     ray: str | None = None
+    residence: Residence | None = None  # without one, fork servers end with the build

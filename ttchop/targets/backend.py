@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ttchop.errors import TargetError
@@ -14,8 +13,8 @@ from ttchop_cache import Store
 # A build with no change resolves its target, and needs none of these.
 if TYPE_CHECKING:
     from ttchop.records.job import Job
-    from ttchop.targets.runner import Runner, RunnerSetup
-    from ttchop.workers.process import ForkServer
+    from ttchop.targets.runner import Runner, RunnerSetup, ServerSetup
+    from ttchop.workers.fork_server import ForkServer
 
 
 class Backend(ABC):
@@ -31,10 +30,8 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def start_server(
-        self, target: Target, folder: Path, kernels: Path, environ: Mapping[str, str], runs: bool
-    ) -> "ForkServer":
-        """Starts the fork server of `worker` in `folder`. `runs` says that programs will be run."""
+    def start_server(self, setup: "ServerSetup") -> "ForkServer":
+        """Starts the fork server of `worker`."""
 
     @abstractmethod
     def runner(self, setup: "RunnerSetup") -> "Runner":

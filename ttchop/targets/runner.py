@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from ttchop.errors import TargetError, ToolError
 from ttchop.records.job import Job, Result, Tolerance
-from ttchop.records.targets import Target
+from ttchop.records.targets import Residence, Target
 from ttchop.records.verdict import Program, Tensor
 from ttchop.targets.servers import Servers
 from ttchop_cache import digest
@@ -37,6 +37,17 @@ class MachineFaultError(ToolError):
 
 class NotOpenedError(MachineFaultError, TargetError):
     """The device did not open. Like any fault of the machine, that is tried once more."""
+
+
+class ServerSetup(NamedTuple):
+    """What a backend is given to start a fork server."""
+
+    target: Target
+    folder: Path  # for its logs, and where its workers run
+    kernels: Path
+    environ: Mapping[str, str]
+    runs: bool  # programs will be run
+    residence: Residence | None  # where it may stay after the build
 
 
 class RunnerSetup(NamedTuple):

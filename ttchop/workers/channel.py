@@ -1,13 +1,16 @@
 """Typed messages over a socket: a length, then MessagePack."""
 
+import os
 import select
 import socket
+import struct
 import time
 from typing import Any
 
 from ttchop.records.packing import pack, unpack
 
 _HEADER_BYTES = 8
+_CREDENTIALS = struct.Struct("iII")  # process, user and group
 
 
 class Channel:
@@ -29,6 +32,23 @@ class Channel:
         deadline = None if timeout is None else time.monotonic() + timeout
         size = int.from_bytes(self._read(_HEADER_BYTES, deadline))
         return unpack(self._read(size, deadline), expected)
+
+    def send_socket(self, other: socket.socket) -> None:
+        socket.send_fds(self.connection, [b"s"], [other.fileno()])
+
+    def receive_socket(self) -> socket.socket:
+        """Returns what the other side gave to `send_socket`. Raises EOFError if that side is gone."""
+        descriptors = socket.recv_fds(self.connection, 1, 1)[1]
+        if not descriptors:
+            raise EOFError
+        os.set_inheritable(descriptors[0], False)
+        return socket.socket(fileno=descriptors[0])
+
+    @property
+    def is_own_user(self) -> bool:
+        """Whether the other side runs as this process's user."""
+        credentials = self.connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
     def wait(self, timeout: float) -> bool:
         """Returns whether a message or the end has come within `timeout` seconds. It reads nothing."""

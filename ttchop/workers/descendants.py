@@ -14,6 +14,7 @@ class _Process(NamedTuple):
     is_zombie: bool
     parent: int
     session: int
+    start_time: int
 
 
 def has_exited(child: int) -> bool:
@@ -21,7 +22,17 @@ def has_exited(child: int) -> bool:
     return os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
 
+def start_time(pid: int) -> int | None:
+    """Returns when a process began, in the kernel's ticks, or None if it does not run."""
+    process = _process(pid)
+    return process.start_time if process and not process.is_zombie else None
+
+
 def children() -> set[int]:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:  # this spares reading all of /proc
+        return set()
     own = os.getpid()
     return {process.pid for process in _processes() if process.parent == own}
 
@@ -38,28 +49,33 @@ def end_children(but: Collection[int] = ()) -> None:
 
 
 def kill_session(leader: int) -> None:
-    """Kills every process in the session of a child that is not reaped yet, and all below them."""
+    """Kills a process, every process in its session if it leads one, and all below them."""
     killed: set[int] = set()
-    while found := _of_session(leader) - killed:  # one may have forked meanwhile
+    while found := [pid for pid in _of_session(leader) if pid not in killed]:  # one may have forked meanwhile
         for pid in found:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
-        killed |= found
+        killed.update(found)
 
 
-def _of_session(leader: int) -> set[int]:
+def _of_session(leader: int) -> list[int]:
+    """Returns what `kill_session` kills, parents first, so that none lives to report its child's death."""
     processes = [process for process in _processes() if not process.is_zombie]
-    found = {process.pid for process in processes if process.session == leader}
-    while below := {process.pid for process in processes if process.parent in found} - found:
-        found |= below
+    members = {process.pid for process in processes if leader in (process.session, process.pid)}
+    found = [process.pid for process in processes if process.pid in members and process.parent not in members]
+    for parent in found:  # it grows as it is read
+        found += [one.pid for one in processes if one.parent == parent and one.pid not in found]
     return found
 
 
 def _processes() -> Iterator[_Process]:
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
-                state, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
-        except (OSError, ValueError):  # it has ended since the listing
-            continue
-        yield _Process(int(name), state == b"Z", int(parent), int(session))
+    return filter(None, (_process(int(name)) for name in os.listdir("/proc") if name.isdigit()))
+
+
+def _process(pid: int) -> _Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read().rpartition(b")")[2].split()
+        return _Process(pid, fields[0] == b"Z", int(fields[1]), int(fields[3]), int(fields[19]))
+    except (OSError, IndexError):  # it has ended
+        return None

@@ -1,7 +1,6 @@
-"""The command's side of a fork server and its workers."""
+"""The command's side of one fork server's process, and of its workers."""
 
 import contextlib
-import itertools
 import os
 import signal
 import socket
@@ -9,17 +8,16 @@ import subprocess
 import sys
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from ttchop.errors import ToolError
+from ttchop.deps.variables import without_commands_own
 from ttchop.workers import descendants
 from ttchop.workers.channel import Channel
-from ttchop.workers.server import End, Extend, Spawn
+from ttchop.workers.messages import End, Spawn, Stay
 
-START_TIMEOUT = 600.0  # for a server's imports
 _ANSWER_TIMEOUT = 60.0  # for a server that is idle
 _EXIT_GRACE = 5.0
 _POLL_SECONDS = 0.002
@@ -62,111 +60,67 @@ def tail(text: str, lines: int = 15) -> str:
     return "\n".join(text.strip().splitlines()[-lines:])
 
 
-class ForkServer:
-    """A process that imports a worker module once, and forks workers that run it (see server.py).
+class Launch(NamedTuple):
+    """How to start a fork server."""
 
-    The constructor returns at once, and the server gets ready in the background. It sends `setup` to the
-    module's `prepare`, and the logs go into `folder`. An instance is safe to use from several threads.
-    """
+    worker_module: str
+    setup: object  # for that module's `prepare`
+    env: dict[str, str]
 
-    def __init__(
-        self, worker_module: str, setup: object, folder: Path, env: Mapping[str, str], cwd: Path | None = None
-    ) -> None:
-        self._folder = folder
-        self._name = worker_module.rpartition("ttchop.")[2].partition(".")[0]
-        self._numbers = itertools.count(1)
-        self._replacing = threading.Lock()
-        self._closed = False
-        folder.mkdir(parents=True, exist_ok=True)
-        self._start = partial(_ServerProcess, worker_module, setup, folder / "server.log", env, cwd)
-        self._process = self._start()
+    @classmethod
+    def of(cls, worker_module: str, setup: object, env: Mapping[str, str]) -> Self:
+        """Returns the launch for a command's variables. It runs elsewhere, so paths are made absolute."""
+        own = without_commands_own(env)
+        python_path = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+        own["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, python_path))
+        if libraries := env.get("LD_LIBRARY_PATH"):
+            own["LD_LIBRARY_PATH"] = os.pathsep.join(map(os.path.abspath, libraries.split(os.pathsep)))
+        return cls(worker_module, setup, own)
 
-    def spawn(self, timeout: float = START_TIMEOUT) -> "Worker":
-        """Returns a new worker, after waiting up to `timeout` seconds for the server to be ready.
-
-        A server that had worked until it died, or was killed from outside, is started once more, without
-        what `extend` gave it. Raises ToolError if there is no worker to be had.
-        """
-        log = self._folder / f"worker-{next(self._numbers)}.log"
-        log.touch()
-        process = self._process
-        try:
-            try:
-                return process.spawn(log, timeout)
-            except WorkerDiedError as died:
-                if not (died.killed or process.has_forked) or not self._replace(process):
-                    raise
-                return self._process.spawn(log, timeout)
-        except (WorkerDiedError, TimeoutError) as error:
-            output = tail((self._folder / "server.log").read_text(errors="replace"))
-            raise ToolError(
-                f"the {self._name} worker could not start ({error}). Try `ttchop doctor`.\n{output}"
-            ) from None
-
-    def extend(self, message: bytes) -> None:
-        """Passes a message to the worker module's `extend`, without waiting.
-
-        The next `spawn` waits for it to finish, and reports a server that died of it.
-        """
-        self._process.extend(message)
-
-    @property
-    def alive(self) -> bool:
-        return self._process.alive
-
-    def close(self) -> None:
-        """Ends the server and all its workers, and wakes any thread that waits on one."""
-        with self._replacing:
-            self._closed = True
-        self._process.close()
-
-    def _replace(self, dead: "_ServerProcess") -> bool:
-        """Starts another process, unless another thread has. Returns False if the server is closed."""
-        with self._replacing:
-            if self._process is dead and not self._closed:
-                dead.close()
-                self._process = self._start()
-            return not self._closed
-
-
-class _ServerProcess:
-    """One process of a fork server. If it fails to answer a request, it is killed with all below it."""
-
-    def __init__(
-        self, worker_module: str, setup: object, log: Path, env: Mapping[str, str], cwd: Path | None
-    ) -> None:
-        self.has_forked = False  # since it last imported anything
-        self._asking = threading.Lock()
-        self._reaping = threading.Lock()
-        self._ready = False
+    def start(self, cwd: Path, log: Path, stay: Stay | None) -> "tuple[subprocess.Popen[bytes], Channel]":
+        """Starts the server, and returns it with its channel."""
         ours, theirs = socket.socketpair()
         start = "from ttchop.workers.server import main; main()"
-        # The worker may run elsewhere than here, where a relative entry would mean another folder.
-        paths = [os.path.abspath(path) for path in env.get("PYTHONPATH", "").split(os.pathsep) if path]
         with theirs, log.open("wb") as output:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", start, worker_module, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", start, self.worker_module, str(theirs.fileno())],
+                pass_fds=[theirs.fileno(), *([stay.listener] if stay else [])],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={**env, "PYTHONPATH": os.pathsep.join(paths)},
+                env=self.env,
                 cwd=cwd,
-                start_new_session=True,  # Ctrl-C reaches the command alone, which then stops the server
+                start_new_session=True,  # Ctrl-C reaches the command alone, which then stops the workers
             )
-        self._channel = Channel(ours)
+        channel = Channel(ours)
         with contextlib.suppress(OSError):  # `spawn` reports a server that died
-            self._channel.send(setup)
+            channel.send(stay)
+            channel.send(self.setup)
+        return process, channel
 
-    def spawn(self, log: Path, timeout: float) -> "Worker":
+
+class ServerLink(ABC):
+    """A connection to one fork server. If that fails to answer a request, it is killed with all below it."""
+
+    started_here = True  # by this command
+
+    def __init__(self, channel: Channel, log: Path) -> None:
+        self.has_forked = False
+        self._channel = channel
+        self._log = log
+        self._asking = threading.Lock()
+        self._pid: int | None = None  # once it is ready
+        self._closed = False
+
+    def spawn(self, request: Spawn, timeout: float) -> "Worker":
         """Returns a new worker. Raises WorkerDiedError or TimeoutError, which are about the server."""
         ours, theirs = socket.socketpair()
         with self._asking, theirs:
             try:
-                self._ready = self._ready or self._channel.receive(bool, timeout)
-                self._channel.send(Spawn(str(log)))
-                socket.send_fds(self._channel.connection, [b"s"], [theirs.fileno()])
-                pid = self._channel.receive(int, timeout)
+                self._pid = self._pid or self._greeting(timeout)
+                self._channel.send(request)
+                self._channel.send_socket(theirs)
+                pid = self._channel.receive(int, _ANSWER_TIMEOUT)
             except (EOFError, OSError) as error:
                 ours.close()
                 if isinstance(error, TimeoutError):
@@ -174,17 +128,7 @@ class _ServerProcess:
                     raise TimeoutError(f"no answer in {timeout:g} s") from None
                 raise WorkerDiedError(self._end(_EXIT_GRACE)) from None
             self.has_forked = True
-            return Worker(self, pid, Channel(ours), log)
-
-    def extend(self, message: bytes) -> None:
-        with self._asking, contextlib.suppress(OSError):
-            self.has_forked = False
-            self._channel.send(Extend(message))
-
-    @property
-    def alive(self) -> bool:
-        with self._reaping:
-            return self._process.returncode is None and not descendants.has_exited(self._process.pid)
+            return Worker(self, pid, Channel(ours), Path(request.log))
 
     def wait_for(self, pid: int, seconds: float, number: int = 0) -> int | None:
         """Sends a worker the signal `number`, and returns its exit code if it ends within `seconds`."""
@@ -202,14 +146,53 @@ class _ServerProcess:
             number = 0
             time.sleep(_POLL_SECONDS)
 
+    def output(self) -> str:
+        """Returns the end of what the server printed."""
+        return tail(self._log.read_text(errors="replace")) if self._log.exists() else ""
+
+    def claim(self) -> bool:
+        """See `ForkServer.claim`."""
+        return True
+
+    def give_back(self) -> None:  # noqa: B027
+        """See `ForkServer.give_back`."""
+
     def close(self) -> None:
+        self._closed = True
         with contextlib.suppress(OSError):
-            self._channel.connection.shutdown(socket.SHUT_RDWR)
-        self._end(_EXIT_GRACE if self._ready else 0)
+            self._channel.connection.shutdown(socket.SHUT_WR)
+        self._end(_EXIT_GRACE if self._pid else 0)
+        with contextlib.suppress(OSError):
+            self._channel.connection.shutdown(socket.SHUT_RD)  # it wakes a thread that waits for the start
         self._channel.close()
 
+    @property
+    @abstractmethod
+    def alive(self) -> bool: ...
+
+    def _greeting(self, timeout: float) -> int:
+        """Waits until the server is ready, and returns its pid."""
+        return int(self._channel.receive(int, timeout))
+
+    @abstractmethod
     def _end(self, grace: float, number: int = 0) -> int:
         """Sends the server a signal, kills what is left after `grace` seconds, and returns its exit code."""
+
+
+class OwnServer(ServerLink):
+    """A fork server that is a child of the command, and runs in `folder`."""
+
+    def __init__(self, launch: Launch, folder: Path) -> None:
+        self._process, channel = launch.start(folder, folder / "server.log", None)
+        self._reaping = threading.Lock()
+        super().__init__(channel, folder / "server.log")
+
+    @property
+    def alive(self) -> bool:
+        with self._reaping:
+            return self._process.returncode is None and not descendants.has_exited(self._process.pid)
+
+    def _end(self, grace: float, number: int = 0) -> int:
         with self._reaping:
             if self._process.returncode is None:
                 pid, deadline = self._process.pid, time.monotonic() + grace
@@ -223,8 +206,8 @@ class _ServerProcess:
 class Worker:
     """The command's handle on one forked worker: its channel and its log."""
 
-    def __init__(self, server: _ServerProcess, pid: int, channel: Channel, log: Path) -> None:
-        self._server = server
+    def __init__(self, server: ServerLink, pid: int, channel: Channel, log: Path) -> None:
+        self.server = server
         self._pid = pid
         self._channel = channel
         self._log = log
@@ -284,8 +267,8 @@ class Worker:
     def _end(self, grace: float, number: int) -> int:
         if self._exit_code is None:
             self._channel.close()
-            code = self._server.wait_for(self._pid, grace, number)
+            code = self.server.wait_for(self._pid, grace, number)
             if code is None:
-                code = self._server.wait_for(self._pid, _ANSWER_TIMEOUT, signal.SIGKILL)
+                code = self.server.wait_for(self._pid, _ANSWER_TIMEOUT, signal.SIGKILL)
             self._exit_code = -signal.SIGKILL if code is None else code  # None is stuck in a driver
         return self._exit_code

@@ -19,14 +19,15 @@ def pass_gate(folder):
         time.sleep(0.01)
 
 
-def gate_the_compiler(folder):
+def gate_the_compiler():
     from ttchop.targets.pjrt.worker import client
 
     def open_device(real_open=client.open_device):
         device = real_open()
 
         def compile(*arguments, real_compile=device.compile):
-            pass_gate(folder)
+            if folder := os.environ.get("TTCHOP_TEST_GATE"):
+                pass_gate(Path(folder))
             return real_compile(*arguments)
 
         device.compile = compile
@@ -35,11 +36,16 @@ def gate_the_compiler(folder):
     client.open_device = open_device
 
 
-if "STAND_IN_GATE" in os.environ and "ttchop.targets.pjrt.worker.main" in sys.orig_argv:
-    gate_the_compiler(Path(os.environ["STAND_IN_GATE"]))
-if "STAND_IN_HANG" in os.environ and {"ttchop", "ttchop.frontends.worker.main"} & set(sys.orig_argv):
-    from hang_timer import timed_from
+def hang_marker():
+    return os.environ.get("TTCHOP_TEST_HANG")
+
+
+if "ttchop.targets.pjrt.worker.main" in sys.orig_argv:
+    gate_the_compiler()
+if {"ttchop", "ttchop.frontends.worker.main"} & set(sys.orig_argv):
+    from hang_timer import timed_from, waiting_for
 
     from ttchop.workers.channel import Channel
 
-    Channel.receive = timed_from(os.environ["STAND_IN_HANG"], Channel.receive)
+    Channel.receive = timed_from(hang_marker, Channel.receive)
+    Channel.wait = waiting_for(hang_marker, Channel.wait)

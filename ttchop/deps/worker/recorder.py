@@ -20,6 +20,7 @@ from zipimport import zipimporter
 
 from ttchop.deps import files
 from ttchop.deps.access_log import Access, AccessLog, Action, action_of
+from ttchop.deps.loaded import module_files
 from ttchop.deps.ownership import Owner, is_system, owner
 from ttchop.deps.worker.ledger import Ledger
 from ttchop.deps.worker.syscalls import Supervisor
@@ -55,13 +56,13 @@ class Recorder:
     and nothing in it is a dependency.
     """
 
-    def __init__(self, environ: Mapping[str, str], scratch: str, log: AccessLog) -> None:
+    def __init__(self, environ: Mapping[str, str], scratch: str) -> None:
         self.sources: dict[str, bytes] = {}  # the user's Python files, as they were compiled
         self.notes: tuple[str, ...] = ()  # on what cannot be recorded here
         self._environ = environ
-        self._scratch = scratch
-        self._log = log
-        self._supervisor = Supervisor(log)
+        self._scratch: tuple[str, ...] = (scratch,)
+        self._log = AccessLog.create()
+        self._supervisor = Supervisor(self._log)
         self._cwd = os.getcwd()
         self._started = time.time()
         self._thread = _Thread()
@@ -76,8 +77,26 @@ class Recorder:
         self._manifest = Manifest()
         self._ledger = Ledger()
         self._listed_by_descriptor: set[str] = set()
-        self._installed: set[str] = set()
+        self._installed: set[str] = set()  # those that are not in `_manifest` yet
+        self._modules: set[str] = set()  # the files of the Python modules that have been recorded
         self._searches: dict[str, set[str]] = {}
+
+    def settle(self) -> None:
+        """Takes the stamps of the installed files so far, so that no fork of this process need do so."""
+        self._manifest.installed = self.manifest().installed
+        self._installed.clear()
+
+    def go_on_in_fork(self, environ: Mapping[str, str], scratch: str, log: AccessLog) -> None:
+        """Goes on recording in a fork that has moved to a command's folder, with a log of its own.
+
+        Call `settle` before the fork.
+        """
+        self._environ = environ
+        self._scratch += (scratch,)
+        self._log.become(log)
+        self._announced.clear()
+        self._started, self._cwd = time.time(), os.getcwd()
+        self._manifest.cwd = self._manifest.cwd and self._cwd
 
     def restart(self) -> None:
         """Forgets all that was recorded, and leaves installed files out from now on.
@@ -147,10 +166,8 @@ class Recorder:
                 self._record_loaded_modules()
             found = self._ledger.manifest()
             found.merge(self._manifest)
-            for path in sorted(self._installed):
-                found.installed[path] = now = files.stamp(path)
-                if files.is_file_stamp(now) and os.stat(path).st_ctime >= self._started:
-                    found.installed[path] = "changed after it was loaded"
+            for path in sorted(self._installed - found.installed.keys()):
+                found.installed[path] = files.stamp_when_loaded(path, self._started)
             for folder, names in self._searches.items():
                 if not folder.startswith(self._scratch):
                     found.searches[folder] = Search(tuple(sorted(names)), files.importable(folder, names))
@@ -360,10 +377,9 @@ class Recorder:
             self._installed.add(path)
 
     def _record_loaded_modules(self) -> None:
-        for module in list(sys.modules.values()):
-            # Not getattr(module, "__file__"), which a lazy module answers by importing.
-            path = getattr(module, "__dict__", {}).get("__file__")
-            if isinstance(path, str) and os.path.isabs(path) and not path.startswith(self._scratch):
+        for path in module_files():
+            if path not in self._modules and not path.startswith(self._scratch):
+                self._modules.add(path)
                 self._record(None, path, owner(path))
 
     def read_source(self, path: str) -> bytes:

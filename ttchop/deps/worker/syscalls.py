@@ -4,6 +4,9 @@ A seccomp filter has the kernel hold each such system call until a supervisor pr
 lets it go on unchanged. That needs no privileges, but Linux 5.7 on x86-64. The supervisor is a process, as
 native code may open a file while it holds the GIL, and it is the parent, as Yama lets only an ancestor read
 a process's memory.
+
+One supervisor serves all the workers of a fork server. Each of them has a log of its own, under the same
+descriptor, and a call goes into that of the nearest process above it that has one.
 """
 
 import contextlib
@@ -21,7 +24,7 @@ from importlib.util import source_from_cache
 from typing import NamedTuple, NoReturn
 
 from ttchop.deps import files
-from ttchop.deps.access_log import Access, AccessLog, Action, action_of
+from ttchop.deps.access_log import LOG_NAME, Access, AccessLog, Action, action_of
 from ttchop.deps.ownership import owner
 
 
@@ -82,7 +85,7 @@ class Supervisor:
         self._log = log
         self._connection, theirs = socket.socketpair()
         if child := os.fork():
-            _supervise(child, theirs, log)
+            _supervise(child, theirs, log.descriptor)
         theirs.close()
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)  # an orphan stays a descendant of the supervisor
@@ -120,10 +123,10 @@ def _install_filter() -> int:
     return int(_libc.syscall(_SYS_SECCOMP, _SET_MODE_FILTER, flags, header))
 
 
-def _supervise(child: int, connection: socket.socket, log: AccessLog) -> NoReturn:
+def _supervise(child: int, connection: socket.socket, log: int) -> NoReturn:
     """Answers the child's held calls until it ends, and then ends in the same way."""
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2}:
-        if descriptor not in (connection.fileno(), log.descriptor):
+        if descriptor != connection.fileno():
             with contextlib.suppress(OSError):  # that of the listing itself
                 os.close(descriptor)
 
@@ -145,7 +148,7 @@ def _supervise(child: int, connection: socket.socket, log: AccessLog) -> NoRetur
     os._exit(code)
 
 
-def _answer_calls(listener: int, log: AccessLog) -> NoReturn:
+def _answer_calls(listener: int, log: int) -> NoReturn:
     with contextlib.suppress(OSError):  # since Linux 6.6, this saves waiting for another core
         fcntl.ioctl(listener, _SET_FLAGS, _SYNC_WAKE_UP)
     while True:
@@ -157,9 +160,28 @@ def _answer_calls(listener: int, log: AccessLog) -> NoReturn:
                 accesses = list(_accesses(thread, call, arguments))
             except (OSError, OverflowError):  # a bad address or descriptor, which the call will report
                 accesses = []
-            for access in accesses:
-                log.append(access)
+            if accesses and (found := _log_of(thread, log)):
+                with contextlib.closing(found):
+                    for access in accesses:
+                        found.append(access)
             fcntl.ioctl(listener, _SEND, _RESPONSE.pack(identity, _CONTINUE))
+
+
+def _log_of(thread: int, descriptor: int) -> AccessLog | None:
+    """Opens the log of a thread's process, or else of its nearest ancestor. Returns None if it has ended."""
+    process = thread
+    while process > 1:
+        with contextlib.suppress(OSError):
+            if LOG_NAME in os.readlink(address := f"/proc/{process}/fd/{descriptor}"):
+                return AccessLog.open(address)
+        try:
+            with open(f"/proc/{process}/stat", "rb") as file:
+                process = int(file.read().rpartition(b")")[2].split()[1])
+        except (FileNotFoundError, ProcessLookupError):
+            if process == thread:
+                break
+            process = thread  # an ancestor has just ended, and left its children to another
+    return None
 
 
 def _accesses(thread: int, call: int, arguments: list[int]) -> Iterator[Access]:

@@ -16,7 +16,7 @@ from ttchop.deps import files
 from ttchop.errors import InputError, ToolError
 from ttchop.frontends import messages
 from ttchop.frontends.ir_files.files import find_files, name_parts, read_file, too_large
-from ttchop.frontends.messages import Exported, ModelServerSetup
+from ttchop.frontends.messages import Exported, ModelWorkerSetup
 from ttchop.frontends.worker.serving import export_in_subprocess, serve_requests
 from ttchop.ir.text import UnreadableError, first_op, split_input, without_locations
 from ttchop.ir.worker import mlir
@@ -41,23 +41,24 @@ _NEEDS_HARNESS = (
     " Without one, give the StableHLO that they were made from (shlo_*.mlir)."
 )
 _LONGEST_LINE = 400
-_scratch: Path
 
 
 def prepare(channel: Channel) -> None:
-    global _scratch
-    _scratch = Path(channel.receive(ModelServerSetup).scratch)
+    channel.receive(dict[str, str])
     mlir.context()
 
 
 def serve(channel: Channel) -> None:
-    serve_requests(channel, IrFiles)
+    scratch = Path(channel.receive(ModelWorkerSetup).scratch)
+    channel.send(None)
+    serve_requests(channel, partial(IrFiles, scratch))
 
 
 class IrFiles:
     """IR files as a loaded model: the folders are its containers, and each file is a module with one call."""
 
-    def __init__(self, request: messages.Load) -> None:
+    def __init__(self, scratch: Path, request: messages.Load) -> None:
+        self._scratch = scratch
         manifest = Manifest()
         self._paths, notes = find_files(request.spec.ir, manifest)
         self._shown = [os.path.relpath(path, request.folder) for path in self._paths]
@@ -96,7 +97,9 @@ class IrFiles:
         if isinstance(request, messages.MakeExport):
             path = self._paths[request.call]
             try:
-                made = export_in_subprocess(partial(_export, path, self._takes_ttir), _scratch, self._timeout)
+                made = export_in_subprocess(
+                    partial(_export, path, self._takes_ttir), self._scratch, self._timeout
+                )
             except ToolError as error:
                 raise ToolError(f"{self._shown[request.call]}: {error}") from None
             # If the file was edited since its key was made, the export must not be stored.

@@ -15,6 +15,10 @@ class FilePositions:
                 if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
                     self._positions[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
 
+    @property
+    def descriptors(self) -> set[int]:
+        return set(self._positions)
+
     def restore(self) -> None:
         for descriptor, position in self._positions.items():
             with suppress(OSError):  # it was closed since

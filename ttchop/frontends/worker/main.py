@@ -7,52 +7,61 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from ttchop.deps.access_log import AccessLog
 from ttchop.deps.worker.recorder import Recorder
-from ttchop.frontends.messages import ModelServerSetup
+from ttchop.frontends.messages import ImportAhead, ModelWorkerSetup
+from ttchop.records.manifest import Manifest
+from ttchop.records.packing import unpack
 from ttchop.workers.channel import Channel
 
 if TYPE_CHECKING:
     from ttchop.frontends.worker.preload import Preloader
 
 _recorder: Recorder
-_scratch: Path
 _own_modules: set[str]
-_preloader: "Preloader | None"
+_preloader: "Preloader"
 
 
 def prepare(channel: Channel) -> None:
-    """Starts recording dependencies, and imports torch and torch-xla."""
-    global _recorder, _scratch, _own_modules, _preloader
-    setup: ModelServerSetup = channel.receive(ModelServerSetup)
-    _scratch = Path(setup.scratch)
-    _recorder = Recorder(setup.environ, setup.scratch, AccessLog.open(setup.log))
+    """Starts recording dependencies, and imports torch and torch-xla. It is sent the command's variables."""
+    global _recorder, _own_modules, _preloader
+    _recorder = Recorder(channel.receive(dict[str, str]), os.getcwd())
     _recorder.install()  # first, as what torch reads while it loads counts too
-    tempfile.tempdir = setup.scratch  # torch makes a folder on import, and removes it only at a normal exit
+    tempfile.tempdir = os.getcwd()  # torch makes a folder on import, and removes it only at a normal exit
     importlib.import_module("ttchop.frontends.worker.model")
     from ttchop.frontends.worker.preload import Preloader
 
     tempfile.tempdir = None
     _own_modules = set(sys.modules)
     _recorder.follow_system_calls()
-    _preloader = Preloader(_recorder) if setup.keep_warm else None
+    _recorder.settle()
+    _preloader = Preloader(_recorder)
+
+
+def dependencies() -> Manifest:
+    """Returns what the imports read. The working folder is in an extension's name, and else ours."""
+    return replace(_recorder.manifest(), cwd=None)
 
 
 def extend(message: bytes) -> None:
-    """Imports the libraries of the model's file that `message` names, ahead of its next build."""
-    assert _preloader
-    _preloader.extend(os.fsdecode(message))
+    """Imports a model's libraries ahead of its builds. Raises if no worker may start from the result."""
+    request = unpack(message, ImportAhead)
+    _recorder.go_on_in_fork(request.environ, request.scratch, AccessLog.create())
+    _preloader.import_ahead(request.file, request.statements)
+    _recorder.settle()
 
 
 def serve(channel: Channel) -> None:
     from ttchop.frontends.worker.model import TorchModel
     from ttchop.frontends.worker.serving import serve_requests
 
-    _recorder.skip_log()
-    if _preloader:
-        channel.send(_preloader.check())
+    setup: ModelWorkerSetup = channel.receive(ModelWorkerSetup)
+    _recorder.go_on_in_fork(setup.environ, setup.scratch, AccessLog.open(setup.log))
+    channel.send(_preloader.other_imports_wanted(setup.file) if setup.file else None)
     serve_requests(
         channel,
-        lambda request: TorchModel(request, _recorder, _scratch, _own_modules),
+        lambda request: TorchModel(request, _recorder, Path(setup.scratch), _own_modules),
         _recorder.manifest,
     )

@@ -1,81 +1,78 @@
-"""Imports a model's libraries in the fork server, so that a build under `watch` need not wait for them.
+"""Imports a model's libraries in a resident, so that its builds need not wait for them.
 
-A worker must end up as if it had made these imports itself. So the server runs only the model's leading
+A worker must end up as if it had made these imports itself. So the resident runs only the model's leading
 imports, which nothing of the user's can have prepared, and each worker first checks that they still lead.
 """
 
+import os
 import sys
+import threading
+from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
+import torch
 
-from ttchop.deps.check import changes
 from ttchop.deps.worker.recorder import Recorder
-from ttchop.frontends.messages import Preloaded
+from ttchop.errors import ToolError
 from ttchop.frontends.worker.capture.generators import generator_states, seed
 from ttchop.frontends.worker.capture.user_file import put_folder_on_path
+from ttchop.frontends.worker.file_positions import FilePositions
 from ttchop.frontends.worker.leading_imports import leading_imports
-from ttchop.records.manifest import Manifest
+from ttchop.workers.forking import end, fork
+
+_TRIAL_SECONDS = 5.0
+_PARALLEL_SIZE = 2**18  # torch spreads an op on so many values over its threads
 
 
 class Preloader:
-    """The imports that a server has made ahead, and what they read."""
+    """The imports that a server has made ahead."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._file: str | None = None
-        self._bound: list[tuple[str, dict[str, Any]]] = []  # each statement, with the names that it bound
-        self._read = self._manifest()
-        self._state: Preloaded = "valid"
+        self._made: list[str] = []
 
-    def extend(self, file: str) -> None:
-        """Runs those of a file's leading imports that have not been run. This is called in the server."""
-        self._file = file
+    def import_ahead(self, file: str, statements: list[str]) -> None:
+        """Runs a file's leading imports. Raises ToolError if a fork would not be as if it had run them."""
         put_folder_on_path(file)
-        with self._recorder.paused():
-            statements = leading_imports(file, _read_bytes)
-        if len(statements) <= len(self._bound) or self._judge(statements) != "valid":
-            return
-        self._recorder.skip_log()
         sys.argv = [file]
         seed()
-        before = _effects(self._recorder)
-        try:
-            self._bound += [(one, _run(one, file)) for one in statements[len(self._bound) :]]
-            # The worker runs each statement again, after all the others. A later import may have replaced
-            # what an earlier one bound.
-            if _effects(self._recorder) != before or any(
-                _ids(_run(statement, file)) != _ids(names) for statement, names in self._bound
-            ):
-                self._state = "unsafe"
-        except (Exception, SystemExit):
-            self._state = "outdated"  # a new server's worker reports the error
-        self._read = self._manifest()
+        before = self._effects()
+        bound = [_run(statement, file) for statement in statements]
+        # The worker runs each statement again, after all the others. A later import may have replaced what
+        # an earlier one bound.
+        again = [_run(statement, file) for statement in statements]
+        if self._effects() != before or list(map(_ids, bound)) != list(map(_ids, again)):
+            raise ToolError("the imports have an effect that a fork would lose or see twice")
+        # If an import has used torch's threads, a fork would wait for them for ever.
+        if end(fork(lambda: torch.ones(_PARALLEL_SIZE).add(1), os.devnull), _TRIAL_SECONDS):
+            raise ToolError("torch does not work in a fork after these imports")
+        self._made = statements
 
-    def check(self) -> Preloaded:
-        """Returns whether a load may start from this server's imports. This is called in a new worker."""
+    def other_imports_wanted(self, file: str) -> list[str] | None:
+        """Returns the imports that a server for this file should make, or None if this server is the one.
+
+        This is called in a new worker.
+        """
+        put_folder_on_path(file)
+        # With imports made, the files are recorded as they are now, so an edit before the load is noticed.
+        read = self._recorder.read_source if self._made else lambda path: Path(path).read_bytes()
         with self._recorder.paused():
-            # The files are recorded as they are now, so an edit before they are imported is noticed.
-            return self._judge(leading_imports(self._file, self._recorder.read_source) if self._file else [])
+            statements = leading_imports(file, read)
+        made, rest = statements[: len(self._made)], statements[len(self._made) :]
+        return statements if made != self._made or any(map(_is_slow, rest)) else None
 
-    def _judge(self, statements: list[str]) -> Preloaded:
-        if self._state != "valid":
-            return self._state
-        done = [statement for statement, _ in self._bound]
-        with self._recorder.paused():
-            return (
-                "outdated"
-                if statements[: len(done)] != done or any(changes(self._read, None, "/"))
-                else "valid"
-            )
-
-    def _manifest(self) -> Manifest:
-        return replace(self._recorder.manifest(), variables={}, cwd=None)  # these stay while `watch` runs
+    def _effects(self) -> object:
+        """Returns what an import must leave alone: all that a worker sets up, shares or cannot inherit."""
+        sources, open_files = set(self._recorder.sources), FilePositions().descriptors
+        return sources, generator_states(), os.getcwd(), threading.active_count(), open_files
 
 
-def _read_bytes(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
+def _is_slow(statement: str) -> bool:
+    """Returns whether an import would load more of a library than is loaded. Python's own are quick."""
+    _, module, *rest = statement.split()
+    if module.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    return module not in sys.modules or any(name not in vars(sys.modules[module]) for name in rest[1:])
 
 
 def _run(statement: str, file: str) -> dict[str, Any]:
@@ -87,8 +84,3 @@ def _run(statement: str, file: str) -> dict[str, Any]:
 
 def _ids(names: dict[str, Any]) -> dict[str, int]:
     return {name: id(value) for name, value in names.items()}
-
-
-def _effects(recorder: Recorder) -> object:
-    """Returns what an import must leave alone: the user's modules, and the generators that a worker seeds."""
-    return set(recorder.sources), generator_states()

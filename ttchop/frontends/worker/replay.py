@@ -35,8 +35,8 @@ from ttchop.frontends.worker.file_positions import FilePositions
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.packing import pack, unpack
 from ttchop.workers.channel import Channel
+from ttchop.workers.forking import end, fork
 from ttchop.workers.process import WorkerDiedError
-from ttchop.workers.server import end, fork
 
 _RESTARTED = 75  # the exit code of a replay that was told to end
 _LONGEST_TIMER = 10**8  # seconds; the timer refuses an infinite limit

@@ -24,8 +24,8 @@ from ttchop.records.manifest import Manifest
 from ttchop.records.packing import pack
 from ttchop.targets.diagnose import machine_fault
 from ttchop.workers.channel import Channel
+from ttchop.workers.forking import end, fork
 from ttchop.workers.process import WorkerDiedError, tail
-from ttchop.workers.server import end, fork
 from ttchop_cache import digest
 from ttchop_cache.digests import Digest
 

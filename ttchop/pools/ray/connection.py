@@ -9,7 +9,8 @@ from typing import Any
 
 from ttchop.deps.installed import distribution
 from ttchop.errors import InputError, ToolError
-from ttchop.workers.process import ForkServer, Worker, WorkerDiedError, tail
+from ttchop.workers.fork_server import ForkServer
+from ttchop.workers.process import Worker, WorkerDiedError, tail
 from ttchop_cache import Store
 
 _ADDRESS = re.compile(r"(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0-9]{1,5})")

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -19,8 +18,8 @@ from ttchop.targets.harness import checkout
 from ttchop_cache import Store
 
 if TYPE_CHECKING:
-    from ttchop.targets.runner import Runner, RunnerSetup
-    from ttchop.workers.process import ForkServer
+    from ttchop.targets.runner import Runner, RunnerSetup, ServerSetup
+    from ttchop.workers.fork_server import ForkServer
 
 
 class HarnessBackend(Backend):
@@ -50,12 +49,10 @@ class HarnessBackend(Backend):
         descriptor = options.system_desc or checkout.saved_descriptor(folder, environ)
         return with_system_desc(target, descriptor, store) if descriptor else target
 
-    def start_server(
-        self, target: Target, folder: Path, kernels: Path, environ: Mapping[str, str], runs: bool
-    ) -> "ForkServer":
-        from ttchop.workers.process import ForkServer
+    def start_server(self, setup: "ServerSetup") -> "ForkServer":
+        from ttchop.workers.fork_server import ForkServer
 
-        return ForkServer(self.worker, None, folder, environ, cwd=folder)
+        return ForkServer(self.worker, None, setup.folder, setup.environ, cwd=setup.folder)
 
     def runner(self, setup: "RunnerSetup") -> "Runner":
         from ttchop.targets.harness.runner import HarnessRunner

@@ -1,7 +1,6 @@
 """The base of the backends whose worker is a PJRT client."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ttchop.deps.installed import INSTALL_COMMAND, distribution
@@ -14,8 +13,8 @@ from ttchop.targets.descriptors import existing_file
 from ttchop_cache import Store
 
 if TYPE_CHECKING:
-    from ttchop.targets.runner import Runner, RunnerSetup
-    from ttchop.workers.process import ForkServer
+    from ttchop.targets.runner import Runner, RunnerSetup, ServerSetup
+    from ttchop.workers.fork_server import ForkServer
 
 _JAX_ON_THE_HOST = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
 # The kernel compiler would link through a makefile, which breaks on a space in the store's path.
@@ -27,15 +26,21 @@ class PjrtBackend(Backend):
 
     worker = "ttchop.targets.pjrt.worker.main"
 
-    def start_server(
-        self, target: Target, folder: Path, kernels: Path, environ: Mapping[str, str], runs: bool
-    ) -> "ForkServer":
+    def start_server(self, setup: "ServerSetup") -> "ForkServer":
         from ttchop.targets.pjrt.messages import PjrtSetup
-        from ttchop.workers.process import ForkServer
+        from ttchop.workers.fork_server import ForkServer
 
-        setup = PjrtSetup(target, str(kernels), runs)
+        target, residence = setup.target, setup.residence
         return ForkServer(
-            self.worker, setup, folder, {**environ, **_JAX_ON_THE_HOST, **_WITHOUT_MAKE}, cwd=folder
+            self.worker,
+            PjrtSetup(
+                target, str(setup.kernels), setup.runs or bool(residence)
+            ),  # one resident for all depths
+            setup.folder,
+            {**setup.environ, **_JAX_ON_THE_HOST, **_WITHOUT_MAKE},
+            cwd=setup.folder,
+            residence=residence,
+            holds=f"{target.label} for the {target.name} target",
         )
 
     def runner(self, setup: "RunnerSetup") -> "Runner":

@@ -9,7 +9,8 @@ from ttchop.targets.backend import backend_of
 from ttchop.targets.diagnose import CHIP_IN_USE, cause_in, plain
 from ttchop.targets.pjrt.messages import OpenDevice
 from ttchop.targets.runner import NotOpenedError
-from ttchop.workers.process import ForkServer, Worker, WorkerDiedError, tail
+from ttchop.workers.fork_server import ForkServer
+from ttchop.workers.process import Worker, WorkerDiedError, tail
 from ttchop_cache.notices import notify
 
 _OPEN_TIMEOUT = 600.0

@@ -17,7 +17,8 @@ from ttchop.targets.pjrt.opening import open_worker, spawn
 from ttchop.targets.runner import CANARY, MachineFaultError, RunnerSetup
 from ttchop.targets.skipped_kernels import CannotSkipError, SkippedKernels
 from ttchop.text import one_line
-from ttchop.workers.process import ForkServer, Worker
+from ttchop.workers.fork_server import ForkServer
+from ttchop.workers.process import Worker
 
 _CLOSE_GRACE = 30.0
 _SCRIPT_TIMEOUT = 60.0
@@ -142,10 +143,16 @@ class PjrtRunner:
             self.stop_worker()
         if self._worker is None:
             setup, self._worker_skips = self._setup, skip
-            # A card builds firmware when it opens. For the mock, the pool has had that done.
-            if self._target.plugin and not skip and (setup.runs or self._target.info.uses_cards):
+            # A card builds firmware whenever it opens, and the mock the first time.
+            builds_kernels = setup.runs or self._target.info.uses_cards
+            needs_firmware = not (setup.servers.has_firmware or self._target.compile_only)
+            if self._target.plugin and not skip and (builds_kernels or needs_firmware):
                 self._own_server = self._own_server or setup.servers.take()
             request = OpenDevice({**setup.slot_environ, **(self._skipping if skip else {})}, skip)
             self._worker = open_worker(self._own_server or setup.servers.first, request, self._target)
             self._bytes_when_opened = self._worker.resident_bytes
+            if self._own_server and not builds_kernels:
+                setup.servers.has_firmware = True
+                setup.servers.give_back(self._own_server, killed=False)
+                self._own_server = None
         return self._worker

@@ -83,7 +83,7 @@ class CardActor:
     def open(self, request: bytes) -> bytes:
         """Opens the node's store and a local pool of one worker."""
         start = msgspec.msgpack.decode(request, type=StartWorkers)
-        machine = replace(start.machine, jobs=1, ray=None)
+        machine = replace(start.machine, jobs=1, ray=None, residence=None)
         try:
             with self._lock:
                 store = self._resources.enter_context(open_store(remote=""))

@@ -8,9 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ttchop.deps import files
 from ttchop.ir.memory import account_of
 from ttchop.ir.worker import input_values
 from ttchop.records.depths import DEPTHS
+from ttchop.records.manifest import Manifest
 from ttchop.records.targets import Target
 from ttchop.targets.pjrt.messages import Broken, Compiled, Finished, OpenDevice, PjrtSetup, RunJob, SoFar
 from ttchop.targets.pjrt.stages import stage_file
@@ -19,6 +21,7 @@ from ttchop.targets.too_large import verdict_of_account
 from ttchop.targets.worker.numbers import check_numbers
 from ttchop.workers.channel import Channel
 
+_setup: PjrtSetup
 _target: Target
 _host = cache(client.Host)
 
@@ -29,13 +32,20 @@ class _RefusedError(Exception):
 
 def prepare(channel: Channel) -> None:
     """Loads the plugin in the fork server. No device is opened, as that would not survive a fork."""
-    global _target
-    setup: PjrtSetup = channel.receive(PjrtSetup)
-    _target = setup.target
+    global _setup, _target
+    _setup = channel.receive(PjrtSetup)
+    _target = _setup.target
+    os.environ["TMPDIR"] = os.getcwd()  # the server's own folder, into which libtt unpacks its runtime
     if _target.plugin:
-        plugin.load(_target, Path(setup.kernels))
-    if setup.runs:
+        plugin.load(_target, Path(_setup.kernels))
+    if _setup.runs:
         importlib.import_module("jax")
+
+
+def dependencies() -> Manifest:
+    """Returns the folder of the runtime's files, which gc may remove from under a resident."""
+    runtime = os.path.join(_setup.kernels, "runtime")
+    return Manifest(files={runtime: files.stamp(runtime)})
 
 
 def serve(channel: Channel) -> None:

@@ -1,0 +1,70 @@
+"""How one model's build ended, and what a run records of that."""
+
+from dataclasses import dataclass
+
+from ttchop.engine.model import build_model
+from ttchop.engine.session import Session
+from ttchop.engine.settings import OutOfTimeError
+from ttchop.engine.state import BuildState
+from ttchop.errors import ToolError, describe_error, exit_code_of
+from ttchop.records.options import ModelSpec
+from ttchop.records.run import Analysis, KnownOutcome, ModelRun, Work
+from ttchop_cache import Store
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A model's analysis, or the error that ended its build, or else why it was not tested."""
+
+    state: BuildState
+    analysis: Analysis | None = None
+    error: Exception | None = None
+    not_tested: str | None = None
+
+    @property
+    def ended_early(self) -> bool:
+        """Whether it may have left tests waiting."""
+        return not self.analysis.finished if self.analysis else self.error is not None
+
+
+def outcome_of(session: Session, spec: ModelSpec, state: BuildState) -> Outcome:
+    """Builds one model."""
+    try:
+        return Outcome(state, build_model(session, spec, state))
+    except Exception as error:
+        if not (isinstance(error, OutOfTimeError) or session.interrupted):
+            return Outcome(state, error=error)
+    why = "the build was interrupted" if session.interrupted else "the time budget ran out"
+    return Outcome(state, not_tested=f"{why} before it was loaded")
+
+
+def same_target(first: ModelSpec, second: ModelSpec) -> bool:
+    """Returns whether two models ask for one target. On a card, the depth decides between it and its mock."""
+    one, other = first.options, second.options
+    return one.shaping("target") == other.shaping("target") and one.depth == other.depth
+
+
+def model_run(spec: ModelSpec, outcome: Outcome, work: Work, store: Store | None = None) -> ModelRun:
+    """Returns a model's result, with its findings held against its known failures."""
+    state, analysis, error, exit_code = outcome.state, outcome.analysis, outcome.not_tested, 0
+    if outcome.error:
+        error, exit_code = describe_error(outcome.error), exit_code_of(outcome.error)
+    elif analysis and state.faults and not analysis.finished:
+        from ttchop.engine.faults import with_faults
+
+        (analysis, error), exit_code = with_faults(analysis, state.faults), ToolError.exit_code
+    known: tuple[KnownOutcome, ...] = ()
+    if spec.known:
+        from ttchop.runs.first_matches import judge_known
+
+        known = judge_known(analysis, spec, store if analysis else None)
+    return ModelRun(
+        name=spec.name or (analysis.model_class if analysis else "model"),
+        analysis=analysis,
+        work=work,
+        seconds=dict(state.seconds),
+        known=known,
+        error=error,
+        exit_code=exit_code,
+        load_timed_out=state.load_timed_out,
+    )

@@ -1,0 +1,172 @@
+"""Builds several of a suite's models at once, and gives their outcomes and their progress in order.
+
+1. As many run at once as there are jobs. They start in the suite's order.
+2. Models run together only if they share a pool. Two with the same model take turns, as the second may reuse
+   the whole of the first.
+3. While memory is short no other starts, and the latest gives way. That one, and one that the machine failed
+   while others ran, is built again alone.
+4. After a model that ended early, none starts until the others have ended and its tests have been dropped.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Container, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ttchop.engine.outcome import Outcome, same_target
+from ttchop.engine.session import Session
+from ttchop.engine.settings import POLL_SECONDS, Listener
+from ttchop.engine.state import BuildState
+from ttchop.errors import TargetError, ToolError
+from ttchop.records.options import ModelSpec
+from ttchop.workers import memory
+
+# Shares of the machine's memory that are left.
+_ROOM_TO_START, _ROOM_TO_GO_ON = 0.25, 0.1
+_GIVE_WAY_SECONDS = 1.0  # for one model's memory to be freed, before the next is asked
+_WIND_UP_SECONDS = 2.0
+
+
+class _HeldListener:
+    """Stands for a listener, and keeps each call to it back until it is released."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._held: list[Callable[[], None]] | None = []
+        self._lock = threading.Lock()
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return partial(self._call, getattr(self._listener, name))
+
+    def release(self) -> None:
+        with self._lock:
+            held, self._held = self._held or [], None
+            for call in held:
+                call()
+
+    def _call(self, method: Callable[..., None], *arguments: object) -> None:
+        with self._lock:
+            if self._held is None:
+                method(*arguments)
+            else:
+                self._held.append(partial(method, *arguments))
+
+
+@dataclass(eq=False)
+class _Task:
+    """One model's place in the suite."""
+
+    index: int
+    spec: ModelSpec
+    listener: Any  # a _HeldListener
+    state: BuildState = field(default_factory=BuildState)
+    outcome: Outcome | None = None
+    had_company: bool = False
+    needs_whole_machine: bool = False
+
+
+class SideBySide:
+    """Runs `build` for each spec by the rules above."""
+
+    def __init__(
+        self,
+        session: Session,
+        specs: Sequence[ModelSpec],
+        jobs: int,
+        build: Callable[[int, BuildState], Outcome],
+    ) -> None:
+        self._session = session
+        self._jobs = jobs
+        self._build = build
+        self._tasks = [
+            _Task(index, spec, _HeldListener(session.listener)) for index, spec in enumerate(specs)
+        ]
+        self._waiting = list(self._tasks)
+        self._running: dict[Future[Outcome], _Task] = {}
+        self._must_drain = False
+        self._gave_way = 0.0
+        self._threads = ThreadPoolExecutor(jobs)
+
+    def outcomes(self, skipped: Container[int]) -> Iterator[Outcome]:
+        """Yields each model's outcome in order. Closing the iterator stops those that still run."""
+        try:
+            for task in self._tasks:
+                if task.index not in skipped:
+                    task.listener.release()
+                while task.outcome is None:
+                    self._step()
+                yield task.outcome
+        finally:
+            if self._running:
+                self._wind_up()
+            self._threads.shutdown()
+
+    def _step(self) -> None:
+        try:
+            while self._waiting and self._may_start(self._waiting[0]):
+                self._start(self._waiting.pop(0))
+            for future in wait(self._running, POLL_SECONDS, FIRST_COMPLETED).done:
+                self._finish(self._running.pop(future), future.result())
+            self._make_room()
+        except KeyboardInterrupt:
+            # As for one model, there is a report only if a first pass has given something to report.
+            if self._session.interrupted or not any(
+                one.state.has_first_pass for one in self._running.values()
+            ):
+                raise
+            self._wind_up()
+
+    def _may_start(self, task: _Task) -> bool:
+        others = self._running.values()
+        if not others:
+            return True
+        if len(others) >= self._jobs or self._must_drain or task.needs_whole_machine:
+            return False
+        return _has_room(_ROOM_TO_START) and all(
+            same_target(task.spec, other.spec)
+            and task.spec.subject != other.spec.subject
+            and not other.needs_whole_machine
+            for other in others
+        )
+
+    def _start(self, task: _Task) -> None:
+        def build() -> Outcome:
+            with self._session.reporting_to(task.listener):
+                return self._build(task.index, task.state)
+
+        self._running[self._threads.submit(build)] = task
+        for one in self._running.values():
+            one.had_company |= len(self._running) > 1
+
+    def _finish(self, task: _Task, outcome: Outcome) -> None:
+        self._must_drain |= outcome.ended_early
+        if self._must_drain and not self._running:
+            self._must_drain = False
+            self._session.drop_unfinished_tests()
+        machine_failed = isinstance(outcome.error, ToolError) and not isinstance(outcome.error, TargetError)
+        machine_failed |= bool(task.state.faults) or task.state.must_give_way
+        if machine_failed and task.had_company and not self._session.interrupted:
+            task.needs_whole_machine, task.had_company = True, False
+            task.state.start_again()
+            self._waiting = sorted([task, *self._waiting], key=lambda one: one.index)
+        else:
+            task.outcome = outcome
+
+    def _make_room(self) -> None:
+        loaded = [task for task in self._running.values() if not task.state.must_give_way]
+        if len(loaded) > 1 and time.monotonic() > self._gave_way and not _has_room(_ROOM_TO_GO_ON):
+            max(loaded, key=lambda task: task.index).state.must_give_way = True
+            self._gave_way = time.monotonic() + _GIVE_WAY_SECONDS
+
+    def _wind_up(self) -> None:
+        """Has each model end with what it has. Ending the workers wakes one that waits for them."""
+        self._session.interrupt()
+        if wait(self._running, _WIND_UP_SECONDS).not_done:
+            self._session.stop_workers()
+
+
+def _has_room(share: float) -> bool:
+    return memory.available_bytes() > share * memory.total_bytes()
