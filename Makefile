@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: install demo test test-fast lint bench check-install
+.PHONY: install demo test test-fast test-full lint bench check-install
 
 install: .venv/installed
 
@@ -20,10 +20,13 @@ demo: install
 	$(BIN)/ttchop build examples/running_max.py --depth fit --dir out/demo; test $$? -eq 1
 
 test: install
-	$(BIN)/pytest -rs
+	$(BIN)/pytest -rs -m 'not full' -n 2 --dist loadfile
+
+test-full: install
+	$(BIN)/pytest -rs -m full
 
 test-fast: install
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest -m 'not slow' -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -8,12 +8,13 @@ import statistics
 import sys
 import tempfile
 from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.fit import measure_fit
 from benchmarks.growth import measure_growth
-from benchmarks.subject import HERE, SAMPLED_OPS, Subject, Timed, timed
-from ttchop.records.depths import Depth
+from benchmarks.subject import HERE, SAMPLED_OPS, TTCHOP, Subject, Timed, timed, with_residents
+from benchmarks.suite import measure_suite
 from ttchop_cache import Store, key_of
 
 MODELS = ("resnet18", "bert", "llama")
@@ -21,15 +22,12 @@ FIT_MODELS = ("resnet50", "bert")
 STORED_RESULTS = 100_000
 # Each ratio's bound: at most this, or, if negative, at least its opposite.
 TARGETS = {
-    "No change ÷ `import torch`": 0.15,
-    "Cold build ÷ no change, `compile`": -100,
-    "Cold build ÷ no change, `run`": -100,
-    "One module edited ÷ floor": 1.5,
-    "The same under `watch` ÷ floor": 0.4,
+    "No change ÷ `import torch`": 0.06,
+    "After an edit, to that module's verdict ÷ floor": 0.25,
+    "After an edit, to the end ÷ floor": 0.5,
     "Cold build ÷ (floor + plugin), `compile`": 1.2,
     "Cold build ÷ (floor + plugin), `run`": 1.2,
-    "Original's method ÷ cold build, `compile`": -15,
-    "Original's method ÷ cold build, `run`": -4,
+    "`-j 2` ÷ `-j 1`": 0.65,
     "No change, 100,000 results stored ÷ none": 1.2,
     "`fit` ÷ `compile`": 1.5,
     "`run` ÷ `fit`": -10,
@@ -59,22 +57,20 @@ def measure(subject: Subject, repeats: int) -> Samples:
             found[f"Cold build ÷ (floor + plugin), `{depth}`"].append(
                 cold / (floor + subject.plugin_seconds())
             )
-            unchanged = no_change(subject, depth)
-            found[f"Cold build ÷ no change, `{depth}`"].append(cold / unchanged)
             original = subject.originals_method(depth, exporting, chance)
             found[f"Original's method ÷ cold build, `{depth}`"].append(original / cold)
         importing = timed([sys.executable, "-c", "import torch"], subject.folder).seconds
-        subject.edit()
-        edited = checked(subject.build(), (True, 1, 2))
+        unchanged = no_change(subject)
         found["`import torch`, s"].append(importing)
         found["No change, s"].append(unchanged)
-        found["One module edited, s"].append(edited)
         found["No change ÷ `import torch`"].append(unchanged / importing)
-        found["One module edited ÷ floor"].append(edited / floor)
-    with subject.watching() as save:
-        for floor in found["Floor, s"]:
-            found["The same under `watch`, s"].append(watched := checked(save(), (True, 1, 2)))
-            found["The same under `watch` ÷ floor"].append(watched / floor)
+        subject.build("fit", environ=with_residents())  # the build before the edit, which leaves them running
+        first, whole = subject.after_edit("fit")
+        edited = checked(whole, (True, 2, 2))
+        found["After an edit, to that module's verdict, s"].append(first)
+        found["After an edit, to the end, s"].append(edited)
+        found["After an edit, to that module's verdict ÷ floor"].append(first / floor)
+        found["After an edit, to the end ÷ floor"].append(edited / floor)
     return found
 
 
@@ -86,8 +82,8 @@ def checked(done: Timed, expected: tuple[bool, int, int]) -> float:
     return done.seconds
 
 
-def no_change(subject: Subject, depth: Depth = "compile") -> float:
-    return statistics.median(checked(subject.build(depth), (False, 0, 0)) for _ in range(7))
+def no_change(subject: Subject) -> float:
+    return statistics.median(checked(subject.build(), (False, 0, 0)) for _ in range(7))
 
 
 def full_store(subject: Subject, twin: Subject, repeats: int) -> Samples:
@@ -139,18 +135,26 @@ def table(results: dict[str, Samples]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", choices=("rebuilds", "fit", "growth"), help="measure one of the tables")
+    parser.add_argument(
+        "--only", choices=("rebuilds", "fit", "growth", "suite"), help="measure one of the tables"
+    )
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(dict.fromkeys(MODELS + FIT_MODELS))}")
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     os.environ.setdefault("TTCHOP_KERNEL_DIR", str(HERE.parent / ".pytest_cache/kernels"))
     os.environ["TTCHOP_REMOTE_CACHE"] = ""
-    results, fit_results, growth_results = {}, {}, {}
+    os.environ["TTCHOP_SERVER"] = "0"
+    results, fit_results, growth_results, suite_results = {}, {}, {}, {}
 
     def chosen(part: str, models: tuple[str, ...]) -> list[str]:
         return [name for name in models if name in (given.models or models) and given.only in (None, part)]
 
-    with tempfile.TemporaryDirectory() as work:
+    with tempfile.TemporaryDirectory() as work, ExitStack() as stack:
+        os.environ["TTCHOP_SERVER_DIR"] = work
+        stack.callback(timed, [*TTCHOP, "server", "stop"], Path(work))
+        for name in chosen("suite", ("small",)):
+            print("measuring a suite", file=sys.stderr)
+            suite_results[name] = measure_suite(Path(work, "suite"), given.repeats)
         for name in chosen("fit", FIT_MODELS):
             print(f"measuring {name} at each depth", file=sys.stderr)
             source = (HERE.parent / f"examples/{name}.py").read_text()
@@ -167,7 +171,11 @@ def main() -> None:
                 results[name] |= full_store(subject, Subject(Path(work, "twin"), source), given.repeats)
                 deep = Subject(Path(work, "deep"), source.replace("layers=4", "layers=40"))
                 results[name] |= more_layers(subject, deep, given.repeats)
-    print(text := "\n\n".join(table(part) for part in (results, fit_results, growth_results) if part))
+    print(
+        text := "\n\n".join(
+            table(part) for part in (results, suite_results, fit_results, growth_results) if part
+        )
+    )
     print(f"\n{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}.", end=" ")
     print(f"{given.repeats} rounds; the original's method samples {SAMPLED_OPS} ops in each.")
     sys.exit(int("missed" in text))

@@ -10,8 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -146,44 +145,29 @@ class Subject:
                     times.append(timed(command, Path(scratch), os.environ | {"TMPDIR": scratch}).seconds)
         return exporting + statistics.mean(times) * len(tests)
 
-    @contextmanager
-    def watching(self) -> Iterator[Any]:
-        """Yields a function that edits the model, and gives the time from the save to the result."""
-        command = [*TTCHOP, "watch", *self._flags("compile")]
-        process = subprocess.Popen(
-            command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-        )
-
-        def result() -> str:
-            assert process.stdout
-            return "".join(itertools.takewhile(lambda line: line != "}\n", process.stdout)) + "}"
-
-        def save() -> Timed:
-            _await_idle(process.pid)
-            started = time.perf_counter()
-            self.edit()
-            output = result()
-            return Timed(time.perf_counter() - started, output)
-
-        try:
-            result()
-            save()  # the first one teaches it which libraries to keep warm
-            yield save
-        finally:
-            process.terminate()
-            process.wait()
+    def after_edit(self, depth: Depth) -> tuple[float, Timed]:
+        """Edits the model and builds it with residents. Also gives the time to that module's verdict."""
+        self.edit()
+        command, started, first = [*TTCHOP, "build", *self._flags(depth)], time.perf_counter(), None
+        with (
+            tempfile.TemporaryFile("w+") as output,
+            subprocess.Popen(
+                command, cwd=self.folder, env=with_residents(), stdout=output, stderr=subprocess.PIPE
+            ) as process,
+        ):
+            for line in process.stderr:
+                if line.startswith(b"edited head, alone: passed"):
+                    first = time.perf_counter() - started
+            code, seconds = process.wait(), time.perf_counter() - started
+            if code or first is None:
+                raise SystemExit(f"{' '.join(command)} exited with {code}, and told the edit after {first} s")
+            output.seek(0)
+            return first, Timed(seconds, output.read())
 
     def _flags(self, depth: Depth) -> list[str]:
-        return ["model.py", "--target=mock", f"--depth={depth}", "--dir=out", "--cache-dir=store", "--json"]
+        choices = ["--target=mock", "--front-end=torch-xla", f"--depth={depth}"]
+        return ["model.py", *choices, "--dir=out", "--cache-dir=store", "--json"]
 
 
-def _await_idle(pid: int) -> None:
-    """A person takes longer over an edit than `watch` takes to get ready for it."""
-    before = -1.0
-    while True:
-        with suppress(psutil.Error):
-            used = sum(sum(one.cpu_times()[:2]) for one in psutil.Process(pid).children(recursive=True))
-            if abs(used - before) < 0.1:
-                return
-            before = used
-        time.sleep(0.5)
+def with_residents() -> dict[str, str]:
+    return os.environ | {"TTCHOP_SERVER": "1"}

@@ -20,7 +20,7 @@ from tests.report import records
 from tests.runs import samples
 from ttchop import __version__, api
 from ttchop.cli.app import COMMANDS, make_app
-from ttchop.cli.build import open_session, plan_build
+from ttchop.cli.build import open_store_of, plan_build
 from ttchop.cli.flags import BuildFlags, expand_options, quick_flags
 from ttchop.cli.progress import Progress, estimate
 from ttchop.cli.typer_flags import for_typer
@@ -226,9 +226,8 @@ def test_which_shared_cache_a_build_uses(folder, monkeypatch, words, variables, 
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     flags = quick_flags(["model.py", *words])
-    with open_session(flags, plan_build(flags)[1]) as (session, _):
-        remote = session.store.remote
-        assert (remote and os.path.basename(remote), session.store.read_only) == wanted
+    with open_store_of(flags) as store:
+        assert (store.remote and os.path.basename(store.remote), store.read_only) == wanted
 
 
 def test_only_a_caller_that_asks_gets_the_config_files_shared_cache(folder):

@@ -41,8 +41,10 @@ class Lab:
         for name in ("torch", "torch_xla"):
             (self.folder / "absent" / f"{name}.py").write_text("raise ImportError('not on a node')")
 
-    def start(self, name, cards, path=(), **variables):
-        """The first node is the head. `path` leads its PYTHONPATH."""
+    def start(self, name, cards, path=(), with_torch=False, **variables):
+        """The first node is the head. `path` leads its PYTHONPATH. `with_torch` gives it the tests' own."""
+        if with_torch:
+            variables |= {name: os.environ.get(name) for name in ("PYTHONPATH", "HOME")}
         log = self.folder / f"{name}.log"
         for _ in range(3):  # Ray gives a node 30 s to start, which a busy machine can miss
             if address := self._launch(name, cards, path, variables, log):
@@ -70,10 +72,11 @@ class Lab:
         self.gates[name].install(own)
         script = Path(__file__).with_name("node.py")
         head = [self.address] if self.nodes else []
+        env = inherited | self.variables | own | variables
         with log.open("w") as errors:
             self.nodes[name] = process = subprocess.Popen(
                 [sys.executable, "-P", script, name, str(cards), self.folder, *head],
-                env=inherited | self.variables | own | variables,
+                env={name: value for name, value in env.items() if value is not None},
                 cwd=self.folder,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

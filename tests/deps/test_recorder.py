@@ -172,6 +172,7 @@ def test_a_kernel_that_refuses_the_filter_gets_a_note_and_pythons_reads(folder):
     outer = (
         "import subprocess, sys; from ttchop.deps.access_log import AccessLog;"
         "from ttchop.deps.worker.syscalls import Supervisor;"
+        "others = [open('/dev/null') for _ in range(9)];"  # so that it takes no log for its own
         "Supervisor(AccessLog.create()).start(); sys.exit(subprocess.call(sys.argv[1:]))"
     )
     folder.record("open('a'), libc.open(b'b', 0)", before=[sys.executable, "-c", outer])

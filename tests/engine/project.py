@@ -2,6 +2,8 @@
 put many models into one suite."""
 
 import json
+import os
+import sysconfig
 import textwrap
 
 from tests.workspace import QUICK, Workspace
@@ -90,6 +92,17 @@ def failures(result):
 def work(result):
     """(captured, exported, tested)"""
     return tuple(result["work"][name] for name in ("captured", "modules_exported", "ops_tested"))
+
+
+def install(project, **modules):
+    """Installs modules for the project's commands, and returns their folder."""
+    base = project.path.parent / "user"
+    site = sysconfig.get_path("purelib", "posix_user", {"userbase": str(base)})
+    project.env["PYTHONUSERBASE"] = str(base)
+    project.env["PYTHONPATH"] = os.pathsep.join(filter(None, [site, project.env.get("PYTHONPATH")]))
+    for name, source in modules.items():
+        project.write(f"{site}/{name}.py", source)
+    return site
 
 
 class Project(Workspace):

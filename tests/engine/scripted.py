@@ -60,7 +60,9 @@ class Script:
         self.plugin = "first"
         self.log = []
         self.edited = set()  # the recorded keys that have changed
+        self.edited_parts = {}  # recorded key -> the part of it that has changed
         self.stale = {}  # recorded key -> why the worker refuses its stored export
+        self.on_load = lambda spec: None
         self.on_export = lambda path: None
         self.time_is_up = lambda: False
 
@@ -75,6 +77,7 @@ class Script:
 
     def session(self, settings=None):
         self.exported, self.jobs, self.sent, self.told = [], [], [], []
+        self.edits_told, self.closed = [], 0
         return ScriptedSession(self, settings or Settings(), self.store)
 
     def build(self, settings=None, **options):
@@ -99,6 +102,7 @@ class ScriptedSession(Session):
     def __init__(self, script, settings, store):
         listener = Listener()
         listener.found = lambda text: script.told.append((len(script.jobs), text))
+        listener.edited = lambda text: script.edits_told.append((list(script.exported), text))
         listener.line = script.log.append
         super().__init__(store, settings, listener)
         self._script = script
@@ -155,19 +159,24 @@ class RecordedWorker:
         pass
 
     def close(self, told_all):
-        pass
+        self._script.closed += 1
 
     def load(self, request, state, time_left, limit):
         def key(recorded):
             return key_of(request.parts | {"recorded": recorded, "edited": str(recorded in script.edited)})
 
+        def with_parts(recorded, group):
+            part = script.edited_parts.get(recorded)
+            return replace(group, parts={part: "edited"}) if part else group
+
         script, capture = self._script, self._recorded.capture
         script.request, self._time_left = request, time_left
+        script.on_load(request.spec)
         path = str(script.file)
         return self, replace(
             capture,
             calls=tuple(replace(call, key=key(call.key)) for call in capture.calls),
-            groups={key(recorded): group for recorded, group in capture.groups.items()},
+            groups={key(recorded): with_parts(recorded, group) for recorded, group in capture.groups.items()},
             manifest=Manifest(files={path: files.state(path)}),
         )
 

@@ -23,6 +23,7 @@ USAGE = [
     (("model.py", "--plugin", "nowhere.so"), "there is no plugin"),
     (("model.py", "--dir", "model.py/out"), "is not a folder"),
     (("model.py", "--junit", "."), "cannot write the file"),
+    (("model.py", "--ray-models"), "--ray-models needs --ray"),
     (("model.py", "--tag", "latest"), "cannot be a tag"),
     (("model.py", "--baseline", "nothing"), "no run, tag or folder is named"),
 ]

@@ -1,30 +1,22 @@
 """`watch` says what `build` would, and waits for the right files."""
 
 import json
-import os
+import signal
 import sys
-import sysconfig
 import textwrap
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.engine.project import BAD, failures, net
 from tests.targets.programs import ADD
-from tests.workspace import QUICK, read_until
+from tests.workers.test_fork_server import running
+from tests.workspace import QUICK, WITHOUT_RESIDENTS, read_until
 from ttchop.frontends.worker.leading_imports import leading_imports
 
 FAILED = [("unsupported", "block.suspect")]
-# An installed library that keeps the class that it finds on import, and logs each import.
-LIBRARY = """
-import os
-from torch import nn
-ACTIVATION = nn.Tanh
-with open(os.environ["IMPORT_LOG"], "a") as log:
-    log.write("x")
-"""
-PATCH = f"class Mine(nn.Module):\n    def forward(self, x):\n        return {BAD}\nnn.Tanh = Mine\n"
 
 
 @contextmanager
@@ -39,49 +31,28 @@ def watching(project, *arguments):
         yield built
 
 
-def install(project, **modules):
-    base = project.path.parent / "user"
-    site = sysconfig.get_path("purelib", "posix_user", {"userbase": str(base)})
-    project.env["PYTHONUSERBASE"] = str(base)
-    project.env["PYTHONPATH"] = os.pathsep.join(filter(None, [site, project.env.get("PYTHONPATH")]))
-    for name, source in modules.items():
-        project.write(f"{site}/{name}.py", source)
-
-
 def save(project, name, text):
     """Replaces a file in one step, so that no build sees half of it."""
     project.write("saving", text).rename(project.path / name)
 
 
 @pytest.mark.slow
-def test_a_patch_above_a_librarys_import_reaches_it(project):
-    def model(top):
-        return net("self.act(x)", f"{top}from layers import ACTIVATION", "self.act = ACTIVATION()")
+def test_without_shared_residents_it_keeps_its_own_until_it_ends(project):
+    def residents():
+        below = psutil.Process(watcher.pid).children()
+        return [one.pid for one in below if "ttchop.workers.server" in " ".join(one.cmdline())]
 
-    install(project, layers=LIBRARY)
-    imports = project.path.parent / "imports"
-    project.env["IMPORT_LOG"] = str(imports)
-    save(project, "model.py", model(""))
-    with watching(project, "model.py") as built:
-        assert built()["passed"]
-        for comment in ("# one\n", "# two\n"):
-            save(project, "model.py", model(comment))
-            assert built()["passed"]
-        assert imports.read_text() == "xx"  # by the first build, and then once ahead of the others
-        for comment in ("", "# again\n"):
-            save(project, "model.py", model(PATCH + comment))
-            assert failures(built()) == [("unsupported", "block.suspect.act")]
-
-
-@pytest.mark.slow
-def test_a_library_that_replaces_what_was_imported_before_it(project):
-    install(project, patcher=f"from torch import nn\n{PATCH}")
-    model = net("self.act(x)", "from torch.nn import Tanh\nimport patcher", "self.act = Tanh()")
-    save(project, "model.py", model)
-    with watching(project, "model.py") as built:
-        assert built()["passed"]
-        save(project, "model.py", model + "\n")
-        assert built()["passed"]
+    project.env |= WITHOUT_RESIDENTS
+    save(project, "add.mlir", ADD)
+    with project.started(sys.executable, "-m", "ttchop", "watch", "--ir=add.mlir", *QUICK) as watcher:
+        read_until(watcher.stderr, "Watching")
+        first = residents()
+        save(project, "add.mlir", ADD.replace("stablehlo.add", "stablehlo.subtract"))
+        read_until(watcher.stderr, "Watching")
+        assert len(first) == 2 and residents() == first
+        watcher.send_signal(signal.SIGINT)
+        assert watcher.wait() == 130
+    assert not running(first)
 
 
 @pytest.mark.slow
@@ -91,10 +62,10 @@ def test_it_waits_after_files_of_its_own_and_for_the_repair_of_what_killed_the_w
             torch.save(model.state_dict(), folder + '/w.pt')
             model.load_state_dict(torch.load(folder + '/w.pt'))
     """
-    counts = "loads = Path(os.environ['LOADS'])\nloads.write_text(loads.read_text() + 'x')"
+    counts = "loads = Path(os.environ['TTCHOP_TEST_LOADS'])\nloads.write_text(loads.read_text() + 'x')"
     loads = project.path.parent / "loads"
     loads.touch()
-    project.env["LOADS"] = str(loads)
+    project.env["TTCHOP_TEST_LOADS"] = str(loads)
     top = f"import tempfile\nfrom pathlib import Path\n{counts}\nimport ops"
     save(project, "model.py", net("ops.apply(x)", top, load=load))
     save(project, "ops.py", "import os\nos._exit(7)")

@@ -61,6 +61,10 @@ def plan_build(flags: BuildFlags) -> tuple[Plan, Settings]:
     """Returns what to build and how, from the flags and, for a suite, from ./ttchop.toml."""
     from ttchop.builder import Plan
 
+    if flags.ray_models and (flags.ray is None or flags.no_cache or flags.retry_failed or flags.recheck):
+        raise InputError(
+            "--ray-models needs --ray, and does not go with --no-cache, --retry-failed or --recheck"
+        )
     single = _single_model(flags)
     suite = None if single else config_here()
     specs = [single] if single else _suite_models(flags.names or [], suite)
@@ -83,6 +87,7 @@ def plan_build(flags: BuildFlags) -> tuple[Plan, Settings]:
         recheck=flags.recheck or 0.0,
         budget=flags.budget or (suite.budget if suite else None),
         machine=machine,
+        models_on_nodes=flags.ray_models,
         log_ops=os.environ.get("TTCHOP_VERBOSE", "").lower() not in ("", "0", "false", "no", "off"),
     )
     return plan, settings

@@ -83,6 +83,7 @@ class BuildFlags:
     devices: Annotated[str | None, DEVICES]
     reset_command: Annotated[str | None, Flag("Run this if a card stays wedged after a hang.", "COMMAND")]
     ray: Annotated[str | None, Flag("Spread the tests over this Ray cluster.", "ADDRESS")]
+    ray_models: Annotated[bool, Flag("With --ray, have nodes that have the models build them whole.")]
     cache_dir: Annotated[Path | None, CACHE_DIR]
     remote_cache: Annotated[str | None, REMOTE_CACHE]
     remote_read_only: Annotated[bool, Flag("Read the shared cache, and never write to it.")]

@@ -71,13 +71,13 @@ class BuildCache(Generic[T]):
         if self._enabled and state.reusable and state.complete and not edits:
             self._store.put(*self._model, b"", share=False)
             used = self._store.revisions_used([self._model, *state.used])
-            key, cached = (
-                self.parts.key,
-                CachedBuild(self.parts, replace(state.read, stamps={}), used, result),
-            )
-            self._store.put(self._kind, key, pack(cached), blobs, share=False)
-            self._store.put("last", self._latest, key.encode(), share=False)
+            self.put(CachedBuild(self.parts, replace(state.read, stamps={}), used, result), blobs)
         return edits
+
+    def put(self, cached: CachedBuild[T], blobs: Iterable[Digest]) -> None:
+        """Stores an entry for these parts, as the model's latest."""
+        self._store.put(self._kind, self.parts.key, pack(cached), blobs, share=False)
+        self._store.put("last", self._latest, self.parts.key.encode(), share=False)
 
     def _load(self, key: Key) -> CachedBuild[T] | None:
         return unpack_entry(self._store.get(self._kind, key, share=False), self._type)

@@ -20,6 +20,7 @@ class Settings:
     recheck: float = 0.0  # the share of hits to do again
     budget: float | None = None  # seconds for a whole run
     machine: Machine = field(default_factory=lambda: Machine(residence=chosen_residence()))
+    models_on_nodes: bool = False  # the nodes of the cluster build a suite's models whole
     log_ops: bool = False
 
     def wants_recheck(self) -> bool:

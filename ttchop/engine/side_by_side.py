@@ -61,20 +61,24 @@ class _Task:
 
     index: int
     spec: ModelSpec
+    state: BuildState
     listener: Any  # a _HeldListener
-    state: BuildState = field(default_factory=BuildState)
-    outcome: Outcome | None = None
+    outcome: Future[Outcome] = field(default_factory=Future)
     had_company: bool = False
     needs_whole_machine: bool = False
 
 
 class SideBySide:
-    """Runs `build` for each spec by the rules above."""
+    """Runs `build` for each spec by the rules above.
+
+    A thread of its own applies them, so that Ctrl-C, which comes in the caller's, cannot strike midway.
+    """
 
     def __init__(
         self,
         session: Session,
         specs: Sequence[ModelSpec],
+        states: Sequence[BuildState],
         jobs: int,
         build: Callable[[int, BuildState], Outcome],
     ) -> None:
@@ -82,42 +86,57 @@ class SideBySide:
         self._jobs = jobs
         self._build = build
         self._tasks = [
-            _Task(index, spec, _HeldListener(session.listener)) for index, spec in enumerate(specs)
+            _Task(index, spec, states[index], _HeldListener(session.listener))
+            for index, spec in enumerate(specs)
         ]
         self._waiting = list(self._tasks)
         self._running: dict[Future[Outcome], _Task] = {}
         self._must_drain = False
         self._gave_way = 0.0
+        self._closing = False
         self._threads = ThreadPoolExecutor(jobs)
 
     def outcomes(self, skipped: Container[int]) -> Iterator[Outcome]:
         """Yields each model's outcome in order. Closing the iterator stops those that still run."""
+        scheduler = threading.Thread(target=self._schedule, daemon=True)
         try:
+            scheduler.start()
             for task in self._tasks:
                 if task.index not in skipped:
                     task.listener.release()
-                while task.outcome is None:
-                    self._step()
-                yield task.outcome
+                yield self._await(task)
         finally:
-            if self._running:
+            self._closing = True
+            if self._unfinished():
                 self._wind_up()
-            self._threads.shutdown()
+            if scheduler.is_alive():
+                scheduler.join()
 
-    def _step(self) -> None:
+    def _await(self, task: _Task) -> Outcome:
         try:
-            while self._waiting and self._may_start(self._waiting[0]):
-                self._start(self._waiting.pop(0))
-            for future in wait(self._running, POLL_SECONDS, FIRST_COMPLETED).done:
-                self._finish(self._running.pop(future), future.result())
-            self._make_room()
+            return task.outcome.result()
         except KeyboardInterrupt:
             # As for one model, there is a report only if a first pass has given something to report.
-            if self._session.interrupted or not any(
-                one.state.has_first_pass for one in self._running.values()
-            ):
+            if self._session.interrupted or not any(one.state.has_first_pass for one in self._unfinished()):
                 raise
-            self._wind_up()
+        self._wind_up()
+        return task.outcome.result()
+
+    def _unfinished(self) -> list[_Task]:
+        return [task for task in self._tasks if not task.outcome.done()]
+
+    def _schedule(self) -> None:
+        try:
+            with self._threads:
+                while self._running or (self._waiting and not self._closing):
+                    while self._waiting and not self._closing and self._may_start(self._waiting[0]):
+                        self._start(self._waiting.pop(0))
+                    for future in wait(self._running, POLL_SECONDS, FIRST_COMPLETED).done:
+                        self._finish(self._running.pop(future), future.result())
+                    self._make_room()
+        except BaseException as error:
+            for task in self._unfinished():
+                task.outcome.set_exception(error)
 
     def _may_start(self, task: _Task) -> bool:
         others = self._running.values()
@@ -153,7 +172,7 @@ class SideBySide:
             task.state.start_again()
             self._waiting = sorted([task, *self._waiting], key=lambda one: one.index)
         else:
-            task.outcome = outcome
+            task.outcome.set_result(outcome)
 
     def _make_room(self) -> None:
         loaded = [task for task in self._running.values() if not task.state.must_give_way]
@@ -164,7 +183,7 @@ class SideBySide:
     def _wind_up(self) -> None:
         """Has each model end with what it has. Ending the workers wakes one that waits for them."""
         self._session.interrupt()
-        if wait(self._running, _WIND_UP_SECONDS).not_done:
+        if wait(list(self._running), _WIND_UP_SECONDS).not_done:
             self._session.stop_workers()
 
 

@@ -52,7 +52,12 @@ def build_models(
         return outcome_of(session, specs[index], state)
 
     try:
-        with closing(_outcomes(session, specs, build, not_tested)) as outcomes:
+        first_states = [BuildState() for _ in specs]
+        if session.settings.models_on_nodes:
+            from ttchop.engine.on_nodes import build_on_nodes
+
+            build_on_nodes(session, specs, first_states)
+        with closing(_outcomes(session, specs, first_states, build, not_tested)) as outcomes:
             for (index, spec), outcome in zip(enumerate(specs), outcomes, strict=True):
                 if index in not_tested:
                     outcome = Outcome(BuildState(), not_tested=not_tested[index])
@@ -76,6 +81,7 @@ def build_models(
 def _outcomes(
     session: Session,
     specs: Sequence[ModelSpec],
+    states: Sequence[BuildState],
     build: Callable[[int, BuildState], Outcome],
     skipped: Container[int],
 ) -> Generator[Outcome, None, None]:
@@ -84,10 +90,10 @@ def _outcomes(
     if jobs > 1:
         from ttchop.engine.side_by_side import SideBySide
 
-        yield from SideBySide(session, specs, jobs, build).outcomes(skipped)
+        yield from SideBySide(session, specs, states, jobs, build).outcomes(skipped)
         return
-    for index in range(len(specs)):
-        outcome = build(index, BuildState())
+    for index, state in enumerate(states):
+        outcome = build(index, state)
         if outcome.ended_early:
             session.drop_unfinished_tests()
         yield outcome

@@ -71,6 +71,11 @@ class ClusterConnection:
         assert self._worker
         self._worker.send(message)
 
+    def wait(self, timeout: float) -> bool:
+        """Returns whether `receive` has something to report within `timeout` seconds."""
+        assert self._worker
+        return self._worker.wait(timeout)
+
     def receive(self, expected: object, timeout: float | None = None) -> Any:
         """Returns the driver's next message. Raises ToolError if it has died or the timeout passes."""
         assert self._worker

@@ -20,6 +20,23 @@ class ListTargets(Struct, tag=True):
     target: Target
 
 
+class RunTasks(Struct, tag=True):
+    """Asks for tasks to be run (tasks.py). The answers are TaskAnswers, and then None."""
+
+    handler: str
+    tasks: list[bytes]
+    jobs: int | None  # the most that may run at once
+
+
+class TaskAnswer(Struct):
+    """What a node made of a task, or why it could not run it."""
+
+    task: int
+    node: str
+    value: bytes | None = None
+    problem: str = ""
+
+
 class NodeTarget(Struct):
     """The target that one card of a node would be, or why the node has none."""
 

@@ -6,6 +6,8 @@ Arguments and answers are MessagePack, so that Ray has only bytes to pickle.
 import contextlib
 import os
 import threading
+from importlib import import_module
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -51,6 +53,7 @@ class CardActor:
     def __init__(self) -> None:
         self._resources = contextlib.ExitStack()
         self._lock = threading.Lock()
+        self._handler: Any = None
 
     def code(self) -> str:
         """Returns the digest of the node's ttchop. The other calls are valid only between equal versions."""
@@ -108,6 +111,17 @@ class CardActor:
             return _error_reply(error)
         finally:
             path.unlink(missing_ok=True)
+
+    def run_task(self, handler: str, task: bytes) -> bytes:
+        """Returns what a module's Handler makes of a task. An actor that runs tasks is not opened."""
+        try:
+            with self._lock:
+                if self._handler is None:
+                    self._handler = import_module(handler).Handler()
+                    self._resources.callback(self._handler.close)
+            return _reply(self._handler(task))
+        except (TtchopError, StoreError, OSError) as error:
+            return _error_reply(error)
 
     def close(self) -> None:
         with self._lock:

@@ -15,15 +15,14 @@ import traceback
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import ray
-from ray.exceptions import GetTimeoutError, RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.exceptions import RayError
 
 from ttchop.errors import InputError, TargetError, ToolError, TtchopError
-from ttchop.pools.ray.fingerprint import differences, fingerprint, own_code
+from ttchop.pools.ray.fingerprint import differences, fingerprint
 from ttchop.pools.ray.messages import (
     AssignJob,
     CardLost,
@@ -34,29 +33,26 @@ from ttchop.pools.ray.messages import (
     ListTargets,
     NodeTarget,
     Ready,
+    RunTasks,
     StartWorkers,
 )
-from ttchop.pools.ray.worker.actor import ActorError, CardActor, Reply
+from ttchop.pools.ray.worker.nodes import (
+    CALL_TIMEOUT,
+    ClusterNode,
+    await_reply,
+    check_version,
+    close_actors,
+    live_nodes,
+    reason,
+    start_actor,
+)
+from ttchop.pools.ray.worker.task_driver import TaskDriver
 from ttchop.records.job import Job, Result
 from ttchop.records.targets import Target
 from ttchop.workers.channel import Channel
 from ttchop.workers.process import tail
 
-# Ray's own name for a Tenstorrent card. Other jobs that ask for it are kept off ours.
-RESOURCE = "TTNPU"
 _HEARTBEAT_SECONDS = 1.0
-_CALL_TIMEOUT = 120.0
-_CLOSE_TIMEOUT = 40.0
-
-_Actor = ray.remote(CardActor)
-
-
-class _ClusterNode(NamedTuple):
-    """A node, with the number of cards that it declares."""
-
-    id: str
-    name: str
-    cards: int
 
 
 def prepare(channel: Channel) -> None:
@@ -72,71 +68,31 @@ def serve(channel: Channel) -> None:
         return
     try:
         channel.send(None)
-        request = channel.receive(StartWorkers | ListTargets)
+        request = channel.receive(StartWorkers | ListTargets | RunTasks)
+        threading.excepthook = _exit_on_thread_error
         if isinstance(request, ListTargets):
             with ThreadPoolExecutor(32) as threads:
-                targets = threads.map(lambda node: _node_targets(node, request.target), _nodes())
+                targets = threads.map(lambda node: _node_targets(node, request.target), live_nodes())
                 channel.send(list(itertools.chain.from_iterable(targets)))
+        elif isinstance(request, RunTasks):
+            TaskDriver(channel, request).run()
         else:
             _Driver(channel, request).run()
     finally:
         ray.shutdown()
 
 
-def _nodes() -> list[_ClusterNode]:
-    """Returns the live nodes that declare cards, by name."""
-    nodes = (
-        _ClusterNode(node["NodeID"], node["NodeName"], int(node["Resources"].get(RESOURCE, 0)))
-        for node in ray.nodes()
-        if node["Alive"]
-    )
-    return sorted((node for node in nodes if node.cards), key=lambda node: node.name)
-
-
-def _start_actor(node: _ClusterNode, cards: int) -> Any:
-    return _Actor.options(
-        num_cpus=0,
-        resources={RESOURCE: cards},
-        scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
-        max_concurrency=2,  # `close` interrupts `test`
-    ).remote()
-
-
-def _await_reply(call: Any, expected: object, timeout: float = _CALL_TIMEOUT) -> Any:
-    """Returns the value of an actor's call, or raises the error that the actor answered with."""
-    answer = msgspec.msgpack.decode(ray.get(call, timeout=timeout), type=Reply | ActorError)
-    if isinstance(answer, ActorError):
-        raise (InputError if answer.bad_input else TargetError if answer.not_opened else ToolError)(
-            answer.why
-        )
-    return msgspec.msgpack.decode(answer.value, type=expected)
-
-
-def _check_version(actor: Any, timeout: float | None) -> None:
-    if ray.get(actor.code.remote(), timeout=timeout) != own_code():
-        raise ToolError("it has another version of ttchop")
-
-
-def _node_targets(node: _ClusterNode, wanted: Target) -> list[NodeTarget]:
+def _node_targets(node: ClusterNode, wanted: Target) -> list[NodeTarget]:
     """Returns the target of each of a node's cards, or one item that says why there is none."""
-    actor = _start_actor(node, cards=0)  # it takes no card, so it starts also while they are in use
+    actor = start_actor(node, cards=0)  # it takes no card, so it starts also while they are in use
     try:
-        _check_version(actor, _CALL_TIMEOUT)
-        targets = _await_reply(actor.list_targets.remote(msgspec.msgpack.encode(wanted)), list[Target])
+        check_version(actor, CALL_TIMEOUT)
+        targets = await_reply(actor.list_targets.remote(msgspec.msgpack.encode(wanted)), list[Target])
         return [NodeTarget(node.name, target) for target in targets[: node.cards]]
     except (TtchopError, RayError) as error:
-        return [NodeTarget(node.name, problem=_reason(error))]
+        return [NodeTarget(node.name, problem=reason(error))]
     finally:
         ray.kill(actor)
-
-
-def _reason(error: Exception) -> str:
-    """Returns an error's cause, without the text that Ray puts around it."""
-    if isinstance(error, GetTimeoutError):
-        return "it did not answer in time"
-    if isinstance(error, RayError):  # the cause follows lines about the actor, and general advice follows it
-        return tail(str(error), 1).partition(". ")[0]
-    return str(error)
 
 
 class _Driver:
@@ -154,16 +110,13 @@ class _Driver:
 
     def run(self) -> None:
         """Passes jobs to their cards' threads until the command sends None, and then closes the cards."""
-        threading.excepthook = _exit_on_thread_error
         threading.Thread(target=self._watch_nodes, daemon=True).start()
         try:
             while assigned := self._channel.receive(AssignJob | None):
                 self._inboxes[assigned.card].put(assigned.job)
         finally:
             self._closing = True
-            # Ray would kill the actors, and a card that is not closed in order may need a reset.
-            if calls := [actor.close.remote() for actor in list(self._opened.values())]:
-                ray.wait(calls, num_returns=len(calls), timeout=_CLOSE_TIMEOUT)
+            close_actors(list(self._opened.values()))
 
     def _send(self, event: object) -> None:
         with self._send_lock, contextlib.suppress(OSError):  # `run` notices that the command has gone
@@ -173,7 +126,7 @@ class _Driver:
         """Requests the cards of each node as it appears, and sends a heartbeat after each look."""
         seen: set[str] = set()
         while not self._closing:
-            for node in _nodes():
+            for node in live_nodes():
                 if node.id not in seen:
                     seen.add(node.id)
                     for _ in range(node.cards):
@@ -181,30 +134,30 @@ class _Driver:
             self._send(Heartbeat())
             time.sleep(_HEARTBEAT_SECONDS)
 
-    def _request_card(self, node: _ClusterNode) -> None:
+    def _request_card(self, node: ClusterNode) -> None:
         card = next(self._card_numbers)
         self._inboxes[card] = queue.SimpleQueue()
         self._send(CardRequested(card, node.name))
         threading.Thread(target=self._run_card, args=(card, node), daemon=True).start()
 
-    def _run_card(self, card: int, node: _ClusterNode) -> None:
+    def _run_card(self, card: int, node: ClusterNode) -> None:
         """Acquires a card, runs its jobs, and reports when it is refused or lost."""
         try:
             with self._acquire_actor(node) as actor:
                 self._opened[card] = actor
-                _await_reply(actor.open.remote(msgspec.msgpack.encode(self._request)), None)
+                await_reply(actor.open.remote(msgspec.msgpack.encode(self._request)), None)
                 self._send(Ready(card))
                 lost = self._test_until_lost(card, actor, node)
         except (TtchopError, RayError) as error:
             verb = "is refused" if isinstance(error, TtchopError) else "cannot be used"
-            lost = CardLost(card, f"node {node.name} {verb}: {_reason(error)}")
+            lost = CardLost(card, f"node {node.name} {verb}: {reason(error)}")
         else:
             self._request_card(node)  # if only the actor died, the node can have another
         self._opened.pop(card, None)
         self._send(lost)
 
     @contextlib.contextmanager
-    def _acquire_actor(self, node: _ClusterNode) -> Iterator[Any]:
+    def _acquire_actor(self, node: ClusterNode) -> Iterator[Any]:
         """Yields an actor that holds one of the node's cards and has our toolchain.
 
         With -j, only that many cards are held. The others are given back, and wait as spares.
@@ -212,10 +165,10 @@ class _Driver:
         wanted = self._request.target
         while True:
             with contextlib.ExitStack() as stack:
-                actor = _start_actor(node, cards=1)
+                actor = start_actor(node, cards=1)
                 stack.callback(ray.kill, actor)
-                _check_version(actor, timeout=None)  # this waits while another job has the card
-                theirs = _await_reply(actor.resolve.remote(msgspec.msgpack.encode(wanted)), Target)
+                check_version(actor, timeout=None)  # this waits while another job has the card
+                theirs = await_reply(actor.resolve.remote(msgspec.msgpack.encode(wanted)), Target)
                 if found := differences(fingerprint(wanted), fingerprint(theirs)):
                     raise ToolError(f"its toolchain differs: {found}")
                 if self._job_limit.acquire(blocking=False):
@@ -225,24 +178,24 @@ class _Driver:
             with self._job_limit:  # a spare waits here until a held card is lost
                 pass
 
-    def _test_until_lost(self, card: int, actor: Any, node: _ClusterNode) -> CardLost:
+    def _test_until_lost(self, card: int, actor: Any, node: ClusterNode) -> CardLost:
         """Runs a card's jobs and sends their outcomes. Returns the event for the loss of its actor."""
         while True:
             job = self._inboxes[card].get()
             working = False
             try:
                 # This call finds an actor that died while it was idle, which must not count against the job.
-                ray.get(actor.code.remote(), timeout=_CALL_TIMEOUT)
+                ray.get(actor.code.remote(), timeout=CALL_TIMEOUT)
                 working = True
                 sample = Path(job.sample).read_bytes() if job.sample else None
                 # The node enforces the job's own limit on each attempt. This one is for a stuck actor.
                 limit = 6 * job.timeout + 3600
-                result = _await_reply(actor.test.remote(msgspec.msgpack.encode(job), sample), Result, limit)
+                result = await_reply(actor.test.remote(msgspec.msgpack.encode(job), sample), Result, limit)
                 self._send(Done(card, result))
             except InputError as error:
                 self._send(Failed(card, str(error), bad_input=True))
             except RayError as error:
-                return CardLost(card, f"a card of node {node.name} was lost: {_reason(error)}", working)
+                return CardLost(card, f"a card of node {node.name} was lost: {reason(error)}", working)
             except ToolError as error:
                 self._send(
                     Failed(card, f"node {node.name}: {error}", not_opened=isinstance(error, TargetError))
