@@ -127,6 +127,12 @@ def test_no_two_workers_that_build_kernels_share_a_server():
     class Server:
         closed = False
 
+        def claim(self):
+            return True
+
+        def give_back(self):
+            pass
+
         def close(self):
             self.closed = True
 

@@ -26,6 +26,7 @@ from ttchop_cache.digests import Key
 if TYPE_CHECKING:
     from ttchop.records.job import Job
 
+_SERVER = "ttchop.workers.server"  # every worker begins in it
 # Python reads these before any of our hooks are in place.
 _START_VARIABLES = ("PYTHONPATH", "PYTHONHASHSEED", "PYTHONOPTIMIZE", "PYTHONNOUSERSITE", "PYTHONUSERBASE")
 
@@ -45,12 +46,12 @@ class BuildParts(msgspec.Struct, frozen=True):
 def export_code(spec: ModelSpec, front_end: str) -> list[str]:
     """Returns the modules that, with all that they import, can shape an export."""
     named = [FRONT_ENDS[front_end].module, front_end_named(front_end).exporter]
-    return ["ttchop.frontends.toolchain", worker_module(spec), *filter(None, named)]
+    return ["ttchop.frontends.toolchain", _SERVER, worker_module(spec), *filter(None, named)]
 
 
 def verdict_code(target: Target) -> list[str]:
     """Returns the modules that, with all that they import, can shape a verdict."""
-    return ["ttchop.pools.local", target.info.module, backend_of(target.info).worker]
+    return ["ttchop.pools.local", _SERVER, target.info.module, backend_of(target.info).worker]
 
 
 def build_parts(spec: ModelSpec, target: Target, front_end: str, store: Store) -> BuildParts:

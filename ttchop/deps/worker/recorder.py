@@ -7,6 +7,7 @@ read. An entry of the log that a hook has announced is left to that hook.
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -140,6 +141,8 @@ class Recorder:
         self._hook(type(os.environ), "__getitem__", self._on_variable)
         self._hook(type(os.environ), "__iter__", self._on_all_variables)
         self._hook(zipimporter, "get_code", self._on_zipped_code)
+        # It resolves the path of every module that is loaded, only to find the one that it is asked for.
+        inspect.getmodule = self.paused()(inspect.getmodule)
         cached_code = SourceFileLoader.get_code
 
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
