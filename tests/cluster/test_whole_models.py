@@ -24,7 +24,9 @@ def test_a_node_builds_the_models_that_are_the_same_there(lab, tmp_path):
     assert [line for line in result["explain"] if "node" in line] == [
         f"{name}: node able built it" for name in ("sound", "fails")
     ]
-    assert work(models["sound"]) == (True, 1, 5) and models["sound"]["passed"]
+    made = models["sound"]["work"]  # the node may have come to the shared ops through another model
+    assert (made["modules_exported"], made["ops_tested"] + made["ops_reused"]) == (1, 5)
+    assert models["sound"]["passed"]
     assert failures(models["fails"]) == failures(models["by_variable"]) == [("unsupported", "block.suspect")]
     assert "No module named 'not_there'" in models["broken"]["error"]
     assert (

@@ -80,7 +80,7 @@ def test_they_are_on_at_a_terminal_alone_and_a_build_with_no_change_starts_none(
     at_terminal()
     assert project.ttchop("server", "status").out == "No resident worker is running.\n"
 
-    project.write("add.mlir", ADD + "\n")
+    project.write("add.mlir", ADD.replace("add", "multiply"))
     at_terminal()
     pids = list(residents(project))
     assert "the reader of IR files" in project.ttchop("server", "status").out

@@ -175,5 +175,5 @@ def test_two_models_load_at_the_same_time_and_give_what_one_by_one_gives(project
     in_turn = project.build("-j", "1", "--cache-dir=one", code=2)["models"]
     for models in (together, in_turn):
         for model in models.values():
-            del model["seconds"]
+            del model["seconds"], model["run"]
     assert list(together.items()) == list(in_turn.items())

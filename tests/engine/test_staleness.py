@@ -9,10 +9,30 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.engine.project import BAD, GOOD, failures, net, work
+from tests.engine.project import BAD, GOOD, Project, failures, net, work
 from tests.stored import search
+from tests.workspace import WITHOUT_RESIDENTS
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", params=[{}, WITHOUT_RESIDENTS], ids=["residents", "no residents"])
+def variables(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory, variables):
+    project = Project(tmp_path_factory.mktemp("shared"))
+    project.env |= variables
+    return project
+
+
+@pytest.fixture
+def project(project, variables):
+    project.env |= variables
+    return project
+
 
 BY_FLAG = f"{BAD} if {{}} else {GOOD}"
 ON_XLA = f"({{}}) if x.device.type == 'xla' else {GOOD}"

@@ -32,7 +32,11 @@ def prepare(channel: Channel) -> None:
     tempfile.tempdir = os.getcwd()  # torch makes a folder on import, and removes it only at a normal exit
     importlib.import_module("ttchop.frontends.worker.model")
     from ttchop.frontends.worker.preload import Preloader
+    from ttchop.frontends.worker.settings import settings_state
+    from ttchop.ir.worker import mlir
 
+    mlir.context()  # these two fill caches, which each export would otherwise fill anew
+    settings_state()
     tempfile.tempdir = None
     _own_modules = set(sys.modules)
     _recorder.follow_system_calls()

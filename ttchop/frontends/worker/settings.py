@@ -30,8 +30,13 @@ def settings_state() -> dict[str, str]:
     variables = variable_parts(os.environ, EXPORT_PREFIXES)
     state |= {f"variable {name.removeprefix('$')}": value for name, value in variables.items()}
     # The CPU's own are in the module key, through the calls that they make.
-    kernels = sorted(name for name in torch.library._impls if re.search("XLA|Functionalize|Autograd$", name))
+    kernels = sorted(filter(_is_for_xla, torch.library._impls))
     return state | {"the list of kernels for XLA": digest(" ".join(kernels).encode())}
+
+
+@cache
+def _is_for_xla(kernel: str) -> bool:
+    return bool(re.search("XLA|Functionalize|Autograd$", kernel))
 
 
 @cache

@@ -7,7 +7,8 @@ itself says which calls a graph holds.
 import gc
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,6 +52,17 @@ class CallAccount:
         """Adds the graph that computes these tensors."""
         self._in_graphs |= _scopes_behind(results)
 
+    @contextmanager
+    def adding_graph(self, results: Sequence[Any]) -> Iterator[None]:
+        """Adds the graph that computes these tensors, and takes it out again if the block raises."""
+        before = set(self._in_graphs)
+        self.add_graph(results)
+        try:
+            yield
+        except BaseException:
+            self._in_graphs = before
+            raise
+
     def add_position(self, position: CodePosition | None) -> None:
         """Notes that the trace came to this place in the model's code."""
         if position:
@@ -63,10 +75,9 @@ class CallAccount:
         """Returns the file and line of each place that the trace came to."""
         return self._lines | set(map(file_and_line, self._positions))
 
-    def unused(self, besides: Sequence[Any] = ()) -> list[int]:
-        """Returns the calls that computed on the device and are in no graph, nor in that of `besides`."""
-        used = self._in_graphs | _scopes_behind(besides)
-        return [scope for scope in self._computing if scope not in used]
+    def unused(self) -> list[int]:
+        """Returns the calls that computed on the device and are in no graph."""
+        return [scope for scope in self._computing if scope not in self._in_graphs]
 
     def function_in_a_graph(self, call: int) -> int | None:
         """Returns the call of the torch function that an ATen call is part of, if that is in a graph."""

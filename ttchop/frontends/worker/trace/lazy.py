@@ -133,9 +133,7 @@ class LazyExport:
             root = self._to_device()
             try:
                 results, expected = self._trace_backward(root) if backward else self._trace_forward(root)
-                if results := self._with_kept(results):
-                    last.append((TracedGraph(results, self._placeholders), expected))
-                    tracer.account.add_graph(results)
+                last = [(graph, expected) for graph in self._last_graph(results)]
             except (Exception, SystemExit) as raised:
                 tracer.fault = tracer.fault or fault_in(raised)
                 error = self._export_error(raised)
@@ -262,10 +260,13 @@ class LazyExport:
         given = self._call_placeholders.get(id(tensor))
         return bool(tensor.is_xla and (given is None or given[1] != tensor._version))
 
-    def _with_kept(self, results: list[Any]) -> list[Any]:
-        """Returns the results, and after them what else the model computed and keeps, wherever it does."""
+    def _last_graph(self, results: list[Any]) -> list[TracedGraph]:
+        """Returns the graph, if any, of the results and of all else that the model computed and keeps."""
         calls = self._tracer.account
-        return [*results, *calls.kept(self._own(calls.unused(besides=results)))]
+        with calls.adding_graph(results):
+            kept = calls.kept(self._own(calls.unused()))
+            calls.add_graph(kept)
+            return [TracedGraph([*results, *kept], self._placeholders)] if results or kept else []
 
     def _own(self, calls: list[int]) -> list[int]:
         """Returns the calls that this trace answers for. A backward trace makes the forward calls again."""
