@@ -20,7 +20,7 @@ demo: install
 	$(BIN)/ttchop build examples/running_max.py --depth fit --dir out/demo; test $$? -eq 1
 
 test: install
-	$(BIN)/pytest -rs -m 'not full' -n 2 --dist loadfile
+	$(BIN)/pytest -rs -m 'not full' -n 3 --dist loadfile
 
 test-full: install
 	$(BIN)/pytest -rs -m full

@@ -30,7 +30,7 @@ def test_a_node_builds_the_models_that_are_the_same_there(lab, tmp_path):
     assert failures(models["fails"]) == failures(models["by_variable"]) == [("unsupported", "block.suspect")]
     assert "No module named 'not_there'" in models["broken"]["error"]
     assert (
-        project.path / "ttchop-out/fails" / models["fails"]["findings"][0]["repro"] / "stablehlo.mlir"
+        project.path / "ttchop-out" / models["fails"]["findings"][0]["repro"] / "stablehlo.mlir"
     ).is_file()
     warnings = warnings_in(done.err)
     assert warnings[-1].endswith("between there and here, variable ON_THIS_MACHINE is now set")

@@ -38,6 +38,8 @@ def examples(request, tmp_path_factory, pytestconfig):
     return project
 
 
+@full
+@pytest.mark.parametrize("examples", ["full"], indirect=True)
 def test_every_module_exports_and_compiles(examples):
     result = examples.build("--all-modules", code=0)
     assert result["findings"] == []

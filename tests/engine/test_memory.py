@@ -40,6 +40,7 @@ def test_weights_that_outgrow_the_chip_fail_the_whole_model_on_meta(project):
     assert project.build("model.py", "--dtype", "bfloat16", code=0)["memory"]["weights_bytes"] == 20 * 1024**3
 
 
+@pytest.mark.full
 def test_a_thin_last_axis_is_found_within_the_host_budget(project):
     project.env |= WITHOUT_RESIDENTS
     parts = "clip.reshape(1, 1, 2, 2, 128, 17, 240, 424)"

@@ -3,13 +3,12 @@
 import json
 import os
 import py_compile
-import sysconfig
 from fnmatch import fnmatch
 from typing import NamedTuple
 
 import pytest
 
-from tests.engine.project import BAD, GOOD, Project, failures, net, work
+from tests.engine.project import BAD, GOOD, Project, failures, install, net, work
 from tests.stored import search
 from tests.workspace import WITHOUT_RESIDENTS
 
@@ -458,51 +457,6 @@ SETTINGS = {
 }
 
 
-def test_a_setting_that_the_models_file_makes(project):
-    body = "nn.functional.scaled_dot_product_attention(*[x.bfloat16()[None, None]] * 3)"
-    graphs = []
-    for changed in (False, True):
-        for name, setting in SETTINGS.items():
-            project.add(name, net(body, setting if changed else ""))
-        project.build(code=0)
-        graphs.append([project.analysis(name=name)["units"][0]["graphs"][0]["text"] for name in SETTINGS])
-    assert [before != after for before, after in zip(*graphs, strict=True)] == [True] * 3
-
-
-def test_a_native_librarys_state_is_not_seen_from_the_devices_branch(project):
-    top = "import locale\nlocale.setlocale(locale.LC_TIME, {!r})"
-    for name in ("C", "C.UTF-8"):
-        project.write("model.py", net(if_on_xla("locale.setlocale(locale.LC_TIME) != 'C'"), top.format(name)))
-        result = project.build("model.py", code=0)
-    assert work(result) == (True, 0, 0)
-    assert project.build("model.py", "--recheck", code=3)["recheck"]["differences"]
-
-
-def user_site(project):
-    """Returns a folder whose packages count as installed. It and the folder checkout are on the path."""
-    base = project.path.parent / "user"
-    site = sysconfig.get_path("purelib", "posix_user", {"userbase": str(base)})
-    project.env["PYTHONUSERBASE"] = str(base)
-    paths = [site, str(project.path / "checkout"), project.env.get("PYTHONPATH")]
-    project.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    return site
-
-
-def test_a_package_that_is_upgraded_or_editable(project):
-    site = user_site(project)
-    project.add("installed", net("layers.apply(x)", "import layers"))
-    project.add("installed_for_xla", net(ON_XLA.format("layers.apply(x)"), "import layers"))
-    project.add("editable", net("linked.apply(x)", "import linked"))
-    for expression, code in ((GOOD, 0), (BAD, 1)):
-        project.write(f"{site}/layers/__init__.py", helper(expression))
-        project.write("checkout/linked/__init__.py", helper(expression))
-        result = project.build(code=code)
-    assert [failures(model) for model in result["models"].values()] == [
-        [("unsupported", "block.suspect")]
-    ] * 3
-    assert "installed: package layers changed (layers/__init__.py)" in result["explain"]
-
-
 LIBRARY = f"""
 import torch
 OPTIONS = {{}}
@@ -524,36 +478,77 @@ IN_A_LIBRARY = {
     "class_attribute": "self.inner = layers.Layer(0)\nlayers.Config.mode = {}",
     "closure": "self.inner = layers.activation({})",
 }
+PACKAGES = {
+    "installed": net("upgraded.apply(x)", "import upgraded"),
+    "installed_for_xla": net(ON_XLA.format("upgraded.apply(x)"), "import upgraded"),
+    "editable": net("linked.apply(x)", "import linked"),
+}
+EDIT = "(HERE / '{}').write_text('ON = 1')"
+EDITED_MEANWHILE = {
+    "source": net(BY_FLAG.format("settings.ON"), f"import settings\n{HERE}", load=EDIT.format("settings.py")),
+    "data": net(
+        BY_FLAG.format("'1' in self.mode"),
+        HERE,
+        "self.mode = (HERE / 'mode').read_text()",
+        EDIT.format("mode"),
+    ),
+}
 
 
-def test_what_only_a_librarys_branch_for_the_device_reads(project):
-    project.write(f"{user_site(project)}/layers/__init__.py", LIBRARY)
-    for on, code in ((0, 0), (1, 1)):
+@pytest.fixture(scope="module")
+def twice(tmp_path_factory, variables):
+    """Two builds of a suite, with `graphs` added to each. Between them settings and libraries change."""
+    project = Project(tmp_path_factory.mktemp("twice"))
+    project.env |= variables
+    site = install(project, layers=LIBRARY)
+    project.env["PYTHONPATH"] += f"{os.pathsep}{project.path / 'checkout'}"
+    for name, source in (PACKAGES | EDITED_MEANWHILE).items():
+        project.add(name, source)
+    for file in ("source/settings.py", "data/mode"):
+        project.write(file, "ON = 0")
+    attention = "nn.functional.scaled_dot_product_attention(*[x.bfloat16()[None, None]] * 3)"
+    builds = []
+    for on, expression in enumerate((GOOD, BAD)):
+        project.write(f"{site}/upgraded/__init__.py", helper(expression))
+        project.write("checkout/linked/__init__.py", helper(expression))
         for name, init in IN_A_LIBRARY.items():
             project.add(name, net("self.inner(x)", "import layers", init.format(on)))
-        result = project.build(code=code)
-    assert [[kind for kind, _ in failures(one)] for one in result["models"].values()] == [["unsupported"]] * 4
+        for name, setting in SETTINGS.items():
+            project.add(name, net(attention, setting if on else ""))
+        result = project.build(code=on)
+        graphs = {name: project.analysis(name=name)["units"][0]["graphs"][0]["text"] for name in SETTINGS}
+        builds.append(result | {"graphs": graphs})
+    return builds
 
 
-def test_an_edit_during_the_build_is_not_taken_for_built(project):
-    edit = "(HERE / '{}').write_text('ON = 1')"
-    project.add(
-        "source",
-        net(BY_FLAG.format("settings.ON"), f"import settings\n{HERE}", load=edit.format("settings.py")),
-    )
-    project.add(
-        "data",
-        net(
-            BY_FLAG.format("'1' in self.mode"),
-            HERE,
-            "self.mode = (HERE / 'mode').read_text()",
-            edit.format("mode"),
-        ),
-    )
-    project.write("source/settings.py", "ON = 0")
-    project.write("data/mode", "ON = 0")
-    first = project.build(code=0)["models"]
-    assert all("During the build" in model["notes"][0] for model in first.values())
-    assert [failures(model) for model in project.build()["models"].values()] == [
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_setting_that_the_models_file_makes(twice, name):
+    assert twice[1]["models"][name]["passed"]
+    assert twice[0]["graphs"][name] != twice[1]["graphs"][name]
+
+
+def test_a_package_that_is_upgraded_or_editable(twice):
+    assert [failures(twice[1]["models"][name]) for name in PACKAGES] == [
         [("unsupported", "block.suspect")]
-    ] * 2
+    ] * 3
+    assert "installed: package upgraded changed (upgraded/__init__.py)" in twice[1]["explain"]
+
+
+@pytest.mark.parametrize("name", IN_A_LIBRARY)
+def test_what_only_a_librarys_branch_for_the_device_reads(twice, name):
+    assert [kind for kind, _ in failures(twice[1]["models"][name])] == ["unsupported"]
+
+
+@pytest.mark.parametrize("name", EDITED_MEANWHILE)
+def test_an_edit_during_the_build_is_not_taken_for_built(twice, name):
+    assert "During the build" in twice[0]["models"][name]["notes"][0]
+    assert failures(twice[1]["models"][name]) == [("unsupported", "block.suspect")]
+
+
+def test_a_native_librarys_state_is_not_seen_from_the_devices_branch(project):
+    top = "import locale\nlocale.setlocale(locale.LC_TIME, {!r})"
+    for name in ("C", "C.UTF-8"):
+        project.write("model.py", net(if_on_xla("locale.setlocale(locale.LC_TIME) != 'C'"), top.format(name)))
+        result = project.build("model.py", code=0)
+    assert work(result) == (True, 0, 0)
+    assert project.build("model.py", "--recheck", code=3)["recheck"]["differences"]

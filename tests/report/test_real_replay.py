@@ -37,8 +37,8 @@ refused = { model = "refused.py" }
 fallback = { model = "fallback.py" }
 untraced = { model = "untraced.py" }
 long = { model = "long.py" }
-crowd = { model = "crowd.py", depth = "run", shrink_budget = 600 }
-unshrunk = { model = "crowd.py", depth = "run", shrink_budget = 0 }
+crowd = { model = "crowd.py", depth = "fit", shrink_budget = 600 }
+unshrunk = { model = "crowd.py", depth = "fit", shrink_budget = 0 }
 """
 ELSEWHERE = ("--cache-dir", "another-store")
 

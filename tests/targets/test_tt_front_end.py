@@ -57,6 +57,12 @@ def stack(tmp_path, monkeypatch):
     return copy
 
 
+@pytest.fixture
+def fixed_stack(monkeypatch):
+    """The stand-ins themselves, installed. Tests that do not edit them share their residents."""
+    monkeypatch.setenv("PYTHONPATH", str(STAND_INS / "tenstorrent"), prepend=os.pathsep)
+
+
 def workspace(home, model):
     made = Workspace(home)
     (made.path / "model.py").write_text(MODEL.format(model=model))
@@ -98,7 +104,7 @@ def test_only_its_keys_hold_the_backend_the_plugin_and_the_options(machine, stac
 
 
 @pytest.mark.slow
-def test_every_graph_is_kept_though_the_first_fails(tmp_path, stack):
+def test_every_graph_is_kept_though_the_first_fails(tmp_path, fixed_stack):
     """torch-xla opens the real plugin on the mock card here."""
     space = workspace(tmp_path, "nn.Sequential(nn.Linear(32, 32), Suspect())")
     run = build(space, "--front-end=tt", "--root-only", *QUICK, code=1)
@@ -144,7 +150,7 @@ def test_export_and_test_take_turns_on_a_card_and_nothing_goes_stale(tmp_path, m
 
 
 @pytest.mark.slow
-def test_numbers_and_gradients_across_graph_breaks(tmp_path, stack):
+def test_numbers_and_gradients_across_graph_breaks(tmp_path, fixed_stack):
     space = workspace(tmp_path, "nn.Sequential(nn.Linear(32, 32), Healthy())")
     model = space.path / "model.py"
     broken = "print(x[0, :2]) or (x.tanh() if x.max() > 0 else x)"
@@ -155,7 +161,7 @@ def test_numbers_and_gradients_across_graph_breaks(tmp_path, stack):
 
 
 @pytest.mark.slow
-def test_an_error_that_dynamo_meets_has_its_module_and_line(tmp_path, stack):
+def test_an_error_that_dynamo_meets_has_its_module_and_line(tmp_path, fixed_stack):
     space = Workspace(tmp_path)
     space.model("x.reshape(7) if torch.compiler.is_compiling() else x.abs()")
     (found,) = build(space, "--front-end=tt", "--target=cpu", code=1)["findings"]

@@ -206,10 +206,13 @@ def quick_flags(words: list[str]) -> BuildFlags | None:
     parser = _QuietParser(prog="ttchop", usage="", add_help=False, allow_abbrev=False)
     for name, annotation in expand_options(BuildFlags.__annotations__).items():
         kind, flag = get_args(annotation)
+        spellings = tuple(flag.spellings(name))
         if flag.positional:
             parser.add_argument(name, nargs="*")
-        else:
-            parser.add_argument(*flag.spellings(name), dest=name, **_argparse_keywords(kind))
+        elif any(word.startswith(spellings) for word in words):
+            parser.add_argument(*spellings, dest=name, **_argparse_keywords(kind))
+        else:  # declaring every flag would take a thirtieth of a build with no change
+            parser.set_defaults(**{name: False if kind is bool else None})
     try:
         parsed = vars(parser.parse_args(words))
     except ValueError:
