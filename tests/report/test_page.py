@@ -202,7 +202,11 @@ def test_the_keyboard_alone_is_enough(visit):
 def test_the_theme_is_remembered(visit):
     page = visit(passing())
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
+    other = page.context.new_page()
+    other.goto(page.url)
     page.click("#theme")
+    # Chromium drops a write that a reload overtakes. Once another tab sees it, it is stored.
+    other.wait_for_function("() => localStorage.length")
     page.reload()
     expect(page.locator("html")).to_have_css("color-scheme", "light")
 
