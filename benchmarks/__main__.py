@@ -17,7 +17,10 @@ from benchmarks.subject import HERE, SAMPLED_OPS, TTCHOP, Subject, Timed, timed,
 from benchmarks.suite import measure_suite
 from ttchop_cache import Store, key_of
 
-MODELS = ("resnet18", "bert", "llama")
+# The programs that an edit has to test: the new op and the whole graph. In bfloat16 the edited module also
+# converts, which makes its graph a third.
+TESTS_OF_AN_EDIT = {"resnet18": 2, "bert": 2, "llama": 3}
+MODELS = tuple(TESTS_OF_AN_EDIT)
 FIT_MODELS = ("resnet50", "bert")
 STORED_RESULTS = 100_000
 # Each ratio's bound: at most this, or, if negative, at least its opposite.
@@ -41,7 +44,7 @@ TARGETS = {
 Samples = dict[str, list[float]]
 
 
-def measure(subject: Subject, repeats: int) -> Samples:
+def measure(subject: Subject, repeats: int, tests_of_an_edit: int) -> Samples:
     """Both sides of a ratio are taken within one round, so that the machine's drift cancels."""
     found: Samples = defaultdict(list)
     chance = random.Random(0)
@@ -66,7 +69,7 @@ def measure(subject: Subject, repeats: int) -> Samples:
         found["No change ÷ `import torch`"].append(unchanged / importing)
         subject.build("fit", environ=with_residents())  # the build before the edit, which leaves them running
         first, whole = subject.after_edit("fit")
-        edited = checked(whole, (True, 2, 2))
+        edited = checked(whole, (True, 2, tests_of_an_edit))
         found["After an edit, to that module's verdict, s"].append(first)
         found["After an edit, to the end, s"].append(edited)
         found["After an edit, to that module's verdict ÷ floor"].append(first / floor)
@@ -166,7 +169,7 @@ def main() -> None:
             print(f"measuring {name}", file=sys.stderr)
             source = (HERE.parent / f"examples/{name}.py").read_text()
             subject = Subject(Path(work, name), source)
-            results[name] = measure(subject, given.repeats)
+            results[name] = measure(subject, given.repeats, TESTS_OF_AN_EDIT[name])
             if name == "llama":
                 results[name] |= full_store(subject, Subject(Path(work, "twin"), source), given.repeats)
                 deep = Subject(Path(work, "deep"), source.replace("layers=4", "layers=40"))
