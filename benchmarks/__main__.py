@@ -30,6 +30,7 @@ TARGETS = {
     "After an edit, to the end ÷ floor": 0.5,
     "Cold build ÷ (floor + plugin), `compile`": 1.2,
     "Cold build ÷ (floor + plugin), `run`": 1.2,
+    "Original's method ÷ cold build, `run`": -4,
     "`-j 2` ÷ `-j 1`": 0.65,
     "No change, 100,000 results stored ÷ none": 1.2,
     "`fit` ÷ `compile`": 1.5,
