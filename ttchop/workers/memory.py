@@ -1,6 +1,5 @@
 """How much memory this machine has and has left, within the limits of this process's control groups."""
 
-import ctypes
 import os
 import re
 from collections.abc import Iterator
@@ -9,8 +8,6 @@ from pathlib import Path
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _GROUPS = Path("/sys/fs/cgroup")
-_HEAPS = re.compile(rb"^(\w+)-(\w+) rw-p \w+ 00:00 0 +(?:\[heap\])?$", re.M)
-_MADV_COLLAPSE = 25
 
 
 def total_bytes() -> int:
@@ -29,13 +26,6 @@ def available_bytes() -> int:
 def own_bytes() -> int:
     """Returns this process's memory, less the mapped files, which the kernel can take back."""
     return _number("RssAnon:", Path("/proc/self/status")) * 1024
-
-
-def use_huge_pages() -> None:
-    """Asks Linux to hold this process's heaps in huge pages, with which a fork takes a third of the time."""
-    for found in _HEAPS.finditer(Path("/proc/self/maps").read_bytes()):
-        start, end = int(found[1], 16), int(found[2], 16)
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_COLLAPSE)
 
 
 def _limited_groups() -> Iterator[tuple[Path, int]]:

@@ -21,7 +21,7 @@ from types import ModuleType
 from ttchop.deps.loaded import loaded_files
 from ttchop.deps.variables import belongs_to_command
 from ttchop.records.manifest import Manifest
-from ttchop.workers import descendants, memory
+from ttchop.workers import descendants
 from ttchop.workers.channel import Channel
 from ttchop.workers.forking import fork, write_output_to
 from ttchop.workers.messages import Extend, Serve
@@ -54,16 +54,13 @@ class Resident:
         loaded.merge(loaded_files(started, os.path.dirname(self._home.path)))
         self._home.mark_ready(loaded)
         forks: set[int] = set()
-        of_imports, tuned = descendants.children(), False
+        of_imports = descendants.children()
         while forks or self._is_wanted():
             if select.select([self._listener], [], [], _POLL_SECONDS)[0]:
                 with self._listener.accept()[0] as connection:
                     if (channel := Channel(connection)).is_own_user:
                         answer = partial(self._answer, channel, worker_module, serve)
                         forks.add(fork(answer, os.devnull))
-            elif not forks and not tuned:  # it takes half a second, for which no command should wait
-                memory.use_huge_pages()
-                tuned = True
             if ended := set(filter(descendants.has_exited, forks)):
                 forks -= ended
                 descendants.end_children(but=forks | of_imports)
