@@ -16,11 +16,12 @@ import pytest
 from tests.gates import wait_for
 from tests.workers.test_fork_server import STAND_INS, START_FOUR, ask, running
 from ttchop.config.residents import chosen_residence
+from ttchop.deps.variables import without_commands_own
 from ttchop.errors import InputError, ToolError
 from ttchop.records.targets import Residence
 from ttchop.workers import memory, registry, resident_link
 from ttchop.workers.fork_server import ForkServer
-from ttchop.workers.process import ServerLink
+from ttchop.workers.process import Launch, ServerLink
 from ttchop.workers.registry import IDLE_SECONDS, MOST_RESIDENTS, Registry
 
 # Each start of a server gives the module `builtins` another number, which its workers inherit.
@@ -102,6 +103,13 @@ def test_other_variables_setup_code_or_limits_get_another(machine, monkeypatch):
     finally:
         os.umask(before)
     assert len(set(found)) == 6 and machine.resident() == found[0]
+
+
+def test_the_order_of_the_variables_does_not_count():
+    def name(env):
+        return resident_link._name_of(Launch.of("worker", without_commands_own(env), env))
+
+    assert name({"A": "1", "B": "2"}) == name({"B": "2", "A": "1"}) != name({"A": "2", "B": "1"})
 
 
 CHANGES = {

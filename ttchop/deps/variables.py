@@ -26,7 +26,8 @@ def belongs_to_command(name: str) -> bool:
 
 
 def without_commands_own(environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environ.items() if not belongs_to_command(name)}
+    """Returns the variables that commands can share, sorted, as shells hand them on in any order."""
+    return {name: environ[name] for name in sorted(environ) if not belongs_to_command(name)}
 
 
 def variable_parts(environ: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:
