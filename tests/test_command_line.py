@@ -183,7 +183,7 @@ def test_help_and_mistakes_are_left_to_typer(words):
     assert quick_flags(words) is None
 
 
-SAMPLE_VALUES = {"compile_options": ["a=1", "b=c=d"], "recheck": ["1", "0.5"]}
+SAMPLE_VALUES = {"args": ["a=1", "b=c"], "compile_options": ["a=1", "b=c=d"], "recheck": ["1", "0.5"]}
 
 
 def test_the_quick_parser_agrees_with_typer():

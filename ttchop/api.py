@@ -10,12 +10,12 @@ from typing import Literal
 
 import msgspec
 
-from ttchop.config.specs import absolute_path, model_spec, with_options
+from ttchop.config.specs import absolute_path, literal_texts, model_spec, with_options
 from ttchop.errors import InputError, ToolError, TtchopError
 from ttchop.records import run as records
 from ttchop.records.depths import Depth, Evidence
 from ttchop.records.kinds import Kind
-from ttchop.records.options import ModelSpec, Options
+from ttchop.records.options import OPTIONS, ModelSpec, Options
 from ttchop.records.targets import TargetName
 from ttchop.report.json import run_json
 from ttchop_cache import StoreError
@@ -113,7 +113,8 @@ def build(
 ) -> Run:
     """Builds one model as `ttchop build` does. The model's failures are in the result, and raise nothing.
 
-    `model` and `inputs` are "file.py" or "file.py::function". `options` are named as in ttchop.toml.
+    `model` and `inputs` are "file.py" or "file.py::function". `model` may also be a loader.py, "hf:ORG/NAME"
+    or a transformers model's folder. `options` are named as in ttchop.toml.
     Without `dir`, the run is only saved in the store.
     """
     from ttchop.builder import Plan, build_run
@@ -125,6 +126,8 @@ def build(
             'the model\'s file starts a build itself: put that under `if __name__ == "__main__":`'
         )
     spec = _spec(model, inputs, [ir] if isinstance(ir, str | os.PathLike) else ir)
+    for name in options.keys() & {name for name, option in OPTIONS.items() if option.literals}:
+        options[name] = literal_texts(options[name], name)
     chosen = with_options(spec.options, options | {"target": target, "depth": depth})
     plan = Plan(
         specs=(msgspec.structs.replace(spec, options=chosen),),

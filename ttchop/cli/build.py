@@ -15,12 +15,12 @@ from ttchop.cli.flags import BuildFlags, device_names
 from ttchop.cli.output import show, show_json, wants_colour
 from ttchop.cli.progress import Progress
 from ttchop.config.residents import chosen_residence
-from ttchop.config.specs import model_spec, nearest, with_options
+from ttchop.config.specs import is_model_folder, model_spec, nearest, with_options
 from ttchop.config.store import open_store
 from ttchop.config.toml import Config, config_here
 from ttchop.engine.settings import Settings
 from ttchop.errors import InputError, ToolError
-from ttchop.records.options import CONFIG_FILE, ModelSpec
+from ttchop.records.options import CONFIG_FILE, HUB_PREFIX, ModelSpec
 from ttchop.records.targets import Machine
 from ttchop.text import count, one_line
 
@@ -44,6 +44,8 @@ def build(flags: BuildFlags) -> None:
     Examples:
       ttchop build model.py
       ttchop build model.py --depth fit --explain
+      ttchop build hf:google-bert/bert-base-uncased --arg seq=64
+      ttchop build tt-forge-models/gpt2/pytorch/loader.py --variant Default
       ttchop build --model-path net.py::make --inputs-path net.py::sample --dir out
       ttchop build --ir collected_irs
     """
@@ -98,11 +100,12 @@ def _single_model(flags: BuildFlags) -> ModelSpec | None:
     names = flags.names or []
     if flags.ir:
         names_python = any(name.partition("::")[0].endswith(".py") for name in names)
-        if flags.model_path or flags.inputs_path or names_python:
+        names_hub = any(name.startswith(HUB_PREFIX) for name in names)
+        if flags.model_path or flags.inputs_path or names_python or names_hub:
             raise InputError("give a model or --ir, not both")
         # The shell expands `--ir *.mlir` into one value of the flag and further names.
         return ModelSpec(ir=tuple(map(os.path.abspath, [*flags.ir, *names])))
-    if not (flags.model_path or any(map(_looks_like_file, names))):
+    if not (flags.model_path or any(map(_names_model, names))):
         if flags.inputs_path:
             raise InputError("--inputs-path needs a model: give --model-path FILE.py::FUNCTION")
         return None
@@ -112,8 +115,13 @@ def _single_model(flags: BuildFlags) -> ModelSpec | None:
     return model_spec(models[0], flags.inputs_path)
 
 
-def _looks_like_file(name: str) -> bool:
-    return name.endswith(".py") or "::" in name or os.sep in name
+def _names_model(name: str) -> bool:
+    """Returns whether a word is a model itself. A name in ttchop.toml wins over a folder that has it too."""
+    if name.endswith(".py") or name.startswith(HUB_PREFIX) or "::" in name or os.sep in name:
+        return True
+    return is_model_folder(name) and not (
+        (suite := config_here()) and any(spec.name == name for spec in suite.models)
+    )
 
 
 def _suite_models(names: list[str], config: Config | None) -> list[ModelSpec]:

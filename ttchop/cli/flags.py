@@ -63,8 +63,9 @@ class BuildFlags:
     names: Annotated[
         list[str] | None,
         Flag(
-            "A file with load_model and get_inputs, or names from ttchop.toml. Default: all of those.",
-            metavar="[MODEL.py | NAME...]",
+            "A file with load_model and get_inputs, a tt-forge-models loader.py, a Hugging Face model or its "
+            "folder, or names from ttchop.toml. Default: all of those.",
+            metavar="[MODEL.py | hf:ORG/NAME | NAME...]",
             positional=True,
         ),
     ]

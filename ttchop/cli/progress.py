@@ -32,7 +32,7 @@ class Progress(Listener):
         self._stopped = threading.Event()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
         self._stack = ExitStack()
-        self._name = self._stage = self._awaited = ""
+        self._name = self._stage = self._awaited = self._download = ""
         self._counts = self._last_counts = (0, 0, 0)
         self._began = 0.0
         self._results: list[float] = []  # when each of this stage's came
@@ -70,7 +70,13 @@ class Progress(Listener):
 
     def stage(self, text: str) -> None:
         self._stage, self._counts, self._results = text, (0, 0, 0), []
+        self._download = ""
         self._show()
+
+    def downloading(self, text: str) -> None:
+        begins, self._download = text and not self._download, text
+        if begins:
+            self._show()
 
     def counts(self, modules: int, done: int, queued: int) -> None:
         if done > self._counts[1]:
@@ -115,6 +121,8 @@ class Progress(Listener):
     def _text(self) -> str:
         now, (modules, done, queued) = time.monotonic(), self._counts
         text = f"[{now - self._began:.0f} s] {self._name}{self._stage}"
+        if self._download:
+            text += f": downloading {self._download}"
         if queued:
             text += f": {count(modules, 'module')}, {done:,} of {count(queued, 'program')} tested"
         if self._awaited:

@@ -9,6 +9,7 @@ import typer
 from ttchop.cli.output import show_json, show_table
 from ttchop.cli.typer_flags import CacheDir, Json, RemoteCache
 from ttchop.errors import InputError
+from ttchop.records.options import HUB_PREFIX
 
 if TYPE_CHECKING:
     from ttchop.runs.index import RunSummary
@@ -73,7 +74,9 @@ def _row(summary: "RunSummary", tags: list[str]) -> list[str]:
     """Returns the cells of one run in the table."""
     from ttchop.text import count
 
-    file = os.path.basename(summary.subject.partition("::")[0])
+    named, *rest = summary.subject.split("::")
+    chosen = rest if named.startswith(HUB_PREFIX) else rest[1:]  # its variant and phase
+    file = ", ".join([os.path.basename(named), *chosen])
     what = count(len(summary.models), "model") if summary.suite else ", ".join(summary.models)
     problems = [
         count(summary.failures, "failure") if summary.failures else "",

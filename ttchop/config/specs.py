@@ -4,28 +4,63 @@ Flags, ttchop.toml and the API all come through here, so they read a name and me
 """
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from ttchop.errors import InputError
-from ttchop.records.options import OPTIONS, ModelSpec, Options, flag_of, takes_list, takes_pairs
+from ttchop.records.arguments import text_of
+from ttchop.records.options import (
+    HUB_CONFIG,
+    HUB_PREFIX,
+    OPTIONS,
+    ModelSpec,
+    Options,
+    flag_of,
+    takes_list,
+    takes_pairs,
+)
 
 _Path = str | os.PathLike[str]
+_HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 
 
 def model_spec(model: str, inputs: str | None = None, base: _Path = "") -> ModelSpec:
     """Returns the spec of a model and its inputs, each given as file.py or file.py::function.
 
     The inputs default to get_inputs in the model's file. Relative paths start at `base`.
+    The model may also be hf:ORG/NAME, hf:FOLDER, or a folder that has a config.json.
     """
+    if place := _hub_model(model, base):
+        file, function = split_function(inputs) if inputs else (None, None)
+        own_inputs = file and f"{absolute_path(file, base)}::{function or 'get_inputs'}"
+        return ModelSpec(model=HUB_PREFIX + place, inputs=own_inputs)
     model_file, load_model = split_function(model)
     inputs_file, get_inputs = split_function(inputs) if inputs else (model_file, None)
     return ModelSpec(
         model=f"{absolute_path(model_file, base)}::{load_model or 'load_model'}",
         inputs=f"{absolute_path(inputs_file, base)}::{get_inputs or 'get_inputs'}",
     )
+
+
+def is_model_folder(path: _Path) -> bool:
+    """Returns whether a path is the folder of a transformers model."""
+    return os.path.isfile(os.path.join(path, HUB_CONFIG))
+
+
+def _hub_model(text: str, base: _Path) -> str | None:
+    """Returns the hub's name or the absolute folder of a transformers model, or None if `text` is neither."""
+    name = text.removeprefix(HUB_PREFIX)
+    folder = absolute_path(name, base)
+    if name == text:
+        return folder if text and is_model_folder(folder) else None
+    if name.startswith((".", "~", os.sep)) or (name and os.path.isdir(folder)):
+        return folder
+    if not re.fullmatch(_HUB_NAME, name, re.ASCII):
+        raise InputError(f"{text!r} names no model: write {HUB_PREFIX}ORG/NAME or {HUB_PREFIX}./FOLDER")
+    return name
 
 
 def split_function(text: str) -> tuple[str, str | None]:
@@ -58,6 +93,21 @@ def with_options(options: Options, changes: Mapping[str, Any]) -> Options:
         return msgspec.convert(fields, Options)
     except msgspec.ValidationError as error:
         raise InputError(f"bad option: {error}") from None
+
+
+def literal_texts(values: object, where: str) -> dict[str, str]:
+    """Returns pairs whose values come from TOML or Python as their flag would hold them."""
+    if not isinstance(values, Mapping):
+        raise InputError(f"{where} takes names with their values, not a {type(values).__name__}")
+    texts = {}
+    for key, value in values.items():
+        try:
+            texts[key] = text_of(value)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{where}.{key} can hold only text, numbers, booleans, and lists and tables of those"
+            ) from None
+    return texts
 
 
 def _merged(name: str, old: Any, new: Any) -> Any:

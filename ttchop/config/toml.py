@@ -11,7 +11,14 @@ from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
-from ttchop.config.specs import absolute_path, model_spec, nearest, split_function, with_options
+from ttchop.config.specs import (
+    absolute_path,
+    literal_texts,
+    model_spec,
+    nearest,
+    split_function,
+    with_options,
+)
 from ttchop.errors import InputError
 from ttchop.records.kinds import FAILING_KINDS
 from ttchop.records.options import (
@@ -72,7 +79,7 @@ def load_config(path: Path) -> Config:
         raise InputError(
             f"{path} is not valid TOML: {error}{_character_at_error(text, str(error))}"
         ) from None
-    except _KeyMistake as mistake:
+    except (_KeyMistake, InputError) as mistake:
         raise InputError(f"{path}: {mistake}") from None
 
 
@@ -153,6 +160,8 @@ def _option_changes(table: Table, base: Path, where: str) -> Table:
 def _option(name: str, value: object, base: Path, where: str) -> object:
     """Returns the value of one option, checked against its declaration."""
     option = OPTIONS[name]
+    if option.literals:
+        return literal_texts(_typed(value, Table, where), where)
     if takes_pairs(name):
         return _pairs(value, where)
     if takes_list(name):

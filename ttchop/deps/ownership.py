@@ -51,6 +51,8 @@ def owner(path: str) -> Owner:
 
 
 def display(path: str, folder: str) -> str:
-    """Returns a path as reports show it: from site-packages for a library, else from `folder`."""
+    """Returns a path as reports show it: from site-packages for a library, else from `folder`, if any."""
     path, folder = escape_bytes(path), escape_bytes(folder)
-    return path if path.startswith("<") else site_relative(path) or os.path.relpath(path, folder)
+    if path.startswith("<"):
+        return path
+    return site_relative(path) or (os.path.relpath(path, folder) if folder else path)

@@ -138,12 +138,14 @@ def _option_texts(options: Options) -> dict[str, str]:
     Selectors are left out, as what they chose is compared in their place. So neither `auto` against `mock`
     nor a second path to the same library is a cause.
     """
-    texts = {f"compile_options.{key}": value for key, value in options.compile_options.items()}
+    texts: dict[str, str] = {}
     for name, option in OPTIONS.items():
         value = getattr(options, name)
-        if option.selector or name == "compile_options" or value is None or value == ():
+        if option.selector or value is None or value == ():
             continue
-        if option.path:
+        if isinstance(value, dict):
+            texts |= {f"{name}.{key}": item for key, item in value.items()}
+        elif option.path:
             paths = [value] if isinstance(value, str) else value
             texts[name] = ", ".join(sorted(os.path.basename(path) for path in paths))
         else:

@@ -15,7 +15,7 @@ from ttchop.frontends.choice import worker_module
 from ttchop.frontends.messages import ImportAhead, Load, ModelWorkerSetup
 from ttchop.frontends.toolchain import worker_environment
 from ttchop.records.capture import Capture
-from ttchop.records.options import ModelSpec
+from ttchop.records.options import HUB_PREFIX, ModelSpec
 from ttchop.records.packing import pack
 from ttchop.records.targets import Residence
 from ttchop.workers.fork_server import ForkServer
@@ -31,9 +31,13 @@ class ModelServers:
 
     A resident also gets an extension for each model whose file imports other libraries at its top
     (frontends/worker/preload.py). If an extension fails in any way, the model does without it.
+    All models from hf: share one. `downloading` is told what a load is fetching.
     """
 
-    def __init__(self, scratch: Path, residence: Residence | None) -> None:
+    def __init__(
+        self, scratch: Path, residence: Residence | None, downloading: Callable[[str], None]
+    ) -> None:
+        self._downloading = downloading
         self._scratch = scratch
         self._residence = residence
         self._running: dict[str, ForkServer] = {}  # by worker module
@@ -70,7 +74,9 @@ class ModelServers:
             with state.timing("start"):
                 start = _Start(self.start(request.spec), self._scratch, log, limit)
                 process = start.worker(request.spec, stack)
-            worker = ModelWorker(process, log, self._scratch, stack.pop_all(), state, time_left)
+            worker = ModelWorker(
+                process, log, self._scratch, stack.pop_all(), state, time_left, self._downloading
+            )
         try:
             with state.timing("capture"):
                 return worker, worker.ask(request, Capture, limit)
@@ -96,7 +102,9 @@ class _Start:
 
     def worker(self, spec: ModelSpec, stack: ExitStack) -> Worker:
         """Returns a worker that is ready to load. `stack` gets what must be closed after it."""
-        file = spec.files[0] if spec.model and self._server.resident else None
+        file = None
+        if spec.model and self._server.resident:
+            file = HUB_PREFIX if spec.hub_model else spec.files[0]
         if file and (worker := self._from_extension(file, lambda link: link.extension(file), stack)):
             return worker
         worker, wanted = self._from_server(file)

@@ -12,10 +12,11 @@ from ttchop.engine.settings import POLL_SECONDS
 from ttchop.engine.state import BuildState
 from ttchop.engine.stuck_load import describe_stuck_load
 from ttchop.errors import InputError, ToolError
-from ttchop.frontends.messages import Answer, Load, Refusal
+from ttchop.frontends.messages import Answer, Downloading, Load, Refusal
 from ttchop.records.packing import unpack
 from ttchop.targets.diagnose import machine_fault
 from ttchop.workers.process import Worker, WorkerDiedError, tail
+from ttchop_cache import format_size
 
 
 class ModelWorker:
@@ -32,7 +33,9 @@ class ModelWorker:
         resources: ExitStack,
         state: BuildState,
         time_left: Callable[[], float | None],
+        downloading: Callable[[str], None],
     ) -> None:
+        self._downloading = downloading
         self._worker = worker
         self._log = log
         self._scratch = scratch
@@ -50,9 +53,8 @@ class ModelWorker:
         if self._ending:
             raise self._ending
         self._worker.send(request)
-        self._await_answer(load_timeout)
         try:
-            answer = self._worker.receive(Answer | Refusal)
+            answer = self._answer(load_timeout)
         except WorkerDiedError as died:
             said = tail(self._worker.new_output())
             how = f"was killed ({died}). Is memory short?" if died.killed else f"died of {died}:\n{said}"
@@ -74,7 +76,17 @@ class ModelWorker:
             if not told_all:
                 self._state.logged = logged_reads(self._log.take(), str(self._scratch))
 
-    def _await_answer(self, load_timeout: float | None) -> None:
+    def _answer(self, load_timeout: float | None) -> Answer | Refusal:
+        """Waits for the answer. A download that moves is no hang, so each report restarts the limit."""
+        while True:
+            self._await_message(load_timeout)
+            message: Answer | Refusal | Downloading = self._worker.receive(Answer | Refusal | Downloading)
+            if not isinstance(message, Downloading):
+                return message
+            self._downloading(_describe(message))
+            self._time_left()
+
+    def _await_message(self, load_timeout: float | None) -> None:
         started = time.monotonic()
         while not self._worker.wait(POLL_SECONDS):
             self._time_left()
@@ -86,3 +98,11 @@ class ModelWorker:
             if load_timeout and time.monotonic() - started > load_timeout:
                 self._state.load_timed_out = load_timeout
                 raise InputError(describe_stuck_load(load_timeout, self._worker.stop_with_stack()))
+
+
+def _describe(download: Downloading) -> str:
+    """Returns how far a download is, or "" if it is complete."""
+    if 0 < download.total <= download.done:
+        return ""
+    whole = f" of {format_size(download.total)}" if download.total else ""
+    return f"{download.name or 'a file'}, {format_size(download.done)}{whole}"

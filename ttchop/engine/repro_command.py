@@ -2,21 +2,25 @@
 
 import os
 
-from ttchop.records.options import OPTIONS, ModelSpec, Options, flag_of
+from ttchop.records.options import HUB_PREFIX, OPTIONS, ModelSpec, Options, flag_of
 
 
 def command_for(spec: ModelSpec) -> tuple[str, ...]:
-    """Returns the words of the command, as typed in the model's folder."""
+    """Returns the words of the command, as typed in the model's folder if it has one."""
     folder = spec.folder
 
     def as_typed(path: str) -> str:
-        relative = os.path.relpath(path, folder)
+        relative = os.path.relpath(path, folder) if folder else path
         if relative.startswith(".."):
             return path
         return f"./{relative}" if relative.startswith("-") else relative
 
     words = ["ttchop", "build"]
-    if spec.model and spec.inputs:
+    if place := spec.hub_model:
+        words.append(HUB_PREFIX + ("." if os.path.isabs(place) else place))
+        if spec.inputs:
+            words += ["--inputs-path", as_typed(spec.inputs)]
+    elif spec.model and spec.inputs:
         file = spec.files[0]
         if (spec.model, spec.inputs) == (f"{file}::load_model", f"{file}::get_inputs"):
             words.append(as_typed(file))

@@ -108,7 +108,11 @@ class Session:
 
         with self._lock:
             if self._servers is None:
-                self._servers = ModelServers(self.scratch, self.settings.machine.residence)
+                self._servers = ModelServers(
+                    self.scratch,
+                    self.settings.machine.residence,
+                    lambda text: self.listener.downloading(text),
+                )
             return self._servers
 
     def target(self, options: Options) -> Target:

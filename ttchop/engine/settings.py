@@ -40,6 +40,9 @@ class Listener:
     def stage(self, text: str) -> None:
         """Says what the build is doing now."""
 
+    def downloading(self, text: str) -> None:
+        """Names the file that a load is fetching and says how far it is, or gives "" when it has come."""
+
     def counts(self, modules: int, done: int, queued: int) -> None:
         """Gives the modules visited so far, and the programs tested of those known to need it."""
 

@@ -146,7 +146,7 @@ class SideBySide:
             return False
         return _has_room(_ROOM_TO_START) and all(
             same_target(task.spec, other.spec)
-            and task.spec.subject != other.spec.subject
+            and (task.spec.model, task.spec.ir) != (other.spec.model, other.spec.ir)
             and not other.needs_whole_machine
             for other in others
         )

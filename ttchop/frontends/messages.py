@@ -19,7 +19,7 @@ class ModelWorkerSetup(Struct):
     environ: dict[str, str]  # the command's, before ttchop sets its own variables
     scratch: str
     log: str  # the address of its AccessLog
-    file: str | None  # the model's, if its libraries can be imported ahead
+    file: str | None  # the model's, or HUB_PREFIX, if its libraries can be imported ahead
 
 
 class ImportAhead(Struct):
@@ -41,6 +41,14 @@ class Load(Struct, tag=True):
     exporter: str  # the module that defines EXPORTER. Files of IR need none
     timeout: float  # for one export
     takes_ttir: bool  # the target can test IR that is past StableHLO
+
+
+class Downloading(Struct, tag=True):
+    """Says how far a download has got. Any number of these may come before the answer to Load."""
+
+    name: str  # may be empty
+    done: int
+    total: int  # 0 if it is not known
 
 
 class Refusal(Struct, tag=True):

@@ -13,8 +13,11 @@ from ttchop.records.kinds import Kind
 from ttchop.records.targets import GRAPH_TIMEOUT, OP_TIMEOUT, TargetName
 
 CONFIG_FILE = "ttchop.toml"
+HUB_PREFIX = "hf:"  # of a transformers model, before its name on the Hugging Face hub or its folder
+HUB_CONFIG = "config.json"
 
 Arch = Literal["blackhole", "wormhole"]
+Phase = Literal["prefill", "decode"]
 
 # What an option shapes. Every option is in the build key.
 #   export: a module's export. The model's worker gets only these, which the module key has whole.
@@ -57,6 +60,7 @@ class Option(NamedTuple):
     path: bool = False  # it holds paths, which are absolute by the time a build sees them
     size: bool = False  # it holds bytes, and its flag takes 2GiB too
     selector: bool = False  # it only chooses a part of the toolchain, and a diff compares what it chose
+    literals: bool = False  # its pairs stand for values of any type, as text (records/arguments.py)
 
     def problem(self, value: object) -> str | None:
         """Returns what is wrong with a number for this option. Any other value is for its type to judge."""
@@ -68,6 +72,29 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     A field's type is bool (default False), int, float, str, a Literal, tuple[str, ...] or dict[str, str].
     """
+
+    args: Annotated[
+        dict[str, str],
+        Option(
+            "export",
+            "An argument for the model or its inputs. May be repeated.",
+            "KEY=VALUE",
+            flag="--arg",
+            literals=True,
+        ),
+    ] = {}
+    variant: Annotated[str | None, Option("export", "The variant of a tt-forge-models loader.", "NAME")] = (
+        None
+    )
+    phase: Annotated[
+        Phase | None, Option("export", "The step of a language model, from a loader or hf:.")
+    ] = None
+    no_weights: Annotated[bool, Option("export", "Build the model from its config, on the meta device.")] = (
+        False
+    )
+    trust_remote_code: Annotated[bool, Option("export", "Run the Python code that an hf: model brings.")] = (
+        False
+    )
 
     root_only: Annotated[bool, Option("build", "Test the whole model, and never a module within it.")] = False
     all_modules: Annotated[bool, Option("build", "Test every unique module, also below a pass.")] = False
@@ -191,7 +218,11 @@ class KnownFailure(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
-    """One thing to build: two functions as `/absolute/file.py::name`, or ready-made IR."""
+    """One thing to build: a model and its inputs, or ready-made IR.
+
+    A function is `/absolute/file.py::name`, and a loader is named as if it had the two default functions.
+    A transformers model is `hf:ORG/NAME` or `hf:/absolute/folder`, and needs no function for its inputs.
+    """
 
     name: str | None = None
     model: str | None = None
@@ -202,19 +233,29 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def subject(self) -> str:
-        """What identifies the model from one build to the next: its function, or its paths of IR."""
-        return self.model or os.pathsep.join(self.ir)
+        """What identifies the model from one build to the next: its name, variant and phase, or its IR."""
+        chosen = (self.options.variant, self.options.phase)
+        return "::".join(filter(None, [self.model, *chosen])) if self.model else os.pathsep.join(self.ir)
+
+    @property
+    def hub_model(self) -> str | None:
+        """The name or the folder of a transformers model."""
+        named = self.model or ""
+        return named.removeprefix(HUB_PREFIX) if named.startswith(HUB_PREFIX) else None
 
     @property
     def folder(self) -> str:
-        """The folder that the paths in its report are relative to."""
+        """The folder that the paths in its report are relative to. It is "" for a model from the hub."""
         if self.model:
-            return os.path.dirname(self.files[0])
+            return os.path.dirname(self.files[0]) if self.files else ""
         return os.path.commonpath(
             [path if os.path.isdir(path) else os.path.dirname(path) for path in self.ir]
         )
 
     @property
     def files(self) -> list[str]:
-        """Returns the model's file, then that of its inputs. Ready-made IR has neither."""
-        return [name.rpartition("::")[0] for name in (self.model, self.inputs) if name]
+        """Returns the model's file, then that of its inputs. Ready-made IR and the hub have neither."""
+        inputs = [self.inputs.rpartition("::")[0]] if self.inputs else []
+        if place := self.hub_model:
+            return [os.path.join(place, HUB_CONFIG), *inputs] if os.path.isabs(place) else inputs
+        return [self.model.rpartition("::")[0], *inputs] if self.model else inputs

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ttchop.config.store import open_store
 from ttchop.errors import InputError
+from ttchop.records.options import HUB_PREFIX
 from ttchop.records.run import Run
 from ttchop.runs.folders import open_folder
 from ttchop.runs.history import is_latest, open_run
@@ -77,6 +78,9 @@ def only_model(runs: list[OpenRun], model: str | None) -> list[OpenRun]:
 
 
 def _is_subject(model: str, subject: str) -> bool:
-    """Returns whether `model`, a file or file.py::function, names a run's subject."""
+    """Returns whether `model`, a file, file.py::function or hf:NAME, names a run's subject."""
     (file, _, function), (own_file, _, own_function) = model.partition("::"), subject.partition("::")
-    return own_file in (os.path.abspath(file), os.path.realpath(file)) and function in ("", own_function)
+    place = file.removeprefix(HUB_PREFIX)
+    same = own_file.removeprefix(HUB_PREFIX) in (place, os.path.abspath(place), os.path.realpath(place))
+    # A variant and a phase follow the function.
+    return same and (not function or f"{own_function}::".startswith(f"{function}::"))

@@ -14,6 +14,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 
 from ttchop.deps.ownership import owner
 from ttchop.frontends.worker.capture.user_file import has_relative_imports
+from ttchop.frontends.worker.recipes.zoo import ZOO_PACKAGES, is_in_zoo
 
 
 class _EndOfImportsError(Exception):
@@ -22,9 +23,10 @@ class _EndOfImportsError(Exception):
 
 def leading_imports(path: str, read: Callable[[str], bytes]) -> list[str]:
     """Returns a statement for each imported name. The file's folder must be on `sys.path`."""
-    search = _Search(read)
+    search = _Search(read, is_in_zoo(path))
     try:
-        if not has_relative_imports(read(path)):  # or it is imported after its package's own code
+        # Any other file with relative imports is imported after its package's own code.
+        if search.in_zoo or not has_relative_imports(read(path)):
             search.file(path)
     except (_EndOfImportsError, ImportError, OSError, SyntaxError, ValueError):
         pass  # the load reports an error in its place
@@ -34,7 +36,8 @@ def leading_imports(path: str, read: Callable[[str], bytes]) -> list[str]:
 class _Search:
     """Collects import statements until it raises _EndOfImportsError."""
 
-    def __init__(self, read: Callable[[str], bytes]) -> None:
+    def __init__(self, read: Callable[[str], bytes], in_zoo: bool) -> None:
+        self.in_zoo = in_zoo  # the list then ends at the first import from the zoo, which no finder knows yet
         self.statements: list[str] = []
         self._read = read
         self._visited: set[str] = set()
@@ -58,7 +61,7 @@ class _Search:
     def _import(self, module: str, names: list[str], statement: str) -> None:
         top, *rest = module.split(".")
         spec = importlib.util.find_spec(top)
-        if spec is None:
+        if spec is None or (self.in_zoo and top in ZOO_PACKAGES):
             raise _EndOfImportsError
         places = [spec.origin] if spec.has_location else spec.submodule_search_locations or ()
         if top in sys.modules or not any(owner(str(place)) == "user" for place in places):
@@ -67,6 +70,8 @@ class _Search:
             self._submodules(self._module(spec), [*rest, *names])
 
     def _import_relative(self, node: ast.ImportFrom, path: str) -> None:
+        if self.in_zoo:
+            raise _EndOfImportsError
         for _ in range(node.level):
             path = os.path.dirname(path)
         for alias in node.names:

@@ -66,6 +66,6 @@ def serve(channel: Channel) -> None:
     channel.send(_preloader.other_imports_wanted(setup.file) if setup.file else None)
     serve_requests(
         channel,
-        lambda request: TorchModel(request, _recorder, Path(setup.scratch), _own_modules),
+        lambda request: TorchModel(request, _recorder, Path(setup.scratch), _own_modules, channel.send),
         _recorder.manifest,
     )

@@ -18,6 +18,9 @@ from ttchop.frontends.worker.capture.generators import generator_states, seed
 from ttchop.frontends.worker.capture.user_file import put_folder_on_path
 from ttchop.frontends.worker.file_positions import FilePositions
 from ttchop.frontends.worker.leading_imports import leading_imports
+from ttchop.frontends.worker.recipes.hub import COMMON_IMPORTS
+from ttchop.frontends.worker.recipes.zoo import is_in_zoo
+from ttchop.records.options import HUB_PREFIX
 from ttchop.workers.forking import end, fork
 
 _TRIAL_SECONDS = 5.0
@@ -33,7 +36,7 @@ class Preloader:
 
     def import_ahead(self, file: str, statements: list[str]) -> None:
         """Runs a file's leading imports. Raises ToolError if a fork would not be as if it had run them."""
-        put_folder_on_path(file)
+        _set_search_path(file)
         sys.argv = [file]
         seed()
         before = self._effects()
@@ -53,11 +56,11 @@ class Preloader:
 
         This is called in a new worker.
         """
-        put_folder_on_path(file)
+        _set_search_path(file)
         # With imports made, the files are recorded as they are now, so an edit before the load is noticed.
         read = self._recorder.read_source if self._made else lambda path: Path(path).read_bytes()
         with self._recorder.paused():
-            statements = leading_imports(file, read)
+            statements = COMMON_IMPORTS if file == HUB_PREFIX else leading_imports(file, read)
         made, rest = statements[: len(self._made)], statements[len(self._made) :]
         return statements if made != self._made or any(map(_is_slow, rest)) else None
 
@@ -65,6 +68,12 @@ class Preloader:
         """Returns what an import must leave alone: all that a worker sets up, shares or cannot inherit."""
         sources, open_files = set(self._recorder.sources), FilePositions().descriptors
         return sources, generator_states(), os.getcwd(), threading.active_count(), open_files
+
+
+def _set_search_path(file: str) -> None:
+    """Lets imports find what they will find when the model loads."""
+    if file != HUB_PREFIX and not is_in_zoo(file):
+        put_folder_on_path(file)
 
 
 def _is_slow(statement: str) -> bool:

@@ -17,7 +17,7 @@ from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.generators import seed
 from ttchop.frontends.worker.capture.reachable import Reachable, tensors_in
 from ttchop.frontends.worker.capture.source import as_outermost
-from ttchop.frontends.worker.capture.user_file import user_code
+from ttchop.frontends.worker.capture.user_file import name_of, user_code
 from ttchop.frontends.worker.capture.weightless import HostCopies
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
@@ -76,12 +76,12 @@ def _backward_in_this_thread(*args: Any, **kwargs: Any) -> Any:
 
 
 def load_model_and_inputs(
-    load: Callable[[], Any], get_inputs: Callable[[], Any], dtype: str | None
+    load: Callable[[], Any], get_inputs: Callable[[], Any], dtype: str | None, train: bool = False
 ) -> ModelAndInputs:
-    """Calls the user's two functions, puts the model in eval mode, and casts its floats to `dtype`."""
-    cast = _float_type(dtype) if dtype else None
-    model = _model(_call(load), _name(load))
-    args, kwargs = _arguments(_call(get_inputs), model, _name(get_inputs))
+    """Calls two functions, puts the model in eval or training mode, and casts its floats to `dtype`."""
+    cast = float_type(dtype) if dtype else None
+    model = _model(_call(load), name_of(load))
+    args, kwargs = _arguments(_call(get_inputs), model, name_of(get_inputs))
     tensors = [*itertools.chain(model.parameters(), model.buffers()), *tensors_in((args, kwargs))]
     devices = {tensor.device.type for tensor in tensors}
     if elsewhere := devices - {"cpu", "meta"}:
@@ -89,24 +89,21 @@ def load_model_and_inputs(
             f"the model or its inputs are on {min(elsewhere)}: leave them on the CPU, or on meta"
         )
     with user_code("preparing the model"):
-        model.eval()
+        model.train() if train else model.eval()
         if cast:
             model.to(cast)
             args, kwargs = Reachable((args, kwargs)).replace(lambda tensor: _cast(tensor, cast))
     return ModelAndInputs(model, args, kwargs, "meta" in devices)
 
 
-def _name(function: Callable[[], Any]) -> str:
-    return f"{getattr(function, '__name__', 'the function')}()"
-
-
 def _call(function: Callable[[], Any]) -> Any:
     seed()
-    with user_code(_name(function)):
+    with user_code(name_of(function)):
         return function()
 
 
-def _float_type(name: str) -> Any:
+def float_type(name: str) -> Any:
+    """Returns the dtype that --dtype names."""
     found = getattr(torch, _DTYPES.get(name, name.removeprefix("torch.")), None)
     if not isinstance(found, torch.dtype) or not found.is_floating_point:
         raise InputError(f"{name!r} is not a float dtype of torch: try bfloat16, float16 or float32")

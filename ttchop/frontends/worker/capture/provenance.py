@@ -41,7 +41,8 @@ def provenance(sources: Sources, recorder: Recorder, manifest: Manifest, librari
 
 def belongs_to_model(path: str, recorder: Recorder, folder: str) -> bool:
     """Returns whether a file belongs to the model, and not to the machine."""
-    return path in recorder.sources or path in recorder.user_files or path.startswith(folder + os.sep)
+    in_folder = bool(folder) and path.startswith(folder + os.sep)
+    return in_folder or path in recorder.sources or path in recorder.user_files
 
 
 def imported_libraries(before: set[str]) -> list[str]:

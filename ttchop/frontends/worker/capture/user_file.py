@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -39,6 +40,12 @@ def user_code(doing: str) -> Iterator[None]:
         if isinstance(error, InputError):
             raise
         raise InputError(f"{doing} failed:\n{trace_of(error)}") from error
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """Returns a function as messages name it, as in load_model()."""
+    named = function.func if isinstance(function, partial) else function
+    return f"{getattr(named, '__name__', 'the function')}()"
 
 
 def load_function(spec: str) -> Callable[[], Any]:

@@ -1,0 +1,28 @@
+"""Loads the model that a spec names, by the recipe for its kind."""
+
+from contextlib import ExitStack
+
+from ttchop.frontends.worker.capture.load import ModelAndInputs, load_model_and_inputs
+from ttchop.frontends.worker.recipes.functions import functions_recipe
+from ttchop.frontends.worker.recipes.hub import hub_recipe, naming_packages
+from ttchop.frontends.worker.recipes.loader import loader_recipe, naming_requirements
+from ttchop.frontends.worker.recipes.no_weights import without_weights
+from ttchop.frontends.worker.recipes.zoo import is_loader
+from ttchop.records.options import ModelSpec
+
+
+def load_named(spec: ModelSpec) -> tuple[ModelAndInputs, dict[str, str]]:
+    """Returns the model with its inputs, and the versions of what it was loaded from."""
+    with ExitStack() as advice:
+        if spec.hub_model:
+            advice.enter_context(naming_packages())
+            recipe = hub_recipe(spec)
+        elif spec.model == f"{spec.files[0]}::load_model" and is_loader(spec.files[0]):
+            advice.enter_context(naming_requirements(spec.files[0]))
+            recipe = loader_recipe(spec)
+        else:
+            recipe = functions_recipe(spec)
+        if spec.options.no_weights:
+            recipe = without_weights(recipe)
+        loaded = load_model_and_inputs(recipe.load, recipe.get_inputs, recipe.cast_to, recipe.train)
+    return loaded, recipe.versions

@@ -1,0 +1,136 @@
+"""The recipe of a transformers model, from the Hugging Face hub or from a folder."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ttchop.errors import InputError, ToolError
+from ttchop.frontends.worker.capture.load import float_type
+from ttchop.frontends.worker.capture.user_file import load_function, user_code
+from ttchop.frontends.worker.recipes.arguments import Arguments
+from ttchop.frontends.worker.recipes.hub_inputs import InputsFromConfig
+from ttchop.frontends.worker.recipes.recipe import Recipe
+from ttchop.records.options import HUB_CONFIG, HUB_PREFIX, ModelSpec
+
+# What every such model imports, and a resident can import ahead.
+COMMON_IMPORTS = ["import transformers.modeling_utils", "import transformers.models.auto.modeling_auto"]
+
+
+def hub_recipe(spec: ModelSpec) -> Recipe:
+    """Reads a model's config, and chooses its class and its inputs. The weights come with the load."""
+    name, options = spec.hub_model, spec.options
+    assert name
+    if options.variant is not None:
+        raise InputError(f"--variant is for a tt-forge-models loader, not for {HUB_PREFIX}{name}")
+    arguments, dtype = Arguments(options.args), float_type(options.dtype or "bfloat16")
+    with user_code("importing transformers"):
+        import transformers
+    commit = (
+        None if os.path.isabs(name) else arguments.bind(lambda revision="main": _commit(name, revision))()
+    )
+    place = {"revision": commit, "trust_remote_code": options.trust_remote_code}
+    config = _config(name, place)
+    with user_code("finding the model's class"):
+        kind = arguments.bind(lambda architecture="": _model_class(name, config, architecture, place))()
+    loaded = []
+
+    def from_pretrained() -> Any:
+        # Kernels from the hub are remote code too, and none of them is for this device.
+        keywords = {"use_kernels": False} if hasattr(transformers.PreTrainedModel, "use_kernels") else {}
+        loaded.append(kind.from_pretrained(name, config=config, dtype=dtype, **place, **keywords))
+        return loaded[0]
+
+    if spec.inputs:
+        if options.phase:
+            raise InputError("--phase chooses the inputs, so it does not go with inputs of your own")
+        [own_inputs] = arguments.bind_all(load_function(spec.inputs))
+    else:
+        parts = [arguments.bind(part) for part in InputsFromConfig(kind, config, dtype).parts(options.phase)]
+    arguments.check_all_taken(kind.__name__)
+
+    def make_inputs() -> Any:
+        return own_inputs() if spec.inputs else InputsFromConfig.joined(parts, loaded[0], options.phase)
+
+    return Recipe(from_pretrained, make_inputs, versions={HUB_PREFIX + name: commit} if commit else {})
+
+
+@contextmanager
+def naming_packages() -> Iterator[None]:
+    """Turns an import that failed into an error that says what to install."""
+    try:
+        yield
+    except InputError as error:
+        if not isinstance(cause := error.__cause__, ImportError):
+            raise
+        command = shlex.join([sys.executable, "-m", "pip", "install", "ttchop[hf]"])
+        said = " ".join(str(cause).split())
+        raise InputError(
+            f"this model needs a package that is missing: {said}\nFor transformers and timm:\n  {command}"
+        ) from cause
+
+
+def _commit(name: str, revision: str) -> str:
+    """Returns the commit that a revision names now, so that the config and the weights are of one."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(name, HUB_CONFIG, revision=revision)).parent.name
+    except (HfHubHTTPError, EntryNotFoundError, ValueError) as error:
+        answers = [getattr(one, "response", None) for one in (error, error.__cause__)]
+        status = next((answer.status_code for answer in answers if answer is not None), None)
+        said = " ".join(str(error).split())
+        if status in (401, 403, 404) or not isinstance(error, HfHubHTTPError | LocalEntryNotFoundError):
+            raise InputError(
+                f"the hub has no {HUB_CONFIG} of {name} at {revision} for you. Check the name, and for a "
+                f"gated or private model run `hf auth login`. A folder is {HUB_PREFIX}./FOLDER.\n{said}"
+            ) from None
+        raise ToolError(f"{name} is not downloaded yet, and the hub cannot be reached: {said}") from None
+
+
+def _config(name: str, place: dict[str, Any]) -> Any:
+    from transformers import AutoConfig
+
+    with user_code(f"reading {HUB_CONFIG}"):
+        try:
+            return AutoConfig.from_pretrained(name, **place)
+        except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                raise InputError(_needs_trust(name)) from None
+            raise InputError(f"transformers cannot read the {HUB_CONFIG} of {name}: {error}") from None
+
+
+def _needs_trust(name: str) -> str:
+    return (
+        f"{name} brings Python code of its own, which has not been run. To run it, give --trust-remote-code."
+    )
+
+
+def _model_class(name: str, config: Any, architecture: str, place: dict[str, Any]) -> Any:
+    """Returns the class that `architecture` names, else the config's, else the bare model."""
+    import transformers
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    wanted = architecture or next(iter(config.architectures or ()), "AutoModel")
+    own_classes = getattr(config, "auto_map", None) or {}
+    own = next(
+        (code for auto, code in own_classes.items() if wanted in (auto, str(code).split(".")[-1])), None
+    )
+    if own and place["trust_remote_code"]:
+        return get_class_from_dynamic_module(own, name, revision=place["revision"])
+    kind = getattr(transformers, wanted, None)
+    if mapping := getattr(kind, "_model_mapping", None):  # an Auto class
+        kind = mapping.get(type(config), None)
+        kind = kind[0] if isinstance(kind, tuple) else kind
+    if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+        return kind
+    if own:
+        raise InputError(_needs_trust(name))
+    raise InputError(
+        f"transformers {transformers.__version__} has no {wanted} for the model type {config.model_type}. "
+        "Name a class that it has, as in --arg architecture=AutoModel."
+    )

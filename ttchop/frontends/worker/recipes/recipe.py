@@ -1,0 +1,16 @@
+"""What every way of naming a model comes down to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The two calls that give a model and then its inputs, and how to prepare what they return."""
+
+    load: Callable[[], Any]
+    get_inputs: Callable[[], Any]
+    cast_to: str | None = None
+    train: bool = False
+    versions: dict[str, str] = field(default_factory=dict)  # of what it loads, for a diff to name
