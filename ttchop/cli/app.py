@@ -9,7 +9,21 @@ from ttchop import __version__
 from ttchop.cli.typer_flags import for_typer
 
 # Each command has a module of its name, with a function of that name or, for a group of commands, an `app`.
-COMMANDS = ("build", "watch", "diff", "runs", "ops", "report", "ir", "replay", "doctor", "cache", "server")
+# A dash in a command's name is an underscore in both.
+COMMANDS = (
+    "build",
+    "watch",
+    "diff",
+    "runs",
+    "ops",
+    "report",
+    "ir",
+    "replay",
+    "doctor",
+    "cache",
+    "server",
+    "import-config",
+)
 
 
 def _show_version(wanted: bool) -> None:
@@ -37,9 +51,10 @@ def make_app(first_word: str = "") -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback()(_root)
     for name in [first_word] if first_word in COMMANDS else COMMANDS:
-        module = importlib.import_module(f"ttchop.cli.{name}")
+        identifier = name.replace("-", "_")
+        module = importlib.import_module(f"ttchop.cli.{identifier}")
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
-            app.command()(for_typer(getattr(module, name)))
+            app.command(name)(for_typer(getattr(module, identifier)))
     return app
