@@ -40,7 +40,8 @@ def reporting_downloads(report: Callable[[Downloading], None]) -> Iterator[None]
     def on_start(bar: Any, *args: Any, **keywords: Any) -> None:
         start(bar, *args, **keywords)
         if keywords.get("unit") == "B":
-            bar.ttchop_download = _Download(str(keywords.get("desc") or ""), keywords.get("initial") or 0)
+            name = str(keywords.get("desc") or "").rpartition("/")[2]  # it may be the end of an address
+            bar.ttchop_download = _Download(name, keywords.get("initial") or 0)
             tell(bar, 0)
 
     def on_update(bar: Any, n: float = 1) -> Any:

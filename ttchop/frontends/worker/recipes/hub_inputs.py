@@ -12,6 +12,7 @@ from ttchop.records.options import Phase
 Inputs = dict[str, Any]
 
 _TOKENS, _IMAGE_SIDE, _SAMPLES, _FRAMES = 128, 224, 16_000, 200
+_CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed the parameter
 
 
 class InputsFromConfig:
@@ -30,8 +31,8 @@ class InputsFromConfig:
         is_causal = kind.can_generate() and kind.main_input_name == "input_ids" and not two_stacks
         if phase and not is_causal:
             raise InputError(f"--phase is for a causal language model, and {kind.__name__} is none")
-        if phase == "decode" and "past_key_values" not in takes:
-            raise InputError(f"--phase decode needs a cache of keys and values, and {kind.__name__} has none")
+        if phase == "decode" and takes.keys().isdisjoint(_CACHE_NAMES):
+            raise InputError(f"--phase decode needs a cache, and {kind.__name__} takes none")
         makers: dict[str, Callable[..., Inputs]] = {
             "input_ids": self.text,
             "pixel_values": self.image,
@@ -125,11 +126,13 @@ def _decode_step(model: Any, ids: Any) -> Inputs:
     length = ids.shape[1]
     if length < 2:
         raise InputError("--phase decode needs --arg seq=2 or more: it is the length of the cache")
-    cache = StaticCache(config=model.config, max_cache_len=length)
+    takes = inspect.signature(model.forward).parameters
+    name = next(name for name in _CACHE_NAMES if name in takes)
+    cache = {name: StaticCache(config=model.config, max_cache_len=length), "use_cache": True}
     with torch.no_grad():
-        model(input_ids=ids[:, :-1], past_key_values=cache, use_cache=True)
-    inputs = {"input_ids": ids[:, -1:].clone(), "past_key_values": cache, "use_cache": True}
-    if "cache_position" in inspect.signature(model.forward).parameters:
+        model(input_ids=ids[:, :-1], **cache)
+    inputs = {"input_ids": ids[:, -1:].clone()} | cache
+    if "cache_position" in takes:
         inputs["cache_position"] = torch.tensor([length - 1])
     return inputs
 
