@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: install demo test test-fast test-full lint bench check-install
+.PHONY: install demo test test-fast test-full lint bench agreement check-install
 
 install: .venv/installed
 
@@ -37,6 +37,15 @@ lint: install
 bench: install
 	$(BIN)/python -m compileall -q ttchop cache
 	$(BIN)/python -m benchmarks
+
+# ttchop takes each variable that starts with TT for a setting of the toolchain, and puts it in the keys.
+unexport TT_XLA
+
+# ARGS are further flags, as in ARGS='--only resnet --only t5'.
+agreement: install
+	$(if $(and $(TT_XLA),$(ZOO)),,$(error name both checkouts: make agreement TT_XLA=DIR ZOO=DIR))
+	$(PIP) --requirements benchmarks/agreement/requirements.txt
+	$(BIN)/python -m benchmarks.agreement --tt-xla $(TT_XLA) --zoo $(ZOO) $(ARGS)
 
 check-install: install
 	$(BIN)/python tests/check_install.py
