@@ -9,7 +9,7 @@ from ttchop.engine.state import BuildState
 from ttchop.errors import InputError
 from ttchop.frontends.choice import choose
 from ttchop.records.manifest import Manifest
-from ttchop.records.options import OPTIONS, ModelSpec, Options, flag_of
+from ttchop.records.options import HUB_CONFIG, OPTIONS, ModelSpec, Options, flag_of
 from ttchop.records.targets import Target, target_info
 
 
@@ -36,9 +36,11 @@ def _check_files(spec: ModelSpec, state: BuildState) -> None:
     for path in (*spec.files, *spec.ir, *spec.options.depends):
         if not (os.path.isfile(path) if path in spec.files else os.path.exists(path)):
             state.read = Manifest(files={path: files.stamp(path)})  # `watch` waits for it to appear
-            raise InputError(
-                f"{path} is not a Python file" if os.path.exists(path) else f"there is no file {path}"
-            )
+            raise InputError(_not_a_model(path) if os.path.exists(path) else f"there is no file {path}")
+
+
+def _not_a_model(path: str) -> str:
+    return f"{path} is not a Python file" + (f", and holds no {HUB_CONFIG}" if os.path.isdir(path) else "")
 
 
 def _check_options(spec: ModelSpec) -> None:

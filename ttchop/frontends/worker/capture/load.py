@@ -92,7 +92,7 @@ def load_model_and_inputs(
         model.train() if train else model.eval()
         if cast:
             model.to(cast)
-            args, kwargs = Reachable((args, kwargs)).replace(lambda tensor: _cast(tensor, cast))
+            args, kwargs = cast_floats((args, kwargs), cast)
     return ModelAndInputs(model, args, kwargs, "meta" in devices)
 
 
@@ -110,8 +110,9 @@ def float_type(name: str) -> Any:
     return found
 
 
-def _cast(tensor: Any, dtype: Any) -> Any:
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+def cast_floats(value: Any, dtype: Any) -> Any:
+    """Casts the float tensors that a value holds, in place where it can."""
+    return Reachable(value).replace(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
 def _model(model: Any, loader: str) -> Any:

@@ -19,23 +19,35 @@ _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
 class Arguments:
-    """The texts of `--arg`. Each function gets those that its signature names."""
+    """The texts of `--arg`. Each function gets those that its signature names.
 
-    def __init__(self, texts: Mapping[str, str]) -> None:
+    `defaults` has values for those that are not given.
+    """
+
+    def __init__(self, texts: Mapping[str, str], defaults: Mapping[str, Any] | None = None) -> None:
         self._texts = dict(texts)
+        self._defaults = defaults or {}
         self._offered: dict[str, None] = {}  # the parameters' names so far, in order
 
-    def bind(self, function: Function, /, **defaults: Any) -> "partial[Any]":
-        """Returns a function with those of the arguments, and else of `defaults`, that it names."""
+    def text(self, name: str) -> str | None:
+        """Takes one argument as it was typed."""
+        self._offered[name] = None
+        return self._texts.get(name)
+
+    def bind(self, function: Function, /, **fixed: Any) -> "partial[Any]":
+        """Returns a function with the arguments that it names. No `--arg` can set those in `fixed`."""
         given = {}
         for name, parameter in _parameters(function).items():
             if parameter.kind not in _BY_NAME:
                 continue
+            if name in fixed:
+                given[name] = fixed[name]
+                continue
             self._offered[name] = None
             if name in self._texts:
                 given[name] = _typed(self._texts[name], parameter)
-            elif name in defaults:
-                given[name] = defaults[name]
+            elif name in self._defaults:
+                given[name] = self._defaults[name]
             elif parameter.default is Parameter.empty:
                 raise InputError(f"{name_of(function)} needs a value for {name}: give --arg {name}=VALUE")
         return partial(function, **given)

@@ -1,5 +1,6 @@
 """The recipe of a transformers model, from the Hugging Face hub or from a folder."""
 
+import functools
 import os
 import shlex
 import sys
@@ -9,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ttchop.errors import InputError, ToolError
-from ttchop.frontends.worker.capture.load import float_type
+from ttchop.frontends.worker.capture.load import cast_floats, float_type
 from ttchop.frontends.worker.capture.user_file import load_function, user_code
 from ttchop.frontends.worker.recipes.arguments import Arguments
-from ttchop.frontends.worker.recipes.hub_inputs import InputsFromConfig
+from ttchop.frontends.worker.recipes.hub_inputs import InputsFromConfig, decode_step
 from ttchop.frontends.worker.recipes.recipe import Recipe
 from ttchop.records.options import HUB_CONFIG, HUB_PREFIX, ModelSpec
 
@@ -29,33 +30,44 @@ def hub_recipe(spec: ModelSpec) -> Recipe:
     arguments, dtype = Arguments(options.args), float_type(options.dtype or "bfloat16")
     with user_code("importing transformers"):
         import transformers
-    commit = (
-        None if os.path.isabs(name) else arguments.bind(lambda revision="main": _commit(name, revision))()
-    )
+    commit = None if os.path.isabs(name) else _commit(name, arguments.text("revision") or "main")
     place = {"revision": commit, "trust_remote_code": options.trust_remote_code}
     config = _config(name, place)
     with user_code("finding the model's class"):
-        kind = arguments.bind(lambda architecture="": _model_class(name, config, architecture, place))()
-    loaded = []
+        kind = _model_class(name, config, arguments.text("architecture"), place)
+    if spec.inputs and options.phase:
+        raise InputError("--phase chooses the inputs, so it does not go with inputs of your own")
+    own = arguments.bind_all(load_function(spec.inputs)) if spec.inputs else None
+    parts = own or [arguments.bind(part) for part in InputsFromConfig(kind, config).parts(options.phase)]
+    arguments.check_all_taken(kind.__name__)
 
+    @functools.cache
     def from_pretrained() -> Any:
         # Kernels from the hub are remote code too, and none of them is for this device.
         keywords = {"use_kernels": False} if hasattr(transformers.PreTrainedModel, "use_kernels") else {}
-        loaded.append(kind.from_pretrained(name, config=config, dtype=dtype, **place, **keywords))
-        return loaded[0]
+        return kind.from_pretrained(name, config=config, dtype=dtype, **place, **keywords)
 
-    if spec.inputs:
-        if options.phase:
-            raise InputError("--phase chooses the inputs, so it does not go with inputs of your own")
-        [own_inputs] = arguments.bind_all(load_function(spec.inputs))
-    else:
-        parts = [arguments.bind(part) for part in InputsFromConfig(kind, config, dtype).parts(options.phase)]
-    arguments.check_all_taken(kind.__name__)
+    def get_inputs() -> Any:
+        inputs = own[0]() if own else {name: value for part in parts for name, value in part().items()}
+        if options.phase == "decode":
+            return decode_step(from_pretrained(), inputs["input_ids"])
+        return cast_floats(inputs, dtype)
 
-    def make_inputs() -> Any:
-        return own_inputs() if spec.inputs else InputsFromConfig.joined(parts, loaded[0], options.phase)
+    return Recipe(from_pretrained, get_inputs, versions={HUB_PREFIX + name: commit} if commit else {})
 
-    return Recipe(from_pretrained, make_inputs, versions={HUB_PREFIX + name: commit} if commit else {})
+
+@contextmanager
+def blaming_made_inputs(spec: ModelSpec) -> Iterator[None]:
+    """Adds to an error of the forward pass how to change the inputs, if ttchop made them."""
+    try:
+        yield
+    except InputError as error:
+        if not spec.hub_model or spec.inputs:
+            raise
+        raise InputError(
+            f"{error}\nThese inputs were made from the config. If the model needs others, change their sizes "
+            "with --arg, or give your own with --inputs-path FILE.py::FUNCTION."
+        ) from error.__cause__
 
 
 @contextmanager
@@ -110,7 +122,7 @@ def _needs_trust(name: str) -> str:
     )
 
 
-def _model_class(name: str, config: Any, architecture: str, place: dict[str, Any]) -> Any:
+def _model_class(name: str, config: Any, architecture: str | None, place: dict[str, Any]) -> Any:
     """Returns the class that `architecture` names, else the config's, else the bare model."""
     import transformers
     from transformers.dynamic_module_utils import get_class_from_dynamic_module

@@ -1,7 +1,7 @@
 """Makes the inputs of a transformers model from its config and from the signature of its `forward`."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,10 +18,9 @@ _CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed the para
 class InputsFromConfig:
     """Has one method for each kind of input. Their parameters are what `--arg` can set."""
 
-    def __init__(self, kind: Any, config: Any, dtype: Any) -> None:
+    def __init__(self, kind: Any, config: Any) -> None:
         self._kind = kind
         self._config = config
-        self._dtype = dtype
         self._takes = inspect.signature(kind.forward).parameters
 
     def parts(self, phase: Phase | None) -> list[Callable[..., Inputs]]:
@@ -50,12 +49,6 @@ class InputsFromConfig:
         ]
         return [*(makers[name] for name in needed), *([self.decoder_text] if two_stacks else [])]
 
-    @staticmethod
-    def joined(parts: Iterable[Callable[[], Inputs]], model: Any, phase: Phase | None) -> Inputs:
-        """Returns the inputs that the parts make, or for decode, those of the step for their last token."""
-        inputs = {name: value for part in parts for name, value in part().items()}
-        return _decode_step(model, inputs["input_ids"]) if phase == "decode" else inputs
-
     def text(self, batch: int = 1, seq: int | None = None) -> Inputs:
         ids = self._tokens(self._part("text_config", "encoder"), batch, seq)
         if self._config.is_encoder_decoder and isinstance(
@@ -75,7 +68,7 @@ class InputsFromConfig:
         _check_positive(batch=batch, size=min(height, width))
         frames = [count] if (count := _first(config, "num_frames")) else []
         return {
-            "pixel_values": self._noise(batch, *frames, _first(config, "num_channels") or 3, height, width)
+            "pixel_values": torch.randn(batch, *frames, _first(config, "num_channels") or 3, height, width)
         }
 
     def waveform(self, batch: int = 1, samples: int | None = None) -> Inputs:
@@ -83,10 +76,10 @@ class InputsFromConfig:
         _check_positive(batch=batch, samples=samples)
         if bins := _first(config, "num_mel_bins"):  # it takes a spectrogram under this name
             return {
-                "input_values": self._noise(batch, samples or _first(config, "max_length") or _FRAMES, bins)
+                "input_values": torch.randn(batch, samples or _first(config, "max_length") or _FRAMES, bins)
             }
         channels = [count] if (count := _first(config, "audio_channels")) else []
-        return {"input_values": self._noise(batch, *channels, samples or _SAMPLES)}
+        return {"input_values": torch.randn(batch, *channels, samples or _SAMPLES)}
 
     def spectrogram(self, batch: int = 1, frames: int | None = None) -> Inputs:
         config = self._part("audio_config", "encoder_config", "encoder")
@@ -96,8 +89,8 @@ class InputsFromConfig:
             raise InputError("the config does not say how many features a frame has: give --inputs-path")
         if _first(config, "num_mel_bins") and (positions := _first(config, "max_source_positions")):
             # Convolutions over time come first, which halve a fixed length.
-            return {"input_features": self._noise(batch, bins, frames or 2 * positions)}
-        return {"input_features": self._noise(batch, frames or _FRAMES, bins)}
+            return {"input_features": torch.randn(batch, bins, frames or 2 * positions)}
+        return {"input_features": torch.randn(batch, frames or _FRAMES, bins)}
 
     def _part(self, *names: str) -> Any:
         """Returns the config of one tower or stack of the model, or else the whole config."""
@@ -115,11 +108,8 @@ class InputsFromConfig:
             config.vocab_size, (batch, seq or (most if most and 0 < most < _TOKENS else _TOKENS))
         )
 
-    def _noise(self, *shape: int) -> Any:
-        return torch.randn(shape).to(self._dtype)
 
-
-def _decode_step(model: Any, ids: Any) -> Inputs:
+def decode_step(model: Any, ids: Any) -> Inputs:
     """Returns the inputs for the last token, with a static cache that is filled from the others."""
     from transformers import StaticCache
 

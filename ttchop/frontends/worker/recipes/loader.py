@@ -27,20 +27,19 @@ def loader_recipe(spec: ModelSpec) -> Recipe:
     with user_code(f"importing {os.path.basename(path)}"):
         module = import_loader(path)
     inputs_method = f"load_inputs_{options.phase}" if options.phase else "load_inputs"
-    arguments = Arguments({_LOADERS_NAMES.get(name, name): text for name, text in options.args.items()})
+    texts = {_LOADERS_NAMES.get(name, name): text for name, text in options.args.items()}
+    arguments = Arguments(texts, {"batch_size": _TRAINING_BATCH} if options.backward else {})
     with user_code(f"making the {LOADER_CLASS}"):
         kind = _class_with(inputs_method, module)
         variant = _variant(kind, options.variant)
         loader = arguments.bind(kind, variant=variant)(variant=variant)
         methods = loader.load_model, getattr(loader, inputs_method)
-    defaults = {"dtype_override": float_type(options.dtype or "bfloat16")}
-    if options.backward:
-        defaults["batch_size"] = _TRAINING_BATCH
-    load = arguments.bind(methods[0], **defaults)
+    dtype = float_type(options.dtype or "bfloat16")
+    load = arguments.bind(methods[0], dtype_override=dtype)
     if spec.inputs and spec.inputs != f"{path}::get_inputs":
-        [get_inputs] = arguments.bind_all(load_function(spec.inputs))
+        get_inputs = arguments.bind(load_function(spec.inputs), dtype_override=dtype)
     else:
-        get_inputs = arguments.bind(methods[1], **defaults)
+        get_inputs = arguments.bind(methods[1], dtype_override=dtype)
     arguments.check_all_taken("this loader")
 
     @functools.wraps(load.func)

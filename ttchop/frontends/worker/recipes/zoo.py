@@ -16,9 +16,12 @@ ZOO_PACKAGES = _PACKAGE, _OUTER_PACKAGE = "tt_forge_models", "third_party"
 
 
 def is_loader(path: str) -> bool:
-    """Returns whether a file defines or imports ModelLoader, and has no load_model of its own."""
+    """Returns whether a file has a ModelLoader, and is not a model's file with its own functions."""
     names = _top_level_names(Path(path))
-    return LOADER_CLASS in names and "load_model" not in names
+    if LOADER_CLASS not in names:
+        return False
+    # Some of the zoo's loaders have a helper that is called load_model.
+    return "load_model" not in names or ("get_inputs" not in names and _checkout_of(path) is not None)
 
 
 def is_in_zoo(path: str) -> bool:
