@@ -1,6 +1,7 @@
 """The recipe of a transformers model, from the Hugging Face hub or from a folder."""
 
 import functools
+import importlib
 import os
 import shlex
 import sys
@@ -29,10 +30,11 @@ def hub_recipe(spec: ModelSpec) -> Recipe:
         raise InputError(f"--variant is for a tt-forge-models loader, not for {HUB_PREFIX}{name}")
     arguments, dtype = Arguments(options.args), float_type(options.dtype or "bfloat16")
     with user_code("importing transformers"):
-        import transformers
+        importlib.import_module("transformers")
     commit = None if os.path.isabs(name) else _commit(name, arguments.text("revision") or "main")
     place = {"revision": commit, "trust_remote_code": options.trust_remote_code}
     config = _config(name, place)
+    _forbid_hub_kernels(config)
     with user_code("finding the model's class"):
         kind = _model_class(name, config, arguments.text("architecture"), place)
     if spec.inputs and options.phase:
@@ -43,9 +45,11 @@ def hub_recipe(spec: ModelSpec) -> Recipe:
 
     @functools.cache
     def from_pretrained() -> Any:
-        # Kernels from the hub are remote code too, and none of them is for this device.
-        keywords = {"use_kernels": False} if hasattr(transformers.PreTrainedModel, "use_kernels") else {}
-        return kind.from_pretrained(name, config=config, dtype=dtype, **place, **keywords)
+        try:
+            return kind.from_pretrained(name, config=config, dtype=dtype, **place)
+        except OSError as error:
+            advice = "With --no-weights, the config alone will do."
+            raise InputError(f"the weights of {name} cannot be loaded: {error}\n{advice}") from None
 
     def get_inputs() -> Any:
         inputs = own[0]() if own else {name: value for part in parts for name, value in part().items()}
@@ -88,20 +92,20 @@ def naming_packages() -> Iterator[None]:
 def _commit(name: str, revision: str) -> str:
     """Returns the commit that a revision names now, so that the config and the weights are of one."""
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
+    from huggingface_hub.errors import HFValidationError
 
     try:
         return Path(hf_hub_download(name, HUB_CONFIG, revision=revision)).parent.name
-    except (HfHubHTTPError, EntryNotFoundError, ValueError) as error:
-        answers = [getattr(one, "response", None) for one in (error, error.__cause__)]
-        status = next((answer.status_code for answer in answers if answer is not None), None)
+    except Exception as error:
+        answers = (getattr(one, "response", None) for one in (error, error.__cause__))
+        refused = any(answer is not None and answer.status_code in (401, 403, 404) for answer in answers)
         said = " ".join(str(error).split())
-        if status in (401, 403, 404) or not isinstance(error, HfHubHTTPError | LocalEntryNotFoundError):
+        if refused or isinstance(error, HFValidationError):
             raise InputError(
                 f"the hub has no {HUB_CONFIG} of {name} at {revision} for you. Check the name, and for a "
                 f"gated or private model run `hf auth login`. A folder is {HUB_PREFIX}./FOLDER.\n{said}"
             ) from None
-        raise ToolError(f"{name} is not downloaded yet, and the hub cannot be reached: {said}") from None
+        raise ToolError(f"the {HUB_CONFIG} of {name} could not be downloaded: {said}") from None
 
 
 def _config(name: str, place: dict[str, Any]) -> Any:
@@ -114,6 +118,13 @@ def _config(name: str, place: dict[str, Any]) -> Any:
             if "trust_remote_code" in str(error):
                 raise InputError(_needs_trust(name)) from None
             raise InputError(f"transformers cannot read the {HUB_CONFIG} of {name}: {error}") from None
+
+
+def _forbid_hub_kernels(config: Any) -> None:
+    """Keeps transformers from fetching kernels. They are remote code too, and none is for this device."""
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    if config._attn_implementation not in ("eager", "sdpa"):  # a config can name a kernel's repository
+        config._attn_implementation = None  # the parts of the config get it too
 
 
 def _needs_trust(name: str) -> str:

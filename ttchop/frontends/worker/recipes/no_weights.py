@@ -32,7 +32,7 @@ def without_weights(recipe: Recipe) -> Recipe:
         return model
 
     def get_inputs() -> Any:
-        with _configs_only(), _MixedDevices() as mode:  # it may run the model, to fill a cache
+        with _configs_only(), MixedDevices() as mode:  # it may run the model, to fill a cache
             inputs = recipe.get_inputs()
         return Reachable(inputs).replace(lambda one: mode.copies.known.get(one, one))
 
@@ -41,7 +41,7 @@ def without_weights(recipe: Recipe) -> Recipe:
     return replace(recipe, load=load, get_inputs=get_inputs)
 
 
-class _MixedDevices(OpMode):
+class MixedDevices(OpMode):
     """Lets a model on the meta device run on inputs that are on the CPU."""
 
     def __init__(self) -> None:

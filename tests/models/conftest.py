@@ -1,0 +1,13 @@
+import pytest
+
+from tests.engine.project import Project
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    return Project(tmp_path_factory.mktemp("shared"))
