@@ -39,6 +39,7 @@ NOT_LOADED = ModelRun(name="net", analysis=None, work=Work(), error="No module n
         (fails("No module named 'timm'"), NOT_LOADED, "not built"),
         (fails("PCC is 0.2"), built(), "miss"),
         (fails("PCC is 0.2"), built(SORT), "other cause"),
+        (fails("Out of Memory"), built(SORT, complete=False), "undecided"),
         (fails("failed to legalize operation 'ttir.sort'"), built(MEMORY, SORT), "agreement"),
         (fails("failed to legalize operation 'ttir.gather'"), built(SORT), "other cause"),
         (fails("Out of Memory: 9 B DRAM buffer"), built(MEMORY), "agreement"),

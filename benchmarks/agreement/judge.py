@@ -38,8 +38,10 @@ def judge(card: Fields, model: ModelRun) -> Judgement:
     if failures := [finding for finding in analysis.findings if finding.fails]:
         if not card.fails:
             return _citing("false alarm", failures)
-        same = [finding for finding in failures if _has_same_cause(card, finding)]
-        return _citing("agreement", same) if same else _citing("other cause", failures)
+        if same := [finding for finding in failures if _has_same_cause(card, finding)]:
+            return _citing("agreement", same)
+        # The card's cause may be among the programs that a build which was cut short did not reach.
+        return _citing("other cause" if analysis.finished else "undecided", failures)
     if not analysis.tested:
         return Judgement("not built", "nothing", model.error or analysis.why_incomplete)
     if undecided := [finding for finding in analysis.findings if not finding.info.decided]:
