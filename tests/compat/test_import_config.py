@@ -89,6 +89,7 @@ def test_the_overrides_of_the_chosen_chip_replace_single_fields(zoo):
         (None, "PCC is 0.4", "mismatch"),
         ("INCORRECT_RESULT", "", "mismatch"),
         ("FAILED_RUNTIME", "buffers grow to 9 B which is beyond max L1 size of 8 B", "out_of_memory"),
+        ("FAILED_RUNTIME", "Auto slice could not find valid slice configuration", "out_of_memory"),
         ("FAILED_RUNTIME", "It hangs", "timeout"),
         ("FAILED_RUNTIME", "It changes", "runtime_error"),
         ("FAILED_TTMLIR_COMPILATION", "Ends with signal 6", "crash"),

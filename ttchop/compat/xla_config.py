@@ -37,6 +37,7 @@ Bringup = Literal[
 
 # A reason is often an error's text, and then says more than the stage does. The first match counts.
 _KIND_BY_REASON: dict[str, Kind] = {
+    r"could not find valid slice": "out_of_memory",  # the rest of this error says that L1 is too small
     r"\bPCC\b": "mismatch",
     r"\bhangs?\b|\btime[sd]? ?out\b": "timeout",
     r"\babort(s|ed)?\b|SIGABRT|segfault|\bsignal \d|Fatal Python error|UNREACHABLE": "crash",
