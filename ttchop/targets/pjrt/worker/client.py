@@ -2,20 +2,29 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxlib import xla_client
 
 from ttchop.ir.text import without_markers
 from ttchop.ir.worker.input_values import Array
+from ttchop.ir.worker.narrowing import narrowed, narrowed_array
 from ttchop.targets.pjrt.worker.plugin import PLATFORM
 
 _WINDOW_OF_PAIRS = re.compile(r':\d+ = "stablehlo\.reduce_window"')
 
 
+class _Narrowed(NamedTuple):
+    """An executable that takes float32 where its program has float64."""
+
+    executable: Any
+
+
 class Device:
     """The first chip of a PJRT client."""
+
+    narrows_floats = False  # it rewrites float64 as float32 before it compiles
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -28,12 +37,16 @@ class Device:
     def compile(self, text: str, options: Mapping[str, str]) -> Any:
         settings = xla_client.CompileOptions()
         settings.env_option_overrides = list(options.items())
-        return self._client.compile_and_load(text, xla_client.DeviceList((self._device,)), settings)
+        given = narrowed(text) if self.narrows_floats else text
+        executable = self._client.compile_and_load(given, xla_client.DeviceList((self._device,)), settings)
+        return executable if given == text else _Narrowed(executable)
 
     def run(self, executable: Any, inputs: Sequence[Array], fetch: bool) -> list[Array]:
         """Runs a program and waits, so that every error shows. Only with `fetch` are the results returned."""
         import jax  # here, as compiling does without it
 
+        if isinstance(executable, _Narrowed):
+            executable, inputs = executable.executable, list(map(narrowed_array, inputs))
         buffers = [jax.device_put(value, self._device) for value in inputs]
         results = [
             shards[0]

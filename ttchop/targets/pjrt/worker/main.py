@@ -14,6 +14,7 @@ from ttchop.ir.worker import input_values
 from ttchop.records.depths import DEPTHS
 from ttchop.records.manifest import Manifest
 from ttchop.records.targets import Target
+from ttchop.targets.libtt import is_libtt
 from ttchop.targets.pjrt.messages import Broken, Compiled, Finished, OpenDevice, PjrtSetup, RunJob, SoFar
 from ttchop.targets.pjrt.stages import stage_file
 from ttchop.targets.pjrt.worker import client, plugin
@@ -57,6 +58,8 @@ def serve(channel: Channel) -> None:
         else:
             os.environ[name] = value
     device = client.open_device() if _target.plugin else _host()
+    # libtt refuses constants and products of float64, which Tenstorrent's compiler would narrow itself.
+    device.narrows_floats = is_libtt(_target)
     channel.send(device.arch)
     try:
         while True:
