@@ -151,8 +151,10 @@ def _replay_call(folder: Path, case: Case) -> Replayed:
         ) from None
     versions = toolchain.versions(ready_made=False)
     now, message = _make_call(case)
+    stops_export = KINDS[case.kind].stops_export
+    words = message.split(": ", 1)[-1]  # dynamo quotes an error in its own, with the type written otherwise
     same = now == case.kind and (
-        not KINDS[case.kind].stops_export or normalize_message(message) in normalize_message(case.message)
+        not stops_export or normalize_message(words) in normalize_message(case.message)
     )
     result = Replayed(
         op=case.aten.name, before=case.kind, now=now, message=message, same=same, fails=now != _EXPORTED
@@ -162,7 +164,7 @@ def _replay_call(folder: Path, case: Case) -> Replayed:
             result.notes.append(f"it was found with {name} {then}, and replayed with {versions[name]}")
     # The worker traces without torch.compile, and cannot stand in for a front end that this release lacks.
     front_end = front_end_info(case.toolchain.front_end)
-    if not result.fails and (front_end.compile_backend or not front_end.module):
+    if not result.fails and (front_end.backend_for_call(stops_export) or not front_end.module):
         result.doubt = f"it was found by the front end {case.toolchain.front_end}: run repro_torch.py"
     elif not result.fails and not result.notes:
         result.doubt = "the call works alone on the same toolchain, so the failure needs more of the model"

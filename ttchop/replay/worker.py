@@ -3,6 +3,7 @@
 import importlib
 import sys
 import traceback
+from functools import reduce
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch_xla import _XLAC
 
 from ttchop.records.verdict import Argument, AtenCall
+from ttchop.report.repro.torch_script import function_path
 
 
 def _value(argument: Argument) -> Any:
@@ -35,10 +37,9 @@ def outcome(call: AtenCall) -> tuple[str, str]:
 
     `call` must have passed `report.repro.torch_script.call_expression`, which checks the names in it.
     """
-    space, _, name = call.name.partition("::")
-    if space == "torchvision":
-        importlib.import_module(space)  # it registers the op
-    op = getattr(getattr(getattr(torch.ops, space), name), call.overload or "default")
+    if call.name.startswith("torchvision::"):
+        importlib.import_module("torchvision")  # it registers the op
+    op = reduce(getattr, function_path(call), torch)
     torch.manual_seed(0)
     _XLAC._set_xla_all_numbers_special_scalars(True)
     args = [_value(argument) for argument in call.args]
