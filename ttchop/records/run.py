@@ -32,7 +32,7 @@ MACHINE_FAILED = "this machine failed during a test"
 class Toolchain(Struct, frozen=True, kw_only=True):
     """Who judged."""
 
-    front_end: str  # torch-xla, tt, or ir for ready-made StableHLO
+    front_end: str  # a key of FRONT_ENDS
     target: str  # never "auto"
     arch: str  # blackhole, wormhole or cpu; "unknown" where a card does not say
     plugin: str  # for people: "jax-tt-plugin 0.1.0 (community build)"
@@ -143,6 +143,14 @@ class Untested(Struct, frozen=True):
     reason: str
 
 
+class GraphBreak(Struct, frozen=True):
+    """A place at which one of the model's graphs ends, and Python or the host takes over."""
+
+    module: ModulePath
+    source: str | None
+    reason: str
+
+
 class Snippet(Struct, frozen=True):
     """A source line with its neighbours."""
 
@@ -184,6 +192,7 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tests: dict[Key, Test]
     findings: tuple[Finding, ...]  # those that fail come first
     untested: tuple[Untested, ...] = ()
+    graph_breaks: tuple[GraphBreak, ...] = ()
     snippets: dict[str, Snippet] = {}  # by source
     seconds: dict[str, float] = {}  # wall time by stage, of the build that did the work
     notes: tuple[str, ...] = ()  # limits of this result that its reader must know

@@ -50,6 +50,9 @@ def run_json(run: Run) -> dict[str, Any]:
         },
         "findings": [found | {"model": name} for name, own in models.items() for found in own["findings"]],
         "untested": [one | {"model": name} for name, own in models.items() for one in own["untested"]],
+        "graph_breaks": [
+            one | {"model": name} for name, own in models.items() for one in own["graph_breaks"]
+        ],
         "known": [known | {"model": name} for name, own in models.items() for known in own["known"]],
         "models": models,
     }
@@ -88,6 +91,7 @@ def _model_json(run: Run, model: ModelRun, prefix: str) -> dict[str, Any]:
             for finding in (analysis.findings if analysis else ())
         ],
         "untested": [msgspec.structs.asdict(one) for one in (analysis.untested if analysis else ())],
+        "graph_breaks": [msgspec.structs.asdict(one) for one in (analysis.graph_breaks if analysis else ())],
         "known": [
             msgspec.structs.asdict(known.entry)
             | {"state": known.state, "findings": list(known.findings), "note": known.note}

@@ -102,10 +102,11 @@ def tally(models: Sequence[ModelRun]) -> str:
 
 
 def explain_result(model: ModelRun, analysis: Analysis) -> str:
-    """Returns one sentence on what the result does and does not show, and more on what is left untested."""
+    """Returns one sentence on what the result does and does not show, then on untested ops and breaks."""
     parts = [
         _explain_verdicts(model, analysis) if analysis.complete or model.blocking else "",
         f"That leaves out {count(len(analysis.untested), 'untested op')}." if analysis.untested else "",
+        f"It has {count(len(analysis.graph_breaks), 'graph break')}." if analysis.graph_breaks else "",
         unfinished(analysis),
     ]
     return " ".join(filter(None, parts))

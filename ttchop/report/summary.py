@@ -45,6 +45,12 @@ def summary(view: View) -> bytes:
             for one in analysis.untested
         ]
         blocks += ["## Untested Ops", table(["Torch op", "Module", "Source", "Reason"], rows)]
+    if analysis.graph_breaks:
+        rows = [
+            [code(labels.path(one.module)), code(one.source or ""), cell(one.reason)]
+            for one in analysis.graph_breaks
+        ]
+        blocks += ["## Graph Breaks", table(["Module", "Source", "Reason"], rows)]
     if view.model.known:
         rows = [
             [link(known.entry.ticket), code(labels.known_pattern(known)), labels.known(known)]

@@ -1,6 +1,7 @@
 """Renders a run for the terminal. The result comes last, where the eye is when the command ends."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from ttchop.outdir import layout
@@ -12,7 +13,7 @@ from ttchop.text import columns, count, one_line, printable, some
 
 _COLOURS = {"FAILED": "1;31", "BROKEN": "1;31", "PASSED": "1;32"}
 _MOST_FINDINGS, _MOST_IN_A_SUITE, _MOST_BLOCKERS = 20, 3, 10
-_MOST_UNTESTED = 5
+_MOST_ROWS = 5  # of untested ops, and of graph breaks
 _LONGEST_MESSAGE = 200
 
 
@@ -88,7 +89,7 @@ def _explanation(model: ModelRun) -> str:
 
 
 def _details(model: ModelRun, most: int) -> list[str]:
-    """Returns the lines on at most `most` findings, and on untested ops, notes and known failures."""
+    """Returns the lines on at most `most` findings, untested ops, graph breaks, notes and known failures."""
     if model.analysis is None:
         return []
     findings = model.analysis.findings
@@ -100,7 +101,10 @@ def _details(model: ModelRun, most: int) -> list[str]:
         lines += [row, f"  {one_line(finding.message, _LONGEST_MESSAGE)}"]
     if len(findings) > most:
         lines.append(f"and {len(findings) - most:,} more in the report")
-    lines += _untested(model.analysis, min(most, _MOST_UNTESTED))
+    untested = [(one.torch_op, one.module, one.source or "-", one.reason) for one in model.analysis.untested]
+    breaks = [(one.module, one.source or "-", one.reason) for one in model.analysis.graph_breaks]
+    lines += _short_table(("UNTESTED", "MODULE", "SOURCE", "REASON"), untested, min(most, _MOST_ROWS))
+    lines += _short_table(("GRAPH BREAK IN", "SOURCE", "REASON"), breaks, min(most, _MOST_ROWS))
     lines += [f"Note: {one_line(note)}" for note in model.analysis.notes]
     for known in model.known:
         if known.state != "fails" or known.note:
@@ -108,12 +112,10 @@ def _details(model: ModelRun, most: int) -> list[str]:
     return [*lines, ""] if lines else []
 
 
-def _untested(analysis: Analysis, most: int) -> list[str]:
-    """Returns the table of a model's untested ops, with at most `most` rows."""
-    calls = analysis.untested
-    rows = [(one.torch_op, one.module, one.source or "-", one.reason) for one in calls[:most]]
-    lines = columns([("UNTESTED", "MODULE", "SOURCE", "REASON"), *rows]) if rows else []
-    return [*lines, f"and {len(calls) - most:,} more in the report"] if len(calls) > most else lines
+def _short_table(head: tuple[str, ...], rows: Sequence[tuple[str, ...]], most: int) -> list[str]:
+    """Returns a table of at most `most` rows, or nothing if there are none."""
+    lines = columns([head, *rows[:most]]) if rows else []
+    return [*lines, f"and {len(rows) - most:,} more in the report"] if len(rows) > most else lines
 
 
 def _row(finding: Finding, blocking: set[str]) -> tuple[str, ...]:

@@ -35,6 +35,7 @@ def _only(findings: Iterable[Finding], analysis: Analysis) -> Analysis:
         modules=(),
         units=(),
         untested=(),
+        graph_breaks=(),
         provenance=Provenance(),
         snippets={},
     )
