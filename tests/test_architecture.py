@@ -127,7 +127,7 @@ if "ttchop.workers.server" in " ".join(sys.orig_argv):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("front_end", "target", "depth"),
-    [("torch-xla", "cpu", "run"), ("tt", "mock", "compile"), ("ir", "mock", "run")],
+    [("dynamo", "cpu", "run"), ("tt", "mock", "compile"), ("ir", "mock", "run")],
 )
 def test_the_keys_cover_every_module_that_a_worker_loads(tmp_path, front_end, target, depth):
     project = Project(tmp_path)

@@ -208,7 +208,7 @@ def test_an_op_that_another_way_of_exporting_leaves_out_is_not_fixed(tree):
     old, mended = build(tree, FAULTS["refused"]), build(tree)
     trained = replace(old, options=replace(old.options, backward=True))
     cases = [
-        (old, retooled(mended, front_end="tt"), "the front end was tt, not torch-xla"),
+        (old, retooled(mended, front_end="tt"), "the front end was tt, not dynamo"),
         (
             old,
             replace(mended, weightless=True),

@@ -41,7 +41,7 @@ PLACES = {
 ACTIONS = {
     "branch": (f"return {BAD} if ON else {GOOD}", ""),
     "fallback": (f"return torch.fmax(x, -x) if ON else {GOOD}", ""),
-    "trace_error": (f"return x[:1][-2:].sum() + x if ON else {GOOD}", ""),
+    "trace_error": (f"return (x > 0).type(x.type()) if ON else {GOOD}", ""),
     "helper": (f"return shared.apply(x) if ON and x.is_xla else {GOOD}", ""),
     "device_alias": (f"at = x.device; return {GOOD} if at == CPU or not self.on else {BAD}", "self.on = ON"),
     "device_table": (f"return {BAD} if {{CPU: 0}}.get(x.device, self.on) else {GOOD}", "Part.on = ON"),

@@ -129,14 +129,16 @@ OTHERS = {
     "growing_list": (module(GROWING, "self.step = Step()", top=STEP), {}),
     "host_reads": (module(READS, inputs="torch.zeros(32, 32)"), {}),
 }
+# Dynamo refuses the first two, and passes over the `__call__` of the others.
+LAZY = {"data_set", "cycle", "own_call", "inherited_call", "roots_own_call"}
 
 
 @pytest.fixture(scope="module")
 def built(shared):
-    for name, source in HIDDEN.items():
-        shared.add(name, source)
-    for name, (source, _) in (ELSEWHERE | UNTESTED).items():
-        shared.add(name, source)
+    sources = HIDDEN | {name: source for name, (source, _) in (ELSEWHERE | UNTESTED).items()}
+    for name, source in sources.items():
+        shared.add(name, source, front_end="torch-xla" if name in LAZY else "dynamo")
+    shared.add("own_call_passed_over", sources["own_call"])
     for name, (source, options) in OTHERS.items():
         shared.add(name, source, **options)
     return shared.build(code=2)
@@ -163,6 +165,11 @@ def test_neither_where_a_result_is_kept_nor_the_first_pass_hides_an_op(shared, r
 def test_a_call_begins_at_its_classs_own_call(results, name):
     assert failures(results[name]) == [("unsupported", ELSEWHERE[name][1])]
     assert results[name]["modules"]["full_model"] == "failed"
+
+
+def test_a_call_that_dynamo_passes_over_is_listed(results):
+    expected = "layer", "aten::cummax", "only the run on the CPU makes this call"
+    assert untested(results["own_call_passed_over"]) == [expected]
 
 
 @pytest.mark.parametrize("name", UNTESTED)
@@ -248,10 +255,12 @@ def test_no_counter_or_generator_causes_a_mismatch(project):
     project.write(
         "model.py", source.replace("self.stem(x))", "self.stem(x * random.random() * next(STEPS)))")
     )
-    result = project.build("model.py", "--target=cpu", "--all-modules", flags=(), code=0)
+    lazy = "--front-end=torch-xla"  # torch.compile would draw the random numbers on the device
+    result = project.build("model.py", "--target=cpu", "--all-modules", lazy, flags=(), code=0)
     assert (result["evidence"], result["findings"]) == ("export_matched", [])
 
 
+BACKEND = "ttchop.frontends.dynamo.worker.backend"
 FAULTS = {
     "host_memory": ("torch.empty(2**50)", "this machine failed"),
     "full_disk": ("open('/dev/full', 'wb', buffering=0).write(b'x')", "this machine failed"),
@@ -266,8 +275,9 @@ FAULTS = {
 def test_a_fault_of_the_machine_or_of_ttchop_is_no_verdict_and_is_not_stored(project):
     top = "import sys\nfrom contextlib import suppress\nTRACER = 'ttchop.frontends.worker.trace.tracer'"
     for name, (fault, _) in FAULTS.items():
-        project.add(name, net(f"if x.is_xla:\n    {fault}\nreturn {GOOD}", top))
+        project.add(name, net(f"if x.is_xla:\n    {fault}\nreturn {GOOD}", top), front_end="torch-xla")
+    project.add("backend", net(GOOD, f"{top}\nsys.modules['{BACKEND}'].insert_composites = None"))
     for _ in range(2):
         for name, result in project.build(code=3)["models"].items():
             assert (result["findings"], result["work"]["modules_reused"]) == ([], 0)
-            assert FAULTS[name][1] in result["error"]
+            assert FAULTS.get(name, FAULTS["own_error"])[1] in result["error"]

@@ -59,7 +59,7 @@ CHANGES = {
         net(f"zipped.apply(x) if x.is_xla else {GOOD}", HERE + FROM_ZIP + "import zipped"),
         ZIP.format(f"def apply(x): return {GOOD}"),
         ZIP.format(f"def apply(x): return {BAD}"),
-        "function zipped.apply changed",
+        "function lib.zip/zipped.py::apply changed",
     ),
     "latin1_name": (
         net(BY_FLAG, HERE + "ON = [path.read_text() for path in HERE.glob('*.txt')] == ['on\\n']"),

@@ -4,6 +4,7 @@ import json
 import os
 import py_compile
 from fnmatch import fnmatch
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -15,22 +16,35 @@ from tests.workspace import WITHOUT_RESIDENTS
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=[{}, WITHOUT_RESIDENTS], ids=["residents", "no residents"])
-def variables(request):
-    return request.param
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(("dynamo", {}), id="dynamo, residents"),
+        pytest.param(("torch-xla", WITHOUT_RESIDENTS), id="torch-xla, no residents"),
+        pytest.param(("dynamo", WITHOUT_RESIDENTS), id="dynamo, no residents", marks=pytest.mark.full),
+        pytest.param(("torch-xla", {}), id="torch-xla, residents", marks=pytest.mark.full),
+    ],
+)
+def set_up(request):
+    """Gives a project a front end, and residents or none."""
+
+    def apply(project):
+        front_end, variables = request.param
+        project.env |= variables
+        project.build = partial(project.build, f"--front-end={front_end}")
+        return project
+
+    return apply
 
 
 @pytest.fixture(scope="module")
-def shared(tmp_path_factory, variables):
-    project = Project(tmp_path_factory.mktemp("shared"))
-    project.env |= variables
-    return project
+def shared(tmp_path_factory, set_up):
+    return set_up(Project(tmp_path_factory.mktemp("shared")))
 
 
 @pytest.fixture
-def project(project, variables):
-    project.env |= variables
-    return project
+def project(project, set_up):
+    return set_up(project)
 
 
 BY_FLAG = f"{BAD} if {{}} else {GOOD}"
@@ -262,12 +276,14 @@ CHANGES = {
         if_on_xla("WEIGHTS[0].requires_grad"),
         f"self.on = {WEIGHT}.requires_grad_(bool(ON))\nWEIGHTS.append(self.on)",
     ),
-    "xla_value_of_a_buffer": switch(if_on_xla("self.on.tolist()[0]"), BUFFER, "a tensor's value changed"),
+    "xla_value_of_a_buffer": switch(if_on_xla("self.on[0].item()"), BUFFER, "a tensor's value changed"),
     "xla_value_that_the_cpu_reads_too": switch(
         f"on = self.on.item()\nreturn {if_on_xla('on')}", BUFFER, "a tensor's value changed"
     ),
     "xla_value_of_a_global": switch(
-        if_on_xla("WEIGHTS[0].any()"), "WEIGHTS.append(torch.tensor([0, ON]))", "global model.WEIGHTS changed"
+        if_on_xla("WEIGHTS[0][1].item()"),
+        "WEIGHTS.append(torch.tensor([0, ON]))",
+        "global model.WEIGHTS changed",
     ),
     "xla_autocast": switch(
         if_on_xla("torch.is_autocast_enabled('xla')"),
@@ -496,10 +512,9 @@ EDITED_MEANWHILE = {
 
 
 @pytest.fixture(scope="module")
-def twice(tmp_path_factory, variables):
+def twice(tmp_path_factory, set_up):
     """Two builds of a suite, with `graphs` added to each. Between them settings and libraries change."""
-    project = Project(tmp_path_factory.mktemp("twice"))
-    project.env |= variables
+    project = set_up(Project(tmp_path_factory.mktemp("twice")))
     site = install(project, layers=LIBRARY)
     project.env["PYTHONPATH"] += f"{os.pathsep}{project.path / 'checkout'}"
     for name, source in (PACKAGES | EDITED_MEANWHILE).items():

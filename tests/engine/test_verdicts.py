@@ -59,12 +59,25 @@ CASES = {
         {"inconclusive": "is not linked in this libtt build"},
     ),
 }
+# Under torch.compile these are rewritten, or fail in another way.
+LAZY = {
+    "dynamic_shape",
+    "trace_error",
+    "raises_in_a_generator",
+    "sparse",
+    "export_aborts",
+    "attribute_on_the_host",
+}
+
+
+def front_end_for(name):
+    return "torch-xla" if name in LAZY else "dynamo"
 
 
 @pytest.fixture(scope="module")
 def results(shared):
     for name, (source, _) in CASES.items():
-        shared.add(name, source)
+        shared.add(name, source, front_end=front_end_for(name))
     return shared.build(flags=("--target", "mock", "--depth", "fit"))["models"]
 
 
@@ -176,7 +189,7 @@ MADE_IN_FORWARD = {
 
 def test_tensors_that_a_forward_pass_makes_are_exported_truly(project):
     for name, body in MADE_IN_FORWARD.items():
-        project.add(name, net(body, init="self.sizes = torch.arange(32.0)"))
+        project.add(name, net(body, init="self.sizes = torch.arange(32.0)"), front_end=front_end_for(name))
     results = project.build(flags=("--target", "cpu"), code=0)["models"]
     assert {name: one["evidence"] for name, one in results.items()} == dict.fromkeys(
         MADE_IN_FORWARD, "export_matched"
@@ -185,10 +198,11 @@ def test_tensors_that_a_forward_pass_makes_are_exported_truly(project):
 
 def test_a_result_in_an_object_of_the_users_own_is_compared_and_differentiated(project):
     top = "from types import SimpleNamespace"
-    project.add("wrapped", net("SimpleNamespace(y=x.tanh())", top), backward=True)
+    for name, front_end in (("wrapped", "torch-xla"), ("compiled", "dynamo")):
+        project.add(name, net("SimpleNamespace(y=x.tanh())", top), backward=True, front_end=front_end)
     project.add("random", net("torch.rand_like(x)"), root_only=True)
     results = project.build(flags=("--target", "cpu"), code=2)["models"]
-    assert results["wrapped"]["evidence"] == "export_matched"
+    assert results["wrapped"]["evidence"] == results["compiled"]["evidence"] == "export_matched"
     graphs = project.analysis(name="wrapped")["units"][0]["graphs"]
     assert [graph.get("backward", False) for graph in graphs] == [False, True]
     assert "nothing to compare" in results["random"]["error"]

@@ -35,7 +35,7 @@ depth = "compile"
 [models]
 refused = { model = "refused.py" }
 fallback = { model = "fallback.py" }
-untraced = { model = "untraced.py" }
+untraced = { model = "untraced.py", front_end = "torch-xla" }
 long = { model = "long.py" }
 crowd = { model = "crowd.py", depth = "fit", shrink_budget = 600 }
 unshrunk = { model = "crowd.py", depth = "fit", shrink_budget = 0 }

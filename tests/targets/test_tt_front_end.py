@@ -81,12 +81,12 @@ def chosen(store, **options):
 def test_auto_needs_the_stack_and_a_card(machine, store, request):
     machine.add_card(0, FIRST)
     plugin = str(machine.plugin)
-    assert chosen(store, plugin=plugin) == "torch-xla"
+    assert chosen(store, plugin=plugin) == "dynamo"
     with pytest.raises(ToolError, match=r"tt_torch is not installed.*pjrt-plugin-tt"):
         chosen(store, plugin=plugin, front_end="tt")
     request.getfixturevalue("stack")
     assert chosen(store, plugin=plugin) == "tt"
-    assert chosen(store, plugin=plugin, target="mock") == "torch-xla"
+    assert chosen(store, plugin=plugin, target="mock") == "dynamo"
     assert chosen(store, plugin=plugin, front_end="torch-xla") == "torch-xla"
 
 

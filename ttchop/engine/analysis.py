@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ttchop.deps.files import content_digest
 from ttchop.deps.ownership import display
 from ttchop.engine import findings
+from ttchop.engine.graph_breaks import graph_breaks
 from ttchop.engine.loading import CapturedModel, captured_model
 from ttchop.engine.model_build import ModelBuild
 from ttchop.engine.module_records import module_records
@@ -24,6 +25,8 @@ from ttchop.errors import InputError
 from ttchop.frontends import toolchain
 from ttchop.frontends.choice import front_end_named
 from ttchop.records.capture import Capture
+from ttchop.records.front_ends import FRONT_ENDS
+from ttchop.records.options import ModelSpec
 from ttchop.records.run import Analysis, Provenance, Toolchain, Unfinished
 from ttchop.records.verdict import Test
 from ttchop_cache.digests import Key
@@ -61,7 +64,7 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
     modules, units = module_records(capture, visits, observations, options)
     analysis = Analysis(
         model_class=capture.nodes[0].class_name,
-        model=", ".join(map(os.path.basename, [spec.model] if spec.model else spec.ir)),
+        model=_model_name(spec),
         command=command_for(spec),
         analysed_at=datetime.now().astimezone().isoformat(),
         hostname=socket.gethostname(),
@@ -73,9 +76,10 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
         tests=tests,
         findings=tuple(found),
         untested=untested_calls(visits),
+        graph_breaks=graph_breaks(visits),
         snippets=snippets,
         seconds=dict(state.seconds),
-        notes=notes_of(capture, visits),
+        notes=(*notes_of(capture, visits), *FRONT_ENDS[build.front_end].notes),
         weightless=capture.weightless,
         complete=state.complete,
         unfinished=_unfinished(build, verdicts, tests),
@@ -88,6 +92,13 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
         why = "".join(f"\n  {one.torch_op} at {one.source}: {one.reason}" for one in analysis.untested[:5])
         raise InputError(f"there was nothing to test: no op of the model would run on the device{why}")
     return analysis, capture, [*model.exports.missed, *missed_ahead]
+
+
+def _model_name(spec: ModelSpec) -> str:
+    """Returns what names a model without this machine's folders."""
+    if spec.model and spec.hub_model and not os.path.isabs(spec.hub_model):
+        return spec.model
+    return ", ".join(map(os.path.basename, [spec.model] if spec.model else spec.ir))
 
 
 def _toolchain(build: ModelBuild) -> Toolchain:

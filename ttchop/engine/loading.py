@@ -15,6 +15,7 @@ from ttchop.errors import InputError
 from ttchop.frontends.choice import front_end_named
 from ttchop.frontends.messages import Load
 from ttchop.records.capture import Capture
+from ttchop.records.front_ends import FRONT_ENDS
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ def captured_model(build: ModelBuild) -> Iterator[CapturedModel]:
         parts=keys.module_parts(spec, target, build.front_end, declared, session.store),
         numbers=target.info.compares_at(options.depth),
         exporter=front_end_named(build.front_end).exporter,
+        as_on_a_card=FRONT_ENDS[build.front_end].as_on_a_card,
         timeout=options.export_timeout,
         takes_ttir=target.info.takes_ttir,
     )

@@ -78,9 +78,7 @@ class Visit:
         # For a layer of torch, show the line that called it.
         if source is None or (source.startswith("torch/") and ".py:" in source):
             source = self.call.source or source
-        return Origin(
-            absolute_path(found.module, self.call.path), found.aten.name if found.aten else None, source
-        )
+        return Origin(absolute_path(found.module, self.call.path), found.torch_op, source)
 
     def trace_of(self, path: ModulePath) -> Trace | None:
         """Returns what this export shows of a module that it calls, or None if the export failed."""

@@ -39,6 +39,7 @@ class Load(Struct, tag=True):
     parts: dict[str, str]  # of every module key
     numbers: bool  # samples will be asked for
     exporter: str  # the module that defines EXPORTER. Files of IR need none
+    as_on_a_card: bool  # see FrontEndInfo
     timeout: float  # for one export
     takes_ttir: bool  # the target can test IR that is past StableHLO
 

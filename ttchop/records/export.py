@@ -25,6 +25,11 @@ class ExportOrigin(Struct, frozen=True, omit_defaults=True):
     module: str = ""  # see relative_path
     site: Site | None = None
     aten: AtenCall | None = None
+    original: str = ""  # the op that the model called, if a decomposition or rewrite made `aten` of it
+
+    @property
+    def torch_op(self) -> str | None:
+        return self.original or (self.aten.name if self.aten else None)
 
 
 class SplitOp(Struct, frozen=True):
@@ -69,6 +74,13 @@ class UntestedCall(Struct, frozen=True):
     reason: str
 
 
+class ExportBreak(Struct, frozen=True):
+    """A graph break: a place at which one graph ends, and Python or the host takes over."""
+
+    step: int  # an index into Export.steps
+    reason: str
+
+
 class Reads(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An export's dependencies that the module key cannot hold, as the run on the CPU may not reach them.
 
@@ -92,6 +104,7 @@ class Export(Struct, frozen=True, kw_only=True, omit_defaults=True):
     steps: tuple[ExportOrigin, ...] = (ExportOrigin(),)  # the first stands for an unknown origin
     fallbacks: tuple[Fallback, ...] = ()
     untested: tuple[UntestedCall, ...] = ()
+    breaks: tuple[ExportBreak, ...] = ()
     error: ExportError | None = None
     log: Digest | None = None
     notes: tuple[str, ...] = ()

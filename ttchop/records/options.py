@@ -107,7 +107,8 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     backward: Annotated[bool, Option("export", "Also test the backward graph.")] = False
     allow_fallback: Annotated[bool, Option("build", "An op computed on the host is no failure.")] = False
     front_end: Annotated[
-        FrontEndName, Option("build", "What exports. tt is Tenstorrent's backend.", selector=True)
+        FrontEndName,
+        Option("build", "What exports. dynamo does as Tenstorrent's backend, tt, does.", selector=True),
     ] = "auto"
 
     target: Annotated[

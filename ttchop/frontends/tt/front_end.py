@@ -31,7 +31,7 @@ class Tenstorrent(FrontEnd):
         if absent := [name for name in _PACKAGES if not _package_folder(name)]:
             raise ToolError(
                 f"--front-end tt needs Tenstorrent's own stack, and {absent[0]} is not installed. It comes"
-                " with pjrt-plugin-tt, as tt-xla's guide says. --front-end torch-xla does without it."
+                " with pjrt-plugin-tt, as tt-xla's guide says. --front-end dynamo does without it."
             )
 
     def is_preferred(self, target: Target) -> bool:

@@ -15,11 +15,8 @@ from torch_xla.experimental import plugins
 
 from ttchop.errors import InputError, ToolError
 from ttchop.frontends.messages import DeviceLease
-from ttchop.frontends.worker.capture.blame import call_for_model
-from ttchop.frontends.worker.capture.tree import collecting_code
-from ttchop.frontends.worker.trace.dynamo import CompiledTracer
+from ttchop.frontends.worker.trace.compiled import CompiledExport
 from ttchop.frontends.worker.trace.evaluators import Evaluator, evaluate_with_jax
-from ttchop.frontends.worker.trace.lazy import LazyExport
 from ttchop.targets.pjrt.worker import plugin
 
 _BACKEND, _DEVICE = "tt", "TT"
@@ -64,7 +61,7 @@ class LeasedDevice:
             plugin.shut_down(self._lease.target)
 
 
-class TenstorrentExport(LazyExport):
+class TenstorrentExport(CompiledExport):
     """An export that calls the module through Tenstorrent's backend for torch.compile."""
 
     @classmethod
@@ -78,7 +75,7 @@ class TenstorrentExport(LazyExport):
         except Exception as error:
             reason = "".join(traceback.format_exception_only(error)).strip()
             raise ToolError(
-                f"tt_torch does not load: {reason}\n--front-end torch-xla does without it."
+                f"tt_torch does not load: {reason}\n--front-end dynamo does without it."
             ) from None
 
     @classmethod
@@ -90,13 +87,14 @@ class TenstorrentExport(LazyExport):
         # A value that the model reads on the host must not depend on whether the card can compute it.
         return evaluate_with_jax
 
-    def _make_tracer(self) -> CompiledTracer:
-        return CompiledTracer(
-            self._call.tree, self._call.path, self._origins, self._placeholders, self.executed
+    def _prepare_backend(self) -> Callable[..., Any]:
+        backend: Callable[..., Any] = torch._dynamo.lookup_backend(_BACKEND)
+        # tt-xla also trains with tt_legacy_compile, which gives the same graphs without the bridge.
+        return (
+            partial(backend, options={"tt_enable_torch_fx_fusion_pass": False})
+            if self._plan.training
+            else backend
         )
-
-    def _callable_for(self, module: Any) -> Callable[..., Any]:
-        return partial(_call_compiled, module)
 
 
 EXPORTER = TenstorrentExport
@@ -108,9 +106,3 @@ def _require_unused_device() -> None:
             "the model's file used the XLA device while it was loaded, so the tt front end cannot open"
             " its own. Leave the model and its inputs on the CPU."
         )
-
-
-def _call_compiled(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with collecting_code(None):
-        compiled = torch.compile(module, backend=_BACKEND)
-    return call_for_model(compiled, *args, **kwargs)

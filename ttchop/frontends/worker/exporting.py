@@ -3,7 +3,8 @@
 import importlib
 import os
 import random
-import re
+import tempfile
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -13,19 +14,17 @@ from ttchop.deps.worker.recorder import Recorder
 from ttchop.frontends import messages
 from ttchop.frontends.messages import DeviceLease, Exported
 from ttchop.frontends.worker import freshness
+from ttchop.frontends.worker.attributes import MOVED_NOTE, Place, mixes_devices, places_to_try
 from ttchop.frontends.worker.capture.generators import generator_states
-from ttchop.frontends.worker.capture.reachable import tensors_in
 from ttchop.frontends.worker.capture.source import Sources
 from ttchop.frontends.worker.file_positions import FilePositions
 from ttchop.frontends.worker.replay import LiveCall
 from ttchop.frontends.worker.serving import export_in_subprocess
-from ttchop.frontends.worker.trace.lazy import FirstPass, LazyExport, TracePlan, is_plain_attribute
-from ttchop.records.export import Reads
+from ttchop.frontends.worker.trace.lazy import FirstPass, LazyExport, TracePlan
+from ttchop.records.export import Export, ExportOrigin, Reads
 from ttchop.records.manifest import Manifest
 from ttchop.records.packing import unpack
 from ttchop_cache import digest
-
-_MIXED_DEVICES = re.compile("XLA tensor|two different devices")  # from torch-xla, and from dynamo
 
 
 class ExportCall(Struct, tag=True):
@@ -51,8 +50,9 @@ class HashCall(Struct, tag=True):
 class CallExporter:
     """Answers those requests. It loads the front end's backend, so it is made in the replays' parent."""
 
-    def __init__(self, load: messages.Load, recorder: Recorder, scratch: Path) -> None:
+    def __init__(self, load: messages.Load, recorder: Recorder, scratch: Path, moved_with_to: bool) -> None:
         self._load = load
+        self._moved_with_to = moved_with_to
         self._recorder = recorder
         self._scratch = scratch
         self._sources = Sources(load.folder, recorder.sources)
@@ -74,37 +74,46 @@ class CallExporter:
 
     def _state(self, reads: Reads, call: LiveCall, provenance: str) -> dict[str, str]:
         with self._recorder.paused():
-            return freshness.state_of(reads, call, self._sources, provenance)
+            state = freshness.state_of(reads, call, self._sources, provenance)
+            return state | {"the place of plain attributes": " or ".join(self._attribute_places(call))}
+
+    def _attribute_places(self, call: LiveCall) -> tuple[Place, ...]:
+        return places_to_try(call, self._load.as_on_a_card, self._moved_with_to)
 
     def _export(self, call: LiveCall, request: ExportCall) -> Exported:
-        """Traces the call forward, and then backward if that is asked for.
-
-        A tensor that is a plain attribute first goes to the device, as many models move it themselves.
-        If the model mixes it with tensors on the host, it is meant to stay there, so it is traced again.
-        """
+        """Traces the call forward, and then backward if that is asked for."""
 
         def trace(plan: TracePlan) -> Exported:
             device = self._exporter.leased_device(request.lease) if request.lease else None
             positions, random_state = FilePositions(), random.getstate()
 
-            def work() -> Exported:
+            def work(journal: str | None = None) -> Exported:
                 positions.restore()  # a first try that crashed may have read on
                 random.setstate(random_state)  # Python seeds it anew in a fork
-                return self._trace(call, plan)
+                return self._trace(call, replace(plan, journal=journal))
 
-            try:
-                return export_in_subprocess(work, self._scratch, self._load.timeout, device)
-            finally:
-                positions.restore()
+            with tempfile.NamedTemporaryFile(dir=self._scratch) as journal:
+                try:
+                    again = partial(work, journal.name)
+                    made = export_in_subprocess(work, self._scratch, self._load.timeout, device, again)
+                finally:
+                    positions.restore()
+                return _with_crashing_op(made, journal.read(), plan.earlier)
 
-        plan = TracePlan(first_pass=request.first_pass, samples=request.samples)
+        first, *second = self._attribute_places(call)
+        plan = TracePlan(
+            first_pass=request.first_pass,
+            samples=request.samples,
+            training=self._load.spec.options.backward,
+            attributes_on_host=first == "host",
+        )
         made = trace(plan)
-        error = made.export.error
-        attributes = (is_plain_attribute(tensor, call) for tensor in tensors_in(call.module))
-        if error and _MIXED_DEVICES.search(error.message) and any(attributes):
-            plan = replace(plan, attributes_on_host=True)
+        if second and mixes_devices(made.export):
+            plan = replace(plan, attributes_on_host=second == ["host"])
             made = _with_reads_of(made, trace(plan))
-        if self._load.spec.options.backward and not made.export.error:
+            if first == "host" and not made.export.error:
+                made = replace(made, export=replace(made.export, notes=(*made.export.notes, MOVED_NOTE)))
+        if plan.training and not made.export.error:
             made = _with_backward(made, trace(replace(plan, backward=True, earlier=made.export)))
         return made
 
@@ -117,9 +126,18 @@ class CallExporter:
         drawn = [name for name, state in generator_states().items() if state != before[name]]
         manifest = self._recorder.manifest()
         reads = freshness.reads_of(
-            lazy.executed, self._sources, replace(manifest, stamps={}), lazy.read, drawn
+            lazy.executed, self._sources, replace(manifest, stamps={}), lazy.tensors.read, drawn
         )
         return Exported(replace(export, reads=reads), lazy.blobs, read=manifest)
+
+
+def _with_crashing_op(made: Exported, journal: bytes, earlier: Export) -> Exported:
+    """Returns an export whose crash, if it had one, is blamed on the op that its journal says was running."""
+    error = made.export.error
+    if not (error and journal):
+        return made
+    steps = (*earlier.steps, unpack(journal, ExportOrigin))
+    return replace(made, export=replace(made.export, steps=steps, error=replace(error, step=len(steps) - 1)))
 
 
 def _with_reads_of(first: Exported, second: Exported) -> Exported:
@@ -144,6 +162,7 @@ def _with_backward(forward: Exported, backward: Exported) -> Exported:
         steps=max(second.steps, first.steps, key=len),  # a trace that died has none of its own
         fallbacks=first.fallbacks + second.fallbacks,
         untested=first.untested + second.untested,
+        breaks=first.breaks + second.breaks,
         error=second.error and replace(second.error, backward=True),
         log=digest(log) if log else None,
         notes=tuple(dict.fromkeys(first.notes + second.notes)),

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 import xxhash
 from torch import nn
+from torch._dynamo import trace_rules
 
 from ttchop.deps.ownership import owner
 from ttchop.frontends.worker.capture.key_text import class_name, tensor_bytes, tensor_type
@@ -30,6 +31,13 @@ _PROCESS_STATE = (
     type(vars(abc.ABC)["_abc_impl"]),
 )
 _OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
+# The functions that the model has told dynamo not to read, by id.
+_DYNAMO_RULES = {
+    "allowed": trace_rules._allowed_callable_ids(),
+    "disallowed": trace_rules._disallowed_callable_ids(),
+    "substituted": trace_rules._polyfilled_function_ids(),
+    "nonstrict": trace_rules._nonstrict_trace_callable_ids(),
+}
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
 
@@ -70,6 +78,7 @@ class Fingerprints:
                 self.reached[id(value)] = value
                 text, held = self._describe(value)
                 words.append(f"{text}/{len(held)}")
+                words += [rule for rule, ids in _DYNAMO_RULES.items() if id(value) in ids]
                 pending += reversed(held)
         return xxhash.xxh3_128_hexdigest("\0".join(words).encode(errors="backslashreplace"))
 

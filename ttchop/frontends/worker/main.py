@@ -11,7 +11,9 @@ from msgspec.structs import replace
 
 from ttchop.deps.access_log import AccessLog
 from ttchop.deps.worker.recorder import Recorder
+from ttchop.frontends.choice import front_end_named
 from ttchop.frontends.messages import ImportAhead, ModelWorkerSetup
+from ttchop.records.front_ends import DEFAULT_FRONT_END
 from ttchop.records.manifest import Manifest
 from ttchop.records.packing import unpack
 from ttchop.workers.channel import Channel
@@ -35,7 +37,9 @@ def prepare(channel: Channel) -> None:
     from ttchop.frontends.worker.settings import settings_state
     from ttchop.ir.worker import mlir
 
-    mlir.context()  # these two fill caches, which each export would otherwise fill anew
+    # These fill caches, which each export would otherwise fill anew.
+    importlib.import_module(front_end_named(DEFAULT_FRONT_END).exporter).EXPORTER.warm_up()
+    mlir.context()
     settings_state()
     tempfile.tempdir = None
     _own_modules = set(sys.modules)

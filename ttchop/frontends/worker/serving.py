@@ -84,17 +84,21 @@ def _make_subgraph(request: messages.MakeSubgraph) -> Subgraph:
 
 
 def export_in_subprocess(
-    work: Callable[[], Exported], scratch: Path, timeout: float, device: ExportDevice | None = None
+    work: Callable[[], Exported],
+    scratch: Path,
+    timeout: float,
+    device: ExportDevice | None = None,
+    again: Callable[[], Exported] | None = None,
 ) -> Exported:
     """Runs `work` in a forked process, and returns its export with the process's output as the log.
 
-    A hang in `work` becomes the export's error, and so does a crash that a second try repeats. What says
-    nothing about the model raises ToolError: one that `work` raises, a device that does not open, a kill
-    from outside, or a death for want of memory or disk.
+    A hang in `work` becomes the export's error, and so does a crash that a second try repeats, with `again`
+    if that is given. What says nothing about the model raises ToolError: one that `work` raises, a device
+    that does not open, a kill from outside, or a death for want of memory or disk.
     """
     answer, output = _try_export(work, scratch, timeout, device)
     if isinstance(answer, WorkerDiedError):
-        answer, output = _try_export(work, scratch, timeout, device)
+        answer, output = _try_export(again or work, scratch, timeout, device)
     if isinstance(answer, TimeoutError):
         error = ExportError(
             f"the export gave no answer in {timeout:g} s", tail(output, 50), step=0, kind="timeout"

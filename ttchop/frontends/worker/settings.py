@@ -18,6 +18,7 @@ _XLA_SETTINGS = {
     "XLA's eager mode": _XLAC._get_use_eager_mode,
     "autocast on XLA": lambda: torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla"),
 }
+_COMPILERS = {"dynamo": torch._dynamo.config, "AOTAutograd": torch._functorch.config}
 
 
 def settings_state() -> dict[str, str]:
@@ -27,11 +28,20 @@ def settings_state() -> dict[str, str]:
         for getter, name in _torch_getters().items():
             with suppress(TypeError, RuntimeError):  # it takes arguments, or this build lacks the feature
                 state[f"torch's setting {name}"] = str(getattr(torch._C, getter)())
+    for label, config in _COMPILERS.items():
+        values = ((name, getattr(config, name), entry.default) for name, entry in config._config.items())
+        state |= {f"{label}'s setting {name}": _text(now) for name, now, default in values if now != default}
     variables = variable_parts(os.environ, EXPORT_PREFIXES)
     state |= {f"variable {name.removeprefix('$')}": value for name, value in variables.items()}
     # The CPU's own are in the module key, through the calls that they make.
     kernels = sorted(filter(_is_for_xla, torch.library._impls))
     return state | {"the list of kernels for XLA": digest(" ".join(kernels).encode())}
+
+
+def _text(setting: object) -> str:
+    """Returns a digest of a compiler's setting, which may be a path, or a set of functions or classes."""
+    items = setting if isinstance(setting, set | frozenset) else [setting]
+    return digest(ascii(sorted(getattr(item, "__qualname__", None) or repr(item) for item in items)).encode())
 
 
 @cache

@@ -7,7 +7,7 @@ of ttchop's frames, and so a new piece of ttchop's code cannot be taken for the 
 
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from ttchop.errors import ToolError
@@ -29,12 +29,21 @@ def raise_for_model(error: Exception) -> NoReturn:
     raise error from None
 
 
-def fault_in(error: BaseException) -> ToolError | None:
-    """Returns the fault of the machine or of ttchop that led to an error, or None if it is the model's."""
+def causes_of(error: BaseException) -> Iterator[BaseException]:
+    """Yields an error, then the one that it was raised from, and so on."""
     seen: set[int] = set()
     cause: BaseException | None = error
     while cause and id(cause) not in seen:
         seen.add(id(cause))
+        yield cause
+        # Dynamo raises its own errors from None, or with the cause under a name of its own.
+        hidden = cause.__context__ if type(cause).__module__ == "torch._dynamo.exc" else None
+        cause = cause.__cause__ or getattr(cause, "inner_exception", hidden)
+
+
+def fault_in(error: BaseException) -> ToolError | None:
+    """Returns the fault of the machine or of ttchop that led to an error, or None if it is the model's."""
+    for cause in causes_of(error):
         if isinstance(cause, ToolError):
             return cause
         text = "".join(traceback.format_exception_only(cause)).strip()
@@ -42,7 +51,6 @@ def fault_in(error: BaseException) -> ToolError | None:
             return ToolError(f"this machine failed, which says nothing about the model: {text}")
         if _raised_by_ttchop(cause):
             return ToolError(f"a fault in ttchop itself:\n{''.join(traceback.format_exception(cause))}")
-        cause = cause.__cause__ or getattr(cause, "inner_exception", None)  # dynamo has its own name for it
     return None
 
 

@@ -16,7 +16,7 @@ _ASKS_FOR_MODE = "_get_current_dispatch_mode"
 # Views aside, these ATen ops only make room for values, fill it with one number, copy it or read it.
 _NOT_COMPUTING = re.compile(
     r"aten::((new_)?(empty|zeros|ones|full)(_like|_strided|_permuted)?|scalar_tensor|(fill|zero|copy|resize)_?"
-    r"|clone|_unsafe_view|_local_scalar_dense)|xla::mark_tensor"
+    r"|clone|_unsafe_view|_local_scalar_dense)|xla::mark_tensor|ttchop::\w+"
 )
 
 

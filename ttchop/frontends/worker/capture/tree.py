@@ -54,6 +54,12 @@ class ModuleTree:
             if child is not None and child is not module and id(child) not in above:
                 self._add(child, _child_path(path, name), path, above | {id(module)})
 
+    def path_within(self, module: Any, caller: ModulePath) -> ModulePath | None:
+        """Returns a module's shallowest path within its caller, else its first. None if it has no path."""
+        paths = self._paths.get(id(module), [])
+        near = [path for path in paths if is_within(path, caller)] or paths[:1]
+        return min(near, key=lambda path: path.count("."), default=None)
+
     def _path_of(self, module: Any) -> ModulePath:
         """Returns the path under which a module's next call runs.
 

@@ -7,12 +7,13 @@ from ttchop.frontends.worker.recipes.functions import functions_recipe
 from ttchop.frontends.worker.recipes.hub import hub_recipe, naming_packages
 from ttchop.frontends.worker.recipes.loader import loader_recipe, naming_requirements
 from ttchop.frontends.worker.recipes.no_weights import without_weights
+from ttchop.frontends.worker.recipes.recipe import Recipe
 from ttchop.frontends.worker.recipes.zoo import is_loader
 from ttchop.records.options import ModelSpec
 
 
-def load_named(spec: ModelSpec) -> tuple[ModelAndInputs, dict[str, str]]:
-    """Returns the model with its inputs, and the versions of what it was loaded from."""
+def load_named(spec: ModelSpec, train: bool = False) -> tuple[ModelAndInputs, Recipe]:
+    """Returns the model with its inputs, and its recipe. `train` asks for training mode."""
     with ExitStack() as advice:
         if spec.hub_model:
             advice.enter_context(naming_packages())
@@ -24,5 +25,5 @@ def load_named(spec: ModelSpec) -> tuple[ModelAndInputs, dict[str, str]]:
             recipe = functions_recipe(spec)
         if spec.options.no_weights:
             recipe = without_weights(recipe)
-        loaded = load_model_and_inputs(recipe.load, recipe.get_inputs, recipe.cast_to, recipe.train)
-    return loaded, recipe.versions
+        loaded = load_model_and_inputs(recipe.load, recipe.get_inputs, recipe.cast_to, train or recipe.train)
+    return loaded, recipe

@@ -57,7 +57,8 @@ def hub_recipe(spec: ModelSpec) -> Recipe:
             return decode_step(from_pretrained(), inputs["input_ids"])
         return cast_floats(inputs, dtype)
 
-    return Recipe(from_pretrained, get_inputs, versions={HUB_PREFIX + name: commit} if commit else {})
+    versions = {HUB_PREFIX + name: commit} if commit else {}
+    return Recipe(from_pretrained, get_inputs, moved_with_to=True, versions=versions)
 
 
 @contextmanager

@@ -49,7 +49,7 @@ def loader_recipe(spec: ModelSpec) -> Recipe:
             model.tie_weights()
         return model
 
-    return Recipe(load_tied, get_inputs, cast_to=options.dtype, train=options.backward)
+    return Recipe(load_tied, get_inputs, cast_to=options.dtype, train=options.backward, moved_with_to=True)
 
 
 @contextmanager

@@ -13,4 +13,5 @@ class Recipe:
     get_inputs: Callable[[], Any]
     cast_to: str | None = None
     train: bool = False
+    moved_with_to: bool = False  # it is made on the CPU, and on a card nothing but `to` moves it
     versions: dict[str, str] = field(default_factory=dict)  # of what it loads, for a diff to name

@@ -15,7 +15,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch_xla import _XLAC
 
+from ttchop.deps.ownership import owner
 from ttchop.frontends.worker.capture.source import CodePosition, file_and_line
+from ttchop.records.module_paths import ModulePath, is_within
 
 UNUSED = "its result reaches no graph"
 ON_HOST = "the model computes it on the CPU"
@@ -34,8 +36,12 @@ class CallAccount:
         self._computing: dict[int, int | None] = {}
         self._in_graphs: set[int] = set()
         self._results: list[weakref.ref[Any]] = []
-        self._positions: set[CodePosition] = set()
+        self._positions: dict[tuple[int, int], CodePosition] = {}  # by id, as dynamo's code has no hash
         self._lines: set[tuple[str, int]] = set()
+        self._read: set[tuple[str, int]] = set()
+        self._with_nodes: set[ModulePath] = set()
+        self._layers: set[ModulePath] = set()
+        self._branching: set[ModulePath] = set()
 
     def add_call(self, scope: int, result: Any, computing: bool) -> None:
         """Adds an ATen call. `computing` says whether it is of a kind that works out values."""
@@ -66,14 +72,38 @@ class CallAccount:
     def add_position(self, position: CodePosition | None) -> None:
         """Notes that the trace came to this place in the model's code."""
         if position:
-            self._positions.add(position)
+            self._positions[id(position[0]), position[1]] = position
 
     def add_line(self, file: str, line: int) -> None:
-        self._lines.add((file, line))
+        """Notes that dynamo read this line."""
+        self._read.add((file, line))
 
-    def lines(self) -> set[tuple[str, int]]:
-        """Returns the file and line of each place that the trace came to."""
-        return self._lines | set(map(file_and_line, self._positions))
+    def add_node(self, path: ModulePath, position: CodePosition | None) -> None:
+        """Notes that an FX node with this origin ran."""
+        self.add_position(position)
+        self._with_nodes.add(path)
+
+    def add_layer(self, path: ModulePath) -> None:
+        """Notes that a module was traced as one node, so that torch's lines within it are not known."""
+        self._layers.add(path)
+
+    def add_branching(self, path: ModulePath) -> None:
+        """Notes that a module asks whether it is being compiled. A card never runs its other branch."""
+        self._branching.add(path)
+
+    def covers(self, path: ModulePath, file: str, line: int, failed: bool) -> bool:
+        """Returns whether the trace answers for a call that a module made at this line in the first pass.
+
+        If the export `failed`, what dynamo only read may never have come to a graph.
+        """
+        self._lines.update(map(file_and_line, self._positions.values()))
+        self._positions.clear()
+        layers = self._layers & self._with_nodes if failed else self._layers
+        if (file, line) in self._lines or (
+            owner(file) == "torch" and any(is_within(path, layer) for layer in layers)
+        ):
+            return True
+        return not failed and ((file, line) in self._read or path in self._branching)
 
     def unused(self) -> list[int]:
         """Returns the calls that computed on the device and are in no graph."""

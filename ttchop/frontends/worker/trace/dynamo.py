@@ -4,36 +4,43 @@ Dynamo and the backend do all their own work. The bridge would then compile each
 first graph that failed would hide the rest. We take its place, and trace each graph as `Tracer` does.
 """
 
-import inspect
-import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame, trace_rules
-from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo import trace_rules
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.variables import UserFunctionVariable
 from torch.utils._pytree import tree_leaves
 from torch_xla.core import dynamo_bridge
 
-from ttchop.deps.ownership import owner
 from ttchop.frontends.worker.capture.blame import call_for_model
-from ttchop.frontends.worker.capture.source import CodePosition, calling_position, frames_from
-from ttchop.frontends.worker.capture.tree import ExecutedCode, ModuleTree, collecting_code
+from ttchop.frontends.worker.capture.source import calling_position, frames_from, raising_position
+from ttchop.frontends.worker.capture.tree import ExecutedCode, ModuleTree
+from ttchop.frontends.worker.trace.fx_origins import NodeOrigins
+from ttchop.frontends.worker.trace.graph_breaks import DynamoBreaks
 from ttchop.frontends.worker.trace.origins import OriginTable, TraceOrigin
 from ttchop.frontends.worker.trace.placeholders import Placeholders
-from ttchop.frontends.worker.trace.tracer import OpTracingMode, Tracer
-from ttchop.records.module_paths import ModulePath, is_within
+from ttchop.frontends.worker.trace.tracer import FunctionTracingMode, OpTracingMode, Tracer
+from ttchop.frontends.worker.trace.translation import Translation, is_model_code
+from ttchop.records.module_paths import ModulePath
 from ttchop.records.verdict import Argument, AtenCall
 
-_COMPOSITE_END = "xla::mark_tensor"
-_FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
+# The ops that mark a composite's edges, torch-xla's and ours. Their second argument is its name.
+_COMPOSITE_EDGES = ("xla::mark_tensor", "ttchop::composite_edge")
 # Dynamo's errors end in paths and lines, which would go stale in the store.
-_QUOTED_CODE = re.compile(r"\n+(?:from user code:|Original traceback:|Set TORCHDYNAMO_VERBOSE).*", re.S)
+_QUOTED_CODE = re.compile(
+    r"\s*(?:Caused by: |from user code:|Original traceback:|While executing %|Set TORCHDYNAMO_VERBOSE"
+    r'|\n *File ").*',
+    re.S,
+)
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 class CompiledTracer(Tracer):
@@ -41,6 +48,8 @@ class CompiledTracer(Tracer):
 
     It patches torch for the life of the process. The functions that dynamo reads are added to `executed`.
     """
+
+    sees_each_call = False
 
     def __init__(
         self,
@@ -51,60 +60,50 @@ class CompiledTracer(Tracer):
         executed: ExecutedCode,
     ) -> None:
         super().__init__(tree, base, origins, placeholders)
-        self._executed = executed
         self._boundary = torch.nn.Module._call_impl.__code__
-        inner = [(id(module), path) for path, module in tree.modules.items() if is_within(path, base)]
-        self._paths = dict(reversed(inner))
+        self._first_thread = threading.get_ident()
         self._node_origin: TraceOrigin | None = None  # of the FX node that is running
         self._unfinished: list[Any] = []  # the results of the latest FX graph
-        self._positions: dict[tuple[str, ...], CodePosition | None] = {}
+        translation = Translation(tree, executed, self.account, self._running_module, self._record_error)
+        self._nodes = NodeOrigins(translation, self._record_error)
+        self.dynamo_breaks = DynamoBreaks(translation, self._running_module, self.add_break)
         dynamo_bridge.extract_compiled_graph = self._instead_of_bridge
-        # Dynamo must not read our hooks: it would break the graph where the model's own code does not.
-        trace_rules.add("ttchop")
-        read_variable: Any = type(os.environ).__getitem__
-        read_variable._torchdynamo_inline = inspect.unwrap(read_variable)
-        self._read_variable = inspect.unwrap(read_variable).__code__
-        as_text = torch.Tensor.__repr__  # printing turns dispatch modes off, so copy to the host first
-        torch.Tensor.__repr__ = lambda tensor, **rest: call_for_model(
-            as_text, tensor.cpu() if tensor.is_xla else tensor, **rest
-        )
-        # What dynamo itself runs is no part of the model.
-        convert_frame._compile = collecting_code(None)(convert_frame._compile)
-        translate = InstructionTranslatorBase.run
-        InstructionTranslatorBase.run = lambda translator: self._translate(translate, translator)
+        read_as_model = _CompiledFunctionMode.__torch_function__
+        trace_rules.get_torch_obj_rule_map()[read_as_model] = UserFunctionVariable
+        skip_code(read_as_model.__code__)  # it is read as part of its caller, and is no graph of its own
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        self._unfinished = []
         try:
-            with torch.compiler.set_stance("default"), self.modes():
+            with self.modes():
                 yield
-        except TorchDynamoException as error:
-            error.args = (_QUOTED_CODE.sub("", str(error)),)
+        except Exception as error:
+            self._record_error(error, self._raising_origin(error))
             raise
 
     @contextmanager
     def modes(self) -> Iterator[None]:
-        with _CompiledOpTracingMode(self):
+        with _CompiledFunctionMode(self), _CompiledOpTracingMode(self):
             yield
 
-    def _translate(self, translate: Callable[[Any], None], translator: Any) -> None:
-        """Lets dynamo translate one function, and counts the function as executed.
+    def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._node_origin or isinstance(func, torch._ops.OperatorBase):
+            return call_for_model(func, *args, **kwargs)
+        return super().on_call(func, args, kwargs)
 
-        A function that dynamo reads never runs, yet the export depends on it as on one that does.
-        """
-        code = translator.f_code
-        self._executed[id(code)] = code, translator.f_globals
-        if code is self._read_variable:
-            # Really read the variable, and from a frame of torch's, so that the recorder counts it.
-            torch.compiler.disable(os.environ.get)(translator.symbolic_locals["key"].as_python_constant())
-        try:
-            call_for_model(translate, translator)
-        except TorchDynamoException as error:
-            if _is_model_code(code.co_filename) and not isinstance(error, BackendCompilerFailed):
-                path = self._inlined_module(self._running_module(), translator.nn_module_stack)
-                self._record_error(error, TraceOrigin(path, _position_of_line(code, translator.lineno)))
-            raise
+    def describe(self, error: BaseException) -> str:
+        inner = error.inner_exception if isinstance(error, BackendCompilerFailed) else error
+        return _ADDRESS.sub("", _QUOTED_CODE.sub("", super().describe(inner)))
+
+    def open_results(self) -> list[Any]:
+        return self._unfinished
+
+    def dead_calls(self) -> list[TraceOrigin]:
+        return self._nodes.dead()
+
+    def forget_graphs(self) -> None:
+        self._finish_graph()
+        super().forget_graphs()
 
     def _instead_of_bridge(self, graph: Any, examples: object) -> Callable[..., Any]:
         """Returns a function that traces an FX graph node by node, where the bridge would compile it."""
@@ -114,16 +113,31 @@ class CompiledTracer(Tracer):
         class Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
             """Runs an FX graph node by node, so that each op gets its node's origin."""
 
+            def __init__(self, module: Any, caller: TraceOrigin) -> None:
+                super().__init__(module)
+                self.caller, self.extra_traceback = caller, False
+
+            def get_attr(self, *target: Any) -> Any:
+                found = super().get_attr(*target)  # it may be a branch of `cond`, or the body of a loop
+                is_graph = isinstance(found, torch.fx.GraphModule)
+                return (
+                    (lambda *args: call_for_model(Interpreter(found, self.caller).run, *args))
+                    if is_graph
+                    else found
+                )
+
             def run_node(self, node: Any) -> Any:
+                if not node.op.startswith("call_"):
+                    return call_for_model(super().run_node, node)
                 with tracer._running_node(node, self.caller):
                     return call_for_model(super().run_node, node)
 
         def run(*arguments: Any) -> Any:
             self._finish_graph()
-            interpreter = Interpreter(graph)
-            interpreter.caller, interpreter.extra_traceback = self._current_origin(None), False
-            results = call_for_model(interpreter.run, *arguments)
-            self._unfinished = [one for one in tree_leaves(results) if getattr(one, "is_xla", False)]
+            results = call_for_model(Interpreter(graph, self._current_origin(None)).run, *arguments)
+            given = set(map(id, arguments))
+            made = {id(one): one for one in tree_leaves(results) if getattr(one, "is_xla", False)}
+            self._unfinished = [tensor for key, tensor in made.items() if key not in given]
             return results
 
         return run
@@ -135,14 +149,14 @@ class CompiledTracer(Tracer):
         """
         results, self._unfinished = self._unfinished, []
         if results:
-            self.cut(list({id(tensor): tensor for tensor in results}.values()))
+            self.cut(results)
 
     def _on_host(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], fallback: bool) -> Any:
         self._finish_graph()
         return super()._on_host(func, args, kwargs, fallback)
 
     def _scope(self, origin: TraceOrigin) -> Any:
-        if origin.aten and origin.aten.name == _COMPOSITE_END:
+        if origin.aten and origin.aten.name in _COMPOSITE_EDGES:
             # A composite gets this op's location, so it is given the composite's name.
             origin = origin._replace(
                 aten=AtenCall(str(origin.aten.args[1].value), "default", (Argument("other"),))
@@ -151,22 +165,14 @@ class CompiledTracer(Tracer):
 
     @contextmanager
     def _running_node(self, node: Any, caller: TraceOrigin) -> Iterator[None]:
-        """Attributes the ops that are made meanwhile to an FX node's module and source line."""
-        frames = _FRAME.findall(node.meta.get("stack_trace") or "")[::-1]
-        for file, line, _ in frames:
-            self.account.add_line(file, int(line))
-        frames = [frame for frame in frames if _is_model_code(frame[0])]
-        frames.sort(key=lambda frame: owner(frame[0]) != "user")
-        modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-        position = self._find_position(*frames[0]) if frames else None
-        self._node_origin = TraceOrigin(
-            self._inlined_module(caller.path, modules), position, backward=caller.backward
-        )
+        """Attributes the ops that are made meanwhile to an FX node's module, line and original call."""
+        outer, self._node_origin = self._node_origin, self._nodes.running(node, caller)
+        self.account.add_node(self._node_origin.path, self._node_origin.position)
         try:
             with self._scope(self._node_origin):
                 yield
         finally:
-            self._node_origin = None
+            self._node_origin = outer
 
     def _current_origin(self, frame: FrameType | None) -> TraceOrigin:
         if self._node_origin:
@@ -174,7 +180,7 @@ class CompiledTracer(Tracer):
         if torch._C._current_autograd_node():
             return super()._current_origin(frame)
         # Between two FX graphs, Python itself runs the model's code.
-        frame = next((one for one in frames_from(frame) if _is_model_code(one.f_code.co_filename)), None)
+        frame = next((one for one in frames_from(frame) if is_model_code(one.f_code.co_filename)), None)
         origin = TraceOrigin(self._running_module(), calling_position(frame, self._boundary))
         latest = torch._C._autograd._get_sequence_nr() - 1  # autograd has numbered this op already
         if not self._forward_origins or self._forward_origins[-1][0] < latest:
@@ -182,49 +188,44 @@ class CompiledTracer(Tracer):
         return origin
 
     def _running_module(self) -> ModulePath:
-        """Returns the innermost module on Python's stack."""
-        for frame in frames_from(sys._getframe()):
-            if frame.f_code is self._boundary and (path := self._paths.get(id(frame.f_locals["self"]))):
-                return path
-        return self._base
+        """Returns the innermost module on Python's stack. Another thread's stack continues the first's."""
+        frames = list(frames_from(sys._getframe(1)))  # its own frame would make a cycle that holds tensors
+        if threading.get_ident() != self._first_thread:
+            frames += frames_from(sys._current_frames()[self._first_thread])
+        return self._innermost_module(frames[::-1])
 
-    def _inlined_module(self, running: ModulePath, modules: dict[str, tuple[str, type]]) -> ModulePath:
-        """Returns the innermost of the modules that dynamo entered from `running`.
+    def _raising_origin(self, error: BaseException) -> TraceOrigin:
+        """Returns the module and line that an error has come through last."""
+        frames, trace = [], error.__traceback__
+        while trace:
+            frames.append(trace.tb_frame)
+            trace = trace.tb_next
+        return TraceOrigin(self._innermost_module(frames), raising_position(error))
 
-        Dynamo names them like `L['self'].layers.0`.
-        """
-        for expression, kind in reversed(modules.values()):
-            module = self._tree.modules[running]
-            for word in re.findall(r"\w+", expression):
-                child = module._modules.get(word)
-                module = module if child is None else child
-            if type(module) is kind and id(module) in self._paths:
-                return self._paths[id(module)]
-        return running
-
-    def _find_position(self, file: str, line: str, name: str) -> CodePosition | None:
-        """Returns the position in executed code of one frame of an FX node's stack trace."""
-        if (file, line, name) not in self._positions:
-            codes = [code for code, _ in list(self._executed.values()) if code.co_filename == file]
-            # The code that dynamo writes to go on after a break has the lines of the real one.
-            positions = (
-                _position_of_line(code, int(line))
-                for code in codes
-                if name.startswith(("torch_dynamo_", code.co_name))
-            )
-            self._positions[file, line, name] = next(filter(None, positions), None)
-        return self._positions[file, line, name]
+    def _innermost_module(self, frames: list[FrameType]) -> ModulePath:
+        """Returns the last module that these frames call, which begin with the outermost."""
+        path = self._base
+        for frame in frames:
+            if frame.f_code is self._boundary:
+                path = self._tree.path_within(frame.f_locals["self"], path) or path
+        return path
 
 
-def _is_model_code(file: str) -> bool:
-    """Returns whether a file is the user's or a library's, and not part of the toolchain."""
-    # tt_torch is in every stack, and when it is built from source, its files look like the user's.
-    return owner(file) in ("user", "library") and not file.startswith("<") and "/tt_torch/" not in file
+class _CompiledFunctionMode(FunctionTracingMode):
+    """A FunctionTracingMode that dynamo reads at each call of a torch function.
 
+    Tenstorrent's plugin keeps such a mode on too, and some code fails to trace under any, as NumPy's
+    arithmetic does.
+    """
 
-def _position_of_line(code: CodeType, line: int) -> CodePosition | None:
-    """Returns the position of a line's first instruction, or None if `code` lacks that line."""
-    return next(((code, offset) for offset, _, number in code.co_lines() if number == line), None)
+    def __torch_function__(
+        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return self._tracer.on_call(func, args, kwargs or {})
+        if func is torch.Tensor.unflatten:  # under a mode, dynamo cannot read the method
+            func = torch.unflatten
+        return func(*args, **(kwargs or {}))
 
 
 class _CompiledOpTracingMode(OpTracingMode):

@@ -4,16 +4,14 @@ A trace rewrites the model in place and leaves its caches full, so each runs in 
 """
 
 import gc
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import torch
-import torch_xla
 from msgspec import Struct
 from torch import nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
@@ -25,22 +23,32 @@ from ttchop.frontends.worker.capture.blame import call_for_model, fault_in
 from ttchop.frontends.worker.capture.forward import autocast_dtype
 from ttchop.frontends.worker.capture.key_text import returned_tensors
 from ttchop.frontends.worker.capture.reachable import tensors_in
-from ttchop.frontends.worker.capture.source import Sources, as_outermost
+from ttchop.frontends.worker.capture.source import Sources, as_outermost, file_and_line
 from ttchop.frontends.worker.capture.tree import ExecutedCode, collecting_code
 from ttchop.frontends.worker.capture.weightless import ASSUMED_NOTE
 from ttchop.frontends.worker.replay import LiveCall
 from ttchop.frontends.worker.serving import ExportDevice
 from ttchop.frontends.worker.trace import account
+from ttchop.frontends.worker.trace.call_tensors import CallTensors
 from ttchop.frontends.worker.trace.evaluators import Evaluator, TorchXlaEvaluator, packed
-from ttchop.frontends.worker.trace.origins import OriginTable
-from ttchop.frontends.worker.trace.placeholders import Placeholders, TracedGraph, fits_xla
+from ttchop.frontends.worker.trace.origins import OriginTable, TraceOrigin
+from ttchop.frontends.worker.trace.placeholders import Placeholders, TracedGraph
 from ttchop.frontends.worker.trace.threads import in_new_threads
 from ttchop.frontends.worker.trace.tracer import Tracer
 from ttchop.ir.worker.graph import Graph
 from ttchop.ir.worker.input_values import Packed, Sample
 from ttchop.ir.worker.split import Splitter
-from ttchop.records.export import Export, ExportError, ExportOrigin, Fallback, SplitGraph, UntestedCall
-from ttchop.records.module_paths import ModulePath
+from ttchop.records.export import (
+    Export,
+    ExportBreak,
+    ExportError,
+    ExportOrigin,
+    Fallback,
+    SplitGraph,
+    UntestedCall,
+)
+from ttchop.records.module_paths import absolute_path
+from ttchop.records.packing import pack
 from ttchop_cache.digests import Digest
 
 _LONGEST_MESSAGE = 1000
@@ -70,32 +78,37 @@ class TracePlan(Struct, frozen=True, kw_only=True):
 
     first_pass: FirstPass
     samples: str | None  # a folder for each graph's real inputs and expected results
+    training: bool = False  # there is a backward trace too
     backward: bool = False
     attributes_on_host: bool = False  # tensors that are plain attributes stay there, as they do under `.to`
+    journal: str | None = None  # a file that is to hold the origin of the running op, in case of a crash
     earlier: Export = Export()  # the forward trace, whose steps and graphs a backward one numbers on from
 
 
 class LazyExport:
     """One trace: makes a call on placeholders, and splits the graphs that it gives.
 
-    After `run`, `blobs` has the programs' texts, `executed` the code that ran, and `read` the places among
-    the call's tensors of those whose values the model read.
+    After `run`, `blobs` has the programs' texts, `executed` the code that ran, and `tensors` what was read.
 
     A front end names this class or a subclass as EXPORTER in its worker's module. A subclass may override
-    `load_backend`, `leased_device`, `_make_evaluator`, `_make_tracer` and `_callable_for`.
+    `rewrites`, and the methods from `load_backend` to `_callable_for`.
     """
+
+    rewrites: ClassVar[Mapping[Any, Callable[..., Any]]] = {}  # see Tracer.rewrites
 
     def __init__(self, call: LiveCall, sources: Sources, plan: TracePlan) -> None:
         self.blobs: dict[Digest, bytes] = {}
         self.executed: ExecutedCode = {}
-        self.read: set[int] = set()
         self._call = call
         self._plan = plan
         self._origins = OriginTable(call.path, sources, plan.earlier.steps)
         self._placeholders = Placeholders(self._make_evaluator())
         self._tracer = self._make_tracer()
+        self._tracer.rewrites = self.rewrites
+        if plan.journal:
+            self._tracer.around_op = partial(self._in_journal, Path(plan.journal))
         self._graphs: list[SplitGraph] = []
-        self._call_placeholders: dict[int, tuple[Any, int]] = {}  # by id, each with its first version
+        self.tensors = CallTensors(call, self._placeholders, self._tracer)
 
     @classmethod
     def load_backend(cls) -> None:
@@ -111,6 +124,10 @@ class LazyExport:
 
     def _make_tracer(self) -> Tracer:
         return Tracer(self._call.tree, self._call.path, self._origins, self._placeholders)
+
+    def _has_gradients(self) -> bool:
+        """Returns whether autograd records this trace."""
+        return self._plan.backward
 
     def _callable_for(self, module: Any) -> Any:
         """Returns the function that calls a module."""
@@ -130,7 +147,7 @@ class LazyExport:
         error = None
         with _apart_from_the_callers():
             self._initialise_lazy_modules()
-            root = self._to_device()
+            root = self.tensors.to_device(self._has_gradients(), self._plan.attributes_on_host)
             try:
                 results, expected = self._trace_backward(root) if backward else self._trace_forward(root)
                 last = [(graph, expected) for graph in self._last_graph(results)]
@@ -142,46 +159,36 @@ class LazyExport:
             for graph, expected in [*((cut, []) for cut in tracer.cuts), *last]:
                 self._add_graph(graph, expected)
         fallbacks = [Fallback(name, self._origins.store(one), backward) for name, one in tracer.fallbacks]
-        untested = self._untested(failed=error is not None)
+        untested, breaks = self._untested(failed=error is not None), self._breaks()
         return Export(
             graphs=tuple(self._graphs),
             steps=tuple(self._origins.stored),
             fallbacks=tuple(dict.fromkeys(fallbacks)),
             untested=untested,
+            breaks=breaks,
             error=error,
             notes=(ASSUMED_NOTE,) if tracer.assumed else (),
         )
 
     def _trace_forward(self, root: Any) -> tuple[list[Any], list[Packed | None]]:
         """Traces the call. Returns all that it returned or changed, and PyTorch's values where known."""
-        args, kwargs, module = root
-        with torch.no_grad():
-            result = self._trace(partial(call_for_model, self._callable_for(module), *args, **kwargs))
+        with torch.set_grad_enabled(self._has_gradients()):
+            result = self._trace(partial(self._call_module, *root))
         listed, known = returned_tensors(result), self._plan.first_pass.results
-        wanted = {id(one): one for one in (*listed, *tensors_in((result, root)))}
-        changed = [one for one in wanted.values() if self._was_computed(one)]
+        wanted = {
+            id(one): one for one in (*listed, *tensors_in((result, root)), *self._tracer.open_results())
+        }
+        changed = [one for one in wanted.values() if self.tensors.was_computed(one)]
         expected = dict(zip(map(id, listed), known, strict=True)) if len(known) == len(listed) else {}
         return changed, [expected.get(id(one)) for one in changed]
 
     def _trace_backward(self, root: Any) -> tuple[list[Any], list[Packed | None]]:
-        """Traces the call with gradients, and returns them.
-
-        This is a trace of its own so that the forward graphs stay those of inference.
-        """
-        args, kwargs, module = root
-        leaves = [
-            placeholder for placeholder, _ in self._call_placeholders.values() if placeholder.requires_grad
-        ]
+        """Traces the call with gradients, and returns them. The forward graphs have a trace of their own."""
+        leaves = self.tensors.leaves()
 
         def gradients() -> list[Any]:
-            # The module may write to its inputs, which autograd forbids for a leaf.
-            inputs = torch.utils._pytree.tree_map_only(
-                torch.Tensor, lambda one: one.clone() if one.requires_grad else one, (args, kwargs)
-            )
-            result = call_for_model(self._callable_for(module), *inputs[0], **inputs[1])
-            outputs = [one for one in returned_tensors(result) if one.requires_grad]
-            self._tracer.cuts.clear()
-            self._tracer.fallbacks.clear()
+            outputs = [one for one in returned_tensors(self._call_module(*root)) if one.requires_grad]
+            self._tracer.forget_graphs()
             if not outputs or not leaves:
                 return []
             seeds = [
@@ -193,6 +200,13 @@ class LazyExport:
 
         with torch.enable_grad():
             return self._trace(gradients), []
+
+    def _call_module(self, args: tuple[Any, ...], kwargs: dict[str, Any], module: Any) -> Any:
+        if self._has_gradients():  # the module may write to its inputs, which autograd forbids for a leaf
+            args, kwargs = torch.utils._pytree.tree_map_only(
+                torch.Tensor, lambda one: one.clone() if one.requires_grad else one, (args, kwargs)
+            )
+        return call_for_model(self._callable_for(module), *args, **kwargs)
 
     def _trace(self, work: Callable[[], Any]) -> Any:
         """Runs `work` under the tracer, casting on the XLA device as the callers cast on the CPU."""
@@ -213,52 +227,6 @@ class LazyExport:
         if any(map(nn.parameter.is_lazy, call.tensors)):
             with torch.no_grad(), collecting_code(self.executed):
                 call.module(*call.args, **call.kwargs)
-
-    def _to_device(self) -> Any:
-        """Returns the call's (args, kwargs, module), with placeholders in place of tensors."""
-        call = self._call
-        places = {id(tensor): place for place, tensor in enumerate(call.tensors)}
-        inputs = set(map(id, [*tensors_in((call.args, call.kwargs)), *call.outside]))
-
-        def value(tensor: Any) -> Any:
-            self.read.add(places[id(tensor)])
-            return call.host_copies.value(tensor)
-
-        def placeholder(tensor: Any) -> Any:
-            if not fits_xla(tensor) or nn.parameter.is_lazy(tensor):
-                return tensor  # torch-xla says so if it is used
-            role = call.roles.get(id(tensor)) or ("input" if id(tensor) in inputs else "constant")
-            attribute = is_plain_attribute(tensor, call) and id(tensor) not in inputs
-            if attribute and self._plan.attributes_on_host:
-                return value(tensor)
-            made = self._placeholders.new(tensor, role, partial(value, tensor))
-            trained = self._plan.backward and tensor.is_floating_point() and role != "constant"
-            if isinstance(tensor, nn.Parameter):
-                made = nn.Parameter(made, requires_grad=trained and tensor.requires_grad)
-            else:
-                made.requires_grad_(trained)
-            vars(made).update(vars(tensor))
-            if made.requires_grad:
-                for hook in (tensor._backward_hooks or {}).values():
-                    made.register_hook(partial(self._tracer.run_hook, hook, self._owner_of(tensor)))
-            if attribute:
-                self._tracer.host_tensors[id(made)] = partial(value, tensor)
-            self._call_placeholders[id(made)] = made, made._version
-            return made
-
-        self._tracer.replacements = {id(tensor): placeholder(tensor) for tensor in call.outside}
-        return call.given.replace(placeholder, torch_xla.device())
-
-    def _owner_of(self, weight: Any) -> ModulePath:
-        """Returns the module that has a weight, or else the one that is traced."""
-        modules = self._call.tree.modules.items()
-        owners = (path for path, module in modules if id(weight) in map(id, module._parameters.values()))
-        return next(owners, self._call.path)
-
-    def _was_computed(self, tensor: Any) -> bool:
-        """Returns whether a tensor is on the device and is not an unchanged placeholder of the call."""
-        given = self._call_placeholders.get(id(tensor))
-        return bool(tensor.is_xla and (given is None or given[1] != tensor._version))
 
     def _last_graph(self, results: list[Any]) -> list[TracedGraph]:
         """Returns the graph, if any, of the results and of all else that the model computed and keeps."""
@@ -281,12 +249,16 @@ class LazyExport:
         for numbers, reason in ((unused, account.UNUSED), (calls.on_host, account.ON_HOST)):
             for origin in map(origins.numbered, self._own(numbers)):
                 if (step := origins.store(origin)) not in tested:  # else the same call is made again
-                    name = origin.aten.name if origin.aten else origin.function
                     unfinished = failed and reason == account.UNUSED
-                    found.append(UntestedCall(name, step, account.EXPORT_FAILED if unfinished else reason))
-        lines, reason = calls.lines(), account.EXPORT_FAILED if failed else account.NOT_TRACED
+                    found.append(
+                        UntestedCall(origin.torch_op, step, account.EXPORT_FAILED if unfinished else reason)
+                    )
+        for origin in () if self._plan.backward else self._tracer.dead_calls():
+            found.append(UntestedCall(origin.torch_op, origins.store(origin), account.UNUSED))
+        reason = account.EXPORT_FAILED if failed else account.NOT_TRACED
         for one in () if self._plan.backward else self._plan.first_pass.calls:
-            if (one.file, one.line) not in lines:
+            path = absolute_path(one.origin.module, self._call.path)
+            if not calls.covers(path, one.file, one.line, failed):
                 found.append(UntestedCall(one.torch_op, origins.store_record(one.origin), reason))
         return tuple(dict.fromkeys(found))
 
@@ -295,9 +267,26 @@ class LazyExport:
         function, origin_of = self._tracer.account.function_in_a_graph(call), self._origins.numbered
         return function is not None and origin_of(function).position == origin_of(call).position
 
+    def _breaks(self) -> tuple[ExportBreak, ...]:
+        """Returns the graph breaks, with the first reason for each line of each module."""
+        places: dict[object, ExportBreak] = {}
+        for reason, origin in self._tracer.breaks:
+            place = origin.path, origin.position and file_and_line(origin.position)
+            if place not in places:
+                places[place] = ExportBreak(self._origins.store(origin), reason)
+        return tuple(places.values())
+
+    @contextmanager
+    def _in_journal(self, journal: Path, origin: TraceOrigin) -> Iterator[None]:
+        """Keeps an op's origin in a file while the op runs."""
+        journal.write_bytes(pack(self._origins.record(origin)))
+        try:
+            yield
+        finally:
+            journal.write_bytes(b"")
+
     def _export_error(self, error: BaseException) -> ExportError:
-        # No stack: its paths and lines would go stale, and the origin says where it was.
-        trace = "".join(traceback.format_exception_only(error)).strip()
+        trace = self._tracer.describe(error)
         message = " ".join(trace.partition("\nException raised from")[0].split())[:_LONGEST_MESSAGE]
         index = self._origins.store(self._tracer.origin_of_error(error))
         return ExportError(message, trace, index, backward=self._plan.backward)
@@ -308,6 +297,10 @@ class LazyExport:
         `expected` has PyTorch's value for each result, where that is known.
         """
         whole = traced.graph
+        written = self.tensors.written()
+        for argument in whole.arguments:
+            if argument.role == "constant" and argument.placeholder in written:
+                argument.role = "input"  # the compiler must not evaluate it ahead of time
         computed = [value for value in dict.fromkeys(whole.results) if value.producer]
         splitter = Splitter(Graph(whole.arguments, whole.ops, computed), self.blobs)
         if not splitter.tested_ops():
@@ -320,7 +313,8 @@ class LazyExport:
             inputs = [traced.argument(value) for value in splitter.graph.arguments]
             # Random numbers that an earlier graph drew are not those that PyTorch drew.
             comparable = graph.program.random or not self._tracer.random
-            by_value = dict(zip(whole.results, expected, strict=False)) if comparable else {}
+            known = zip(whole.results, expected if comparable else (), strict=False)
+            by_value = {value: one for value, one in known if one is not None}
             if all(tensor is not None for tensor in inputs):
                 sample = Sample(list(map(packed, inputs)), [by_value.get(value) for value in computed])
                 name = str(len(self._plan.earlier.graphs) + len(self._graphs))
@@ -329,11 +323,6 @@ class LazyExport:
 
 
 EXPORTER = LazyExport
-
-
-def is_plain_attribute(tensor: Any, call: LiveCall) -> bool:
-    """Returns whether a tensor of a module is one that `.to` would leave on the host."""
-    return bool(tensor.is_cpu) and id(tensor) not in call.roles
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Tracks where each op of an export came from: its module, source line and ATen call."""
 
+import operator
 import re
 import threading
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from ttchop.frontends.worker.capture.key_text import dtype_name
 from ttchop.frontends.worker.capture.source import CodePosition, Sources
 from ttchop.ir.worker.graph import Op
 from ttchop.records.export import ExportOrigin
-from ttchop.records.module_paths import ModulePath, relative_path
+from ttchop.records.module_paths import ModulePath, absolute_path, relative_path
 from ttchop.records.packing import pack
 from ttchop.records.verdict import Argument, AtenCall
 
@@ -28,6 +29,16 @@ class TraceOrigin(NamedTuple):
     aten: AtenCall | None = None
     backward: bool = False
     function: str = ""  # the torch function that was called, as aten::einsum, where `aten` is not known
+    original: str = ""  # the op that the model called, if a backend has made `aten` of it
+
+    @property
+    def torch_op(self) -> str:
+        return self.original or (self.aten.name if self.aten else self.function)
+
+
+def rebased(origin: TraceOrigin, old: ModulePath, new: ModulePath) -> TraceOrigin:
+    """Returns an origin within the module `old` as it is when the module `new` runs the same code."""
+    return origin._replace(path=absolute_path(relative_path(origin.path, old), new))
 
 
 class OriginTable:
@@ -70,8 +81,13 @@ class OriginTable:
 
     def store(self, origin: TraceOrigin) -> int:
         """Returns an origin's index in `stored`, where it is added if it is new."""
+        return self.store_record(self.record(origin))
+
+    def record(self, origin: TraceOrigin) -> ExportOrigin:
+        """Returns an origin as it is stored."""
         site = self._sources.site(origin.position) if origin.position else None
-        return self.store_record(ExportOrigin(relative_path(origin.path, self._base), site, origin.aten))
+        original = "" if origin.aten and origin.aten.name == origin.original else origin.original
+        return ExportOrigin(relative_path(origin.path, self._base), site, origin.aten, original)
 
     def store_record(self, record: ExportOrigin) -> int:
         index = self._indexes.setdefault(pack(record), len(self.stored))
@@ -82,16 +98,48 @@ class OriginTable:
 
 def aten_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AtenCall:
     """Returns an ATen call as plain data, with each tensor's shape and dtype but no values."""
-    name = func._schema.name
-    if torch.Tag.view_copy in func.tags:
-        name = name.removesuffix("_copy")  # the model made a view; the copy is torch-xla's way to trace it
+    return _call(aten_name(func), func._overloadname, args, kwargs)
+
+
+def aten_name(func: Any) -> str:
+    """Returns an ATen op's name. Where the model made a view, the copy is torch-xla's way to trace it."""
+    name: str = func._schema.name
+    return name.removesuffix("_copy") if torch.Tag.view_copy in func.tags else name
+
+
+def function_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AtenCall | None:
+    """Returns a call of a function of torch's, of an operator or of a tensor's method, which may be a name.
+
+    It stands for a call that fails before it becomes an ATen op. Any other function gives None.
+    """
+    if isinstance(func, torch._ops.OpOverload):
+        return aten_call(func, args, kwargs)
+    name = func if isinstance(func, str) else getattr(func, "__name__", "")
+    if func is getattr(operator, name, None) and args:
+        reflected = "" if isinstance(args[0], torch.Tensor) else "r"
+        func = name = f"__{reflected}{name.rstrip('_')}__"
+        args = args[::-1] if reflected else args
+    if isinstance(func, str) or func is getattr(torch.Tensor, name, None):
+        return _call(f"Tensor.{name}", "", args, kwargs)
+    for prefix, namespace in (("torch", torch), ("torch.nn.functional", torch.nn.functional)):
+        if func is getattr(namespace, name, None):
+            return _call(f"{prefix}.{name}", "", args, kwargs)
+    return None
+
+
+def _call(name: str, overload: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AtenCall:
     named = {key: _argument(value) for key, value in kwargs.items()}
-    return AtenCall(name, func._overloadname, tuple(map(_argument, args)), named)
+    return AtenCall(name, overload, tuple(map(_argument, args)), named)
+
+
+def _size(size: Any) -> int:
+    """Returns a size, or for a symbolic one its value in this call. `int` would make dynamo guard on it."""
+    return size if isinstance(size, int) else int(getattr(size.node, "hint", size) or 0)
 
 
 def _argument(value: Any) -> Argument:
     if isinstance(value, torch.Tensor):
-        return Argument("tensor", shape=tuple(map(int, value.shape)), dtype=dtype_name(value))
+        return Argument("tensor", shape=tuple(map(_size, value.shape)), dtype=dtype_name(value))
     if isinstance(value, tuple | list):
         return Argument("list", items=tuple(map(_argument, value)))
     if value is None or isinstance(value, bool | int | str):

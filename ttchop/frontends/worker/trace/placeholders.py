@@ -17,6 +17,7 @@ from ttchop.frontends.worker.trace.evaluators import Evaluator
 from ttchop.ir.worker import input_ranges, mlir
 from ttchop.ir.worker.graph import Graph, Value
 from ttchop.ir.worker.input_values import numpy_name
+from ttchop.ir.worker.outlining import with_composites
 from ttchop.ir.worker.printer import generic_text
 from ttchop.ir.worker.reader import PLACEHOLDER_MARKER, RESULT_MARKER, read_graphs
 
@@ -24,9 +25,16 @@ LazyValue = Callable[[], Any]  # gives a tensor on the CPU, or None where a mode
 _SEED_TYPE = "tensor<i64>"
 
 
-def _marked(tensor: Any, name: str, shape: Sequence[int], dtype: Any) -> Any:
-    """Returns a tensor wrapped in a custom call of this name, which the IR reader finds and removes."""
-    return call_for_model(_XLAC._xla_custom_call, [tensor], name, [list(shape)], [dtype], False, "", 0, {})[0]
+def _marked(tensors: list[Any], name: str, like: Any) -> Any:
+    """Returns the result of a custom call of this name, which the IR reader finds and replaces."""
+    shapes, dtypes = [list(like.shape)], [like.dtype]
+    return call_for_model(_XLAC._xla_custom_call, tensors, name, shapes, dtypes, False, "", 0, {})[0]
+
+
+def custom_call(name: str, operands: list[Any], like: Any) -> Any:
+    """Returns the result of one of the IR reader's custom calls, with the shape and dtype of `like`."""
+    # A custom call's node is a tuple, on which index_select aborts. This view leaves no op behind.
+    return torch.ops.aten.view_copy(_marked(operands, name, like), like.shape)
 
 
 def fits_xla(tensor: Any) -> bool:
@@ -60,17 +68,15 @@ class Placeholders:
             raise_for_model(NotImplementedError("XLA has no sparse, quantized or nested tensors"))
         self.values.append(cache(value))
         empty = xla_builder.create_placeholder_tensor(tuple(like.shape), like.dtype)
-        marked = _marked(empty, f"{PLACEHOLDER_MARKER}.{role}.{len(self.values) - 1}", like.shape, like.dtype)
-        # A marker's node is a tuple, on which index_select aborts. This view leaves no op behind.
-        return torch.ops.aten.view_copy(marked, marked.shape)
+        return custom_call(f"{PLACEHOLDER_MARKER}.{role}.{len(self.values) - 1}", [empty], like)
 
 
 class TracedGraph:
     """The graph that computes some tensors. Its results are these tensors, in order."""
 
     def __init__(self, tensors: Sequence[Any], placeholders: Placeholders) -> None:
-        marked = [_marked(tensor, RESULT_MARKER, tensor.shape, tensor.dtype) for tensor in tensors]
-        self.graph: Graph = read_graphs(mlir.parse(_stablehlo(marked)))["main"]
+        marked = [_marked([tensor], RESULT_MARKER, tensor) for tensor in tensors]
+        self.graph: Graph = with_composites(read_graphs(mlir.parse(_stablehlo(marked)))["main"])
         self._data = _XLAC._get_tensors_xla_device_data_node(marked)[1]
         self._dtypes = [tensor.dtype for tensor in tensors]
         self._placeholders = placeholders

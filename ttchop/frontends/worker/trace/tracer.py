@@ -7,8 +7,9 @@ called a cut.
 
 import bisect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Any
@@ -19,12 +20,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_xla import _XLAC
 
 from ttchop.errors import ToolError
-from ttchop.frontends.worker.capture.blame import call_for_model, fault_in
+from ttchop.frontends.worker.capture.blame import call_for_model, causes_of, fault_in
 from ttchop.frontends.worker.capture.modes import OpMode, computes
 from ttchop.frontends.worker.capture.source import calling_position, innermost_position, raising_position
 from ttchop.frontends.worker.capture.tree import ModuleTree
 from ttchop.frontends.worker.trace.account import CallAccount
-from ttchop.frontends.worker.trace.origins import OriginTable, TraceOrigin, aten_call
+from ttchop.frontends.worker.trace.origins import OriginTable, TraceOrigin, aten_call, function_call
 from ttchop.frontends.worker.trace.placeholders import LazyValue, Placeholders, TracedGraph
 from ttchop.records.module_paths import ModulePath
 
@@ -44,11 +45,17 @@ class Tracer:
     `base` is the path of the module that is traced.
     """
 
+    sees_each_call = True  # of a torch function, so that `replacements` can take effect
+
     def __init__(
         self, tree: ModuleTree, base: ModulePath, origins: OriginTable, placeholders: Placeholders
     ) -> None:
         self.cuts: list[TracedGraph] = []  # the graphs that ended at a graph break
         self.fallbacks: list[tuple[str, TraceOrigin]] = []
+        self.breaks: list[tuple[str, TraceOrigin]] = []  # each with its reason
+        # What to call in place of some torch functions and ATen ops. It may return NotImplemented.
+        self.rewrites: Mapping[Any, Callable[..., Any]] = {}
+        self.around_op: Callable[[TraceOrigin], AbstractContextManager[object]] = nullcontext
         self.account = CallAccount()
         self.fault: ToolError | None = None  # of the machine or of ttchop, even if the model caught it
         self.assumed = False  # it read a value that a model without weights does not have
@@ -75,7 +82,7 @@ class Tracer:
     @contextmanager
     def modes(self) -> Iterator[None]:
         """Passes this thread's torch functions and ATen ops to the tracer."""
-        with _FunctionTracingMode(self), OpTracingMode(self):
+        with FunctionTracingMode(self), OpTracingMode(self):
             yield
 
     def origin_of_error(self, error: BaseException) -> TraceOrigin:
@@ -83,6 +90,27 @@ class Tracer:
         if self._error_origin and self._error_origin[0] is error:
             return self._error_origin[1]
         return self._origins.unknown
+
+    def describe(self, error: BaseException) -> str:
+        """Returns an error's text. It has no stack, whose paths and lines would go stale in the store."""
+        return "".join(traceback.format_exception_only(error)).strip()
+
+    def add_break(self, reason: str, origin: TraceOrigin) -> None:
+        self.breaks.append((reason, origin._replace(aten=None, original="")))
+
+    def open_results(self) -> list[Any]:
+        """Returns the tensors that the last graph hands on, whatever the module returns."""
+        return []
+
+    def dead_calls(self) -> list[TraceOrigin]:
+        """Returns the calls that a compiler removed before they were made."""
+        return []
+
+    def forget_graphs(self) -> None:
+        """Drops the graphs, fallbacks and graph breaks so far."""
+        self.cuts.clear()
+        self.fallbacks.clear()
+        self.breaks.clear()
 
     def run_hook(self, hook: Callable[[Any], Any], owner: ModulePath, gradient: Any) -> Any:
         """Runs a weight's hook on its gradient, with the ops attributed to the module that has the weight."""
@@ -113,9 +141,13 @@ class Tracer:
             self._forward_origins.append((torch._C._autograd._get_sequence_nr(), origin))
 
     def _record_error(self, error: BaseException, origin: TraceOrigin) -> None:
-        if not self._error_origin or self._error_origin[0] is not error:  # the innermost origin is the best
-            self._error_origin = error, origin
+        """Records where an error arose. The innermost origin is the best, also of an error that it wraps."""
+        known = self._error_origin
+        if known and any(cause is known[0] for cause in causes_of(error)):
+            origin = known[1]
+        if not known or known[0] is not error:
             self.fault = self.fault or fault_in(error)
+        self._error_origin = error, origin
 
     def _current_origin(self, frame: FrameType | None) -> TraceOrigin:
         """Returns the origin of the call that `frame` makes. A backward op gets its forward op's module."""
@@ -143,7 +175,11 @@ class Tracer:
         with self._scope(origin) as scope:
             if func in _TO_TEXT and _on_device(args[0]):  # printing turns dispatch modes off
                 args = (args[0].cpu(), *args[1:])
-            result = call_for_model(func, *args, **kwargs)
+            try:
+                result = self._call(func, args, kwargs)
+            except Exception as error:
+                self._record_error(error, origin._replace(aten=function_call(func, args, kwargs)))
+                raise
         if self._origins.latest == scope and _on_device(result) and torch._is_functional_tensor(result):
             # No ATen op followed, so torch-xla may have taken the call itself, as it takes einsum.
             self.account.add_call(scope, torch._from_functional_tensor(result), computing=True)
@@ -160,11 +196,12 @@ class Tracer:
             if torch.Tag.nondeterministic_seeded in func.tags:
                 self.random |= any(map(_on_device, args)) or _makes_on_device(kwargs)
             self.account.add_position(innermost_position(sys._getframe()))
-            with self._scope(origin) as scope, _as_without_a_mode(args, kwargs):
+            with self._scope(origin) as scope, self.around_op(origin), _as_without_a_mode(args, kwargs):
                 if _copies_to_host(func, args, kwargs):  # a refused copy would leave its source unusable
+                    self.add_break("a tensor is copied to the host", origin)
                     return self._on_host(func, args, kwargs, fallback=False)
                 try:
-                    result = call_for_model(func, *args, **kwargs)
+                    result = self._call(func, args, kwargs)
                 except RuntimeError as error:
                     if _REFUSED not in str(error):
                         raise
@@ -172,7 +209,17 @@ class Tracer:
                     if not self._record_fallbacks(origin):
                         self.account.add_call(scope, result, computes(func, args, kwargs))
                     return result
-                return self._on_host(func, args, kwargs, fallback=self._record_fallbacks(origin))
+                fallback = self._record_fallbacks(origin)
+                self.add_break(_why_on_host(func, fallback), origin)
+                return self._on_host(func, args, kwargs, fallback)
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes a call, through its rewrite if one applies."""
+        if func in self.rewrites and any(map(_on_device, args)) and "out" not in kwargs:
+            result = self.rewrites[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return call_for_model(func, *args, **kwargs)
 
     @contextmanager
     def _scope(self, origin: TraceOrigin) -> Iterator[int]:
@@ -272,6 +319,13 @@ class Tracer:
         )
 
 
+def _why_on_host(func: Any, fallback: bool) -> str:
+    """Returns the reason for the graph break at an op that torch-xla cannot trace."""
+    if fallback:
+        return f"{func._schema.name} falls back to the host"
+    return "Tensor.item()" if func._schema.name == _SCALAR_READ else f"{func._schema.name} needs values"
+
+
 def _as_without_a_mode(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Returns a context in which an op that makes a tensor on the device acts as it does without a mode.
 
@@ -297,7 +351,7 @@ def _on_device(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_xla
 
 
-class _FunctionTracingMode(TorchFunctionMode):  # type: ignore[misc]
+class FunctionTracingMode(TorchFunctionMode):  # type: ignore[misc]
     """Passes each call of a torch function to the tracer.
 
     That includes the calls that torch-xla takes before they become ATen ops.

@@ -46,7 +46,7 @@ def executor(module, weights):
 
 
 @torch._dynamo.register_backend(name="tt")
-def backend(module, examples):
+def backend(module, examples, options=None):
     for node in module.graph.nodes:
         if node.target is torch.nn.functional.gelu:
             node.target = composite_gelu

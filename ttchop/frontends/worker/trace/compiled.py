@@ -1,0 +1,56 @@
+"""What the front ends that call a module through torch.compile share."""
+
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch._dynamo import guards, pgo, symbolic_convert
+from torch._inductor.compiler_bisector import CompilerBisector
+
+from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.capture.tree import collecting_code
+from ttchop.frontends.worker.trace.dynamo import CompiledTracer
+from ttchop.frontends.worker.trace.lazy import LazyExport
+
+# FX makes a hidden progress bar for each graph. It starts a thread, and its code would count as the model's.
+torch.fx.interpreter.tqdm = lambda **settings: SimpleNamespace(update=lambda steps: None)
+# These serve dynamo's logs, profiles and debugging tools. They take time, or read files that the export would
+# then depend on.
+symbolic_convert.get_funcname = pgo._hash_containing_file = lambda *place: ""
+guards.profile_guard_manager = lambda *guarded: 0.0
+CompilerBisector.get_backend = lambda: None
+
+
+class CompiledExport(LazyExport):
+    """An export through torch.compile. A subclass gives the backend, which must end in torch-xla's bridge."""
+
+    _tracer: CompiledTracer
+
+    def _prepare_backend(self) -> Callable[..., Any]:
+        """Sets the process up for the backend, and returns it."""
+        raise NotImplementedError
+
+    def _make_tracer(self) -> CompiledTracer:
+        return CompiledTracer(
+            self._call.tree, self._call.path, self._origins, self._placeholders, self.executed
+        )
+
+    def _has_gradients(self) -> bool:
+        # With gradients AOTAutograd makes another forward graph, which hands on what the backward one needs.
+        return self._plan.training
+
+    def _callable_for(self, module: Any) -> Callable[..., Any]:
+        return partial(self._call_compiled, module)
+
+    def _call_compiled(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with collecting_code(None):
+            backend = self._prepare_backend()
+            compiled = torch.compile(module, backend=backend)
+        # The stance also holds for the parts that the model has compiled itself.
+        with (
+            torch.compiler.set_stance("default", force_backend=backend),
+            self._tracer.dynamo_breaks.watching(),
+        ):
+            return call_for_model(compiled, *args, **kwargs)

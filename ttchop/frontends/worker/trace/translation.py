@@ -1,0 +1,204 @@
+"""Follows dynamo as it translates the model's bytecode: what it reads, and where each FX node comes from.
+
+Dynamo has no interface for any of this, so its functions are wrapped for the life of the process.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch._dynamo import convert_frame, trace_rules, utils
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.variables import functions, nn_module
+from torch.utils._pytree import tree_leaves
+
+from ttchop.deps.ownership import owner
+from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.capture.source import CodePosition
+from ttchop.frontends.worker.capture.tree import ExecutedCode, ModuleTree, collecting_code
+from ttchop.frontends.worker.trace.account import CallAccount
+from ttchop.frontends.worker.trace.origins import TraceOrigin, function_call
+from ttchop.records.module_paths import ModulePath
+
+# Keys in a node's meta["custom"], which AOTAutograd copies to the nodes that it makes of that node.
+NODE_NUMBER = "ttchop node"
+ORIGINAL_CALL = "ttchop call"  # set by a pass that replaces the call
+
+_COMPILE_CHECKS = frozenset({"is_compiling", "is_dynamo_compiling"})
+
+
+def wrap(holder: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a function or method by `wrapper`, which gets the real one as its first argument."""
+    real = getattr(holder, name)
+    setattr(holder, name, lambda *args, **kwargs: wrapper(real, *args, **kwargs))
+
+
+class Translation:
+    """What dynamo is translating. A function that it reads never runs, yet it is added to `executed`.
+
+    `running` gives the module that Python itself is in, and `on_error` is told where an error arose.
+    """
+
+    def __init__(
+        self,
+        tree: ModuleTree,
+        executed: ExecutedCode,
+        account: CallAccount,
+        running: Callable[[], ModulePath],
+        on_error: Callable[[BaseException, TraceOrigin], None],
+    ) -> None:
+        self.origins: list[tuple[ModulePath, TraceOrigin]] = []  # by node number, after the running module
+        self._tree = tree
+        self._executed = executed
+        self._account = account
+        self._running = running
+        self._on_error = on_error
+        self._outermost = ModulePath("")  # the running module, while a frame is translated
+        self._stack: list[Any] = []  # the translators and the paths of the modules that dynamo has entered
+        # Dynamo must not read our hooks: it would break the graph where the model's own code does not.
+        trace_rules.add("ttchop")
+        read_variable: Any = type(os.environ).__getitem__
+        read_variable._torchdynamo_inline = inspect.unwrap(read_variable)
+        self._read_variable = inspect.unwrap(read_variable).__code__
+        wrap(convert_frame, "_compile", self._compile)
+        wrap(InstructionTranslatorBase, "run", self._translate)
+        wrap(nn_module, "record_nn_module_stack", self._entering)
+        wrap(SubgraphTracer, "create_node", self._create_node)
+        wrap(utils, "run_node", self._run_node)
+        wrap(functions, "invoke_and_store_as_constant", self._run_for_real)
+
+    def origin(self) -> TraceOrigin:
+        """Returns the module and line that dynamo is at, by the rule of `calling_position`."""
+        library = None
+        for entry in reversed(self._stack):
+            if isinstance(entry, str):
+                if library:
+                    break
+            elif is_model_code(file := entry.f_code.co_filename):
+                if owner(file) == "user":
+                    return TraceOrigin(self._module(), _position(entry))
+                library = library or _position(entry)
+        layer = getattr(type(self._tree.modules.get(self._module())), "forward", None)
+        is_torchs = inspect.isfunction(layer) and owner(layer.__code__.co_filename) == "torch"
+        return TraceOrigin(self._module(), library or ((layer.__code__, 0) if layer and is_torchs else None))
+
+    def origin_of_call(self, number: int, node: Any) -> TraceOrigin:
+        """Returns the origin of one of dynamo's nodes, with the call that it makes."""
+        origin, original = self.origins[number][1], node.meta["custom"].get(ORIGINAL_CALL, "")
+        if original or node.op == "call_module":
+            return origin._replace(original=original)
+        args, kwargs = torch.fx.node.map_arg(
+            (node.args, node.kwargs), lambda one: one.meta.get("example_value")
+        )
+        call = function_call(node.target, args, kwargs)
+        return origin._replace(aten=call, original="" if call else getattr(node.target, "__name__", ""))
+
+    def _module(self) -> ModulePath:
+        paths = (ModulePath(entry) for entry in reversed(self._stack) if isinstance(entry, str))
+        return next(paths, self._outermost)
+
+    def _compile(self, compile_frame: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with collecting_code(None):  # what dynamo itself runs is no part of the model
+            self._outermost = self._running()
+            return call_for_model(compile_frame, *args, **kwargs)
+
+    def _translate(self, translate: Callable[[Any], None], translator: Any) -> None:
+        code = translator.f_code
+        self._executed[id(code)] = code, translator.f_globals
+        if code is self._read_variable:
+            # Really read the variable, and from a frame of torch's, so that the recorder counts it.
+            torch.compiler.disable(os.environ.get)(translator.symbolic_locals["key"].as_python_constant())
+        if not _COMPILE_CHECKS.isdisjoint(code.co_names) and is_model_code(code.co_filename):
+            self._account.add_branching(self._module())
+        self._stack.append(translator)
+        try:
+            call_for_model(translate, translator)
+        except TorchDynamoException as error:
+            if not isinstance(error, BackendCompilerFailed):
+                self._on_error(error, self.origin())
+            raise
+        finally:
+            self._stack.pop()
+
+    @contextmanager
+    def _entering(self, enter: Any, key: str, source: Any, translator: Any, module: Any) -> Iterator[None]:
+        caller = self._module()
+        self._stack.append(self._tree.path_within(module, caller) or caller)
+        try:
+            with enter(key, source, translator, module):
+                yield
+        finally:
+            self._stack.pop()
+
+    def _create_node(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        node = call_for_model(create, *args, **kwargs)
+        node.meta["custom"] = node.meta.get("custom", {}) | {NODE_NUMBER: len(self.origins)}
+        self.origins.append((self._outermost, self.origin()))
+        for entry in self._stack:
+            if not isinstance(entry, str):
+                self._account.add_line(entry.f_code.co_filename, entry.lineno)
+        return node
+
+    def _run_node(self, run: Any, tracer: Any, node: Any, args: Any, kwargs: Any, layer: Any) -> Any:
+        """Lets dynamo run a node on fake tensors. Code of the model's may run within it, unread."""
+        involved = [node.target if layer is None else layer, *tree_leaves((args, kwargs))]
+        if any(isinstance(one, torch.nn.Module) for one in involved):
+            self._account.add_layer(self._module())
+        plain = all(map(_is_torchs_own, involved))
+        try:
+            with nullcontext() if plain else self._collecting():
+                return call_for_model(run, tracer, node, args, kwargs, layer)
+        except RuntimeError as error:
+            self._on_error(error, self.origin_of_call(node.meta["custom"][NODE_NUMBER], node))
+            raise
+
+    def _run_for_real(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._collecting():
+            return call_for_model(run, *args, **kwargs)
+
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
+        """Counts the functions that run meanwhile as executed, and all their lines as reached."""
+        ran: ExecutedCode = {}
+        try:
+            with collecting_code(ran):
+                yield
+        finally:
+            self._executed.update(ran)
+            for code, _ in ran.values():
+                for *_, line in code.co_lines() if is_model_code(code.co_filename) else ():
+                    self._account.add_line(code.co_filename, line or 0)
+
+
+def is_model_code(file: str) -> bool:
+    """Returns whether a file is the user's or a library's, and not part of the toolchain."""
+    # tt_torch is in every stack, and when it is built from source, its files look like the user's.
+    return owner(file) in ("user", "library") and not file.startswith("<") and "/tt_torch/" not in file
+
+
+def _is_torchs_own(target: Any) -> bool:
+    """Returns whether a node's target or argument is sure to run no code but torch's and Python's."""
+    if isinstance(target, torch.nn.Module):
+        return all(
+            type(module).__module__.startswith("torch.nn.modules.")
+            and not (module._forward_hooks or module._forward_pre_hooks)
+            and all(map(_is_torchs_own, filter(callable, vars(module).values())))
+            and all(map(_is_torchs_own, module.parameters(recurse=False)))
+            for module in target.modules()
+        )
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(target).startswith("aten.")
+    if inspect.isfunction(target) or inspect.ismethod(target):
+        return target.__module__ == "torch.nn.functional"
+    return not isinstance(target, type) and type(target).__module__.partition(".")[0] in ("builtins", "torch")
+
+
+def _position(translator: Any) -> CodePosition:
+    """Returns the instruction that a translator is at. Its own offsets are those of rewritten code."""
+    code, wanted = translator.f_code, translator.current_instruction.positions
+    return code, next((2 * index for index, one in enumerate(code.co_positions()) if one == wanted), 0)
