@@ -11,9 +11,10 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.dynamo import measure_dynamo
 from benchmarks.fit import measure_fit
 from benchmarks.growth import measure_growth
-from benchmarks.subject import HERE, SAMPLED_OPS, TTCHOP, Subject, Timed, timed, with_residents
+from benchmarks.subject import HERE, SAMPLED_OPS, TTCHOP, Subject, checked, timed, with_residents
 from benchmarks.suite import measure_suite
 from ttchop_cache import Store, key_of
 
@@ -25,6 +26,8 @@ FIT_MODELS = ("resnet50", "bert")
 STORED_RESULTS = 100_000
 # Each ratio's bound: at most this, or, if negative, at least its opposite.
 TARGETS = {
+    "To that module's verdict ÷ floor": 0.35,
+    "To the end ÷ floor": 1.3,
     "No change ÷ `import torch`": 0.06,
     "After an edit, to that module's verdict ÷ floor": 0.25,
     "After an edit, to the end ÷ floor": 0.5,
@@ -76,14 +79,6 @@ def measure(subject: Subject, repeats: int, tests_of_an_edit: int) -> Samples:
         found["After an edit, to that module's verdict ÷ floor"].append(first / floor)
         found["After an edit, to the end ÷ floor"].append(edited / floor)
     return found
-
-
-def checked(done: Timed, expected: tuple[bool, int, int]) -> float:
-    """A time counts only if the build did the work that its case is about."""
-    work = tuple(done.result["work"][name] for name in ("captured", "modules_exported", "ops_tested"))
-    if work != expected:
-        raise SystemExit(f"the build did {work}, not {expected}: {done.result['explain']}")
-    return done.seconds
 
 
 def no_change(subject: Subject) -> float:
@@ -140,7 +135,7 @@ def table(results: dict[str, Samples]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "--only", choices=("rebuilds", "fit", "growth", "suite"), help="measure one of the tables"
+        "--only", choices=("dynamo", "rebuilds", "fit", "growth", "suite"), help="measure one of the tables"
     )
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(dict.fromkeys(MODELS + FIT_MODELS))}")
     parser.add_argument("--repeats", type=int, default=3)
@@ -148,7 +143,7 @@ def main() -> None:
     os.environ.setdefault("TTCHOP_KERNEL_DIR", str(HERE.parent / ".pytest_cache/kernels"))
     os.environ["TTCHOP_REMOTE_CACHE"] = ""
     os.environ["TTCHOP_SERVER"] = "0"
-    results, fit_results, growth_results, suite_results = {}, {}, {}, {}
+    dynamo_results, results, fit_results, growth_results, suite_results = {}, {}, {}, {}, {}
 
     def chosen(part: str, models: tuple[str, ...]) -> list[str]:
         return [name for name in models if name in (given.models or models) and given.only in (None, part)]
@@ -166,6 +161,11 @@ def main() -> None:
         for name in chosen("growth", ("loops",)):
             print("measuring long loops", file=sys.stderr)
             growth_results[name] = measure_growth(Path(work), given.repeats)
+        for name in chosen("dynamo", MODELS):
+            print(f"measuring {name} under dynamo", file=sys.stderr)
+            source = (HERE.parent / f"examples/{name}.py").read_text()
+            subject = Subject(Path(work, f"dynamo-{name}"), source, "dynamo")
+            dynamo_results[name] = measure_dynamo(subject, given.repeats)
         for name in chosen("rebuilds", MODELS):
             print(f"measuring {name}", file=sys.stderr)
             source = (HERE.parent / f"examples/{name}.py").read_text()
@@ -177,7 +177,9 @@ def main() -> None:
                 results[name] |= more_layers(subject, deep, given.repeats)
     print(
         text := "\n\n".join(
-            table(part) for part in (results, suite_results, fit_results, growth_results) if part
+            table(part)
+            for part in (dynamo_results, results, suite_results, fit_results, growth_results)
+            if part
         )
     )
     print(f"\n{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}.", end=" ")

@@ -87,12 +87,21 @@ def timed(command: list[str], cwd: Path, env: dict[str, str] | None = None, memo
         return Timed(seconds, output.read(), peak)
 
 
+def checked(done: Timed, expected: tuple[bool, int, int]) -> float:
+    """A time counts only if the build did the work that its case is about."""
+    work = tuple(done.result["work"][name] for name in ("captured", "modules_exported", "ops_tested"))
+    if work != expected:
+        raise SystemExit(f"the build did {work}, not {expected}: {done.result['explain']}")
+    return done.seconds
+
+
 class Subject:
-    def __init__(self, folder: Path, source: str) -> None:
+    def __init__(self, folder: Path, source: str, front_end: str = "torch-xla") -> None:
         folder.mkdir()
         self.folder = folder
         self.store = folder / "store"
         self._source = source
+        self._front_end = front_end
         self._scales = itertools.count(2)
         self.edit()
 
@@ -165,7 +174,7 @@ class Subject:
             return first, Timed(seconds, output.read())
 
     def _flags(self, depth: Depth) -> list[str]:
-        choices = ["--target=mock", "--front-end=torch-xla", f"--depth={depth}"]
+        choices = ["--target=mock", f"--front-end={self._front_end}", f"--depth={depth}"]
         return ["model.py", *choices, "--dir=out", "--cache-dir=store", "--json"]
 
 
