@@ -7,6 +7,14 @@ from tests.engine.project import BAD, GOOD, failures, net, work
 pytestmark = pytest.mark.slow
 
 CHOICE = f"{BAD} if settings.ON and x.is_xla else {GOOD}"
+CUSTOM_OP = f"""
+import settings
+@torch.library.custom_op("mine::negate", mutates_args=())
+def negate(x: torch.Tensor) -> torch.Tensor:
+    return -x
+negate.register_fake(torch.empty_like)
+negate.register_autograd(lambda context, x: {CHOICE})
+"""
 # name -> a model that reads settings.ON
 MODELS = {
     "compiled_branch": net(f"({CHOICE}) if torch.compiler.is_compiling() else {GOOD}", "import settings"),
@@ -22,6 +30,12 @@ MODELS = {
         f"import settings\nclass Choose(nn.Module):\n    def forward(self, x):\n        return {CHOICE}",
         "self.layer = nn.Linear(32, 32)\n"
         "nn.utils.parametrize.register_parametrization(self.layer, 'weight', Choose())",
+    ),
+    "gradient_of_a_custom_op": net("negate(x)", CUSTOM_OP),
+    "patched_function_of_a_layer": net(
+        "self.layer(x)",
+        f"import settings\nnn.functional.softsign = lambda x: {CHOICE}",
+        "self.layer = nn.Softsign()",
     ),
     "function_that_a_layer_holds": net(
         "self.layer(x)",
@@ -43,7 +57,7 @@ def builds(shared):
     found = []
     for on in (0, 1):
         for name, source in (MODELS | SWITCHES).items():
-            shared.add(name, source, root_only=True)
+            shared.add(name, source, root_only=True, backward=name.startswith("gradient"))
             shared.write(f"{name}/settings.py", f"ON = {on}")
         found.append(shared.build(code=on)["models"])
     return found
@@ -52,6 +66,12 @@ def builds(shared):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_change_is_noticed(builds, name):
     assert [kind for kind, *_ in failures(builds[1][name])] == ["unsupported"]
+
+
+def test_a_comment_costs_no_export(shared, builds):
+    for name, source in (MODELS | SWITCHES).items():
+        shared.write(f"{name}/model.py", f"# a comment\n{source}")
+    assert work(shared.build()) == (True, 0, 0)
 
 
 @pytest.mark.parametrize("name", SWITCHES)

@@ -119,12 +119,9 @@ class CompiledTracer(Tracer):
 
             def get_attr(self, *target: Any) -> Any:
                 found = super().get_attr(*target)  # it may be a branch of `cond`, or the body of a loop
-                is_graph = isinstance(found, torch.fx.GraphModule)
-                return (
-                    (lambda *args: call_for_model(Interpreter(found, self.caller).run, *args))
-                    if is_graph
-                    else found
-                )
+                if not isinstance(found, torch.fx.GraphModule):
+                    return found
+                return lambda *args: call_for_model(Interpreter(found, self.caller).run, *args)
 
             def run_node(self, node: Any) -> Any:
                 if not node.op.startswith("call_"):

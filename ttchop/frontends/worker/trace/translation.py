@@ -15,6 +15,7 @@ from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import functions, nn_module
+from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 
 from ttchop.deps.ownership import owner
@@ -71,6 +72,7 @@ class Translation:
         wrap(SubgraphTracer, "create_node", self._create_node)
         wrap(utils, "run_node", self._run_node)
         wrap(functions, "invoke_and_store_as_constant", self._run_for_real)
+        wrap(BackwardCFunction, "apply", self._run_for_real)  # AOTAutograd runs it as it traces a gradient
 
     def origin(self) -> TraceOrigin:
         """Returns the module and line that dynamo is at, by the rule of `calling_position`."""
@@ -149,9 +151,8 @@ class Translation:
         involved = [node.target if layer is None else layer, *tree_leaves((args, kwargs))]
         if any(isinstance(one, torch.nn.Module) for one in involved):
             self._account.add_layer(self._module())
-        plain = all(map(_is_torchs_own, involved))
         try:
-            with nullcontext() if plain else self._collecting():
+            with nullcontext() if all(map(_is_native, involved)) else self._collecting():  # that is slow
                 return call_for_model(run, tracer, node, args, kwargs, layer)
         except RuntimeError as error:
             self._on_error(error, self.origin_of_call(node.meta["custom"][NODE_NUMBER], node))
@@ -181,21 +182,13 @@ def is_model_code(file: str) -> bool:
     return owner(file) in ("user", "library") and not file.startswith("<") and "/tt_torch/" not in file
 
 
-def _is_torchs_own(target: Any) -> bool:
-    """Returns whether a node's target or argument is sure to run no code but torch's and Python's."""
-    if isinstance(target, torch.nn.Module):
-        return all(
-            type(module).__module__.startswith("torch.nn.modules.")
-            and not (module._forward_hooks or module._forward_pre_hooks)
-            and all(map(_is_torchs_own, filter(callable, vars(module).values())))
-            and all(map(_is_torchs_own, module.parameters(recurse=False)))
-            for module in target.modules()
-        )
-    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        return str(target).startswith("aten.")
-    if inspect.isfunction(target) or inspect.ismethod(target):
-        return target.__module__ == "torch.nn.functional"
-    return not isinstance(target, type) and type(target).__module__.partition(".")[0] in ("builtins", "torch")
+def _is_native(value: Any) -> bool:
+    """Returns whether a node's target or argument is torch's or Python's, and has no code in Python."""
+    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(value).startswith("aten.")
+    if callable(value):
+        return inspect.isbuiltin(value) or inspect.ismethoddescriptor(value)
+    return type(value).__module__.partition(".")[0] in ("builtins", "torch")
 
 
 def _position(translator: Any) -> CodePosition:
