@@ -556,7 +556,7 @@ def test_what_only_a_librarys_branch_for_the_device_reads(twice, name):
 
 @pytest.mark.parametrize("name", EDITED_MEANWHILE)
 def test_an_edit_during_the_build_is_not_taken_for_built(twice, name):
-    assert "During the build" in twice[0]["models"][name]["notes"][0]
+    assert "During the build" in twice[0]["models"][name]["notes"][-1]
     assert failures(twice[1]["models"][name]) == [("unsupported", "block.suspect")]
 
 
