@@ -152,9 +152,9 @@ def _replay_call(folder: Path, case: Case) -> Replayed:
     versions = toolchain.versions(ready_made=False)
     now, message = _make_call(case)
     stops_export = KINDS[case.kind].stops_export
-    words = message.split(": ", 1)[-1]  # dynamo quotes an error in its own, with the type written otherwise
+    parts = message.split(": ", 1)  # dynamo quotes an error's type and its text, joined in another way
     same = now == case.kind and (
-        not stops_export or normalize_message(words) in normalize_message(case.message)
+        not stops_export or all(normalize_message(part) in normalize_message(case.message) for part in parts)
     )
     result = Replayed(
         op=case.aten.name, before=case.kind, now=now, message=message, same=same, fails=now != _EXPORTED
