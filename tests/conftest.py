@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.engine.project import Project
 from ttchop.config.residents import residents_folder
 from ttchop.workers.registry import Registry
 
@@ -32,6 +33,16 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return _fail_a_skip_in_ci((yield))
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    return Project(tmp_path_factory.mktemp("shared"))
 
 
 @pytest.fixture(scope="session", autouse=True)

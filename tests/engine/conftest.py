@@ -1,19 +1,8 @@
 import pytest
 
-from tests.engine.project import Project
 from tests.engine.scripted import Script
 from ttchop.frontends import toolchain
 from ttchop_cache import Store
-
-
-@pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path)
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    return Project(tmp_path_factory.mktemp("shared"))
 
 
 @pytest.fixture

@@ -34,15 +34,20 @@ def model_spec(model: str, inputs: str | None = None, base: _Path = "") -> Model
     The model may also be hf:ORG/NAME, hf:FOLDER, or a folder that has a config.json.
     """
     if place := _hub_model(model, base):
-        file, function = split_function(inputs) if inputs else (None, None)
-        own_inputs = file and f"{absolute_path(file, base)}::{function or 'get_inputs'}"
-        return ModelSpec(model=HUB_PREFIX + place, inputs=own_inputs)
-    model_file, load_model = split_function(model)
-    inputs_file, get_inputs = split_function(inputs) if inputs else (model_file, None)
+        return ModelSpec(
+            model=HUB_PREFIX + place, inputs=_function(inputs, "get_inputs", base) if inputs else None
+        )
+    model_file, _ = split_function(model)
     return ModelSpec(
-        model=f"{absolute_path(model_file, base)}::{load_model or 'load_model'}",
-        inputs=f"{absolute_path(inputs_file, base)}::{get_inputs or 'get_inputs'}",
+        model=_function(model, "load_model", base),
+        inputs=_function(inputs or f"{model_file}::get_inputs", "get_inputs", base),
     )
+
+
+def _function(text: str, default: str, base: _Path) -> str:
+    """Returns file.py or file.py::function as /absolute/file.py::function."""
+    file, function = split_function(text)
+    return f"{absolute_path(file, base)}::{function or default}"
 
 
 def is_model_folder(path: _Path) -> bool:

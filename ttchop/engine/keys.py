@@ -45,9 +45,8 @@ class BuildParts(msgspec.Struct, frozen=True):
 
 def export_code(spec: ModelSpec, front_end: str) -> list[str]:
     """Returns the modules that, with all that they import, can shape an export."""
-    used = dict.fromkeys(
-        [front_end] if spec.ir else [front_end, DEFAULT_FRONT_END]
-    )  # the server warms that up
+    # The server of every PyTorch model warms the default front end up.
+    used = dict.fromkeys([front_end] if spec.ir else [front_end, DEFAULT_FRONT_END])
     named = [module for name in used for module in (FRONT_ENDS[name].module, front_end_named(name).exporter)]
     return ["ttchop.frontends.toolchain", _SERVER, worker_module(spec), *filter(None, named)]
 

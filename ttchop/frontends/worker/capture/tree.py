@@ -56,9 +56,13 @@ class ModuleTree:
 
     def path_within(self, module: Any, caller: ModulePath) -> ModulePath | None:
         """Returns a module's shallowest path within its caller, else its first. None if it has no path."""
+        return next(iter(self._nearest_paths(module, caller)), None)
+
+    def _nearest_paths(self, module: Any, caller: ModulePath) -> list[ModulePath]:
+        """Returns a module's shallowest paths within its caller, else its first path."""
         paths = self._paths.get(id(module), [])
         near = [path for path in paths if is_within(path, caller)] or paths[:1]
-        return min(near, key=lambda path: path.count("."), default=None)
+        return [path for path in near if path.count(".") == min(one.count(".") for one in near)]
 
     def _path_of(self, module: Any) -> ModulePath:
         """Returns the path under which a module's next call runs.
@@ -68,8 +72,7 @@ class ModuleTree:
         paths = self._paths[id(module)]
         if len(paths) == 1 or not self.running:
             return paths[0]
-        near = [path for path in paths if is_within(path, self.running[-1])] or paths[:1]
-        near = [path for path in near if path.count(".") == min(one.count(".") for one in near)]
+        near = self._nearest_paths(module, self.running[-1])
         self._call_counts[-1][id(module)] += 1
         return near[(self._call_counts[-1][id(module)] - 1) % len(near)]
 

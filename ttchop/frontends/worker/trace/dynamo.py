@@ -7,6 +7,7 @@ first graph that failed would hide the rest. We take its place, and trace each g
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -193,10 +194,7 @@ class CompiledTracer(Tracer):
 
     def _raising_origin(self, error: BaseException) -> TraceOrigin:
         """Returns the module and line that an error has come through last."""
-        frames, trace = [], error.__traceback__
-        while trace:
-            frames.append(trace.tb_frame)
-            trace = trace.tb_next
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         return TraceOrigin(self._innermost_module(frames), raising_position(error))
 
     def _innermost_module(self, frames: list[FrameType]) -> ModulePath:
