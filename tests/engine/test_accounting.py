@@ -1,5 +1,7 @@
 """Each op that a model computes is tested, is a fallback or is listed as untested."""
 
+import sys
+
 import pytest
 
 from tests.engine.project import BAD, GOOD, failures, module, net
@@ -281,3 +283,23 @@ def test_a_fault_of_the_machine_or_of_ttchop_is_no_verdict_and_is_not_stored(pro
         for name, result in project.build(code=3)["models"].items():
             assert (result["findings"], result["work"]["modules_reused"]) == ([], 0)
             assert FAULTS.get(name, FAULTS["own_error"])[1] in result["error"]
+
+
+HELD_BY_AUTOGRAD = """
+import torch
+from ttchop.frontends.worker.capture.aten_log import AtenLog
+from ttchop.frontends.worker.trace.account import CallAccount
+account, log, leaf = CallAccount(), AtenLog(None, None), torch.ones(2, device="xla")
+for find in (lambda: account._alive()[0], lambda: log.tensors[-1]()):
+    leaf.grad = leaf + 1
+    account.add_call(1, leaf.grad, computing=False)
+    log.number(leaf.grad)
+    found = find()
+    leaf.grad = None
+    print(found.dtype)
+    del found
+"""
+
+
+def test_a_tensor_that_only_torch_still_held_stays_whole_once_it_is_found(shared):
+    assert shared.run(sys.executable, "-c", HELD_BY_AUTOGRAD).out.split() == ["torch.float32"] * 2

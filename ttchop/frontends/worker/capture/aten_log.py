@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
 
 from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.key_text import tensor_bytes, tensor_type
@@ -61,7 +61,7 @@ class AtenLog(OpMode):
         super().__init__()
         self.entries: list[AtenEntry] = []
         self.types: list[str] = []  # by tensor number
-        self.tensors: list[weakref.ref[Any]] = []
+        self.tensors: list[TensorWeakRef] = []
         self.values: dict[int, str] = {}  # by number: digests of the literals and scalars in a program
         # By number, for each tensor that a logged call returned: the entry, and the place among its outputs.
         self.produced: dict[int, tuple[int, int]] = {}
@@ -87,7 +87,7 @@ class AtenLog(OpMode):
         if found is None:
             found = self._numbers[tensor] = len(self.types)
             self.types.append(tensor_type(tensor))
-            self.tensors.append(weakref.ref(tensor))
+            self.tensors.append(TensorWeakRef(tensor))
         return found
 
     def output(self, entry: int, place: int) -> Any:

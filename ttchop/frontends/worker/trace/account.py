@@ -6,13 +6,13 @@ itself says which calls a graph holds.
 
 import gc
 import re
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import TensorWeakRef
 from torch_xla import _XLAC
 
 from ttchop.deps.ownership import owner
@@ -35,7 +35,8 @@ class CallAccount:
         # The calls that added a computation to the IR, each with the torch function's that it is part of.
         self._computing: dict[int, int | None] = {}
         self._in_graphs: set[int] = set()
-        self._results: list[weakref.ref[Any]] = []
+        # A plain weak reference can give a tensor that only C++ holds, which is emptied once C++ lets go.
+        self._results: list[TensorWeakRef] = []
         self._positions: dict[tuple[int, int], CodePosition] = {}  # by id, as dynamo's code has no hash
         self._lines: set[tuple[str, int]] = set()
         self._read: set[tuple[str, int]] = set()
@@ -47,7 +48,7 @@ class CallAccount:
         """Adds an ATen call. `computing` says whether it is of a kind that works out values."""
         tensors = [leaf for leaf in tree_leaves(result) if type(leaf) is torch.Tensor]
         on_device = [tensor for tensor in tensors if tensor.is_xla]
-        self._results += map(weakref.ref, on_device)
+        self._results += map(TensorWeakRef, on_device)
         own = [scopes for scopes in map(_scopes_of, on_device) if scopes[-1:] == [scope]] if computing else []
         if own:
             self._computing[scope] = own[0][-2] if own[0][1:] else None
@@ -137,7 +138,7 @@ class CallAccount:
 
     def _alive(self) -> list[Any]:
         alive = {id(tensor): tensor for ref in self._results if (tensor := ref()) is not None}
-        self._results = list(map(weakref.ref, alive.values()))
+        self._results = list(map(TensorWeakRef, alive.values()))
         return list(alive.values())
 
 
