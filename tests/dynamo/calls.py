@@ -122,7 +122,8 @@ DECOMPOSED = [
 def interpolate(dice):
     mode = dice.choice(["nearest", "bilinear"])
     size, scale = dice.choice([(dice.shape(2), None), (dice.randint(1, 9), None), (None, 2.0)])
-    return functional.interpolate, dice.floats(*dice.shape(4)), size, scale, mode
+    image = dice.floats(*dice.shape(4))
+    return lambda x: functional.interpolate(x, size, scale_factor=scale, mode=mode), image
 
 
 def slice_past_start(dice):

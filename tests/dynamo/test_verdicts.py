@@ -16,6 +16,7 @@ PASSING = {
     "masked_scatter": net("x.masked_scatter(x > 0, -x)"),
     "weight_norm": net("self.conv(x[None])", init=WEIGHT_NORM),
     "bicubic": net("nn.functional.interpolate(x[None, None, :4, :4], size=8, mode='bicubic')"),
+    "nearest_1d": net("nn.functional.interpolate(x[None], scale_factor=(2,))"),
     "float64": net(
         "x.double() @ x.double() + torch.linspace(0, 1, 32, dtype=torch.float64).to(x.device) * 0.3"
     ),
@@ -57,6 +58,7 @@ class ModelLoader:
 OTHERS = {
     "compiled_branch": net(f"if not torch.compiler.is_compiling():\n    return x.sin()\nreturn {BAD}"),
     "numpy": net(NUMPY, "import numpy", "self.steps = [numpy.float64(0.3), numpy.float64(0.4)]"),
+    "one_number": net("nn.functional.interpolate(x[None], scale_factor=2)"),
     "decomposed": net("x.roll(1, 0).tril()"),
     "layers": module(
         "x: self.layers(x)", "self.layers = nn.Sequential(Layer(), Layer(), Layer())", top=LAYER
@@ -110,6 +112,19 @@ def test_dynamos_own_failure_is_a_finding(results):
     (found,) = results["numpy"]["findings"]
     expected = "trace_error", ["block.suspect"], place(OTHERS["numpy"], "arctan2")
     assert (found["kind"], found["modules"], found["source"]) == expected
+
+
+def test_one_number_is_the_scale_of_two_axes_only(results):
+    (found,) = results["one_number"]["findings"]
+    expected = "trace_error", "aten::upsample_nearest1d", place(OTHERS["one_number"], "interpolate")
+    assert (found["kind"], found["torch_op"], found["source"]) == expected
+    assert "resizes 1: give a tuple" in found["message"]
+
+
+def test_a_mode_given_by_position_is_taken_as_nearest(shared):
+    shared.write("resize.py", net("nn.functional.interpolate(x[None, None], (7, 9), None, 'bilinear')"))
+    result = shared.build("resize.py", "--target=cpu", "--dir=resize", flags=(), code=1)
+    assert {one["kind"] for one in result["findings"]} == {"mismatch"}
 
 
 def test_the_ops_of_a_decomposition_are_blamed_on_the_original_call(shared, results):

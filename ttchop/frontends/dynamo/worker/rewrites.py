@@ -9,6 +9,7 @@ from torch import nn
 from ttchop.frontends.dynamo.worker.nodes import arguments_of, calls_of, layer_calls, replace_call, value_of
 from ttchop.frontends.dynamo.worker.resize import resize_linear, resize_nearest
 from ttchop.frontends.dynamo.worker.slices import clamp_key
+from ttchop.frontends.worker.capture.blame import raise_for_model
 
 _POOLED_AXES = {nn.AdaptiveAvgPool1d: (-1,), nn.AdaptiveAvgPool2d: (-2, -1)}
 
@@ -30,15 +31,30 @@ def pools_to_means(module: Any) -> None:
 
 
 def interpolations_to_matmuls(module: Any) -> None:
-    """Turns each call of `interpolate` in the mode nearest or bilinear into matmuls."""
+    """Turns each call of `interpolate` in the mode nearest or bilinear into matmuls.
+
+    Like Tenstorrent's backend, it does not see an argument after the size that is given by position.
+    """
     for node in calls_of(module.graph, nn.functional.interpolate):
-        call = arguments_of(node, "input", size=None, scale_factor=None, mode="nearest", align_corners=None)
-        x, sizes = call["input"], tuple(value_of(node).shape[2:])
-        if not all(type(size) is int for size in (*sizes, *value_of(x).shape[2:])):
+        call = arguments_of(node, "input", size=None)
+        x, sizes, scales = call["input"], tuple(value_of(node).shape[2:]), call.get("scale_factor")
+        mode, wanted = call.get("mode", "nearest"), scales if call["size"] is None else call["size"]
+        if wanted is None or not all(type(size) is int for size in (*sizes, *value_of(x).shape[2:])):
             continue
-        if call["mode"] == "nearest":
-            scales = call["scale_factor"]
+        nearest = f"aten::upsample_nearest{len(sizes)}d"
+        if mode == "bilinear":
+            corners = call.get("align_corners")
+            replace_call(node, "aten::upsample_bilinear2d", resize_linear, x, sizes, corners)
+        elif mode == "nearest" and isinstance(wanted, int | float) and len(sizes) != 2:
+            replace_call(node, nearest, _refuse_one_number, x)
+        elif mode == "nearest":
             scales = scales if isinstance(scales, tuple | list) else [scales] * len(sizes)
-            replace_call(node, f"aten::upsample_nearest{len(sizes)}d", resize_nearest, x, sizes, scales)
-        elif call["mode"] == "bilinear":
-            replace_call(node, "aten::upsample_bilinear2d", resize_linear, x, sizes, call["align_corners"])
+            replace_call(node, nearest, resize_nearest, x, sizes, scales)
+
+
+def _refuse_one_number(x: Any) -> None:
+    message = (
+        "Tenstorrent's backend takes one number as the size or scale of two axes, "
+        f"but this call resizes {x.dim() - 2}: give a tuple with a number for each axis"
+    )
+    raise_for_model(ValueError(message))
