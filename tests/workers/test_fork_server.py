@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 from tests.gates import wait_for
 from ttchop.errors import ToolError
 from ttchop.workers import process
+from ttchop.workers.channel import Channel
 from ttchop.workers.fork_server import ForkServer
 from ttchop.workers.process import WorkerDiedError
 
@@ -158,3 +160,12 @@ os._exit(7)
         assert ask(spawn(server), "answer = 1") == 1
         (tmp_path / "go").touch()
         assert stopping.result() == 7
+
+
+def test_a_channel_that_another_thread_closed_has_come_to_its_end():
+    ours, theirs = map(Channel, socket.socketpair())
+    with closing(theirs):
+        theirs.send(1)
+        assert ours.wait(0) and not ours.has_hung_up(0)
+        ours.close()
+        assert ours.wait(0) and ours.has_hung_up(0)

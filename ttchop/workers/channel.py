@@ -52,12 +52,21 @@ class Channel:
 
     def wait(self, timeout: float) -> bool:
         """Returns whether a message or the end has come within `timeout` seconds. It reads nothing."""
-        waiting = select.poll()
-        waiting.register(self.connection, select.POLLIN)
-        return bool(waiting.poll(timeout * 1000))
+        return self._poll(select.POLLIN, timeout)
+
+    def has_hung_up(self, timeout: float) -> bool:
+        """Returns whether the end has come within `timeout` seconds."""
+        return self._poll(select.POLLRDHUP, timeout)
 
     def close(self) -> None:
         self.connection.close()
+
+    def _poll(self, event: int, timeout: float) -> bool:
+        if (descriptor := self.connection.fileno()) < 0:  # it was closed, maybe by another thread
+            return True
+        waiting = select.poll()
+        waiting.register(descriptor, event)
+        return bool(waiting.poll(timeout * 1000))
 
     def _read(self, size: int, deadline: float | None) -> bytearray:
         data = bytearray(size)

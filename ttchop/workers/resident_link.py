@@ -7,7 +7,6 @@ inherit, and its manifest, which is checked before each use, all that it loaded.
 import fcntl
 import os
 import re
-import select
 import signal
 import socket
 import sys
@@ -124,7 +123,7 @@ class ResidentLink(ServerLink):
 
     @property
     def alive(self) -> bool:
-        return not self._has_hung_up(0)
+        return not self._channel.has_hung_up(0)
 
     def close(self) -> None:
         if self._claim:
@@ -153,16 +152,9 @@ class ResidentLink(ServerLink):
         if self._pid and self.alive:  # while it holds its end of the socket, that id is its own
             with suppress(ProcessLookupError):
                 os.kill(self._pid, number)
-            if not self._has_hung_up(grace):
+            if not self._channel.has_hung_up(grace):
                 descendants.kill_session(self._pid)
         return -signal.SIGKILL  # only its parent learns how it ended
-
-    def _has_hung_up(self, timeout: float) -> bool:
-        if (descriptor := self._channel.connection.fileno()) < 0:
-            return True
-        waiting = select.poll()
-        waiting.register(descriptor, select.POLLRDHUP)
-        return bool(waiting.poll(timeout * 1000))
 
     def _extension_name(self, subject: str) -> str:
         return digest(pack((self._home.path, os.getcwd(), subject)))

@@ -1,15 +1,17 @@
 """Makes a time limit begin when a hang does, so that a short limit cannot cut off slow but healthy work."""
 
 import os
-import select
 
+from ttchop.workers.channel import Channel
+
+_REAL_WAIT = Channel.wait
 _LONG_ENOUGH = 1.5  # seconds: more than the limit that a test gives to a load
 
 
 def _hangs(channel, marker):
     """Waits until a message has come or the file `marker` exists. Returns whether it is the latter."""
     while not os.path.exists(marker):
-        if select.select([channel.connection], [], [], 0.01)[0]:
+        if _REAL_WAIT(channel, 0.01):
             return False
     return True
 
