@@ -20,6 +20,7 @@ COMMANDS = (
     "ir",
     "replay",
     "doctor",
+    "setup",
     "cache",
     "server",
     "import-config",

@@ -29,6 +29,7 @@ from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Analysis, Provenance, Toolchain, Unfinished
 from ttchop.records.verdict import Test
+from ttchop.targets.backend import backend_of
 from ttchop_cache.digests import Key
 
 _MOST_QUOTED = 20  # of a finding's origins
@@ -79,7 +80,11 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
         graph_breaks=graph_breaks(visits),
         snippets=snippets,
         seconds=dict(state.seconds),
-        notes=(*notes_of(capture, visits), *FRONT_ENDS[build.front_end].notes),
+        notes=(
+            *backend_of(build.target.info).notes(build.target),
+            *notes_of(capture, visits),
+            *FRONT_ENDS[build.front_end].notes,
+        ),
         weightless=capture.weightless,
         complete=state.complete,
         unfinished=_unfinished(build, verdicts, tests),
@@ -121,7 +126,10 @@ def _unfinished(build: ModelBuild, verdicts: VerdictCache, tests: dict[Key, Test
     """Returns how far the build got, or None if it got to its end. `tests` are those of the walk."""
     if build.state.complete and not verdicts.left:
         return None
-    return Unfinished(build.session.interrupted, len(tests.keys() - verdicts.left), len(verdicts.left))
+    stopped = Unfinished(build.session.interrupted, len(tests.keys() - verdicts.left), len(verdicts.left))
+    if costs := verdicts.sim_budget.left_over.values():
+        return replace(stopped, sim_seconds=round(sum(costs), 1), longest_sim_seconds=round(max(costs), 1))
+    return stopped
 
 
 def _provenance(build: ModelBuild, model: CapturedModel) -> Provenance:

@@ -208,6 +208,5 @@ def _finding(cause: Key, observations: list[Observation], options: Options, read
         backward=first.backward,
         tests=tuple(dict.fromkeys(one.test for one in observations if one.test)),
         aten=first.visit.export.steps[first.step].aten,
-        ttnn_script=verdict.script if verdict else None,
         numbers=verdict.numbers if verdict else None,
     )

@@ -98,7 +98,8 @@ class Passes:
         build.state.has_first_pass = first is not None
         try:
             if first:
-                session.listener.stage("building kernels, which --depth fit leaves out")
+                doing = "simulating" if build.target.info.simulates else "building kernels"
+                session.listener.stage(f"{doing}, which --depth fit leaves out")
             visits = self._walk(model, verdicts)
         except KeyboardInterrupt:
             if first is None:

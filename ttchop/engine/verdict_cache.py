@@ -17,6 +17,7 @@ from ttchop.engine.faults import stops_every_test
 from ttchop.engine.op_log import op_line
 from ttchop.engine.session import Session
 from ttchop.engine.settings import POLL_SECONDS, OutOfTimeError
+from ttchop.engine.sim_budget import SimBudget
 from ttchop.engine.state import BuildState
 from ttchop.errors import ToolError
 from ttchop.records.cause import normalize_message
@@ -26,6 +27,7 @@ from ttchop.records.options import Options
 from ttchop.records.packing import unpack_entry
 from ttchop.records.targets import GRAPH_TIMEOUT, Target
 from ttchop.records.verdict import WHOLE_GRAPH, Program, Test, Verdict, byte_size
+from ttchop.targets.sim.cost import estimate
 from ttchop_cache import key_of
 from ttchop_cache.digests import Key
 
@@ -49,6 +51,7 @@ class _PendingTest:
     number: int = 0  # in the run's work, if this run has tested it
     submitted: bool = False  # it went to the pool in this pass
     rechecks: bool = False  # it is a hit, and --recheck drew it
+    cost: float = 0  # its estimated seconds on a simulator
     copies: tuple[Verdict, ...] = ()  # if it is being done again, the stored verdict and the shared cache's
 
 
@@ -83,7 +86,9 @@ class VerdictCache:
         self.tests: dict[Key, Test] = {}  # those whose verdict has been waited for
         self.left: set[Key] = set()  # those that got no verdict of their own in time
         self.target, self.depth = target, options.depth
+        self.sim_budget = SimBudget(options.sim_budget if target.info.simulates else None)
         self._first_pass = first_pass
+        self._costs: dict[Program, float] = {}
         self._next_target = next_target
         self._keys: dict[tuple[Program, bool], Key] = {}  # by program, and whether it was to be run
         self._counted: Counter[Program] = Counter()
@@ -122,6 +127,16 @@ class VerdictCache:
                 pending.number = self._session.work.number_of(entry)
         return key
 
+    def cost(self, program: Program) -> float:
+        """Returns a test's estimated seconds on a simulator, from the first pass's TTNN, or else 0."""
+        if not (self._first_pass and self.target.info.simulates):
+            return 0
+        if program not in self._costs:
+            first = self._first_pass._own_test(program)
+            ttnn = first and not first.verdict.kind and first.verdict.ttnn
+            self._costs[program] = estimate(((ttnn and self._store.get_blob(ttnn)) or b"").decode())
+        return self._costs[program]
+
     def give_up(self, program: Program) -> Key:
         """Returns the key of a test that cannot be started, as the time budget is spent."""
         key = key_of({"not started": program.text})
@@ -141,6 +156,7 @@ class VerdictCache:
             self._faults.append(f"No verdict on {pending.program.op}: {error}")
             result = None
         if result is None:
+            self.sim_budget.leave(key, pending.cost)
             return self._fall_back(key, pending.program)
         if result.notice:
             self._session.notify_once(result.notice)
@@ -171,6 +187,12 @@ class VerdictCache:
         """Returns the key of a program's test, if its verdict is final."""
         key = self._keys.get((program, runs))
         return key if key and key in self.tests and self._is_final(self.tests[key].verdict) else None
+
+    def _own_test(self, program: Program) -> Test | None:
+        """Returns this pass's test of a program. One that its walk did not get to is done now."""
+        key = self._keys.get((program, True)) or self._keys.get((program, False))
+        key = key or self.ask(program, self.depth)
+        return self.tests[key] if self.verdict(key) else None
 
     def _fall_back(self, key: Key, program: Program) -> Verdict | None:
         """Notes that a test got no verdict in time, and returns that of the first pass if it has one."""
@@ -222,6 +244,9 @@ class VerdictCache:
         else:
             try:
                 self._session.time_left()
+                if DEPTHS[job.depth].builds_kernels:
+                    pending.cost = self.cost(job.program)
+                    self.sim_budget.admit(pending.cost)
                 job = replace(job, text=self._text(job.program), sample=str(real.write()) if real else None)
             except OutOfTimeError:
                 return
@@ -287,6 +312,7 @@ class VerdictCache:
                 self._session.time_left()
                 while not wait([pending.future], POLL_SECONDS).done:
                     self._session.time_left()
+                    self.sim_budget.check()
                 return pending.future.result()
         except OutOfTimeError:
             return None

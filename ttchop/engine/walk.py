@@ -8,6 +8,8 @@
    through it to its children. Calls below a visit that passed are not visited.
 5. With --all-modules every call is visited, containers too. With --root-only none below the start is.
 6. Once the time budget is spent, the walk keeps the verdicts that it has and goes no deeper.
+7. A simulator takes the cheapest programs first. Where it cannot do a graph, or that would take more than is
+   left of --sim-budget, the calls below are visited too, so that their ops still meet real activations.
 
 At depth run the whole walk is made twice, first at depth fit (engine/passes.py).
 """
@@ -23,9 +25,10 @@ from ttchop.engine.verdict_cache import RealValues, VerdictCache
 from ttchop.engine.visit import TestedGraph, TestedOp, Visit
 from ttchop.errors import InputError
 from ttchop.records.capture import Capture, TreeNode
-from ttchop.records.depths import DEPTHS
+from ttchop.records.depths import DEPTHS, reaches
 from ttchop.records.kinds import is_failure
 from ttchop.records.module_paths import ROOT, ModulePath, is_within, unaliased
+from ttchop.records.verdict import Verdict
 from ttchop_cache.digests import Key
 
 # A call's index in the capture, with the visit that leads to it.
@@ -67,7 +70,7 @@ class Walk:
             visits += done
             if self._options.root_only or not self._state.complete:
                 break
-            opened = [visit for visit in done if self._options.all_modules or self._failed(visit)]
+            opened = [visit for visit in done if self._goes_below(visit)]
             level = [(index, visit) for visit in opened for index in self._calls_below(visit.index)]
         return visits
 
@@ -84,7 +87,7 @@ class Walk:
                 self._early.exported(visits[-1])
         except OutOfTimeError:
             self._state.complete = False
-        for visit in visits:
+        for visit in sorted(visits, key=lambda visit: sum(map(self._cost, visit.graphs))):
             self._await_ops_and_start_graphs(visit)
         for visit in visits:
             for tested in visit.graphs:
@@ -95,15 +98,16 @@ class Walk:
 
     def _export_and_start_ops(self, index: int, above: Visit | None) -> Visit:
         exported, depth = self._exports.export(index, above), self._depth
-        graphs = []
-        for graph in exported.export.graphs:
-            if not DEPTHS[depth].runs:  # the whole graph takes longest, and at this depth waits for no op
+        # Without Tenstorrent's code only PyTorch can judge, and it has no result for a lone op.
+        split = [
+            (graph, graph.ops if self._target.tenstorrent_code else ()) for graph in exported.export.graphs
+        ]
+        if not DEPTHS[depth].runs:  # a whole graph takes longest, and at this depth waits for no op
+            for graph, _ in split:
                 self._verdicts.ask(graph.program, depth)
-            # Without Tenstorrent's code only PyTorch can judge, and it has no result for a lone op.
-            ops = graph.ops if self._target.tenstorrent_code else ()
-            graphs.append(
-                TestedGraph(graph, [TestedOp(op, self._verdicts.ask(op.program, depth)) for op in ops])
-            )
+        programs = sorted((op.program for _, ops in split for op in ops), key=self._verdicts.cost)
+        keys = {program: self._verdicts.ask(program, depth) for program in programs}
+        graphs = [TestedGraph(graph, [TestedOp(op, keys[op.program]) for op in ops]) for graph, ops in split]
         return Visit(index, self._capture.calls[index], exported, graphs, above)
 
     def _await_ops_and_start_graphs(self, visit: Visit) -> None:
@@ -119,17 +123,34 @@ class Walk:
                 for tested in visit.graphs:
                     tested.key = self._verdicts.give_up(tested.graph.program)
                 return
-        for position, tested in enumerate(visit.graphs):
+        for position, tested in sorted(enumerate(visit.graphs), key=lambda pair: self._cost(pair[1])):
             tested.key = self._start_graph(tested, real[position] if real else None)
+
+    def _cost(self, tested: TestedGraph) -> float:
+        return self._verdicts.cost(tested.graph.program)
 
     def _start_graph(self, tested: TestedGraph, real: RealValues | None) -> Key:
         """Starts the test of a whole graph. One that holds an op which cannot be run is only compiled."""
         program, depth = tested.graph.program, self._depth
-        kinds = [op.verdict.info for op in tested.ops if op.verdict]
-        if not any(kind and not kind.decided for kind in kinds):
+        if not any(_is_undecided(op.verdict) and not _fits(op.verdict) for op in tested.ops):
             return self._verdicts.ask(program, depth, real)
         is_one_op = any(op.program == program for op in tested.graph.ops)  # then that op's test serves both
         return self._verdicts.ask(program, depth if is_one_op else "compile")
+
+    def _goes_below(self, visit: Visit) -> bool:
+        """Applies rules 4, 5 and 7."""
+        if self._options.all_modules or self._failed(visit):
+            return True
+        if (
+            not self._target.simulates
+            or not self._target.compares_at(self._depth)
+            or self._capture.weightless
+        ):
+            return False
+        left, spent = self._verdicts.left, self._verdicts.sim_budget.is_spent
+        return any(
+            not spent if tested.key in left else _is_undecided(tested.verdict) for tested in visit.graphs
+        )
 
     def _failed(self, visit: Visit) -> bool:
         """Applies rule 3."""
@@ -148,6 +169,14 @@ class Walk:
                 yield from self._calls_below(callee)
             else:
                 yield callee
+
+
+def _is_undecided(verdict: Verdict | None) -> bool:
+    return bool(verdict and verdict.info and not verdict.info.decided)
+
+
+def _fits(verdict: Verdict | None) -> bool:
+    return verdict is not None and reaches(verdict.evidence, "fits")
 
 
 def starting_calls(capture: Capture, module: str | None) -> list[int]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _LAYOUT = re.compile(
     r"^(#\w+) = #ttnn\.ttnn_layout<.*?<([\dx]+)>, "
-    r"memref<((?:\d+x)*)(?:!ttcore\.tile<(\d+)x(\d+), (\w+)>|(\w+)), #(\w+)>",
+    r"memref<((?:\d+x)*)(?:!ttcore\.tile<(\d+)x(\d+), (\w+)>|(\w+)), #(\w+)>(.*)",
     re.M,
 )
 _TENSOR = re.compile(r"tensor<((?:\d+x)*)[^,]+, (#\w+)>")
@@ -48,6 +48,8 @@ class TtnnTensor(NamedTuple):
 
     shape: tuple[int, ...]
     layout: Layout
+    shard: tuple[int, int] = (0, 0)  # the rows and columns on one core
+    placement: str = ""  # how it is spread over banks or cores, as the IR says it
 
     @property
     def data_bytes(self) -> int:
@@ -66,6 +68,7 @@ class Statement(NamedTuple):
     operands: list[str]
     results: dict[str, TtnnTensor]
     text: str  # all that follows the op's name
+    names: list[str]  # of all its results
 
 
 class Function(NamedTuple):
@@ -88,7 +91,7 @@ def chip_in(text: str) -> Chip | None:
 
 def functions_in(text: str) -> dict[str, Function]:
     """Returns the functions that have a body, by name."""
-    layouts = {found[1]: _layout(found) for found in _LAYOUT.finditer(text)}
+    layouts = {found[1]: _laid_out(found) for found in _LAYOUT.finditer(text)}
     functions: dict[str, Function] = {}
     body: list[Statement] | None = None
     indent = 0
@@ -103,10 +106,11 @@ def functions_in(text: str) -> dict[str, Function]:
         elif depth < indent:
             body = None
         elif body is not None and depth == indent and (found := _STATEMENT.match(line, depth)):
-            names, op, rest = found.groups("")
+            defined, op, rest = found.groups("")
+            names = list(_result_names(defined))
             types = (_tensor(one, layouts) for one in _TENSOR.finditer(rest.rpartition(") -> ")[2]))
-            results = {name: one for name, one in zip(_result_names(names), types, strict=False) if one}
-            body.append(Statement(number, op, _VALUE.findall(rest), results, rest))
+            results = {name: one for name, one in zip(names, types, strict=False) if one}
+            body.append(Statement(number, op, _VALUE.findall(rest), results, rest, names))
     return functions
 
 
@@ -115,20 +119,17 @@ def ops_in(text: str) -> set[str]:
     return set(re.findall(r'^ *(?:%[\w%:, ]+ = )?"?ttnn\.(\w+)', text, re.M))
 
 
-def _layout(found: re.Match[str]) -> Layout:
-    _, grid, shard, tile_rows, tile_columns, tile_dtype, dtype, space = found.groups("")
-    *rows, columns = _sizes(shard) or (1,)
-    return Layout(
-        rows=math.prod(_sizes(grid)) * math.prod(rows) * int(tile_rows or 1),
-        columns=columns * int(tile_columns or 1),
-        dtype=tile_dtype or dtype,
-        tiled=bool(tile_dtype),
-        space=space,
-    )
+def _laid_out(found: re.Match[str]) -> TtnnTensor:
+    """Returns a tensor with the layout that an alias stands for, and no shape yet."""
+    _, grid, shard, tile_rows, tile_columns, tile_dtype, dtype, space, rest = found.groups("")
+    *outer, inner = _sizes(shard) or (1,)
+    rows, columns = math.prod(outer) * int(tile_rows or 1), inner * int(tile_columns or 1)
+    layout = Layout(math.prod(_sizes(grid)) * rows, columns, tile_dtype or dtype, bool(tile_dtype), space)
+    return TtnnTensor((), layout, (rows, columns), rest.removeprefix(", ").removesuffix(">"))
 
 
-def _tensor(found: re.Match[str] | None, layouts: dict[str, Layout]) -> TtnnTensor | None:
-    return TtnnTensor(_sizes(found[1]), layouts[found[2]]) if found and found[2] in layouts else None
+def _tensor(found: re.Match[str] | None, layouts: dict[str, TtnnTensor]) -> TtnnTensor | None:
+    return layouts[found[2]]._replace(shape=_sizes(found[1])) if found and found[2] in layouts else None
 
 
 def _sizes(text: str) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from ttchop.records.targets import Machine, Target
 from ttchop.targets import environment, kernel_sources
 from ttchop.targets.backend import backend_of
 from ttchop.targets.cards import VISIBLE_DEVICES, Card, choose, visible_cards
-from ttchop.targets.libtt import is_libtt
+from ttchop.targets.libtt import BORROWED_FILES, is_libtt
 from ttchop.targets.runner import CANARY, MachineFaultError, RunnerSetup, ServerSetup
 from ttchop.targets.servers import Servers
 from ttchop.workers import memory
@@ -36,6 +36,7 @@ class LocalPool:
     def __init__(self, target: Target, machine: Machine, store: Store, runs: bool) -> None:
         cards = _card_of_each_slot(target, machine, runs)
         self._target = target
+        self._opened = opened = backend_of(target.info).opened_by_plugin(target)
         self._runs = runs
         self._residence = machine.residence
         self._backend = backend_of(target.info)
@@ -45,20 +46,22 @@ class LocalPool:
             build = target.parts.get("harness") or target.parts.get("plugin", "none")
             if sources := target.parts.get(kernel_sources.PART):  # no kernel may outlive an edit of these
                 build = key_of({build: sources})
-            self._kernels = stack.enter_context(store.kernels(f"{target.name}-{target.arch}-{build[:16]}"))
+            if lent := target.parts.get(BORROWED_FILES):
+                build = key_of({build: lent})
+            self._kernels = stack.enter_context(store.kernels(f"{opened.name}-{target.arch}-{build[:16]}"))
             if is_libtt(target) and environment.has_space(self._kernels):
                 raise TargetError(
                     f"{target.label} cannot start its kernel compiler in {self._kernels}, as that path has a"
                     " space. Name another folder in TTCHOP_KERNEL_DIR."
                 )
-            self._environ = environment.before_loading(target, self._kernels)
+            self._environ = environment.before_loading(opened, self._kernels)
             self._servers = Servers(self._start_server)
             slots = [self._slot(folder / f"slot-{number}", card) for number, card in enumerate(cards)]
             self._scheduler = Scheduler(slots)
             self._threads = ThreadPoolExecutor(len(slots))
             self._folders = stack.pop_all()
         self._warming = threading.Lock()
-        self._warm = not self._backend.warms_up(target)
+        self._warm = not backend_of(opened.info).warms_up(opened)
         if not store.remote:  # a shared cache may have every verdict
             self._threads.submit(self._warm_up)
 
@@ -70,7 +73,7 @@ class LocalPool:
     @contextlib.contextmanager
     def reserve_device(self) -> Iterator[dict[str, str]]:
         self._servers.first.spawn().stop()  # by now the plugin has been loaded
-        added = environment.after_loading(self._target, self._kernels, self._environ)
+        added = environment.after_loading(self._opened, self._kernels, self._environ)
         with self._working_slot(replace(CANARY, depth="compile"), urgent=True) as slot:
             slot.stop_worker()
             yield self._environ | added | dict(slot.environ)
@@ -87,7 +90,7 @@ class LocalPool:
     def _start_server(self, number: int) -> ForkServer:
         """Starts one of the pool's servers. Only the first may be a resident, which keeps those few."""
         folder, residence = self._folder / f"server-{number}", None if number else self._residence
-        setup = ServerSetup(self._target, folder, self._kernels, self._environ, self._runs, residence)
+        setup = ServerSetup(self._opened, folder, self._kernels, self._environ, self._runs, residence)
         return self._backend.start_server(setup)
 
     def _slot(self, folder: Path, card: Card | None) -> JobSlot:

@@ -27,7 +27,6 @@ from ttchop.records.job import Job, Result
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
 from ttchop.targets.cards import Card
 from ttchop.targets.runner import CANARY, CANARY_TOLERANCE, MachineFaultError, Runner
-from ttchop_cache import digest
 from ttchop_cache.notices import notify
 
 # The runtime keeps what it has compiled, so a worker grows with each job.
@@ -78,7 +77,7 @@ class JobSlot:
             if second.info and second.info.confirm == "always" and second.kind != first.kind:
                 result = replace(result, reusable=False)  # it was seen only once
         self._check_toolchain(result.verdict, job.depth)
-        return self._with_script(job, result)
+        return result
 
     def stop_worker(self) -> None:
         """Lets go of the device. The next job opens it again."""
@@ -129,17 +128,6 @@ class JobSlot:
                 self._check_toolchain(verdict, "compile")
                 raise InputError(f"the plugin cannot compile with these compile options: {verdict.message}")
             self._working_options.append(options)
-
-    def _with_script(self, job: Job, result: Result) -> Result:
-        """Adds a TTNN script to the result of an op that failed at run time, if the toolchain writes one."""
-        kind = result.verdict.info
-        if not kind or not kind.wants_script or job.program.op == WHOLE_GRAPH:
-            return result
-        script = self._runner.script(job, self._attempt)
-        if not script:
-            return result
-        verdict = replace(result.verdict, script=digest(script))
-        return replace(result, verdict=verdict, blobs=result.blobs | {digest(script): script})
 
 
 class CardSlot(JobSlot):

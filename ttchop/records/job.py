@@ -1,9 +1,11 @@
 """One test as it travels to a worker and back. Both carry their blobs, so a worker needs no store."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ttchop.records.depths import Depth
 from ttchop.records.verdict import Program, Verdict
+from ttchop_cache import digest
 from ttchop_cache.digests import Digest
 
 
@@ -34,3 +36,10 @@ class Result(Struct, frozen=True, kw_only=True):
     blobs: dict[Digest, bytes] = {}
     reusable: bool = True
     notice: str = ""  # for the user, about this machine and not about the program
+
+    def with_files(self, files: dict[str, bytes]) -> "Result":
+        """Returns it with these blobs, each named by a field of its verdict. Empty ones are left out."""
+        names = {field: digest(data) for field, data in files.items() if data}
+        verdict = replace(self.verdict, **names)
+        blobs = self.blobs | {name: files[field] for field, name in names.items()}
+        return replace(self, verdict=verdict, blobs={name: blobs[name] for name in verdict.blobs()})

@@ -37,18 +37,15 @@ class KindInfo(NamedTuple):
         "the worker"  # a harmed worker's card is suspect too
     )
     suspects_toolchain: bool = False  # a broken toolchain gives this for every program
-    wants_script: bool = False  # a TTNN script of the op helps to reproduce it
 
 
 KINDS: dict[Kind, KindInfo] = {
     "unsupported": KindInfo("compiled", harms="nothing", suspects_toolchain=True),
-    "runtime_error": KindInfo(
-        "ran", confirm="if the worker was used", suspects_toolchain=True, wants_script=True
-    ),
-    "out_of_memory": KindInfo("fits", confirm="always", wants_script=True, lacks_memory=True),
+    "runtime_error": KindInfo("ran", confirm="if the worker was used", suspects_toolchain=True),
+    "out_of_memory": KindInfo("fits", confirm="always", lacks_memory=True),
     "crash": KindInfo("ran", in_kernels=True, confirm="always", suspects_toolchain=True),
     "timeout": KindInfo("ran", hangs=True, in_kernels=True),
-    "mismatch": KindInfo("matched", wrong_numbers=True, harms="the card", wants_script=True),
+    "mismatch": KindInfo("matched", wrong_numbers=True, harms="the card"),
     "cpu_fallback": KindInfo(None, on_host=True),
     "trace_error": KindInfo(None, stops_export=True),
     "inconclusive": KindInfo("ran", fails=False, decided=False),

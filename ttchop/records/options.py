@@ -128,7 +128,8 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
         ),
     ] = None
     simulator: Annotated[
-        str | None, Option("target", "The simulator, for --target sim.", "LIB.so", path=True, selector=True)
+        str | None,
+        Option("target", "A simulator other than the installed one.", "LIB.so", path=True, selector=True),
     ] = None
     system_desc: Annotated[
         str | None,
@@ -175,6 +176,9 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     shrink_budget: Annotated[
         float, Option("build", "For shrinking a failing graph.", "SECONDS", range=Range(0))
     ] = 60.0
+    sim_budget: Annotated[
+        float, Option("build", "For all of a model's tests on the simulator.", "SECONDS", range=Range(0))
+    ] = 1800.0
     depends: Annotated[
         tuple[str, ...], Option("build", "A file or folder that the model reads unseen.", "PATH", path=True)
     ] = ()

@@ -26,6 +26,7 @@ FAILING: tuple[Status, ...] = ("failed", "ir_export_failed")
 
 # Why parts of a model have no verdict.
 OUT_OF_TIME = "the time budget ran out"
+OVER_SIM_BUDGET = "the simulator's budget ran out"
 MACHINE_FAILED = "this machine failed during a test"
 
 
@@ -125,7 +126,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tests: tuple[Key, ...] = ()  # keys of Analysis.tests; the first is the one to reproduce
     shrunk: Key | None = None  # a key of Analysis.tests: a short chain that fails like the whole graph
     aten: AtenCall | None = None
-    ttnn_script: Digest | None = None  # Python from the plugin's code generator
+    ttnn_script: Digest | None = None  # only in runs of the first release: from the plugin's generator
     numbers: Comparison | None = None
 
     @property
@@ -174,6 +175,9 @@ class Unfinished(Struct, frozen=True, omit_defaults=True):
     tested: int  # programs with a verdict at the depth that was asked for
     left: int
     machine_failed: bool = False  # it gave some tests no verdict, and ModelRun.error says why
+    # If --sim-budget ran out: the estimated seconds of what is left, and of its longest program.
+    sim_seconds: float | None = None
+    longest_sim_seconds: float | None = None
 
 
 class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -221,7 +225,9 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Why the build did not do all that was asked, if it did not."""
         if self.unfinished and self.unfinished.interrupted:
             return "the build was interrupted"
-        return MACHINE_FAILED if self.unfinished and self.unfinished.machine_failed else OUT_OF_TIME
+        if self.unfinished and self.unfinished.machine_failed:
+            return MACHINE_FAILED
+        return OUT_OF_TIME if not self.unfinished or self.unfinished.sim_seconds is None else OVER_SIM_BUDGET
 
     @property
     def finished(self) -> bool:
@@ -242,7 +248,7 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
         for unit in self.units:
             named += [unit.aten, unit.log, *(graph.text for graph in unit.graphs)]
         for test in self.tests.values():
-            named += [test.program.text, test.verdict.ttir, test.verdict.ttnn, test.verdict.log]
+            named += [test.program.text, *test.verdict.blobs()]
         return filter(None, dict.fromkeys(named))
 
 

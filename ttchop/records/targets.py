@@ -23,6 +23,7 @@ class TargetInfo(NamedTuple):
     takes_ttir: bool = False  # it can test IR that is past StableHLO
     op_timeout: float = OP_TIMEOUT
     has_mock: bool = False  # the mock of its chip does its tests at depth fit
+    simulates: bool = False  # its time counts against --sim-budget
 
     def compares_at(self, depth: Depth) -> bool:
         """Returns whether a test at this depth compares numbers."""
@@ -61,6 +62,7 @@ TARGETS = {
         compares_numbers=True,
         own_options=("simulator",),
         has_mock=True,
+        simulates=True,
     ),
     "cpu": TargetInfo(
         "ttchop.targets.cpu",
@@ -105,6 +107,7 @@ class Target(Struct, frozen=True, kw_only=True):
     label: str  # the plugin, for people
     parts: dict[str, str]  # all that can change a verdict, by version or digest
     simulator: str | None = None
+    ttnn: str | None = None  # the environment of the `ttnn` wheel, if that runs programs or lends files
     system_desc: str | None = None
     harness: str | None = None
     stands_for: str | None = None  # the target that was asked for, if this is the mock of its chip

@@ -53,12 +53,43 @@ class Comparison(Struct, frozen=True, omit_defaults=True):
     weak: str = ""  # why a pass shows little: a random op, or a near-constant result
 
 
+Cause = Literal["one call", "rounded integers", "adds up", "lowering"]
+_CAUSES: dict[Cause, str] = {
+    "one call": "It starts at {call}, which is wrong on its own operands",
+    "rounded integers": "It starts at {call}, which rounds whole numbers that must stay exact",
+    "adds up": "No single call causes it: the error adds up, and passes the tolerance at {call}",
+    "lowering": "No single call causes it: the compiler's TTNN graph is off in exact arithmetic too",
+}
+
+
+class Divergence(Struct, frozen=True, omit_defaults=True):
+    """Where among a program's TTNN calls its mismatch starts, and how."""
+
+    cause: Cause
+    call: str | None = None  # ttnn.pow_tensor
+    line: int | None = None  # in the TTNN
+    source_line: int | None = None  # in the StableHLO
+
+    @property
+    def description(self) -> str:
+        return _CAUSES[self.cause].format(call=self.call)
+
+
+class CallError(Struct, frozen=True, array_like=True):
+    """How far the result of one TTNN call is from exact arithmetic on the program's inputs."""
+
+    line: int  # in the TTNN
+    pcc: float | None
+    max_error: float | None
+    passed: bool
+
+
 class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The outcome of one test. `kind` is None for a pass."""
 
     stage: Stage
     kind: Kind | None = None
-    evidence: Evidence | None = None  # set for a pass, and `compiled` for an inconclusive run
+    evidence: Evidence | None = None  # set for a pass, and for what an inconclusive test did show
     message: str = ""  # the toolchain's own words, on one line
     trace: str = ""  # the whole diagnostic
     bytes_wanted: int | None = None
@@ -69,7 +100,10 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ttir: Digest | None = None  # its loc("-":LINE:COL) point into the program's text
     ttnn: Digest | None = None
     log: Digest | None = None  # all that the toolchain printed
-    script: Digest | None = None  # for an op that failed at run time, Python from the code generator
+    script: Digest | None = None  # only in runs of the first release: see Finding.ttnn_script
+    values: Digest | None = None  # after a mismatch, the inputs and the expected results, as numpy saves them
+    divergence: Divergence | None = None
+    errors: Digest | None = None  # for a graph that was simulated, a packed list of CallError
     seconds: dict[str, float] = {}  # by "compile", "run", "compare"
     depth: Depth | None = None  # the depth that was asked for; None in a run of the first release
     memory: Memory | None = None  # None without a TTNN graph
@@ -91,7 +125,9 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return "compile" if self.too_large or not got_through_compiler(self.stage) else self.depth
 
     def blobs(self) -> list[Digest]:
-        return [blob for blob in (self.ttir, self.ttnn, self.log, self.script) if blob]
+        return [
+            blob for blob in (self.ttir, self.ttnn, self.log, self.script, self.values, self.errors) if blob
+        ]
 
 
 class Test(Struct, frozen=True):

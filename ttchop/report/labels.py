@@ -8,7 +8,7 @@ from ttchop.records.depths import Evidence, Stage
 from ttchop.records.kinds import Kind
 from ttchop.records.module_paths import ROOT
 from ttchop.records.run import Analysis, Finding, KnownOutcome, ModelRun, Snippet, Status
-from ttchop.records.verdict import WHOLE_GRAPH, Comparison, Program, Test, Verdict
+from ttchop.records.verdict import CallError, WHOLE_GRAPH, Comparison, Program, Test, Verdict
 from ttchop.report.backtrace import tidy
 from ttchop.text import count, some
 from ttchop_cache import format_size
@@ -121,7 +121,11 @@ def unfinished(analysis: Analysis) -> str:
     if stopped is None:
         return f"{why}: parts of this model were not tested."
     tested = f"{count(stopped.tested, 'program')} tested"
-    if analysis.complete:
+    if analysis.complete and stopped.sim_seconds is not None:
+        state = f"{why}: {tested}, {stopped.left:,} left at `fits`, for about {stopped.sim_seconds:,.0f} s."
+        if (longest := stopped.longest_sim_seconds or 0) >= analysis.options.sim_budget:
+            return f"{state} The next build goes on; the longest needs a --sim-budget above {longest:g}."
+    elif analysis.complete:
         state = f"{why} while kernels were built: {tested}, {stopped.left:,} left at `fits`."
     else:
         left = f"at least {stopped.left:,} left" if stopped.left else "some modules not yet exported"
@@ -159,10 +163,16 @@ def facts(finding: Finding, test: Test | None) -> list[Fact]:
             Fact("Attributes", test.program.attributes, is_code=True),
             Fact("Memory", memory(test.verdict)),
             Fact("Too large", too_large(finding)),
+            Fact("TTNN call", _ttnn_call(test.verdict), is_code=True),
         ]
     if finding.numbers:
         found.append(Fact("Numbers", numbers(finding.numbers)))
     return [fact for fact in found if fact.value]
+
+
+def _ttnn_call(verdict: Verdict) -> str:
+    found = verdict.divergence
+    return f"{found.call}, on line {found.line} of ttnn.mlir" if found and found.call else ""
 
 
 def diagnostic(finding: Finding) -> str:
@@ -224,6 +234,13 @@ def numbers(comparison: Comparison) -> str:
         f"weak evidence: {comparison.weak}" if comparison.weak else "",
     ]
     return f"{level}: {', '.join(filter(None, parts))}"
+
+
+def call_error(error: CallError) -> str:
+    """Describes how far one TTNN call is from exact arithmetic."""
+    if error.max_error is None:
+        return "an integer, a NaN or an Inf differs"
+    return ("" if error.pcc is None else f"PCC {error.pcc:.6g}, ") + f"largest error {error.max_error:.3g}"
 
 
 def known(outcome: KnownOutcome) -> str:

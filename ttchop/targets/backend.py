@@ -37,6 +37,14 @@ class Backend(ABC):
     def runner(self, setup: "RunnerSetup") -> "Runner":
         """Returns the runner of one job slot."""
 
+    def opened_by_plugin(self, target: Target) -> Target:
+        """Returns the target that the plugin opens for this one's jobs, which is most often the same."""
+        return target
+
+    def notes(self, target: Target) -> tuple[str, ...]:
+        """Returns what every report must say of the target, beyond its name."""
+        return ()
+
     def variables(self, target: Target) -> dict[str, str]:
         """Returns the environment variables that point the toolchain at this target."""
         return {}

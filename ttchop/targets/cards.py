@@ -9,7 +9,7 @@ from ttchop.errors import InputError
 ROOT = Path("/")
 VISIBLE_DEVICES = "TT_VISIBLE_DEVICES"
 _PCI_VENDOR = "0x1e52"
-_ARCH_BY_PCI_ID = {"0x401e": "wormhole", "0xb140": "blackhole"}
+ARCH_BY_PCI_ID = {"0x401e": "wormhole", "0xb140": "blackhole"}
 
 
 class Card(NamedTuple):
@@ -62,7 +62,7 @@ def _all_cards() -> list[Card]:
         Card(
             number,
             address,
-            _ARCH_BY_PCI_ID.get(_read(folder / "device/device"), "unknown"),
+            ARCH_BY_PCI_ID.get(_read(folder / "device/device"), "unknown"),
             _read(folder / "tt_card_type"),
             _read(folder / "tt_fw_bundle_ver"),
         )

@@ -16,6 +16,11 @@ class Compared(Struct, frozen=True):
     first_bad_line: int | None = None
     no_reference: str = ""  # why there was nothing to compare with
 
+    @property
+    def blames_device(self) -> bool:
+        """Whether the first comparison that failed is the device's."""
+        return next((one.level for one in self.levels if not one.passed), None) == "device"
+
 
 def verdict_of_run(program: Program, target: TargetInfo, compared: Compared) -> Verdict:
     """Returns the verdict on a program that ran to its end."""

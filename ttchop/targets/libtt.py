@@ -1,5 +1,7 @@
 """What sets libtt, the community build of the plugin, apart from Tenstorrent's own."""
 
+from pathlib import Path
+
 from ttchop.records.targets import Target
 
 # The names in tt-mlir's TTNN dialect at commit 19c86fca45, of August 2026. They decide no verdict. Those
@@ -33,6 +35,14 @@ _TENSTORRENTS_OPS = """
 """
 # A release of libtt, and the only jaxlib with which it is known to open.
 _NEEDS_JAXLIB = {"0.1.0": "0.7.1"}
+# libtt leaves out Wormhole's files. These folders of the `ttnn` wheel take their place.
+WORMHOLE_FILES = (
+    "runtime/hw/lib/wormhole",
+    "runtime/hw/toolchain/wormhole",
+    "tt_metal/hw/inc/internal/tt-1xx/wormhole",
+)
+UNPACKED = "libtt-tt-metal-runtime-assets-*"  # the folder in TMPDIR into which it unpacks its runtime
+BORROWED_FILES = "borrowed files"  # their part of a key
 
 
 def is_libtt(target: Target) -> bool:
@@ -56,6 +66,14 @@ def why_it_may_not_open(target: Target) -> str | None:
                 f"jax-tt-plugin {release} and jaxlib {jaxlib} do not go together. Install jax=={needed}"
                 f" and jaxlib=={needed}, or a later jax-tt-plugin."
             )
-    if target.arch == "wormhole":
-        return "libtt 0.1 opens Blackhole only. Wormhole needs Tenstorrent's own plugin."
     return None
+
+
+def add_wormhole_libraries(sfpi: Path) -> None:
+    """Gives libtt's kernel compiler the folders in which it looks for Wormhole's libraries.
+
+    Those libraries are the compiler's default ones, so they lie one folder up.
+    """
+    for blackholes in list(sfpi.rglob("bh-ilp32")):
+        if not (wormholes := blackholes.with_name("wh-ilp32")).exists():
+            wormholes.symlink_to(".")

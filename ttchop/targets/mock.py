@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, get_args
 
 from msgspec.structs import replace
 
-from ttchop.deps.files import content_digest
+from ttchop.deps.files import content_digest, tree_digest
 from ttchop.deps.variables import MOCK_DESCRIPTOR
 from ttchop.errors import InputError, TargetError
 from ttchop.records.depths import DEPTHS
 from ttchop.records.options import Arch, Options
 from ttchop.records.targets import WITHOUT_CARD, Target
+from ttchop.targets import libtt, ttnn_wheel
 from ttchop.targets.descriptors import arch_in, existing_file, with_system_desc
 from ttchop.targets.environment import RUNTIME_ROOT
 from ttchop.targets.pjrt.backend import PjrtBackend, plugin_target
@@ -48,8 +49,8 @@ class MockBackend(PjrtBackend):
             )
         if descriptor := environ.get(MOCK_DESCRIPTOR):
             parts = {"descriptor": content_digest(existing_file(descriptor, "cluster descriptor"), store)}
-            return replace(target, arch=arch_in(descriptor, options), parts=target.parts | parts)
-        return target
+            target = replace(target, arch=arch_in(descriptor, options), parts=target.parts | parts)
+        return with_borrowed_files(target, store, environ)
 
     def variables(self, target: Target) -> dict[str, str]:
         if target.system_desc:
@@ -99,6 +100,22 @@ def mock_of(target: Target, options: Options, store: Store, environ: Mapping[str
     mock = BACKEND.resolve(WITHOUT_CARD, replace(options, arch=arch, system_desc=None), store, environ)
     board = next((name for name in _MOCK_BOARDS if target.parts.get("board", "").startswith(name)), None)
     return replace(with_board(mock, board) if board else mock, stands_for=target.name)
+
+
+def with_borrowed_files(target: Target, store: Store, environ: Mapping[str, str]) -> Target:
+    """Returns the target with the `ttnn` wheel, if its plugin needs files of that to open the chip."""
+    if target.arch != "wormhole" or not libtt.is_libtt(target):
+        return target
+    wheel = ttnn_wheel.wheel_in(ttnn_wheel.home(environ))
+    if wheel.version is None:
+        raise TargetError(
+            f"{target.label} lacks the files of a Wormhole. To install them:\n"
+            f"  {ttnn_wheel.SETUP_COMMAND} --arch wormhole"
+        )
+    found = sorted(path for name in libtt.WORMHOLE_FILES for path in (wheel.root / name).rglob("*"))
+    paths = {str(path.relative_to(wheel.root)): str(path) for path in found if path.is_file()}
+    parts = {libtt.BORROWED_FILES: tree_digest(paths, store)}
+    return replace(target, ttnn=str(wheel.folder), parts=target.parts | parts)
 
 
 def with_board(mock: Target, board: str) -> Target:

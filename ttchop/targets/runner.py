@@ -1,6 +1,6 @@
 """The interface of a runner, which tries a job once. What is tried again is up to pools/retry.py."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -75,12 +75,6 @@ class Runner(Protocol):
 
     def attempt(self, job: Job) -> Result:
         """Tries a job once. Raises MachineFaultError where there is no verdict."""
-
-    def script(self, job: Job, attempt: Callable[[Job], Result]) -> bytes | None:
-        """Returns the program as TTNN calls in Python, if the toolchain can write them.
-
-        Any job that this takes goes through `attempt`, which replaces a worker that it harms.
-        """
 
     def stop_worker(self, hung: bool = False) -> None:
         """Lets go of the device. The next job opens it again."""

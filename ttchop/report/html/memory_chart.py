@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ttchop.ir.locations import lowered_lines
 from ttchop.ir.memory import Buffer, Step, account_of
-from ttchop.records.run import ModuleGraph, Origin
+from ttchop.records.run import Origin
+from ttchop.report.html.ttnn_origins import ttnn_origins
 from ttchop.report.memory import ModelMemory, describe, model_memory
 from ttchop.report.view import View
 
@@ -47,7 +47,7 @@ def memory_chart(view: View) -> MemoryChart | None:
     ttnn = view.blobs.text(found.verdict.ttnn) or ""
     account = account_of(ttnn)
     steps, buffers = (account.steps, account.buffers) if account else ([], [])
-    origins = _origins(found.graph, ttnn)
+    origins = ttnn_origins(found.graph, ttnn)
 
     each = len(steps) // _MOST_BARS + 1
     highest = (max(steps[at : at + each], key=lambda step: step.used) for at in range(0, len(steps), each))
@@ -67,14 +67,3 @@ def memory_chart(view: View) -> MemoryChart | None:
             for group in list(alike.values())[:_MOST_TENSORS]
         ],
     )
-
-
-def _origins(graph: ModuleGraph, ttnn: str) -> dict[int | None, Origin]:
-    """Returns where in the model each line of the TTNN came from, as far as that is known."""
-    lowered = lowered_lines(ttnn)
-    return {
-        made: origin
-        for use in graph.ops
-        for line, origin in zip(use.lines, use.origins, strict=False)
-        for made in lowered.get(line, ())
-    }

@@ -12,6 +12,7 @@ from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop.report import labels
 from ttchop.report.html.bundle import render_page
 from ttchop.report.html.memory_chart import memory_chart
+from ttchop.report.html.numbers_chart import numbers_charts
 from ttchop.report.html.page_data import PageDataBuilder
 from ttchop.report.view import View
 from ttchop_cache import format_size
@@ -48,6 +49,7 @@ def page(view: View, written: dict[str, bytes], version: str) -> bytes:
         steps=list(dict.fromkeys(step for test, *_ in slowest for step in test.verdict.seconds)),
         share=lambda part, whole: f"{part / whole:.1%}",
         chart=memory_chart(view),
+        numbers=numbers_charts(view),
         format_size=format_size,
         track=_track,
         repro_folder=layout.repro_folder,

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from ttchop.ir.locations import lowered_lines, op_line
+from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.outdir import layout
 from ttchop.records.depths import Evidence
 from ttchop.records.run import Module, Signature, Status, UniqueModule
@@ -161,7 +162,7 @@ class PageDataBuilder:
         findings = []
         for one in analysis.findings:
             files = self._folders.get(layout.repro_folder(one), {})
-            tabs = self._tabs([(name, name, data) for name, data in files.items()])
+            tabs = self._tabs([(name, name, data) for name, data in files.items() if name != VALUES_FILE])
             findings.append(
                 PageFinding(
                     id=one.id,

@@ -5,9 +5,13 @@ import shlex
 from msgspec.structs import replace
 
 from ttchop.ir.text import without_markers
+from ttchop.ir.translate import UntranslatableError
+from ttchop.ir.translate.frame import VALUES_FILE
+from ttchop.ir.translate.script import translate
 from ttchop.records.case import CASE_FILE, PROGRAM_FILE, SCRIPT_FILE, Case
+from ttchop.records.depths import got_through_compiler
 from ttchop.records.run import Finding
-from ttchop.records.verdict import Tensor, Test
+from ttchop.records.verdict import Tensor, Test, Verdict
 from ttchop.report import labels
 from ttchop.report.markdown import bullets, cell, code, document, fence, plain, table
 from ttchop.report.original.unique_modules import to_json
@@ -60,6 +64,8 @@ def repro_files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
             steps.append(f"There is no PyTorch script: {cell(str(reason))}.")
     if TTNN_SCRIPT_FILE in files:
         steps.append(f"`{TTNN_SCRIPT_FILE}` is the program as TTNN calls, from the plugin's code generator.")
+    elif verdict and got_through_compiler(verdict.stage) and "ttnn.mlir" in files:
+        steps += _add_ttnn_script(view, verdict, files)
     if test or SCRIPT_FILE in files:
         steps += ["With ttchop, which says whether it fails the same way:", fence("ttchop replay .", "sh")]
         steps.insert(0, "The files of this folder need no model.")
@@ -76,6 +82,29 @@ def _add_tt_mlir_script(view: View, test: Test, files: dict[str, bytes]) -> list
     head = '#!/bin/sh\n# Needs a build of tt-mlir with StableHLO enabled.\nset -eu\ncd "$(dirname "$0")"\n'
     files[OPT_FILE] = f"{head}{lines}\n".encode()
     return [f"With tt-mlir's own tools (`sh {OPT_FILE}`; ttchop has not run these):", fence(lines, "sh")]
+
+
+def _add_ttnn_script(view: View, verdict: Verdict, files: dict[str, bytes]) -> list[str]:
+    """Adds repro_ttnn.py and its values to `files`, and returns the issue's blocks on how to run it.
+
+    It is translated here and never stored, so that nothing from a shared cache can be a script.
+    """
+    values = view.blobs.data(verdict.values)
+    if verdict.info and verdict.info.wrong_numbers and not values:
+        return []  # the export went wrong, or the values are lost
+    try:
+        script = translate(files["ttnn.mlir"].decode(errors="replace"), with_values=bool(values))
+    except UntranslatableError as unknown:
+        return [f"There is no TTNN script: ttchop cannot write {cell(str(unknown))} as Python."]
+    files[TTNN_SCRIPT_FILE] = script.text.encode()
+    if values:
+        files[VALUES_FILE] = values
+    home, arch = '"${TTCHOP_HOME:-$HOME/.local/share/ttchop}"', script.graph.arch
+    on_simulator = f"TT_METAL_SIMULATOR={home}/{arch}/libttsim.so \\\n  {home}/runtime/bin/python"
+    return [
+        "With `ttnn` alone, on a card, or on the simulator that `ttchop setup sim` installs:",
+        fence(f"python {TTNN_SCRIPT_FILE}\n{on_simulator} {TTNN_SCRIPT_FILE}", "sh"),
+    ]
 
 
 def _issue(view: View, finding: Finding, test: Test | None, steps: list[str], version: str) -> bytes:

@@ -5,7 +5,6 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -89,9 +88,6 @@ class HarnessRunner:
         verdict = replace(verdict, seconds=seconds, log=digest(log))
         notice = "Building kernels, as the harness cannot skip them." if skips_kernels(job.depth) else ""
         return Result(verdict=verdict, blobs={digest(log): log}, reusable=reusable, notice=notice)
-
-    def script(self, job: Job, attempt: Callable[[Job], Result]) -> None:
-        return None
 
     def stop_worker(self, hung: bool = False) -> None:
         pass

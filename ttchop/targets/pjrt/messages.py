@@ -17,7 +17,7 @@ class PjrtSetup(Struct):
     runs: bool  # programs will be run, so import what that takes
 
 
-class OpenDevice(Struct):
+class OpenDevice(Struct, tag=True):
     """A worker's first message. The answer is the chip's architecture."""
 
     environ: dict[str, str | None]  # None unsets a variable

@@ -1,13 +1,11 @@
 """Tries jobs in a long-lived worker that holds the plugin."""
 
-import contextlib
 import fcntl
 import shutil
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ttchop.errors import TargetError, ToolError
+from ttchop.errors import TargetError
 from ttchop.records.depths import DEPTHS, skips_kernels
 from ttchop.records.job import Job, Result
 from ttchop.targets import environment
@@ -21,7 +19,6 @@ from ttchop.workers.fork_server import ForkServer
 from ttchop.workers.process import Worker
 
 _CLOSE_GRACE = 30.0
-_SCRIPT_TIMEOUT = 60.0
 _LONGEST_REASON = 300
 # The runtime keeps much of what it has run, so a worker that has grown by this much is replaced.
 _MOST_GROWTH = 1024**3
@@ -44,8 +41,6 @@ class PjrtRunner:
         self._skipped: SkippedKernels | None = None  # set once skipping has been shown to work
         self._skipping: dict[str, str | None] = {}  # the variables of a worker that skips kernels
         self._notice = ""  # that kernels cannot be skipped, and why
-        # Some builds, libtt among them, cannot write scripts. Asking costs a worker, so the answer is kept.
-        self._no_scripts = setup.kernels / "no-code-generator"
 
     def prepare(self, job: Job) -> None:
         self._open(self._will_skip(job))
@@ -56,16 +51,6 @@ class PjrtRunner:
         if self._worker and self._worker.resident_bytes > self._bytes_when_opened + _MOST_GROWTH:
             self.stop_worker()
         return replace(result, notice=self._notice) if skips_kernels(job.depth) else result
-
-    def script(self, job: Job, attempt: Callable[[Job], Result]) -> bytes | None:
-        if not self._target.plugin or self._no_scripts.exists():
-            return None
-        with contextlib.suppress(ToolError, OSError):
-            if script := self._generate(job, attempt):
-                return script
-            if not self._generate(CANARY, attempt):
-                self._no_scripts.touch()
-        return None
 
     def stop_worker(self, hung: bool = False) -> None:
         worker, self._worker, self.jobs_in_worker = self._worker, None, 0
@@ -125,17 +110,6 @@ class PjrtRunner:
         if outcome.kind:
             self.stop_worker()
             raise CannotSkipError(f"an addition ends in {outcome.kind} ({outcome.message})")
-
-    def _generate(self, job: Job, attempt: Callable[[Job], Result]) -> bytes | None:
-        """Compiles a program with the plugin's code generator, and returns the script if it wrote one."""
-        options = job.compile_options | {"backend": "codegen_py"}
-        outcome = attempt(
-            replace(job, depth="compile", compile_options=options, timeout=_SCRIPT_TIMEOUT)
-        ).verdict
-        if outcome.info and outcome.info.hangs:
-            raise ToolError(outcome.message)
-        # A worker numbers its graphs from 0, and the folder holds this job's alone.
-        return next((path.read_bytes() for path in self._setup.folder.glob("graph_*/main.py")), None)
 
     def _open(self, skip: bool) -> Worker:
         """Returns a worker of the right kind, after starting one if there is none."""

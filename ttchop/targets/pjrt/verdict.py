@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.ir.ttnn import ops_in
 from ttchop.records.depths import DEPTHS, Evidence, Stage
 from ttchop.records.job import Job, Result
@@ -19,7 +20,6 @@ from ttchop.targets.pjrt.messages import Broken, Compiled, Finished, RunJob, SoF
 from ttchop.targets.pjrt.stages import stage_file
 from ttchop.targets.runner import LONGEST_LOG, MachineFaultError
 from ttchop.workers.process import Worker, WorkerDiedError, tail
-from ttchop_cache import digest
 
 _MEMORY_POLL_SECONDS = 0.02
 
@@ -64,9 +64,9 @@ def attempt(worker: Worker, job: Job, target: Target, folder: Path) -> Result:
         ops = ops_in(files["ttnn"].decode(errors="replace"))
         verdict = replace(verdict, memory=compiled.memory, own_ops=libtt.own_ops(target, ops))
     files["log"] = output[-LONGEST_LOG:].encode()
-    names = {field: digest(data) for field, data in files.items() if data}
-    blobs = {name: files[field] for field, name in names.items()}
-    return Result(verdict=replace(verdict, seconds=seconds, **names), blobs=blobs, reusable=reusable)
+    if (values := folder / VALUES_FILE).exists():
+        files["values"] = values.read_bytes()
+    return Result(verdict=replace(verdict, seconds=seconds), reusable=reusable).with_files(files)
 
 
 def _follow(worker: Worker, job: Job) -> tuple[_Ending, Compiled | None, Compared | None]:

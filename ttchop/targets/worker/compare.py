@@ -1,5 +1,6 @@
 """Compares arrays with their reference, within a tolerance."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -51,6 +52,19 @@ def compare(
     )
 
 
+def coarsest_float(text: str) -> int:
+    """Returns the size in bytes of a program's smallest float, which bounds how exact its results can be."""
+    bits = re.findall(r"[x<]b?f(4|6|8|16|32|64)[E>]", text)
+    return max(1, min(map(int, bits), default=64) // 8)
+
+
+def error_bound(level: ComparisonLevel, want: Array, tolerance: Tolerance, coarsest: int) -> float:
+    """Returns the largest error that passes in a result, as a share of its largest value."""
+    if tolerance.max_error is not None:
+        return tolerance.max_error
+    return _BOUNDS[level][min(want.real.dtype.itemsize, coarsest)]
+
+
 def _one(level: ComparisonLevel, want: Array, got: Array, tolerance: Tolerance, coarsest: int) -> Comparison:
     """Compares two flat arrays: integers exactly, and floats by correlation and by the largest error."""
     if want.dtype.kind in "biu":
@@ -59,9 +73,7 @@ def _one(level: ComparisonLevel, want: Array, got: Array, tolerance: Tolerance, 
         return Comparison(level, True, weak=_CONSTANT if (want == want[:1]).all() else "")
     if want.dtype.kind == "c":
         want, got = (np.concatenate([side.real, side.imag]) for side in (want, got))
-    bound = tolerance.max_error
-    if bound is None:
-        bound = _BOUNDS[level][min(want.dtype.itemsize, coarsest)]
+    bound = error_bound(level, want, tolerance, coarsest)
     want, got = want.astype(np.float64), got.astype(np.float64)
     # A mask's stand-in for minus infinity would dwarf every real error, so it counts as infinite.
     want, got = (np.where(np.abs(side) > 1e30, np.copysign(np.inf, side), side) for side in (want, got))

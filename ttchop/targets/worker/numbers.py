@@ -1,7 +1,7 @@
 """Checks a program's numbers level by level, and finds the first op that goes wrong."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 from ttchop.ir.worker import mlir
@@ -11,7 +11,8 @@ from ttchop.ir.worker.reader import read_graphs
 from ttchop.ir.worker.split import Splitter
 from ttchop.records.job import Job
 from ttchop.targets.compared import Compared
-from ttchop.targets.worker.compare import compare
+from ttchop.targets.worker.compare import coarsest_float, compare
+from ttchop.targets.worker.saved_values import save_mismatch
 from ttchop_cache.digests import Digest
 
 
@@ -35,19 +36,42 @@ def check_numbers(
     device: Executor | None,
     reference: Reference,
     so_far: Callable[[Compared], None],
+    values: Path | None = None,
 ) -> Compared:
     """Compares the reference with PyTorch, if `sample` has its results, and `results` with the reference.
 
     `device` computed `results`. Without one they are the reference's own, and only the export is checked.
     Before each step that may crash the process, `so_far` is given what would then stand.
+    After a mismatch, the file `values` gets what a `ttnn` script needs to show it.
     """
+    compared, wanted = compare_levels(job, inputs, results, sample, device is not None, reference, so_far)
+    if not device or not compared.levels or compared.levels[-1].passed:
+        return compared
+    if values:
+        save_mismatch(values, job, inputs, wanted)
+    if not sample:
+        return compared
+    so_far(compared)
+    return Compared(compared.levels, _first_bad_line(job, inputs, device, reference))
+
+
+def compare_levels(
+    job: Job,
+    inputs: Sequence[Array],
+    results: list[Array],
+    sample: Sample | None,
+    on_device: bool,
+    reference: Reference,
+    so_far: Callable[[Compared], None],
+) -> tuple[Compared, list[Array]]:
+    """Makes the comparisons of `check_numbers`. Also returns the results that were expected."""
     assert job.tolerance
-    rules = (job.tolerance, job.program.random, _coarsest(job.text))
+    rules = (job.tolerance, job.program.random, coarsest_float(job.text))
     so_far(Compared(no_reference="XLA's CPU backend crashed or hung on it, so there is no reference"))
     try:
-        wanted = reference(job.text, inputs) if device else results
+        wanted = reference(job.text, inputs) if on_device else results
     except RuntimeError as error:
-        return Compared(no_reference=f"XLA's CPU backend cannot run it: {error}")
+        return Compared(no_reference=f"XLA's CPU backend cannot run it: {error}"), []
     levels = []
     pytorch = [packed.array() if packed else None for packed in sample.expected] if sample else []
     if any(value is not None for value in pytorch):
@@ -56,18 +80,9 @@ def check_numbers(
             wanted = [
                 ours if theirs is None else theirs for theirs, ours in zip(pytorch, wanted, strict=True)
             ]
-    if device:
+    if on_device:
         levels.append(compare("device", wanted, results, *rules))
-        if sample and not levels[-1].passed:
-            so_far(Compared(tuple(levels)))
-            return Compared(tuple(levels), _first_bad_line(job, inputs, device, reference))
-    return Compared(tuple(levels))
-
-
-def _coarsest(text: str) -> int:
-    """Returns the size in bytes of a program's smallest float, which bounds how exact its results can be."""
-    bits = re.findall(r"[x<]b?f(4|6|8|16|32|64)[E>]", text)
-    return max(1, min(map(int, bits), default=64) // 8)
+    return Compared(tuple(levels)), wanted
 
 
 def _first_bad_line(job: Job, inputs: Sequence[Array], device: Executor, reference: Reference) -> int | None:
@@ -94,6 +109,6 @@ def _first_bad_line(job: Job, inputs: Sequence[Array], device: Executor, referen
             got = device.run(device.compile(text, job.compile_options), values, fetch=True)
         except RuntimeError:
             continue  # an op that cannot run alone has its own finding
-        if not compare("device", wanted, got, job.tolerance, program.random, _coarsest(text)).passed:
+        if not compare("device", wanted, got, job.tolerance, program.random, coarsest_float(text)).passed:
             return mlir.line_of(op.location)
     return None

@@ -10,6 +10,7 @@ from typing import Any
 
 from ttchop.deps import files
 from ttchop.ir.memory import account_of
+from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.ir.worker import input_values
 from ttchop.records.depths import DEPTHS
 from ttchop.records.manifest import Manifest
@@ -50,8 +51,11 @@ def dependencies() -> Manifest:
 
 
 def serve(channel: Channel) -> None:
+    serve_device(channel, channel.receive(OpenDevice))
+
+
+def serve_device(channel: Channel, opening: OpenDevice) -> None:
     """Opens the device, and answers jobs until the runner hangs up."""
-    opening: OpenDevice = channel.receive(OpenDevice)
     for name, value in opening.environ.items():
         if value is None:
             del os.environ[name]
@@ -119,6 +123,7 @@ def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finish
         device=device if info.tenstorrent_code else None,
         reference=lambda text, values: _host().evaluate(text, values),
         so_far=lambda partial: channel.send(SoFar(partial)),
+        values=Path(request.folder, VALUES_FILE) if ttnn else None,
     )
     return Finished(seconds={"run": ran - started, "compare": time.perf_counter() - ran}, compared=compared)
 

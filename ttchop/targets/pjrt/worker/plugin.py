@@ -11,7 +11,9 @@ from pathlib import Path
 from jaxlib import xla_client
 
 from ttchop.records.targets import Target
+from ttchop.targets import libtt
 from ttchop.targets.environment import after_loading
+from ttchop.targets.ttnn_wheel import SFPI, Wheel
 
 PLATFORM = "tt"
 
@@ -19,8 +21,8 @@ PLATFORM = "tt"
 def load(target: Target, kernels: Path) -> None:
     """Loads the plugin. This opens no device, so the process may fork afterwards."""
     xla_client.load_pjrt_plugin_dynamically(PLATFORM, target.plugin)
-    for unpacked in Path(tempfile.gettempdir()).glob("libtt-tt-metal-runtime-assets-*"):
-        _install_runtime(unpacked, kernels / "runtime")
+    for unpacked in Path(tempfile.gettempdir()).glob(libtt.UNPACKED):
+        _install_runtime(unpacked, kernels / "runtime", target)
         # Its 11,000 files would take the command a second to remove at the end.
         with contextlib.suppress(OSError):
             subprocess.Popen(["rm", "-rf", "--", unpacked], stderr=subprocess.DEVNULL)
@@ -38,7 +40,7 @@ def shut_down(target: Target) -> None:
     ctypes.CDLL(None).exit(0)
 
 
-def _install_runtime(unpacked: Path, lasting: Path) -> None:
+def _install_runtime(unpacked: Path, lasting: Path, target: Target) -> None:
     """Moves the runtime that libtt unpacked to `lasting`, unless one is there already.
 
     libtt unpacks a new copy on every load, but compiled kernels are reused only under one path. Nothing
@@ -47,6 +49,12 @@ def _install_runtime(unpacked: Path, lasting: Path) -> None:
     if not lasting.is_dir():
         with tempfile.TemporaryDirectory(dir=lasting.parent) as staging:
             moved = shutil.move(unpacked, staging)
+            if target.ttnn and libtt.BORROWED_FILES in target.parts:
+                for name in libtt.WORMHOLE_FILES:
+                    shutil.copytree(
+                        Wheel(Path(target.ttnn)).root / name, Path(moved, name), dirs_exist_ok=True
+                    )
+                libtt.add_wormhole_libraries(Path(moved, SFPI))
             try:
                 os.rename(moved, lasting)
             except OSError:

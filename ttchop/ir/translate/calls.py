@@ -1,0 +1,132 @@
+"""Writes one TTNN op as a call of `ttnn`."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ttchop.ir.translate import UntranslatableError
+from ttchop.ir.translate.attributes import Dense
+from ttchop.ir.translate.graph import Call, Value
+from ttchop.ir.translate.ops import OPS, Op
+from ttchop.ir.translate.settings import code_of, dtype_of, layout_of, memory_of
+from ttchop.ir.ttnn import TtnnTensor
+
+_SEGMENTS = "operandSegmentSizes"  # says which of the optional operands are there
+
+
+class Invocation(NamedTuple):
+    """A Python call. Each argument is a keyword, or "" for none, with its expression."""
+
+    function: str
+    arguments: list[tuple[str, str]]
+
+
+def invocation_of(call: Call) -> Invocation:
+    """Returns the Python call that does an op. Raises UntranslatableError."""
+    if call.op == "constant":
+        return _constant(call)
+    if call.op not in OPS:
+        raise UntranslatableError(f"the op ttnn.{call.op}")
+    op = OPS[call.op]
+    if op.of_result and not call.results:
+        raise UntranslatableError(f"ttnn.{call.op} without a result")
+    arguments = [*_operands(call, op), *_attributes(call, op), *_of_result(call, op)]
+    return Invocation(f"ttnn.{op.function}", arguments + [("", one) for one in op.fixed.split(", ") if one])
+
+
+def loading(source: str, tensor: TtnnTensor) -> Invocation:
+    """Returns the call that makes a tensor of this type from the array `source`."""
+    memory = memory_of(tensor)
+    given = [source, dtype_of(tensor), layout_of(tensor), *(["device", memory] if memory else [])]
+    return Invocation("from_array", [("", one) for one in given])
+
+
+def named_operands(call: Call) -> dict[str, Value]:
+    """Returns the operands that are passed by keyword."""
+    keywords = _operand_keywords(call, OPS[call.op])
+    return {keyword: value for keyword, value in zip(keywords, call.operands, strict=True) if keyword}
+
+
+def changed_by(call: Call) -> list[Value]:
+    """Returns the operands that a call writes to."""
+    positions = map(int, OPS[call.op].changes.split()) if call.op in OPS else ()
+    return [call.operands[position] for position in positions if position < len(call.operands)]
+
+
+def _constant(call: Call) -> Invocation:
+    match call.attributes, call.results:
+        case {"value": Dense(values), **rest}, [result] if not rest:
+            shape = code_of(list(result.type.shape))
+            if len(values) == 1:
+                return loading(f"np.full({shape}, {code_of(values[0])})", result.type)
+            return loading(f"np.reshape({code_of(values)}, {shape})", result.type)
+    raise UntranslatableError(f"ttnn.constant with the attributes {', '.join(call.attributes):.80}")
+
+
+def _operands(call: Call, op: Op) -> Iterator[tuple[str, str]]:
+    names = [value.name for value in call.operands]
+    if op.operands == "*":
+        yield "", f"[{', '.join(names)}]"
+    else:
+        yield from zip(_operand_keywords(call, op), names, strict=True)
+
+
+def _operand_keywords(call: Call, op: Op) -> list[str]:
+    if op.operands == "*":
+        return [""] * len(call.operands)
+    required = op.operands.partition("?")[0].split()
+    keywords = [word.strip("_") for word in op.operands.split() if word != "?"]
+    match call.attributes.get(_SEGMENTS):
+        case None:
+            present = keywords[: max(len(call.operands), len(required))]
+        case list(sizes) if len(sizes) == len(keywords):
+            present = [keyword for keyword, size in zip(keywords, sizes, strict=True) if size]
+        case _:
+            raise UntranslatableError(f"the attribute {_SEGMENTS} of ttnn.{call.op}")
+    if len(present) != len(call.operands):
+        raise UntranslatableError(f"ttnn.{call.op} with {len(call.operands)} operands")
+    return present
+
+
+def _attributes(call: Call, op: Op) -> Iterator[tuple[str, str]]:
+    keywords = {word.partition(":")[0]: word.rpartition(":")[2] for word in op.attributes.split()}
+    for name, value in call.attributes.items():
+        if name == _SEGMENTS:
+            continue
+        if name not in keywords:
+            raise UntranslatableError(f"the attribute {name:.80} of ttnn.{call.op}")
+        if _is_needed(call, name, value) and keywords[name]:
+            yield keywords[name], code_of(_in_ttnn_order(call.op, name, value))
+
+
+def _is_needed(call: Call, name: str, value: Any) -> bool:
+    """Returns False for an attribute that another already says."""
+    if (call.op, name) == ("avg_pool2d", "dilation") and value != [1, 1]:
+        raise UntranslatableError("ttnn.avg_pool2d with a dilation")
+    program = getattr(call.attributes.get("matmul_program_config"), "fields", {})
+    return not (name == "activation" and "fused_activation" in program)
+
+
+def _in_ttnn_order(op: str, name: str, value: Any) -> Any:
+    """Returns a padding in the form that `ttnn` takes, and any other value as it is."""
+    match name, value:
+        case "padding", list() if op == "pad":
+            return [value[at : at + 2] for at in range(0, len(value), 2)]
+        case "padding", [top, left, bottom, right] if op.endswith("pool2d"):
+            return [top, bottom, left, right]
+    return value
+
+
+def _of_result(call: Call, op: Op) -> Iterator[tuple[str, str]]:
+    for keyword in op.of_result.split():
+        tensor = call.results[0].type
+        if keyword == "dtype":
+            yield keyword, dtype_of(tensor)
+        elif keyword == "layout":
+            yield keyword, layout_of(tensor)
+        elif keyword == "device":
+            if call.operands or memory_of(tensor):  # without one, a tensor is made on the host
+                yield keyword, "device"
+        elif memory := memory_of(tensor):
+            yield keyword, memory
+    if call.op == "to_layout" and dtype_of(call.results[0].type) != dtype_of(call.operands[0].type):
+        yield "dtype", dtype_of(call.results[0].type)

@@ -1,0 +1,99 @@
+"""The parts that every script has, around its function `forward`."""
+
+VALUES_FILE = "repro_ttnn.npz"
+
+HEAD = '''\
+"""A TTNN graph as calls of `ttnn`. It needs ttnn and numpy alone, and exits with 1 if it shows a fault.
+
+It runs on the first card, or on the simulator that TT_METAL_SIMULATOR names. {values}
+"""
+
+import os
+import sys
+
+import numpy as np
+import ttnn
+
+CORES = {cores}  # the columns and rows of the {arch} chip that it was compiled for
+'''
+
+WITH_VALUES = f"Its inputs and the\nresults to expect are in {VALUES_FILE}, beside it."
+WITHOUT_VALUES = "Its inputs are zeros,\nand its results are not compared."
+
+HELPERS = """\
+def open_device():
+    if os.environ.get("TT_METAL_SIMULATOR"):
+        os.environ.setdefault("TT_METAL_SLOW_DISPATCH_MODE", "1")
+        os.environ.setdefault("TT_METAL_DISABLE_SFPLOADMACRO", "1")
+        # The simulator would show more cores than a card, and split the work in another way.
+        os.environ.setdefault("TT_METAL_CORE_GRID_OVERRIDE_TODEPRECATE", f"{CORES[0] - 1},{CORES[1] - 1}")
+    return ttnn.open_device(device_id=0, l1_small_size=65536)
+
+
+def from_array(array, dtype, layout, device=None, memory_config=None):
+    integers = {ttnn.int32: np.int32, ttnn.uint32: np.uint32, ttnn.uint16: np.uint16, ttnn.uint8: np.uint8}
+    plain = np.array(array, order="C").astype(integers.get(dtype, np.float32))
+    tensor = ttnn.Tensor(tensor=plain, data_type=dtype, layout=layout, preserve_nan_values=True)
+    return ttnn.to_device(tensor, device, memory_config) if device else tensor
+
+
+def to_array(tensor):
+    tensor = ttnn.from_device(tensor)
+    if tensor.dtype in (ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b):
+        tensor = ttnn.to_dtype(tensor, ttnn.float32)
+    return np.array(tensor.to(ttnn.ROW_MAJOR_LAYOUT).to_numpy())
+"""
+
+MAIN_WITH_VALUES = f'''\
+def fault(want, got, least_pcc, largest_error):
+    """Says how a result differs from the expected one, or returns None."""
+    want, got = want.ravel(), got.ravel().astype(want.dtype)
+    if want.dtype.kind == "f":
+        # A mask's stand-in for minus infinity counts as infinite.
+        want, got = (np.where(abs(x) > 1e30, np.copysign(np.inf, x), x).astype(float) for x in (want, got))
+        finite = np.isfinite(want) & np.isfinite(got)
+        wrong = ~finite & (want != got) & ~(np.isnan(want) & np.isnan(got))
+    else:
+        finite, wrong = np.zeros(want.shape, bool), want != got
+    if wrong.any():
+        at = wrong.argmax()
+        return f"{{wrong.sum()}} of {{want.size}} values differ; the first is {{got[at]}}, not {{want[at]}}"
+    if not finite.any():
+        return None
+    want, got = want[finite], got[finite]
+    scale = abs(want).max() or 1.0
+    error = abs(want - got).max() / scale
+    pcc = 1.0 if np.ptp(want) <= 0.02 * scale else np.corrcoef(want, got)[0, 1] if np.ptp(got) else 0.0
+    if pcc < least_pcc or error > largest_error:
+        return f"PCC is {{pcc:.4f}}, and the largest error is {{error:.3g}} of the largest value"
+    return None
+
+
+def main():
+    saved = np.load(os.path.join(os.path.dirname(os.path.abspath(__file__)), "{VALUES_FILE}"))
+    inputs = [saved[name] for name in saved.files if name.startswith("input_")]
+    device = open_device()
+    results = [to_array(result) for result in forward(device, inputs)]
+    ttnn.close_device(device)
+    failed = False
+    for number, got in enumerate(results):
+        found = fault(saved[f"expected_{{number}}"], got, saved["least_pcc"], saved["largest_errors"][number])
+        print(f"result {{number}}: MISMATCH: {{found}}" if found else f"result {{number}}: matches")
+        failed |= bool(found)
+    return int(failed)
+'''
+
+MAIN_WITHOUT_VALUES = """\
+def main():
+    device = open_device()
+    results = forward(device, [np.zeros(shape, np.float32) for shape in INPUT_SHAPES])
+    ttnn.synchronize_device(device)
+    ttnn.close_device(device)
+    print(f"It ran to its end, with {len(results)} results.")
+    return 0
+"""
+
+END = """\
+if __name__ == "__main__":
+    sys.exit(main())
+"""

@@ -1,0 +1,138 @@
+"""Reads TTNN IR as one list of calls, with the functions that compute constants inlined."""
+
+import itertools
+import re
+from typing import Any, NamedTuple
+
+from ttchop.ir.locations import lowered_lines
+from ttchop.ir.translate import UntranslatableError
+from ttchop.ir.translate.attributes import parse_attributes
+from ttchop.ir.ttnn import Function, Statement, TtnnTensor, functions_in
+
+_GENERIC = re.compile(r"\([%\w#, ]*\)(?: <\{(.*?)\}>)?(?: \{(.*?)\})? : \(")
+_CACHED = re.compile(r"\(@([\w.$-]+), \[[%\w#, ]*\]\) : \(")
+_CHIP = re.compile(r"arch = <(blackhole|wormhole)\w*>, grid = (\d{1,3})x(\d{1,3})", re.ASCII)
+_ONE_CHIP = re.compile(r"mesh_shape = #ttnn<mesh_shape 1x1>")
+_SIGNATURE_LINE = 2  # of the function main, in canonical StableHLO
+
+
+class Value(NamedTuple):
+    """A tensor, with its name in the script."""
+
+    name: str
+    type: TtnnTensor
+
+
+class Call(NamedTuple):
+    """One TTNN op. The device is left out of its operands."""
+
+    op: str  # without "ttnn."
+    operands: list[Value]
+    results: list[Value]
+    attributes: dict[str, Any]
+    line: int  # in the TTNN IR
+    source_line: int | None  # in the StableHLO
+    on_weights: bool  # the runtime would make it once, and keep the result
+
+
+class Graph(NamedTuple):
+    """A whole program, and the chip that it was compiled for."""
+
+    arguments: list[Value]
+    calls: list[Call]
+    results: list[Value]
+    arch: str
+    cores: tuple[int, int]  # columns and rows
+
+
+def read_graph(text: str) -> Graph:
+    """Returns the graph of the function `main`. Raises UntranslatableError."""
+    functions, chip = functions_in(text), _CHIP.search(text)
+    if "main" not in functions or chip is None:
+        raise UntranslatableError("TTNN IR without a function main or a system descriptor")
+    types = functions["main"].arguments.values()
+    arguments = [Value(f"arg{number}", _known(one)) for number, one in enumerate(types)]
+    reader = _Reader(functions, text)
+    results = reader.read(functions["main"], arguments, on_weights=False)
+    return Graph(arguments, _with_sources(reader.calls), results, chip[1], (int(chip[3]), int(chip[2])))
+
+
+class _Reader:
+    """Collects the calls of a function and of those that it loads."""
+
+    def __init__(self, functions: dict[str, Function], text: str) -> None:
+        self.calls: list[Call] = []
+        self._functions = functions
+        self._numbers = itertools.count()
+        sources = sorted(lowered_lines(text).items(), reverse=True)
+        self._source_lines = {
+            line: source for source, lines in sources if source > _SIGNATURE_LINE for line in lines
+        }
+
+    def read(self, function: Function, arguments: list[Value], on_weights: bool) -> list[Value]:
+        """Adds a function's calls, and returns its results."""
+        if len(arguments) != len(function.arguments):
+            raise UntranslatableError("a call with the wrong number of arguments")
+        known: dict[str, Value | None] = dict(zip(function.arguments, arguments, strict=True))
+        owned: set[Value] = set()  # the runtime keeps the arguments and the cached results alive
+        for statement in function.statements:
+            if statement.op == "ttnn.get_device":
+                if not _ONE_CHIP.search(statement.text):
+                    raise UntranslatableError("a mesh of several chips")
+                known |= dict.fromkeys(statement.names)
+                continue
+            if missing := set(statement.operands) - known.keys():
+                raise UntranslatableError(f"the operand {min(missing)} of {statement.op}")
+            operands = [value for name in statement.operands if (value := known[name])]
+            if statement.op == "return":
+                return operands
+            if statement.op == "ttcore.load_cached" and not on_weights:
+                results = self._load(statement, operands)
+            elif statement.op == "ttnn.deallocate" and not owned.issuperset(operands):
+                continue
+            else:
+                results = self._add(statement, operands, on_weights)
+                owned.update(results)
+            if len(results) != len(statement.names):
+                raise UntranslatableError(f"the type of a result of {statement.op}")
+            known |= zip(statement.names, results, strict=True)
+        raise UntranslatableError("a function that does not return")
+
+    def _load(self, statement: Statement, operands: list[Value]) -> list[Value]:
+        found = _CACHED.match(statement.text)
+        if not found or found[1] not in self._functions:
+            raise UntranslatableError("this form of ttcore.load_cached")
+        return self.read(self._functions[found[1]], operands, on_weights=True)
+
+    def _add(self, statement: Statement, operands: list[Value], on_weights: bool) -> list[Value]:
+        dialect, _, op = statement.op.partition(".")
+        found = _GENERIC.match(statement.text)
+        if dialect != "ttnn" or not found:
+            raise UntranslatableError(f"the op {statement.op}")
+        attributes = parse_attributes(", ".join(filter(None, found.groups())))
+        if attributes.items:
+            raise UntranslatableError(f"an attribute of {statement.op} that has no value")
+        results = [Value(f"v{next(self._numbers)}", one) for one in statement.results.values()]
+        line = statement.line
+        self.calls.append(
+            Call(op, operands, results, attributes.fields, line, self._source_lines.get(line), on_weights)
+        )
+        return results
+
+
+def _with_sources(calls: list[Call]) -> list[Call]:
+    """Gives each call that the compiler located at an argument, or nowhere, the line of its first user."""
+    lines: dict[Value, int | None] = {}
+    located = []
+    for call in reversed(calls):
+        line = call.source_line or next(filter(None, map(lines.get, call.results)), None)
+        if line and call.op != "deallocate":
+            lines.update(dict.fromkeys(call.operands, line))
+        located.append(call._replace(source_line=line))
+    return located[::-1]
+
+
+def _known(tensor: TtnnTensor | None) -> TtnnTensor:
+    if tensor is None:
+        raise UntranslatableError("the type of an argument")
+    return tensor

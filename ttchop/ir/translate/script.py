@@ -1,0 +1,99 @@
+"""Puts a graph's calls together as a script."""
+
+import re
+import textwrap
+from typing import NamedTuple
+
+from ttchop.ir.translate import UntranslatableError, frame
+from ttchop.ir.translate.bridges import bridge_for
+from ttchop.ir.translate.calls import Invocation, invocation_of, loading
+from ttchop.ir.translate.graph import Call, Graph, read_graph
+
+_WIDTH, _INDENT = 110, "    "
+_CONFIG = re.compile(r"ttnn\.\w*Config\(")
+
+
+class Script(NamedTuple):
+    """A script, and the graph that it computes."""
+
+    text: str
+    graph: Graph
+    calls: dict[int, Call]  # by the line on which the last statement of each begins
+
+
+def translate(ttnn: str, with_values: bool = True) -> Script:
+    """Returns the script for a program's TTNN IR. Raises UntranslatableError.
+
+    `with_values` says that a file of inputs and expected results will lie beside it.
+    """
+    graph, body = read_graph(ttnn), _Body()
+    for number, argument in enumerate(graph.arguments):
+        body.assign(argument.name, loading(f"inputs[{number}]", argument.type))
+    for call in graph.calls:
+        body.add(call)
+    body.lines += _wrapped("return [", [value.name for value in graph.results], "]")
+
+    about = frame.WITH_VALUES if with_values else frame.WITHOUT_VALUES
+    head = frame.HEAD.format(values=about, cores=graph.cores, arch=graph.arch.capitalize()).splitlines()
+    if not with_values:
+        head += _wrapped("INPUT_SHAPES = [", [str(one.type.shape) for one in graph.arguments], "]", "")
+    head += [f"{name} = {code}" for code, name in body.configs.items()]
+    head += ["", "", "def forward(device, inputs):"]
+    main = frame.MAIN_WITH_VALUES if with_values else frame.MAIN_WITHOUT_VALUES
+    text = "\n\n".join(["\n".join([*head, *body.lines, ""]), frame.HELPERS, main, frame.END])
+    return Script(text, graph, {len(head) + 1 + at: call for at, call in body.calls.items()})
+
+
+class _Body:
+    """The lines of the function `forward`, and the configs that they name."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.calls: dict[int, Call] = {}  # by an index of `lines`
+        self.configs: dict[str, str] = {}  # expression -> name
+        self._source_line: int | None = None
+
+    def add(self, call: Call) -> None:
+        if call.op == "deallocate":
+            if call.attributes != {"force": False} or len(call.operands) != 1:
+                raise UntranslatableError("ttnn.deallocate by force")
+            # Like the op, it frees the buffer unless another tensor is a view of it.
+            self.lines.append(f"{_INDENT}del {call.operands[0].name}")
+            return
+        if call.source_line and call.source_line != self._source_line:
+            self._source_line = call.source_line
+            self.lines += ["", f"{_INDENT}# StableHLO line {call.source_line}"]
+        invocation_of(call)  # a bridge is given only a call that is well formed
+        if bridge := bridge_for(call):
+            self.lines.append(f"{_INDENT}# Bridged: {bridge.reason}.")
+        for one in bridge.rewrite(call) if bridge else [call]:
+            at = len(self.lines)
+            self.assign(", ".join(value.name for value in one.results), invocation_of(one))
+        self.calls[at] = call
+
+    def assign(self, names: str, invocation: Invocation) -> None:
+        arguments = [
+            f"{keyword}={self._short(keyword, code)}" if keyword else self._short("memory_config", code)
+            for keyword, code in invocation.arguments
+        ]
+        self.lines += _wrapped(f"{names} = {invocation.function}(".removeprefix(" = "), arguments, ")")
+
+    def _short(self, keyword: str, code: str) -> str:
+        """Returns a name for a config, which is defined once at the top, and other code as it is."""
+        if not _CONFIG.match(code):
+            return code
+        stem = keyword.removesuffix("_config").removesuffix("_kernel").upper()
+        return self.configs.setdefault(code, f"{stem}_{len(self.configs) + 1}")
+
+
+def _wrapped(opening: str, items: list[str], closing: str, indent: str = _INDENT) -> list[str]:
+    """Returns the lines of a call or a list: one if it fits, and else the items on lines of their own."""
+    if len(line := f"{indent}{opening}{', '.join(items)}{closing}") <= _WIDTH:
+        return [line]
+    inner = indent + _INDENT
+    # textwrap breaks at spaces alone, so these are kept out of each item that fits a line.
+    whole = [item.replace(" ", "\0") if len(item) < _WIDTH - len(inner) else item for item in items]
+    lines = textwrap.wrap(
+        ", ".join(whole), _WIDTH - len(inner), break_long_words=False, break_on_hyphens=False
+    )
+    return [indent + opening, *(inner + line.replace("\0", " ") for line in lines), indent + closing]

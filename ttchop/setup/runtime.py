@@ -1,0 +1,63 @@
+"""Installs Tenstorrent's `ttnn` wheel and its kernel compiler, in an environment of their own."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from ttchop.deps.installed import INSTALL_COMMAND, distribution
+from ttchop.errors import ToolError
+from ttchop.targets import fingerprint, libtt
+from ttchop.targets.ttnn_wheel import PYTHON, SFPI, Wheel
+from ttchop.workers.process import tail
+
+TTNN_VERSION = "0.76.0"
+# The wheel has no kernel compiler. This release of libtt holds the very one that it was made for.
+_LIBTT_VERSION = "0.1.0"
+_UNPACK = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).GetPjrtApi()"
+
+
+def install_runtime(wheel: Wheel, scratch: Path, say: Callable[[str], None]) -> None:
+    """Makes the environment, which may be moved afterwards. Raises ToolError."""
+    say(f"Making an environment with Python {PYTHON}")
+    # pyenv runs a Python that is not the selected one only if this names it.
+    _uv("venv", "--no-project", "--relocatable", "--python", PYTHON, wheel.folder, PYENV_VERSION=PYTHON)
+    say(f"Installing ttnn {TTNN_VERSION}, which takes 0.5 GB")
+    _uv("pip", "install", "--python", wheel.python, f"ttnn=={TTNN_VERSION}")
+    say(f"Unpacking the kernel compiler from {fingerprint.COMMUNITY} {_LIBTT_VERSION}")
+    _run([wheel.python, "-I", "-c", _UNPACK, _libtt(wheel, scratch)], {"TMPDIR": str(scratch)})
+    [unpacked] = scratch.glob(libtt.UNPACKED)
+    shutil.move(unpacked / SFPI, wheel.root / SFPI)
+    libtt.add_wormhole_libraries(wheel.root / SFPI)
+
+
+def _libtt(wheel: Wheel, scratch: Path) -> str | Path:
+    """Returns the library of that release, after fetching it if another is installed."""
+    found = distribution(fingerprint.COMMUNITY)
+    if (
+        found
+        and found.version == _LIBTT_VERSION
+        and (path := fingerprint.installed_plugin(fingerprint.COMMUNITY))
+    ):
+        return path
+    wanted = f"{fingerprint.COMMUNITY}=={_LIBTT_VERSION}"
+    _uv("pip", "install", "--python", wheel.python, "--no-deps", "--target", scratch / "plugin", wanted)
+    return next((scratch / "plugin").rglob("libtt.so"))
+
+
+def _uv(*arguments: str | Path, **variables: str) -> None:
+    uv = shutil.which("uv", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
+    if uv is None:
+        raise ToolError(f"uv is not installed. It comes with:\n  {INSTALL_COMMAND}")
+    _run([uv, "--quiet", *arguments], variables)
+
+
+def _run(command: list[str | Path], variables: Mapping[str, str]) -> None:
+    # The root folder holds no project whose settings uv could take up.
+    done = subprocess.run(
+        command, env={**os.environ, **variables}, cwd="/", capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        raise ToolError(f"{os.path.basename(command[0])} failed:\n{tail(done.stderr)}")

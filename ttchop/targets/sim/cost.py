@@ -1,0 +1,64 @@
+"""Estimates how long the simulator takes for a program. docs/simulator.md has the measurements."""
+
+import math
+
+from ttchop.ir.translate import UntranslatableError
+from ttchop.ir.translate.graph import Call, read_graph
+from ttchop.ir.ttnn import TtnnTensor
+
+_MULTIPLY_ADDS_PER_SECOND = 23e6
+_ELEMENTS_PER_SECOND = 2e6  # read or written
+_SECONDS_PER_CALL = 0.02
+_TILE = 32
+_ON_THE_HOST = ("deallocate", "to_device", "from_device", "constant", "full", "zeros", "ones", "arange")
+_READ_IN_PART = ("embedding", "slice_static", "paged_update_cache")
+
+
+def estimate(ttnn: str) -> float:
+    """Returns the seconds for a program's TTNN IR, less those for building kernels.
+
+    One that cannot be read is never simulated, and so takes none.
+    """
+    try:
+        return sum(map(seconds_for, read_graph(ttnn).calls))
+    except UntranslatableError:
+        return 0
+
+
+def seconds_for(call: Call) -> float:
+    if call.op in _ON_THE_HOST or call.op.startswith("prepare_"):
+        return 0
+    tensors = [*call.results, *(call.results if call.op in _READ_IN_PART else call.operands)]
+    elements = sum(_padded_size(value.type) for value in tensors)
+    return (
+        _SECONDS_PER_CALL + elements / _ELEMENTS_PER_SECOND + _multiply_adds(call) / _MULTIPLY_ADDS_PER_SECOND
+    )
+
+
+def _multiply_adds(call: Call) -> int:
+    """Returns the multiply-adds of a call, which works on whole tiles."""
+    shapes = [value.type.shape for value in call.operands]
+    results = sum(_padded_size(value.type) for value in call.results)
+    match call.op, shapes, call.attributes:
+        case "matmul" | "linear", [(*_, rows, _), *_], {"transpose_a": True}:
+            return results * _tiled(rows)
+        case "matmul" | "linear", [(*_, columns), *_], _:
+            return results * _tiled(columns)
+        case _, _, {
+            "in_channels": int(channels),
+            "kernel_size": list() | int() as kernel,
+            "groups": int(groups),
+        }:
+            window = math.prod(kernel) if isinstance(kernel, list) else kernel
+            return results * _tiled(window * (1 if groups == channels > 1 else channels))
+        case "scaled_dot_product_attention", [_, (*_, keys, _), *_], _:
+            return 2 * results * _tiled(keys)
+    return 0
+
+
+def _padded_size(tensor: TtnnTensor) -> int:
+    return tensor.layout.rows * tensor.layout.columns
+
+
+def _tiled(size: int) -> int:
+    return math.ceil(size / _TILE) * _TILE

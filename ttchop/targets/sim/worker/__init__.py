@@ -1,0 +1,1 @@
+"""The worker that runs scripts on the simulator and checks their numbers. `main` is its entry point."""

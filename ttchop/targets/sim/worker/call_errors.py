@@ -1,0 +1,122 @@
+"""Holds each call of a running script against exact arithmetic, and finds where a mismatch starts."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ttchop.ir.translate.graph import Call, Graph, Value
+from ttchop.ir.worker.input_values import Array
+from ttchop.records.verdict import CallError, Cause, Comparison, Divergence
+from ttchop.targets.sim.worker import exact
+from ttchop.targets.sim.worker.runtime import made_by
+
+# Compares results with the expected ones, within the job's tolerance.
+Compare = Callable[[Sequence[Array], Sequence[Array]], Comparison]
+
+
+class _Checked(NamedTuple):
+    """How one call came out."""
+
+    call: Call
+    sources: "list[_Checked]"  # the calls that made its operands
+    so_far: Comparison  # against exact arithmetic from the program's inputs
+    alone: Comparison  # against exact arithmetic from the call's own operands
+    differs: bool  # from exact arithmetic, by any amount
+    whole_numbers: bool  # exact arithmetic gives no others
+
+
+class CallErrors:
+    """Follows one run. It keeps each live tensor twice: as the device made it, and as it should be."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[Array], compare: Compare) -> None:
+        self._graph = graph
+        self._compare = compare
+        given = zip(graph.arguments, inputs, strict=True)
+        self._exact = {value: exact.as_stored(array, value.type) for value, array in given}
+        self._actual = dict(self._exact)
+        self._made_by: dict[Value, _Checked] = {}
+        self._checked: list[_Checked] = []
+        self._prepared: set[Value] = set()  # weights in a form that only the device knows
+        self._has_gaps = False  # some call has no formula
+        used = (call for call in graph.calls if call.op != "deallocate")
+        self._last_use = {value: call for call in used for value in call.operands}
+
+    def add(self, call: Call, arrays: list[Array]) -> None:
+        """Takes the tensors that the next call made."""
+        values = made_by(call)
+        wanted = exact.evaluate(call, [self._exact[value] for value in call.operands])
+        if call.op in exact.PREPARE or (call.op in exact.KEEP_VALUES and call.operands[0] in self._prepared):
+            self._prepared.update(values)
+            self._exact[values[0]] = self._exact[call.operands[0]]
+            self._actual[values[0]] = self._actual[call.operands[0]]
+        else:
+            self._has_gaps |= wanted is None
+            alone = exact.evaluate(call, [self._actual[value] for value in call.operands])
+            self._check(call, arrays, wanted or arrays, alone or arrays)
+            self._exact.update(zip(values, wanted or arrays, strict=True))
+            self._actual.update(zip(values, arrays, strict=True))
+        for value in set(call.operands).difference(self._graph.results):
+            if self._last_use[value] is call:
+                del self._exact[value], self._actual[value]
+
+    @property
+    def along_the_graph(self) -> list[CallError]:
+        """The error so far at each call that computes floats from the model's inputs."""
+        return [
+            CallError(one.call.line, one.so_far.pcc, one.so_far.max_error, one.so_far.passed)
+            for one in self._checked
+            if not one.call.on_weights and (one.so_far.max_error is not None or not one.so_far.passed)
+        ]
+
+    @property
+    def exact_results(self) -> list[Array]:
+        return [self._exact[value] for value in self._graph.results]
+
+    def divergence(self, position: int, exact_is_wrong: bool) -> Divergence | None:
+        """Returns where the mismatch in one result starts, if that is known.
+
+        `exact_is_wrong` says that exact arithmetic misses the expected result too.
+        """
+        last = self._made_by.get(self._graph.results[position])
+        if last is None:
+            return None
+        if last.so_far.passed:
+            if self._has_gaps:
+                return None
+            return Divergence("lowering") if exact_is_wrong else _at(last, "adds up")
+        first = _back_from(last, lambda source: not source.so_far.passed)
+        if not first.alone.passed:
+            return _at(first, "one call")
+        if first.whole_numbers:  # an index, say, which is lost to rounding well within any tolerance
+            rounds = _back_from(first, lambda source: source.differs and source.whole_numbers)
+            if not any(source.differs for source in rounds.sources):
+                return _at(rounds, "rounded integers")
+        return None if self._has_gaps else _at(first, "adds up")
+
+    def _check(self, call: Call, arrays: list[Array], wanted: list[Array], alone: list[Array]) -> None:
+        sources = [self._made_by[value] for value in call.operands if value in self._made_by]
+        so_far = self._compare(wanted, arrays)
+        checked = _Checked(
+            call,
+            sources,
+            so_far,
+            self._compare(alone, arrays) if any(source.differs for source in sources) else so_far,
+            differs=not all(
+                np.array_equal(a, b, equal_nan=True) for a, b in zip(wanted, arrays, strict=True)
+            ),
+            whole_numbers=all(np.array_equal(one, np.round(one)) for one in wanted),
+        )
+        self._checked.append(checked)
+        self._made_by.update(dict.fromkeys(made_by(call), checked))
+
+
+def _back_from(last: _Checked, follows: Callable[[_Checked], bool]) -> _Checked:
+    """Goes back from a call through the operands that `follows` picks, as far as there are any."""
+    while source := next(filter(follows, last.sources), None):
+        last = source
+    return last
+
+
+def _at(checked: _Checked, cause: Cause) -> Divergence:
+    return Divergence(cause, f"ttnn.{checked.call.op}", checked.call.line, checked.call.source_line)

@@ -1,0 +1,102 @@
+"""The sim target's worker: one that holds the plugin, or one that runs scripts on the simulator."""
+
+import time
+import traceback
+from collections.abc import Sequence
+from functools import cache, partial
+from pathlib import Path
+
+from ttchop.ir.translate import UntranslatableError
+from ttchop.ir.translate.frame import VALUES_FILE
+from ttchop.ir.translate.script import translate
+from ttchop.ir.worker import input_values
+from ttchop.ir.worker.input_values import Array
+from ttchop.records.job import Job
+from ttchop.records.verdict import Divergence
+from ttchop.targets.compared import Compared
+from ttchop.targets.pjrt.messages import Broken, OpenDevice, SoFar
+from ttchop.targets.pjrt.worker import client
+from ttchop.targets.pjrt.worker.main import dependencies, prepare, serve_device
+from ttchop.targets.sim.messages import Opened, OpenSimulator, Simulate, Simulated, Stopped
+from ttchop.targets.sim.worker.call_errors import CallErrors, Compare
+from ttchop.targets.sim.worker.runtime import Runtime, StoppedError
+from ttchop.targets.worker import saved_values
+from ttchop.targets.worker.compare import coarsest_float, compare
+from ttchop.targets.worker.numbers import compare_levels
+from ttchop.workers.channel import Channel
+
+__all__ = ["dependencies", "prepare", "serve"]
+
+_host = cache(client.Host)
+
+
+def serve(channel: Channel) -> None:
+    """Answers jobs until the runner hangs up."""
+    opening = channel.receive(OpenDevice | OpenSimulator)
+    if isinstance(opening, OpenDevice):
+        serve_device(channel, opening)
+        return
+    runtime = Runtime(opening.python, opening.environ, opening.folder)
+    while True:
+        request = channel.receive(Simulate)
+        try:
+            channel.send(_simulate(request, runtime, channel))
+        except UntranslatableError as error:
+            channel.send(Stopped("", f"ttchop cannot write {error} as Python"))
+        except StoppedError as error:
+            channel.send(Stopped(error.call, str(error), error.exit_code))
+        except Exception:
+            channel.send(Broken(traceback.format_exc()))
+
+
+def _simulate(request: Simulate, runtime: Runtime, channel: Channel) -> Simulated:
+    """Runs a job's script, and compares its numbers as far as the job asks."""
+    job, script = request.job, translate(request.ttnn)
+    sample = input_values.read_sample(job.sample) if job.sample else None
+    inputs = (
+        [packed.array() for packed in sample.inputs] if sample else input_values.seeded(job.program.inputs)
+    )
+    given = list(map(saved_values.plain, inputs))
+    if [one.shape for one in given] != [value.type.shape for value in script.graph.arguments]:
+        raise UntranslatableError("arguments of other shapes than the StableHLO has")
+    values = Path(request.folder, VALUES_FILE)
+    saved_values.save(values, inputs)
+    runtime.start(script, values, fetch=job.tolerance is not None)
+    channel.send(Opened())
+
+    started = time.perf_counter()
+    if job.tolerance is None:
+        _ = list(runtime.calls(script)), runtime.results(script)
+        return Simulated(Compared(), {"run": time.perf_counter() - started})
+
+    rules = partial(compare, "device", tolerance=job.tolerance, coarsest=coarsest_float(job.text))
+    errors = CallErrors(script.graph, given, rules)
+    for call, arrays in runtime.calls(script):
+        errors.add(call, arrays)
+    results, ran = _as_results(runtime.results(script), job), time.perf_counter()
+    compared, wanted = compare_levels(
+        job, inputs, results, sample, True, _host().evaluate, lambda so_far: channel.send(SoFar(so_far))
+    )
+    divergence = None
+    if compared.blames_device:
+        saved_values.save_mismatch(values, job, inputs, wanted)
+        divergence = _divergence(job, errors, rules, wanted, results)
+    seconds = {"run": ran - started, "compare": time.perf_counter() - ran}
+    return Simulated(compared, seconds, divergence, errors.along_the_graph if sample else [])
+
+
+def _as_results(arrays: Sequence[Array], job: Job) -> list[Array]:
+    """Returns the device's tensors in the types that the StableHLO returns."""
+    if len(arrays) != len(job.program.outputs):
+        raise UntranslatableError("other results than the StableHLO has")
+    dtypes = (input_values.numpy_dtype(tensor.dtype) for tensor in job.program.outputs)
+    return list(map(saved_values.typed, arrays, dtypes))
+
+
+def _divergence(
+    job: Job, errors: CallErrors, rules: Compare, wanted: list[Array], results: list[Array]
+) -> Divergence | None:
+    """Returns where the first result that is wrong goes wrong."""
+    position = next(at for at, want in enumerate(wanted) if not rules([want], [results[at]]).passed)
+    exact = _as_results(errors.exact_results, job)[position]
+    return errors.divergence(position, exact_is_wrong=not rules([wanted[position]], [exact]).passed)

@@ -1,0 +1,41 @@
+"""Writes the file of inputs and expected results that goes with a program's `ttnn` script."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ttchop.ir.worker.input_values import Array
+from ttchop.records.job import Job
+from ttchop.targets.worker.compare import coarsest_float, error_bound
+
+
+def plain(array: Array) -> Array:
+    """Returns an array in one of numpy's own types. A complex number becomes a pair, as on the chip."""
+    if array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag], -1)
+    with np.errstate(over="ignore"):
+        return array if array.dtype.kind in "biu" else array.astype(np.float32)
+
+
+def typed(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Undoes `plain`."""
+    with np.errstate(all="ignore"):
+        return (array[..., 0] + 1j * array[..., 1] if dtype.kind == "c" else array).astype(dtype)
+
+
+def save(path: Path, inputs: Sequence[Array]) -> None:
+    np.savez(path, **_numbered("input", inputs))
+
+
+def save_mismatch(path: Path, job: Job, inputs: Sequence[Array], expected: Sequence[Array]) -> None:
+    """Saves the inputs with the results to expect, and the tolerance that these were held to."""
+    assert job.tolerance
+    bounds = [error_bound("device", one, job.tolerance, coarsest_float(job.text)) for one in expected]
+    arrays = _numbered("input", inputs) | _numbered("expected", expected)
+    np.savez_compressed(path, **arrays, least_pcc=job.tolerance.pcc, largest_errors=bounds)
+
+
+def _numbered(name: str, arrays: Sequence[Array]) -> dict[str, Any]:
+    return {f"{name}_{number}": plain(array) for number, array in enumerate(arrays)}
