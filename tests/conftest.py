@@ -12,6 +12,7 @@ from ttchop.workers.registry import Registry
 # running. Each key is a skip's exact reason, and its value says why a proper CI machine may give it.
 SKIPS_ALLOWED_IN_CI = {
     "needs a machine without a card": "CI may run on a machine that has one",
+    "needs TTCHOP_TEST_SIMULATOR": "the simulator is in no package registry",
     "this machine lets no process mount a disk of its own": "a container may lack the right to mount a tmpfs",
 }
 
@@ -59,6 +60,7 @@ def own_folders(tmp_path_factory, pytestconfig):
             patch.delenv(name)
         patch.setenv("TTCHOP_CACHE_DIR", str(tmp_path_factory.mktemp("default") / "store"))
         patch.setenv("TTCHOP_KERNEL_DIR", str(kernels))
+        patch.setenv("TTCHOP_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("TTCHOP_SERVER", "1")
         patch.setenv("TTCHOP_SERVER_DIR", str(tmp_path_factory.mktemp("residents")))
         patch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)

@@ -26,7 +26,9 @@ PLACEHOLDERS = {
 }
 # These need a card, a network, a desktop or a person. Their flags are still checked.
 NOT_RUN = re.compile(
-    r"^(pip|make|xdg-open|git) |\bray\b|://|ttchop watch|--target (device|sim)|--harness|--system-desc", re.I
+    r"^(pip|make|xdg-open|git) |\bray\b|://|ttchop (watch|setup)|repro_ttnn|--target (device|sim)"
+    r"|--harness|--system-desc|--arch wormhole",
+    re.I,
 )
 _FAILED = r"(?m)^FAILED  .*\b1 failure"
 # The compiler prints the cause, and Python sees only a code.

@@ -75,7 +75,8 @@ def test_a_runtime_failure_has_every_level_and_the_commands_for_a_card(tmp_path)
         options=Options(compile_options={"optimization_level": "1", "enable_trace": "on"}),
     )
     folder = repro(tmp_path, analysis)
-    assert {"ttir.mlir", "ttnn.mlir", "repro_ttnn.py"} <= set(os.listdir(folder))
+    assert {"ttir.mlir", "ttnn.mlir", "plugin_script.txt"} <= set(os.listdir(folder))
+    assert not (folder / "repro_ttnn.py").exists()  # no stored text is a script
     script = (folder / "ttmlir-opt.sh").read_text()
     assert 'optimization-level=1 enable-trace=true" ttir.mlir' in script
     assert script.endswith("ttrt run out.ttnn\n")

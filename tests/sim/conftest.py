@@ -1,6 +1,9 @@
 import contextlib
+import fcntl
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,9 +24,7 @@ needs_simulator = pytest.mark.skipif(not SIMULATOR, reason="needs TTCHOP_TEST_SI
 
 @pytest.fixture(scope="session")
 def wheel_home(pytestconfig, tmp_path_factory):
-    """A home with the real wheel and no simulator. It lasts from run to run, as do the kernels built with it."""
-    import fcntl
-
+    """A home with the real wheel and no simulator. It lasts from run to run."""
     home = Path(pytestconfig.cache.mkdir("ttchop-home"))
     with (home.parent / "home.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -46,3 +47,22 @@ def mock_pool():
 def wheel_on_mock(wheel_home, mock_pool, tmp_path_factory):
     with contextlib.closing(WheelOnMock(wheel_home, mock_pool, tmp_path_factory.mktemp("wheel"))) as made:
         yield made
+
+
+@pytest.fixture(scope="session")
+def simulator_home(pytestconfig):
+    """A home that the real command has set up, with the simulator of a Blackhole."""
+    home = Path(pytestconfig.cache.mkdir("ttchop-simulator"))
+    command = [
+        sys.executable,
+        "-m",
+        "ttchop",
+        "setup",
+        "sim",
+        "--simulator",
+        SIMULATOR,
+        "--arch",
+        "blackhole",
+    ]
+    subprocess.run(command, env=os.environ | {"TTCHOP_HOME": str(home)}, check=True)
+    return home

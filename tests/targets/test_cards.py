@@ -176,20 +176,10 @@ def test_a_lent_card_is_closed_and_stays_locked(machine, cards_of):
     assert machine.events() == ["open", "check", "run"]  # the borrower may have wedged it
 
 
-def test_a_failed_op_comes_with_its_script(machine, cards_of):
-    machine.switch("code-generator")
+def test_a_refusal_is_given_in_the_runtimes_words(cards_of):
     result = cards_of().submit(REFUSED).result()
     assert result.verdict.kind == "runtime_error"
     assert result.verdict.message == "TT_FATAL: Activation tensor must have batch size 1. got 2204"
-    assert result.blobs[result.verdict.script] == b"import ttnn\n"
-
-
-def test_a_plugin_without_a_code_generator_is_not_asked_again(machine, cards_of):
-    for asked in (2, 0):  # for the op, then for a program that is sure to compile
-        pool = cards_of()
-        assert pool.submit(REFUSED).result().verdict.script is None
-        pool.close()
-        assert len(machine.events("codegen")) == asked
 
 
 def test_bad_choices_of_cards(cards_of):

@@ -73,7 +73,7 @@ def test_unsupported(pool, source, message):
 def test_a_runtime_error(pool):
     assert verdict(pool, programs.INTEGER_ATTENTION, depth="compile").kind is None
     found = verdict(pool, programs.INTEGER_ATTENTION)
-    assert (found.kind, found.stage, found.script) == ("runtime_error", "compiled", None)
+    assert (found.kind, found.stage) == ("runtime_error", "compiled")
     assert found.message == "TT_FATAL: Unsupported data format for input A: DataType::INT32"
     assert [block.error_message for block in parse_lines(found.trace.splitlines())] == [found.message]
 
@@ -133,8 +133,8 @@ def test_a_system_descriptor_only_compiles(pool, pool_of, tmp_path):
         verdict(pool_of(system_desc=str(other), depth="compile"), ADD)
 
 
-def test_libtt_has_no_simulator(pool_of, tmp_path):
+def test_libtt_needs_another_runtime_for_a_simulator(pool_of, tmp_path):
     (tmp_path / "libttsim.so").touch()
     (tmp_path / "soc_descriptor.yaml").write_text("arch_name: BLACKHOLE")
-    with pytest.raises(ToolError, match="built without simulator support"):
+    with pytest.raises(ToolError, match=r"cannot open a simulator.*\n  ttchop setup sim"):
         verdict(pool_of(simulator=str(tmp_path / "libttsim.so")), ADD)

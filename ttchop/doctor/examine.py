@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import get_args
 
 from ttchop.config.store import open_store
 from ttchop.doctor import Check
 from ttchop.doctor.installation import installation
 from ttchop.doctor.self_test import self_test
 from ttchop.doctor.trials import ANOTHER_STORE, try_export, try_store, try_target
-from ttchop.errors import InputError, ToolError
+from ttchop.errors import InputError, ToolError, TtchopError
 from ttchop.frontends import choice
 from ttchop.records.front_ends import DEFAULT_FRONT_END
-from ttchop.records.options import ModelSpec, Options
+from ttchop.records.options import Arch, ModelSpec, Options
 from ttchop.records.targets import Machine, Target
 from ttchop.targets.resolve import resolve
+from ttchop.targets.ttnn_wheel import SETUP_COMMAND, home, simulator_in
 from ttchop_cache import Store, StoreError
 
 _COMMITS = ("tt-xla", "tt-mlir", "tt-metal")  # the parts of a target that are commits, shown if it has them
@@ -55,12 +57,31 @@ def examine(
         export = None if skipped else background.submit(try_export, front_end)
         if target:
             yield from map(record, try_target(target, machine, store))
+            if not target.info.simulates:
+                yield from _try_simulators(options, store)
         if export:
             yield export.result()
         if run_self_test and target and not broken:
             yield from self_test(target, options, machine, store)
         elif run_self_test:
             yield Check("self-test", "note", "not run: mend the problems above first")
+
+
+def _try_simulators(options: Options, store: Store) -> Iterator[Check]:
+    """Checks each simulator that `ttchop setup sim` has installed."""
+    installed = {arch: simulator_in(home(), arch) for arch in get_args(Arch)}
+    installed = {arch: library for arch, library in installed.items() if library.parent.exists()}
+    if not installed:
+        yield Check("simulator", "note", f"none is set up; `{SETUP_COMMAND}` gives numbers without a card")
+    for arch, library in installed.items():
+        remedy = f"{SETUP_COMMAND} --arch {arch}"
+        try:
+            target = resolve(Options(simulator=str(library), plugin=options.plugin), store)
+            [check] = try_target(target, Machine(), store)
+        except TtchopError as error:
+            check = Check("simulator", "problem", str(error).partition("\n")[0])
+        where = f" ({arch}, in {library.parent.parent})"
+        yield Check("simulator", check.state, check.detail + where, None if check.state == "ok" else remedy)
 
 
 def _find_target(options: Options, store: Store) -> tuple[Target | None, Check]:

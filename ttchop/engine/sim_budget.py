@@ -1,7 +1,7 @@
 """Keeps one model's tests on a simulator within --sim-budget."""
 
 import math
-import time
+from time import monotonic
 
 from ttchop.engine.settings import OutOfTimeError
 from ttchop_cache.digests import Key
@@ -28,7 +28,7 @@ class SimBudget:
             self._has_refused = True
             raise OutOfTimeError
         if self._started is None:
-            self._started = time.monotonic()
+            self._started = monotonic()
 
     def check(self) -> None:
         """Raises OutOfTimeError if it is spent."""
@@ -42,4 +42,4 @@ class SimBudget:
             self.left_over[test] = cost
 
     def _seconds_left(self) -> float:
-        return self._seconds - (0 if self._started is None else time.monotonic() - self._started)
+        return self._seconds - (0 if self._started is None else monotonic() - self._started)

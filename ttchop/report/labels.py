@@ -8,7 +8,7 @@ from ttchop.records.depths import Evidence, Stage
 from ttchop.records.kinds import Kind
 from ttchop.records.module_paths import ROOT
 from ttchop.records.run import Analysis, Finding, KnownOutcome, ModelRun, Snippet, Status
-from ttchop.records.verdict import CallError, WHOLE_GRAPH, Comparison, Program, Test, Verdict
+from ttchop.records.verdict import WHOLE_GRAPH, CallError, Comparison, Program, Test, Verdict
 from ttchop.report.backtrace import tidy
 from ttchop.text import count, some
 from ttchop_cache import format_size

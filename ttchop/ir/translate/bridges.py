@@ -1,51 +1,43 @@
-"""Rewrites the calls that only libtt's patched runtime gets right, so that Tenstorrent's gives the same.
+"""Stands in for the calls that only libtt's patched runtime gets right, so that Tenstorrent's gives the same.
 
 Without a bridge such a call would show a fault that neither stack has alone. A bridge must not change a
-single value. docs/simulator.md lists them, and tests/sim/test_bridges.py shows why each is needed.
+single value. docs/simulator.md lists them, and tests/sim/test_bridges.py shows that each is needed.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ttchop.ir.translate.graph import Call, Value
+from ttchop.ir.translate.graph import Call
 from ttchop.ir.translate.settings import dtype_of
 
 
 class Bridge(NamedTuple):
-    """The calls that one bridge applies to, and what stands in for each."""
+    """A function that a script defines, and calls in place of `ttnn`'s with the same arguments."""
 
-    reason: str  # a comment in the script
-    applies: Callable[[Call], bool]
-    rewrite: Callable[[Call], list[Call]]
-
-
-def _clamps_uint32(call: Call) -> bool:
-    dtypes = [dtype_of(one.type) for one in call.results]
-    return (call.op, dtypes, sorted(call.attributes)) == ("clamp_scalar", ["ttnn.uint32"], ["max", "min"])
+    function: str
+    code: str
 
 
-def _as_maximum_and_minimum(call: Call) -> list[Call]:
-    [operand], [result] = call.operands, call.results
-    low, high, raised = (Value(f"{result.name}_{name}", result.type) for name in ("low", "high", "raised"))
-    shape = list(result.type.shape)
-    return [
-        _like(call, "full", [], low, shape=shape, fill_value=call.attributes["min"]),
-        _like(call, "full", [], high, shape=shape, fill_value=call.attributes["max"]),
-        _like(call, "maximum", [operand, low], raised),
-        _like(call, "minimum", [raised, high], result),
-    ]
+_CLAMP = '''\
+def clamp_uint32(tensor, min, max, memory_config):
+    """Stands in for ttnn.clamp, which ttnn 0.76 gets wrong for uint32."""
+    low, high = (ttnn.full_like(tensor, limit) for limit in (min, max))
+    return ttnn.minimum(ttnn.maximum(tensor, low), high, memory_config=memory_config)
+'''
+_EMBEDDING = '''\
+def embedding_float32(indices, weight, layout, dtype, memory_config):
+    """Stands in for ttnn.embedding, which takes only bfloat16 in ttnn 0.76. Each byte goes as one number."""
+    device, as_bytes = weight.device(), to_array(weight).view(np.uint8)
+    table = from_array(as_bytes, ttnn.bfloat16, ttnn.ROW_MAJOR_LAYOUT, device, ttnn.DRAM_MEMORY_CONFIG)
+    rows = to_array(ttnn.embedding(indices, table, layout=ttnn.ROW_MAJOR_LAYOUT))
+    return from_array(rows.astype(np.uint8).view(np.float32), dtype, layout, device, memory_config)
+'''
 
-
-def _like(call: Call, op: str, operands: list[Value], result: Value, **attributes: Any) -> Call:
-    return call._replace(op=op, operands=operands, results=[result], attributes=attributes)
-
-
+# By the op, and the dtype of its last operand.
 BRIDGES = {
-    "clamp of uint32": Bridge(
-        "ttnn 0.76 gets a clamp of uint32 wrong", _clamps_uint32, _as_maximum_and_minimum
-    ),
+    ("clamp_scalar", "ttnn.uint32"): Bridge("clamp_uint32", _CLAMP),
+    ("embedding", "ttnn.float32"): Bridge("embedding_float32", _EMBEDDING),
 }
 
 
 def bridge_for(call: Call) -> Bridge | None:
-    return next((bridge for bridge in BRIDGES.values() if bridge.applies(call)), None)
+    return BRIDGES.get((call.op, dtype_of(call.operands[-1].type))) if call.operands else None

@@ -12,6 +12,7 @@ from ttchop.ir.ttnn import Function, Statement, TtnnTensor, functions_in
 _GENERIC = re.compile(r"\([%\w#, ]*\)(?: <\{(.*?)\}>)?(?: \{(.*?)\})? : \(")
 _CACHED = re.compile(r"\(@([\w.$-]+), \[[%\w#, ]*\]\) : \(")
 _CHIP = re.compile(r"arch = <(blackhole|wormhole)\w*>, grid = (\d{1,3})x(\d{1,3})", re.ASCII)
+_TILE = re.compile(r"!ttcore\.tile<(\d+x\d+)")
 _ONE_CHIP = re.compile(r"mesh_shape = #ttnn<mesh_shape 1x1>")
 _SIGNATURE_LINE = 2  # of the function main, in canonical StableHLO
 
@@ -50,6 +51,8 @@ def read_graph(text: str) -> Graph:
     functions, chip = functions_in(text), _CHIP.search(text)
     if "main" not in functions or chip is None:
         raise UntranslatableError("TTNN IR without a function main or a system descriptor")
+    if other := set(_TILE.findall(text)) - {"32x32"}:
+        raise UntranslatableError(f"tiles of {min(other):.20}")
     types = functions["main"].arguments.values()
     arguments = [Value(f"arg{number}", _known(one)) for number, one in enumerate(types)]
     reader = _Reader(functions, text)

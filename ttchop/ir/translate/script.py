@@ -18,7 +18,7 @@ class Script(NamedTuple):
 
     text: str
     graph: Graph
-    calls: dict[int, Call]  # by the line on which the last statement of each begins
+    calls: dict[int, Call]  # by the line on which each begins
 
 
 def translate(ttnn: str, with_values: bool = True) -> Script:
@@ -40,7 +40,8 @@ def translate(ttnn: str, with_values: bool = True) -> Script:
     head += [f"{name} = {code}" for code, name in body.configs.items()]
     head += ["", "", "def forward(device, inputs):"]
     main = frame.MAIN_WITH_VALUES if with_values else frame.MAIN_WITHOUT_VALUES
-    text = "\n\n".join(["\n".join([*head, *body.lines, ""]), frame.HELPERS, main, frame.END])
+    forward = "\n".join([*head, *body.lines, ""])
+    text = "\n\n".join([forward, *body.bridges.values(), frame.HELPERS, main, frame.END])
     return Script(text, graph, {len(head) + 1 + at: call for at, call in body.calls.items()})
 
 
@@ -51,6 +52,7 @@ class _Body:
         self.lines: list[str] = []
         self.calls: dict[int, Call] = {}  # by an index of `lines`
         self.configs: dict[str, str] = {}  # expression -> name
+        self.bridges: dict[str, str] = {}  # function -> code
         self._source_line: int | None = None
 
     def add(self, call: Call) -> None:
@@ -63,13 +65,12 @@ class _Body:
         if call.source_line and call.source_line != self._source_line:
             self._source_line = call.source_line
             self.lines += ["", f"{_INDENT}# StableHLO line {call.source_line}"]
-        invocation_of(call)  # a bridge is given only a call that is well formed
+        invocation = invocation_of(call)
         if bridge := bridge_for(call):
-            self.lines.append(f"{_INDENT}# Bridged: {bridge.reason}.")
-        for one in bridge.rewrite(call) if bridge else [call]:
-            at = len(self.lines)
-            self.assign(", ".join(value.name for value in one.results), invocation_of(one))
-        self.calls[at] = call
+            invocation = invocation._replace(function=bridge.function)
+            self.bridges[bridge.function] = bridge.code
+        self.calls[len(self.lines)] = call
+        self.assign(", ".join(value.name for value in call.results), invocation)
 
     def assign(self, names: str, invocation: Invocation) -> None:
         arguments = [

@@ -9,6 +9,7 @@ from ttchop_cache.digests import Digest
 _TENSOR = re.compile(r"tensor<((?:(?:\d+|\?)x)*)(complex<\w+>|[^,>]+)")
 _POSITIVE = ("log", "log_plus_one", "sqrt", "rsqrt", "power", "lgamma", "digamma")
 _WITHIN_ONE = ("asin", "acos", "atanh", "erf_inv", "tan")
+_VARIANCE = {"batch_norm_inference": 4, "batch_norm_grad": 3}  # its position among the operands
 # Integers go high enough that bfloat16 cannot hold them all, which is how a device loses integers.
 _INTEGER_LIMIT = 4096
 _ATTRIBUTES_SHOWN = 400
@@ -59,6 +60,8 @@ def _bounds(value: Value, op: Op | None) -> tuple[float | None, float | None]:
     last_use = max(index for index, operand in enumerate(op.operands) if operand is value)
     if name in ("divide", "remainder") and last_use == 1:
         return (1, 8) if integer else (0.5, 2.0)
+    if last_use == _VARIANCE.get(name):
+        return 0.1, 4.0
     if not integer:
         ranges = {**dict.fromkeys(_POSITIVE, (0.1, 4.0)), **dict.fromkeys(_WITHIN_ONE, (-0.9, 0.9))}
         return (1.1, 4.0) if name == "acosh" else ranges.get(name, (None, None))

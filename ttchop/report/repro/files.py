@@ -24,6 +24,8 @@ from ttchop_cache.digests import Digest
 ISSUE_FILE = "issue.md"
 OPT_FILE = "ttmlir-opt.sh"
 TTNN_SCRIPT_FILE = "repro_ttnn.py"
+# What a plugin generated for a run of the first release. A run may be a stranger's, so this is no script.
+_GENERATED_FILE = "plugin_script.txt"
 LOG_FILE = "toolchain.log"
 # GitHub refuses an issue of more than 65,536 characters.
 _LONGEST_QUOTE = 15_000
@@ -49,7 +51,7 @@ def repro_files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
     if test:
         blobs = {PROGRAM_FILE: test.program.text, "ttir.mlir": test.verdict.ttir}
         blobs |= {"ttnn.mlir": test.verdict.ttnn, LOG_FILE: test.verdict.log}
-    blobs[TTNN_SCRIPT_FILE] = finding.ttnn_script
+    blobs[_GENERATED_FILE] = finding.ttnn_script
     files = {name: data for name, blob in blobs.items() if (data := view.blobs.data(blob))}
     files[CASE_FILE] = to_json(case)
 
@@ -62,9 +64,7 @@ def repro_files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
             steps += ["From PyTorch, without ttchop:", fence(f"python {SCRIPT_FILE}", "sh")]
         except UnscriptableError as reason:
             steps.append(f"There is no PyTorch script: {cell(str(reason))}.")
-    if TTNN_SCRIPT_FILE in files:
-        steps.append(f"`{TTNN_SCRIPT_FILE}` is the program as TTNN calls, from the plugin's code generator.")
-    elif verdict and got_through_compiler(verdict.stage) and "ttnn.mlir" in files:
+    if verdict and got_through_compiler(verdict.stage) and "ttnn.mlir" in files:
         steps += _add_ttnn_script(view, verdict, files)
     if test or SCRIPT_FILE in files:
         steps += ["With ttchop, which says whether it fails the same way:", fence("ttchop replay .", "sh")]

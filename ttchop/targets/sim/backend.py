@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, get_args
 from msgspec.structs import replace
 
 from ttchop.deps.files import content_digest
-from ttchop.deps.variables import SIMULATOR
+from ttchop.deps.variables import MOCK_DESCRIPTOR, SIMULATOR
 from ttchop.errors import InputError, TargetError
 from ttchop.records.options import Arch, Options
 from ttchop.records.targets import WITHOUT_CARD, Target
@@ -49,6 +49,9 @@ class SimulatorBackend(PjrtBackend):
                 )
             chip = chip if os.path.isfile(chip) else str(wheel.chip_file(target.arch))
             target = replace(target, ttnn=str(wheel.folder), parts=target.parts | wheel.parts(store))
+            if card := environ.get(MOCK_DESCRIPTOR):  # programs are compiled for the mock
+                found = content_digest(existing_file(card, "cluster descriptor"), store)
+                target = replace(target, parts=target.parts | {"mock descriptor": found})
         chip = existing_file(chip, "chip for the simulator")
         parts = {"simulator": content_digest(library, store), "descriptor": content_digest(chip, store)}
         target = replace(target, arch=arch_in(chip, options), parts=target.parts | parts)

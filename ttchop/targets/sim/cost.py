@@ -7,8 +7,8 @@ from ttchop.ir.translate.graph import Call, read_graph
 from ttchop.ir.ttnn import TtnnTensor
 
 _MULTIPLY_ADDS_PER_SECOND = 23e6
-_ELEMENTS_PER_SECOND = 2e6  # read or written
-_SECONDS_PER_CALL = 0.02
+_ELEMENTS_PER_SECOND = 4e6  # read or written
+_SECONDS_PER_CALL = 0.03
 _TILE = 32
 _ON_THE_HOST = ("deallocate", "to_device", "from_device", "constant", "full", "zeros", "ones", "arange")
 _READ_IN_PART = ("embedding", "slice_static", "paged_update_cache")

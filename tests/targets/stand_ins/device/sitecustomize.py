@@ -62,13 +62,6 @@ def install():
         arch = "Blackhole"
 
         def compile(self, text, options):
-            if options.get("backend") == "codegen_py":
-                note("codegen")
-                if not on("code-generator"):
-                    raise RuntimeError("INTERNAL: Error code: 13")
-                script = Path(options["export_path"], "graph_0/main.py")
-                script.parent.mkdir(parents=True)
-                script.write_text("import ttnn\n")
             if on("drops-sigmoid"):
                 text = text.replace("stablehlo.logistic", "stablehlo.convert")
             return text, super().compile(text, options)

@@ -1,0 +1,92 @@
+"""Models for the tests of the simulator."""
+
+from tests.engine.project import module
+
+_SUSPECT = """
+import torch
+from torch import nn
+
+class Suspect(nn.Module):
+    def forward(self, a, b, c):
+        return {body}
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.suspect = nn.ReLU(), Suspect()
+
+    def forward(self, x, *rest):
+        return self.before(x), self.suspect(*rest)
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Block()
+
+    def forward(self, *inputs):
+        return self.block(*inputs)
+
+def load_model():
+    return Model()
+
+def get_inputs():
+    torch.manual_seed(1)
+    {inputs}
+    return torch.randn(32, 32), a, b, c
+"""
+
+# tt-metal's issue 52593: a NaN in the base comes out as a number.
+POW_OF_NAN = _SUSPECT.format(
+    body="a.pow(b)",
+    inputs="a, b, c = torch.rand(32, 32) + 0.5, torch.rand(32, 32) + 0.5, None; a[::4, ::4] = torch.nan",
+)
+# tt-xla's issue 3726: row numbers above 2048 are rounded in a matmul.
+GATHER_ABOVE_2048 = _SUSPECT.format(
+    body="a[b, c]",
+    inputs="a, b, c = torch.randn(32, 128, 16), torch.arange(32)[:, None], torch.randint(128, (32, 8))",
+)
+# Integers that bfloat16 cannot hold.
+GATHER_OF_INTEGERS = _SUSPECT.format(
+    body="a.index_select(0, b)",
+    inputs="a, b, c = torch.arange(64) * 37 + 1900, torch.randperm(64)[:32], None",
+)
+TRANSFORMER = module(
+    "x: self.layers(x)",
+    init="""
+    layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)
+    self.layers = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    """,
+    inputs="torch.randn(1, 32, 64)",
+    load="return Net().eval()",
+)
+
+_VISION = """
+    x, ids:
+    y = nn.functional.max_pool2d(self.norm(self.conv(x)).relu(), 3, 2, 1)
+    line = self.line(y.flatten(2)).transpose(1, 2) + self.table(ids)
+    return self.layer_norm(nn.functional.gelu(self.linear(line))).softmax(-1), y.mean((2, 3))
+"""
+_VISION_INIT = """
+    self.conv, self.norm = nn.Conv2d(32, 32, 3, padding=(1, 2), groups=2), nn.BatchNorm2d(32)
+    self.line, self.table = nn.Conv1d(32, 32, 3, 2, 1), nn.Embedding(50, 32)
+    self.linear, self.layer_norm = nn.Linear(32, 64), nn.LayerNorm(64)
+"""
+LAYERS = module(
+    _VISION,
+    _VISION_INIT,
+    "torch.randn(1, 32, 16, 14), torch.randint(50, (1, 32))",
+    load="return Net().eval()",
+)
+ARITHMETIC = module(
+    """
+    x, ids:
+    up, F = x.abs() + 1, nn.functional
+    same = [up.log(), up.sqrt(), up.rsqrt(), x.exp(), x.sin(), x.cos(), x.tanh(), x.erf(), x.sigmoid()]
+    same += [x.floor(), -x, x / up, x - up, up**x, x**3, x.clamp(-1, 1), x.maximum(up), x.minimum(up)]
+    same += [x.where((x > 0) & ~(x >= 1) | (x < -1), up), (x == up) * 1.0, (x != up) * 1.0, x.cumsum(1)]
+    same += [x.T @ up, x.gather(1, ids), x.scatter(1, ids, up), torch.arange(32.0) * x, F.rms_norm(x, (32,))]
+    moved = [x[1::2, :5], x.repeat(2, 1), x.repeat_interleave(2, 0), F.pad(x, (1, 2), value=3.0), ids[ids[0]]]
+    return torch.cat(same), F.silu(x), *moved, x.sum(0), x.amax(1), x.amin(0), up[:, :3].prod(1), x.argmax(1)
+    """,
+    inputs="torch.randn(32, 32), torch.rand(32, 32).argsort(1)",
+)

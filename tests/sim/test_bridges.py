@@ -1,0 +1,60 @@
+"""Each bridge is needed, and changes no value."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from tests.sim.conftest import needs_simulator
+from tests.sim.wheel_on_mock import ttnn_of
+from tests.targets.programs import module
+from ttchop.deps.variables import SIMULATOR
+from ttchop.ir.translate import bridges
+from ttchop.ir.translate.script import translate
+from ttchop.targets.sim.runner import wheel_environment
+from ttchop.targets.sim.worker.runtime import Runtime, StoppedError
+from ttchop.targets.ttnn_wheel import simulator_in, wheel_in
+from ttchop.targets.worker import saved_values
+
+pytestmark = pytest.mark.slow
+ROWS = module(
+    ["8x4xf32", "6xui32"],
+    "6x4xf32",
+    '%r = "stablehlo.gather"(%a0, %a1) <{dimension_numbers = #stablehlo.gather<offset_dims = [1],'
+    " collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1>,"
+    " slice_sizes = array<i64: 1, 4>}> : (tensor<8x4xf32>, tensor<6xui32>) -> tensor<6x4xf32>",
+)
+TABLE = np.random.default_rng(0).standard_normal((8, 4), np.float32)
+TABLE[5] = np.nan, np.inf, -0.0, 1e-30
+INDICES = np.array([5, 0, 3, 8, 2**31, 2**32 - 1], np.uint32)
+CLAMP, EMBEDDING = bridges.BRIDGES
+
+
+def test_the_compilers_gather_needs_every_bridge(mock_pool, wheel_on_mock):
+    ttnn = ttnn_of(mock_pool, ROWS)
+    assert all(translate(ttnn).text.count(f"{one.function}(") == 2 for one in bridges.BRIDGES.values())
+    assert {"clamp_scalar", "embedding"} <= wheel_on_mock.run(ttnn)
+
+
+def test_the_wheel_refuses_an_embedding_of_float32(mock_pool, wheel_on_mock, monkeypatch):
+    monkeypatch.delitem(bridges.BRIDGES, EMBEDDING)
+    with pytest.raises(StoppedError, match="Weights tensor must have BFLOAT16 dtype"):
+        wheel_on_mock.run(ttnn_of(mock_pool, ROWS))
+
+
+@needs_simulator
+@pytest.mark.parametrize("bridged", [True, False])
+def test_the_numbers_are_exact_and_without_the_clamps_bridge_wrong(
+    bridged, mock_pool, simulator_home, tmp_path, monkeypatch
+):
+    if not bridged:
+        monkeypatch.delitem(bridges.BRIDGES, CLAMP)
+    script, wheel = translate(ttnn_of(mock_pool, ROWS)), wheel_in(simulator_home)
+    environ = wheel_environment(wheel, {"PATH": "/usr/bin:/bin"}, simulator_home.parent / "bridge-kernels")
+    environ[SIMULATOR] = str(simulator_in(simulator_home, "blackhole"))
+    saved_values.save(tmp_path / "values.npz", [TABLE, INDICES])
+    with contextlib.closing(Runtime(wheel.python, environ, tmp_path)) as runtime:
+        runtime.start(script, tmp_path / "values.npz")
+        list(runtime.calls(script))
+        [rows] = runtime.results(script)
+    assert (rows.tobytes() == TABLE[np.minimum(INDICES, 7)].tobytes()) == bridged

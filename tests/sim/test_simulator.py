@@ -1,0 +1,76 @@
+"""Real numbers, through the command. These run only where TTCHOP_TEST_SIMULATOR names a Blackhole's."""
+
+import pytest
+
+from tests.engine.project import Project, work
+from tests.sim import models
+from tests.sim.conftest import needs_simulator
+from ttchop.targets.ttnn_wheel import simulator_in, wheel_in
+
+pytestmark = [pytest.mark.slow, needs_simulator]
+
+
+@pytest.fixture(scope="module")
+def simulating(simulator_home, tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("simulating"))
+    project.env["TTCHOP_HOME"] = str(simulator_home)
+    return project
+
+
+def build(project, source, *flags, code=0):
+    project.write("model.py", source)
+    return project.build("model.py", "--target", "sim", *flags, code=code, flags=())
+
+
+@pytest.mark.parametrize(
+    ("source", "op", "said", "shown"),
+    [
+        (
+            models.POW_OF_NAN,
+            "power",
+            "ttnn.pow_tensor, which is wrong on its own",
+            "64 of 1024 values differ",
+        ),
+        (models.GATHER_ABOVE_2048, "gather", "ttnn.matmul, which rounds whole numbers", "PCC is 0.7"),
+    ],
+)
+def test_a_public_bug_is_found_and_its_script_shows_it_alone(
+    simulating, simulator_home, source, op, said, shown
+):
+    [finding] = build(simulating, source, code=1)["findings"]
+    assert (finding["kind"], finding["op"], finding["modules"]) == (
+        "mismatch",
+        f"stablehlo.{op}",
+        ["block.suspect"],
+    )
+    assert f"It starts at {said}" in finding["message"]
+    variables = {"TT_METAL_SIMULATOR": simulator_in(simulator_home, "blackhole"), "TT_METAL_CACHE": "kernels"}
+    script = f"ttchop-out/{finding['repro']}/repro_ttnn.py"
+    command = [
+        "env",
+        *(f"{name}={value}" for name, value in variables.items()),
+        wheel_in(simulator_home).python,
+    ]
+    assert f"result 0: MISMATCH: {shown}" in simulating.run(*command, "-I", script, code=1).out
+
+
+def test_integers_are_gathered_exactly(simulating):
+    assert build(simulating, models.GATHER_OF_INTEGERS)["evidence"] == "matched"
+
+
+def test_a_transformer_matches_pytorch_whole_and_a_second_build_simulates_nothing(simulating):
+    result = build(simulating, models.TRANSFORMER)
+    assert (result["evidence"], result["findings"], result["complete"]) == ("matched", [], True)
+    [graph] = simulating.analysis()["units"][0]["graphs"]
+    assert [level["passed"] for level in graph["numbers"]] == [True, True] and graph["numbers"][1][
+        "pcc"
+    ] > 0.9999
+    assert work(build(simulating, models.TRANSFORMER)) == (False, 0, 0)
+    assert work(build(simulating, models.TRANSFORMER, "--sim-budget", "0")) == (True, 0, 0)
+
+
+def test_doctor_adds_two_tensors_on_it(simulating):
+    [check] = (
+        one for one in simulating.ttchop("doctor", "--json").json()["checks"] if one["name"] == "simulator"
+    )
+    assert (check["state"], check["detail"][:39]) == ("ok", "an addition ran, with the right numbers")
