@@ -1,6 +1,7 @@
 """Each bridge is needed, and changes no value."""
 
 import contextlib
+import os
 
 import numpy as np
 import pytest
@@ -50,7 +51,7 @@ def test_the_numbers_are_exact_and_without_the_clamps_bridge_wrong(
     if not bridged:
         monkeypatch.delitem(bridges.BRIDGES, CLAMP)
     script, wheel = translate(ttnn_of(mock_pool, ROWS)), wheel_in(simulator_home)
-    environ = wheel_environment(wheel, {"PATH": "/usr/bin:/bin"}, simulator_home.parent / "bridge-kernels")
+    environ = wheel_environment(wheel, dict(os.environ), simulator_home.parent / "bridge-kernels")
     environ[SIMULATOR] = str(simulator_in(simulator_home, "blackhole"))
     saved_values.save(tmp_path / "values.npz", [TABLE, INDICES])
     with contextlib.closing(Runtime(wheel.python, environ, tmp_path)) as runtime:

@@ -40,7 +40,7 @@ def built(home, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("route"))
     project.env["TTCHOP_HOME"] = str(home)
     project.write("model.py", MODEL)
-    return project, project.build("model.py", "--target", "sim", "-j", "1", flags=())
+    return project, project.build("model.py", "--target", "sim", "-j", "1", "--dir", "ttchop-out", flags=())
 
 
 def test_a_mismatch_names_its_module_op_and_call(built):

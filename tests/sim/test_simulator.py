@@ -19,7 +19,7 @@ def simulating(simulator_home, tmp_path_factory):
 
 def build(project, source, *flags, code=0):
     project.write("model.py", source)
-    return project.build("model.py", "--target", "sim", *flags, code=code, flags=())
+    return project.build("model.py", "--target", "sim", "--dir", "ttchop-out", *flags, code=code, flags=())
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_a_public_bug_is_found_and_its_script_shows_it_alone(
         ["block.suspect"],
     )
     assert f"It starts at {said}" in finding["message"]
-    variables = {"TT_METAL_SIMULATOR": simulator_in(simulator_home, "blackhole"), "TT_METAL_CACHE": "kernels"}
+    variables = {"TT_METAL_SIMULATOR": simulator_in(simulator_home, "blackhole"), "TT_METAL_CACHE": simulating.path}
     script = f"ttchop-out/{finding['repro']}/repro_ttnn.py"
     command = [
         "env",

@@ -11,6 +11,8 @@ It runs on the first card, or on the simulator that TT_METAL_SIMULATOR names. {v
 import os
 import sys
 
+os.environ.setdefault("TT_LOGGER_LEVEL", "error")  # read on import; else each core logs each call
+
 import numpy as np
 import ttnn
 

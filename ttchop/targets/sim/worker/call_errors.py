@@ -13,6 +13,7 @@ from ttchop.targets.sim.worker.runtime import made_by
 
 # Compares results with the expected ones, within the job's tolerance.
 Compare = Callable[[Sequence[Array], Sequence[Array]], Comparison]
+_EQUAL = Comparison("device", True, pcc=1.0, max_error=0.0)
 
 
 class _Checked(NamedTuple):
@@ -21,9 +22,9 @@ class _Checked(NamedTuple):
     call: Call
     sources: "list[_Checked]"  # the calls that made its operands
     so_far: Comparison  # against exact arithmetic from the program's inputs
-    alone: Comparison  # against exact arithmetic from the call's own operands
+    alone: Comparison  # against exact arithmetic from the call's own operands, if `so_far` failed
     differs: bool  # from exact arithmetic, by any amount
-    whole_numbers: bool  # exact arithmetic gives no others
+    whole_numbers: bool  # it differs, and exact arithmetic gives no others
 
 
 class CallErrors:
@@ -44,18 +45,14 @@ class CallErrors:
 
     def add(self, call: Call, arrays: list[Array]) -> None:
         """Takes the tensors that the next call made."""
-        values = made_by(call)
-        wanted = exact.evaluate(call, [self._exact[value] for value in call.operands])
         if call.op in exact.PREPARE or (call.op in exact.KEEP_VALUES and call.operands[0] in self._prepared):
-            self._prepared.update(values)
-            self._exact[values[0]] = self._exact[call.operands[0]]
-            self._actual[values[0]] = self._actual[call.operands[0]]
+            [operand], [result] = call.operands, call.results
+            self._prepared.add(result)
+            self._exact[result], self._actual[result] = self._exact[operand], self._actual[operand]
+            if operand in self._made_by:
+                self._made_by[result] = self._made_by[operand]
         else:
-            self._has_gaps |= wanted is None
-            alone = exact.evaluate(call, [self._actual[value] for value in call.operands])
-            self._check(call, arrays, wanted or arrays, alone or arrays)
-            self._exact.update(zip(values, wanted or arrays, strict=True))
-            self._actual.update(zip(values, arrays, strict=True))
+            self._check(call, arrays)
         for value in set(call.operands).difference(self._graph.results):
             if self._last_use[value] is call:
                 del self._exact[value], self._actual[value]
@@ -94,21 +91,24 @@ class CallErrors:
                 return _at(rounds, "rounded integers")
         return None if self._has_gaps else _at(first, "adds up")
 
-    def _check(self, call: Call, arrays: list[Array], wanted: list[Array], alone: list[Array]) -> None:
+    def _check(self, call: Call, arrays: list[Array]) -> None:
+        def exactly(operands: dict[Value, Array]) -> list[Array]:
+            found = exact.evaluate(call, [operands[value] for value in call.operands])
+            self._has_gaps |= found is None
+            return found or arrays
+
         sources = [self._made_by[value] for value in call.operands if value in self._made_by]
-        so_far = self._compare(wanted, arrays)
-        checked = _Checked(
-            call,
-            sources,
-            so_far,
-            self._compare(alone, arrays) if any(source.differs for source in sources) else so_far,
-            differs=not all(
-                np.array_equal(a, b, equal_nan=True) for a, b in zip(wanted, arrays, strict=True)
-            ),
-            whole_numbers=all(np.array_equal(one, np.round(one)) for one in wanted),
-        )
-        self._checked.append(checked)
-        self._made_by.update(dict.fromkeys(made_by(call), checked))
+        wanted = exactly(self._exact)
+        # Most of a model's bytes are weights that are only moved, and comparing takes longer than that.
+        differs = not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(wanted, arrays, strict=True))
+        so_far = alone = self._compare(wanted, arrays) if differs else _EQUAL
+        if not so_far.passed and any(source.differs for source in sources):
+            alone = self._compare(exactly(self._actual), arrays)
+        whole_numbers = differs and all(np.array_equal(one, np.round(one)) for one in wanted)
+        self._checked.append(_Checked(call, sources, so_far, alone, differs, whole_numbers))
+        for value, want, got in zip(made_by(call), wanted, arrays, strict=True):
+            self._made_by[value], self._exact[value] = self._checked[-1], want
+            self._actual[value] = got if differs else want
 
 
 def _back_from(last: _Checked, follows: Callable[[_Checked], bool]) -> _Checked:
