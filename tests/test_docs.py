@@ -26,7 +26,7 @@ PLACEHOLDERS = {
 }
 # These need a card, a network, a desktop or a person. Their flags are still checked.
 NOT_RUN = re.compile(
-    r"^(pip|make|xdg-open|git) |\bray\b|://|ttchop (watch|setup)|repro_ttnn|--target (device|sim)"
+    r"^(pip|make|xdg-open|git) |\bray\b|://|ttchop (watch|setup)|repro_ttnn\.py|--target (device|sim)"
     r"|--harness|--system-desc|--arch wormhole",
     re.I,
 )

@@ -101,7 +101,7 @@ BUILD_FLAGS = (
     "--harness --option --pcc --max-error --host-budget --timeout --export-timeout --shrink-budget "
     "--depends --budget --jobs -j --devices --reset-command --ray --cache-dir --remote-cache "
     "--remote-read-only --no-cache --retry-failed --recheck --tag --baseline --bisect --junit --dump "
-    "--explain --profile --json"
+    "--explain --profile --json --sim-budget"
 )
 FLAGS = {
     "ttchop": "--version --install-completion --show-completion",
@@ -116,6 +116,8 @@ FLAGS = {
     "ttchop doctor": (
         "--self-test --target --front-end --arch --plugin --simulator --harness --devices --json --cache-dir"
     ),
+    "ttchop setup": "",
+    "ttchop setup sim": "--simulator --arch --cache-dir",
     "ttchop cache": "",
     "ttchop cache stats": "--cache-dir --json",
     "ttchop cache verify": "--cache-dir --json",

@@ -50,7 +50,7 @@ def test_outside_ci_a_skip_is_a_skip(run_pytest):
 
 
 def test_in_ci_a_listed_skip_and_an_expected_failure_stand(run_pytest):
-    card, tmpfs = SKIPS_ALLOWED_IN_CI
+    card, *_, tmpfs = SKIPS_ALLOWED_IN_CI
     tests = [
         SKIPS["skipif"].format(reason=card).replace("test_it", "test_card"),
         SKIPS["fixture"].format(reason=tmpfs),

@@ -112,9 +112,7 @@ class ScriptedSession(Session):
         return RecordedWorker(self._script)
 
     def target(self, options):
-        parts = {"plugin": self._script.plugin}
-        if options.target == "sim" and not skips_kernels(options.depth):
-            parts["simulator"] = "scripted"
+        parts = {"plugin": self._script.plugin, "simulator": "scripted"}
         target = Target(name=options.target, arch="blackhole", plugin=None, label="scripted", parts=parts)
         if target.info.has_mock and skips_kernels(options.depth):
             return replace(target, name="mock", stands_for=target.name)

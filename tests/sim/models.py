@@ -84,7 +84,8 @@ ARITHMETIC = module(
     same = [up.log(), up.sqrt(), up.rsqrt(), x.exp(), x.sin(), x.cos(), x.tanh(), x.erf(), x.sigmoid()]
     same += [x.floor(), -x, x / up, x - up, up**x, x**3, x.clamp(-1, 1), x.maximum(up), x.minimum(up)]
     same += [x.where((x > 0) & ~(x >= 1) | (x < -1), up), (x == up) * 1.0, (x != up) * 1.0, x.cumsum(1)]
-    same += [x.T @ up, x.gather(1, ids), x.scatter(1, ids, up), torch.arange(32.0) * x, F.rms_norm(x, (32,))]
+    same += [x.T @ up, x.gather(1, ids), x.scatter(1, ids, up), F.rms_norm(x, (32,))]
+    same += [torch.arange(32.0, device=x.device) * x]
     moved = [x[1::2, :5], x.repeat(2, 1), x.repeat_interleave(2, 0), F.pad(x, (1, 2), value=3.0), ids[ids[0]]]
     return torch.cat(same), F.silu(x), *moved, x.sum(0), x.amax(1), x.amin(0), up[:, :3].prod(1), x.argmax(1)
     """,

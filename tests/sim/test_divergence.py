@@ -55,6 +55,12 @@ def test_a_wrong_call_whose_result_is_not_used_is_not_blamed():
     assert place(followed(text, NORMAL, lambda op, x: x * 2)) == ("one call", "ttnn.neg", 11)
 
 
+def test_a_wrong_call_is_known_though_no_result_shows_it():
+    text = graph(call("exp", ["arg0"]), call("neg", ["arg0"]))
+    assert followed(text, NORMAL, lambda op, x: x * 2 if op == "exp" else x).wrong_call.call == "ttnn.exp"
+    assert followed(CHAIN, NORMAL, lambda op, x: x * 1.02).wrong_call is None
+
+
 def test_a_rounded_index_is_traced_to_the_call_that_rounds():
     text = graph(call("add", ["arg0", "arg0"]), call("neg", [0]), call("typecast", [1], result=I32))
     whole = np.arange(2048, 3072, dtype=np.float32).reshape(32, 32)

@@ -36,9 +36,7 @@ def get_inputs():
 
 def compiled(project):
     """Builds the suite, and returns each program that compiled, with its StableHLO and its TTNN."""
-    with project.started("ttchop", "build", "--depth", "compile", "--root-only", "--json") as build:
-        said = build.communicate()
-    assert build.returncode in (0, 1), said
+    project.build("--root-only", code=0)
     run = decode_run((project.path / "ttchop-out/run.json").read_bytes(), "run.json")
     tests = {test.verdict.ttnn: test for model in run.models for test in model.analysis.tests.values()}
     with Store(project.env["TTCHOP_CACHE_DIR"]) as store:
@@ -68,7 +66,7 @@ def test_every_result_has_the_shape_dtype_and_layout_of_the_ir(programs, wheel_o
         "rms_norm",
         "linear",
         "embedding",
-        "gather",
+        "scatter",
     }
     assert len(programs) > 100 and len(ops) > 50
 

@@ -55,6 +55,12 @@ def test_its_script_runs_alone_and_shows_it(built, home):
     assert "result 0: MISMATCH" in project.run(wheel_in(home).python, "-I", script, code=1).out
 
 
+def test_replay_takes_the_saved_values(built):
+    project, result = built
+    said = project.ttchop("replay", f"ttchop-out/{result['findings'][0]['repro']}", code=1).out
+    assert "mismatch, fails the same way" in said
+
+
 def test_every_report_names_the_three_builds(built):
     project, result = built
     [note] = (note for note in result["notes"] if "different builds" in note)

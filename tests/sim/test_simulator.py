@@ -44,7 +44,10 @@ def test_a_public_bug_is_found_and_its_script_shows_it_alone(
         ["block.suspect"],
     )
     assert f"It starts at {said}" in finding["message"]
-    variables = {"TT_METAL_SIMULATOR": simulator_in(simulator_home, "blackhole"), "TT_METAL_CACHE": simulating.path}
+    variables = {
+        "TT_METAL_SIMULATOR": simulator_in(simulator_home, "blackhole"),
+        "TT_METAL_CACHE": simulating.path,
+    }
     script = f"ttchop-out/{finding['repro']}/repro_ttnn.py"
     command = [
         "env",
@@ -52,6 +55,15 @@ def test_a_public_bug_is_found_and_its_script_shows_it_alone(
         wheel_in(simulator_home).python,
     ]
     assert f"result 0: MISMATCH: {shown}" in simulating.run(*command, "-I", script, code=1).out
+    assert "fails the same way" in simulating.ttchop("replay", f"ttchop-out/{finding['repro']}", code=1).out
+
+
+def test_a_wrong_call_that_no_result_shows_gets_a_note(simulating):
+    result = build(simulating, models.POW_OF_NAN.replace("a.pow(b)", "a.pow(b)[1:4]"))
+    assert result["evidence"] == "matched"
+    assert "In block.suspect at model.py:7, ttnn.pow_tensor is wrong on the model's activations" in str(
+        result["notes"]
+    )
 
 
 def test_integers_are_gathered_exactly(simulating):

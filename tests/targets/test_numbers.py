@@ -127,3 +127,13 @@ def test_a_crash_of_the_reference_is_not_laid_to_the_device(machine, card, check
 def test_the_reference_takes_a_running_maximum_beside_a_norm(pool_of, check):
     """With its default passes, XLA's CPU backend aborts on this pair."""
     assert check(pool_of(target="cpu"), NORM_AND_CUMMAX).stage == "ran"
+
+
+def test_a_seeded_variance_is_positive():
+    source = module(
+        ["2x4xf32", *["4xf32"] * 4],
+        "2x4xf32",
+        '%r = "stablehlo.batch_norm_inference"(%a0, %a1, %a2, %a3, %a4) {epsilon = 1.0e-5 : f32,'
+        f" feature_index = 1 : i64}} : (tensor<2x4xf32>{', tensor<4xf32>' * 4}) -> tensor<2x4xf32>",
+    )
+    assert [tensor.low for tensor in job(source).program.inputs] == [None, None, None, None, 0.1]

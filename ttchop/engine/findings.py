@@ -9,17 +9,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ttchop.engine.visit import TestedGraph, TestedOp, Visit
+from ttchop.engine.visit import UNKNOWN_STEP, TestedGraph, TestedOp, Visit
 from ttchop.records.cause import normalize_message
 from ttchop.records.depths import got_through_compiler
 from ttchop.records.kinds import KINDS, Kind, is_failure
 from ttchop.records.options import Options
 from ttchop.records.run import Finding, Origin
-from ttchop.records.verdict import WHOLE_GRAPH, Verdict
+from ttchop.records.verdict import Verdict
 from ttchop_cache import key_of
 from ttchop_cache.digests import Key
-
-_UNKNOWN_STEP = 0  # an export's first step stands for the module as a whole
 
 
 @dataclass(eq=False, kw_only=True)
@@ -82,7 +80,7 @@ def unexplained(observations: list[Observation]) -> list[Observation]:
     def is_explained(one: Observation) -> bool:
         if one.whole:
             return (one.graph, one.phase) in in_op or (one.visit, one.phase) in below
-        return one.step == _UNKNOWN_STEP and (one.visit, one.phase, one.op) in same_op_below
+        return one.step == UNKNOWN_STEP and (one.visit, one.phase, one.op) in same_op_below
 
     return [one for one in observations if not is_explained(one)]
 
@@ -137,7 +135,7 @@ def observations_of_graph(visit: Visit, graph: TestedGraph) -> Iterator[Observat
     """Yields a whole graph's verdict, unless it is a pass or that of its only op."""
     is_one_op = any(tested.key == graph.key for tested in graph.ops)
     if graph.verdict and graph.verdict.kind and not is_one_op:
-        op, step = _op_at_line(graph, graph.verdict.first_bad_line)
+        op, step = graph.op_at(graph.verdict.first_bad_line)
         yield _of_test(visit, graph, graph.key, graph.verdict, op=op, step=step, whole=True)
 
 
@@ -172,15 +170,6 @@ def _of_test(
         graph=graph,
         whole=whole,
     )
-
-
-def _op_at_line(graph: TestedGraph, wanted: int | None) -> tuple[str, int]:
-    """Returns the op on a line of a graph and its step. With no such line, the whole graph is to blame."""
-    for op in graph.graph.ops:
-        for step, line in zip(op.steps, op.lines, strict=True):
-            if line == wanted:
-                return op.program.op, step
-    return WHOLE_GRAPH, _UNKNOWN_STEP
 
 
 def _is_unreadable_file(observation: Observation, ready_made: bool) -> bool:

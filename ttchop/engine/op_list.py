@@ -18,6 +18,7 @@ from ttchop.records.kinds import Kind
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Origin, Work
 from ttchop.records.verdict import Program, Test, own_ops_note
+from ttchop.targets.backend import backend_of
 
 
 class ListedOp(Struct, frozen=True):
@@ -62,7 +63,8 @@ class OpTests:
     def notes(self) -> list[str]:
         """The limits of the listing, and of the tests so far."""
         verdicts = (test.verdict for test in self._verdicts.tests.values())
-        return list(filter(None, [*self.listed.notes, own_ops_note(verdicts)]))
+        of_target = backend_of(self.target.info).notes(self.target)
+        return list(filter(None, [*of_target, *self.listed.notes, own_ops_note(verdicts)]))
 
     def start(self, ops: Iterable[ListedOp]) -> None:
         """Starts the tests of these ops, without waiting for any."""

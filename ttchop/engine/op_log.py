@@ -36,6 +36,7 @@ class OpLine(msgspec.Struct, kw_only=True):
     options: Options
     program: Program  # its `text` is the hash that names the dump
     text: str | None  # None if it is too long for a line
+    own_values: bool = False  # it was compared on the model's own inputs and weights
 
 
 def portable(options: Options) -> Options:
@@ -64,6 +65,7 @@ def op_line(key: Key, test: Test, store: Store, target: Target, options: Options
         options=replace(portable(options), target=target.name, depth=verdict.depth or options.depth),
         program=program,
         text=text.decode() if 0 < len(text) <= _LONGEST_PROGRAM else None,
+        own_values=any(one.level == "export" for one in verdict.levels),
     )
     return PREFIX + msgspec.json.encode(line).decode()
 

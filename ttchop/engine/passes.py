@@ -93,7 +93,13 @@ class Passes:
         session.listener.stage("exporting and testing")
         first = self._first if self._first and self._first_pass(model, self._first) else None
         verdicts = VerdictCache(
-            session, build.target, options, build.state, first_pass=first, faults=build.state.faults
+            session,
+            build.target,
+            options,
+            build.state,
+            first_pass=first,
+            faults=build.state.faults,
+            sim_budget=options.sim_budget,
         )
         build.state.has_first_pass = first is not None
         try:

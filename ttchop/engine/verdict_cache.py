@@ -76,6 +76,7 @@ class VerdictCache:
         next_target: Target | None = None,
         faults: list[str] | None = None,
         logs: bool = True,
+        sim_budget: float | None = None,
     ) -> None:
         """With `faults`, a test that the machine fails is listed there and left. Without, it raises.
 
@@ -86,7 +87,7 @@ class VerdictCache:
         self.tests: dict[Key, Test] = {}  # those whose verdict has been waited for
         self.left: set[Key] = set()  # those that got no verdict of their own in time
         self.target, self.depth = target, options.depth
-        self.sim_budget = SimBudget(options.sim_budget if target.info.simulates else None)
+        self.sim_budget = SimBudget(sim_budget if target.info.simulates else None)
         self._first_pass = first_pass
         self._costs: dict[Program, float] = {}
         self._next_target = next_target

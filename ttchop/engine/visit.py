@@ -14,10 +14,11 @@ from ttchop.records.kinds import is_failure
 from ttchop.records.module_paths import ModulePath, absolute_path, is_within, relative_path
 from ttchop.records.packing import pack
 from ttchop.records.run import Origin
-from ttchop.records.verdict import Verdict, own_ops_note
+from ttchop.records.verdict import WHOLE_GRAPH, Verdict, own_ops_note
 from ttchop_cache import format_size
 from ttchop_cache.digests import Key
 
+UNKNOWN_STEP = 0  # an export's first step stands for the module as a whole
 # The ops that an export shows within one module: for each, the path below it, and what and where it is.
 Trace = frozenset[tuple[str, bytes]]
 
@@ -48,6 +49,14 @@ class TestedGraph:
     def verdicts(self) -> list[Verdict | None]:
         """Those on its ops, and then its own."""
         return [*(tested.verdict for tested in self.ops), self.verdict]
+
+    def op_at(self, wanted: int | None) -> tuple[str, int]:
+        """Returns the op on a line and its step. With no such line, the whole graph is to blame."""
+        for op in self.graph.ops:
+            for step, line in zip(op.steps, op.lines, strict=True):
+                if line == wanted:
+                    return op.program.op, step
+        return WHOLE_GRAPH, UNKNOWN_STEP
 
 
 @dataclass(eq=False)
@@ -128,7 +137,18 @@ def notes_of(capture: Capture, visits: list[Visit]) -> tuple[str, ...]:
     notes = [*capture.notes, *(note for visit in visits for note in visit.export.notes)]
     verdicts = [one for visit in visits for tested in visit.graphs for one in tested.verdicts if one]
     notes += [own_ops_note(verdicts), *(_weights_note(visit) for visit in visits if visit.above is None)]
+    notes += [_wrong_call_note(visit, tested) for visit in visits for tested in visit.graphs]
     return tuple(dict.fromkeys(filter(None, notes)))
+
+
+def _wrong_call_note(visit: Visit, tested: TestedGraph) -> str:
+    """Warns of a call that is wrong on real activations, in a graph whose results match all the same."""
+    found = tested.verdict and not tested.verdict.kind and tested.verdict.divergence
+    if not found:
+        return ""
+    origin = visit.origin(tested.op_at(found.source_line)[1])
+    place = f"{origin.module} at {origin.source}" if origin.source else origin.module
+    return f"In {place}, {found.call} is wrong on the model's activations. The results match all the same."
 
 
 def _weights_note(visit: Visit) -> str:

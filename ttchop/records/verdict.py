@@ -102,7 +102,7 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     log: Digest | None = None  # all that the toolchain printed
     script: Digest | None = None  # only in runs of the first release: see Finding.ttnn_script
     values: Digest | None = None  # after a mismatch, the inputs and the expected results, as numpy saves them
-    divergence: Divergence | None = None
+    divergence: Divergence | None = None  # in a pass: a call that is wrong, though no result shows it
     errors: Digest | None = None  # for a graph that was simulated, a packed list of CallError
     seconds: dict[str, float] = {}  # by "compile", "run", "compare"
     depth: Depth | None = None  # the depth that was asked for; None in a run of the first release

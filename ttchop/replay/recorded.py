@@ -27,6 +27,8 @@ class RecordedTest(NamedTuple):
     outcome: str  # a finding's kind, or a pass's evidence
     message: str
     plugin: str | None = None  # an op line does not name it
+    own_values: bool = False  # it was compared on the model's own inputs and weights
+    values: Path | None = None  # the inputs on which its numbers were wrong
 
 
 def reproducer_folder(given: str) -> Path | None:
@@ -77,7 +79,14 @@ def logged_tests(given: str, dumps: Path | None, store: Store) -> Iterator[Recor
         if text is None:
             missing.append(line.program.text)
         else:
-            yield RecordedTest(line.program, text, line.options, outcome=line.verdict, message=line.message)
+            yield RecordedTest(
+                line.program,
+                text,
+                line.options,
+                outcome=line.verdict,
+                message=line.message,
+                own_values=line.own_values,
+            )
     if missing:
         raise InputError(
             f"{len(missing)} of {len(lines)} programs were not replayed, as they are too long for a line and"

@@ -1,5 +1,6 @@
 """Tests a recorded program or ATen call again, and compares the outcome with the recorded one."""
 
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -12,9 +13,10 @@ from msgspec.structs import replace
 from ttchop.engine.op_log import portable
 from ttchop.engine.session import Session
 from ttchop.engine.state import BuildState
-from ttchop.engine.verdict_cache import VerdictCache
+from ttchop.engine.verdict_cache import RealValues, VerdictCache
 from ttchop.errors import InputError, ToolError
 from ttchop.frontends import toolchain
+from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.records.case import Case
 from ttchop.records.cause import normalize_message
 from ttchop.records.depths import EVIDENCE_ORDER, Evidence, reaches
@@ -26,6 +28,7 @@ from ttchop.replay.recorded import RecordedTest, logged_tests, read_case, reprod
 from ttchop.report.repro.torch_script import UnscriptableError, call_expression
 from ttchop.runs.evidence import why_weak
 from ttchop.workers.process import WorkerDiedError, tail
+from ttchop_cache.digests import digest_file
 
 # Applies the command's flags to the options that were recorded.
 Adjust = Callable[[Options], Options]
@@ -84,6 +87,7 @@ def _replay_folder(session: Session, folder: Path, adjust: Adjust) -> Replayed:
         outcome=case.kind,
         message=case.message,
         plugin=case.toolchain.plugin,
+        values=folder / VALUES_FILE if (folder / VALUES_FILE).is_file() else None,
     )
     return _replay_program(session, recorded, adjust)
 
@@ -94,7 +98,11 @@ def _replay_program(session: Session, recorded: RecordedTest, adjust: Adjust) ->
     target = session.target(options)
     verdicts = VerdictCache(session, target, options, BuildState())
     program = replace(recorded.program, text=session.store.put_blob(recorded.text))
-    verdict = verdicts.verdict(verdicts.ask(program, options.depth))
+    real = None
+    if (saved := recorded.values) and target.info.compares_at(options.depth):
+        # The test removes the file that it is given.
+        real = RealValues(digest_file(str(saved)), lambda: Path(shutil.copy(saved, session.scratch)))
+    verdict = verdicts.verdict(verdicts.ask(program, options.depth, real))
     assert verdict  # there is no time budget
     now = verdict.kind or verdict.evidence or verdict.stage
     # Wrong numbers differ from one run to the next, and a pass's message is only a remark.
@@ -127,7 +135,8 @@ def why_not_covered(recorded: RecordedTest, verdict: Verdict) -> str | None:
     if verdict.kind:
         return "this target, plugin build or host cannot run it"
     kind = _kind_of(recorded.outcome)
-    if kind and KINDS[kind].wrong_numbers and recorded.program.op == WHOLE_GRAPH:
+    needs_values = recorded.own_values or recorded.program.op == WHOLE_GRAPH
+    if kind and KINDS[kind].wrong_numbers and needs_values and not recorded.values:
         return "its numbers were wrong on the model's own inputs and weights: build the model again"
     needed = evidence_needed(kind, shown_at=recorded.options.depth)
     if reaches(verdict.evidence, needed):

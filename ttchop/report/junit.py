@@ -45,6 +45,8 @@ def _add_results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
         _element(properties, "property", name=name, value=getattr(toolchain, name))
     _element(properties, "property", name="result", value=labels.result(model))
     _element(properties, "property", name="evidence", value=analysis.evidence or "none")
+    for note in analysis.notes:
+        _element(properties, "property", name="note", value=note)
     owned: dict[str, list[Finding]] = {}
     paths = {module.path for module in analysis.modules}
     for finding in analysis.findings:

@@ -11,15 +11,15 @@ from ttchop.records.verdict import Program, Tensor
 from ttchop.targets.servers import Servers
 from ttchop_cache import digest
 
-_TILE = Tensor((32, 32), "f32")
+_TILE = Tensor((32, 32), "bf16")
 _CANARY_TEXT = """module {
-  func.func @main(%arg0: tensor<32x32xf32>, %arg1: tensor<32x32xf32>) -> tensor<32x32xf32> {
-    %0 = stablehlo.add %arg0, %arg1 : tensor<32x32xf32>
-    return %0 : tensor<32x32xf32>
+  func.func @main(%arg0: tensor<32x32xbf16>, %arg1: tensor<32x32xbf16>) -> tensor<32x32xbf16> {
+    %0 = stablehlo.add %arg0, %arg1 : tensor<32x32xbf16>
+    return %0 : tensor<32x32xbf16>
   }
 }
 """
-# A program that any healthy toolchain passes.
+# A program that any healthy toolchain passes. Wormhole's simulator would object to it in float32.
 CANARY = Job(
     program=Program(digest(_CANARY_TEXT.encode()), "stablehlo.add", (_TILE, _TILE), (_TILE,)),
     text=_CANARY_TEXT,

@@ -138,7 +138,7 @@ def _program_section(view: View, finding: Finding, test: Test) -> list[str]:
     blocks = []
     if view.test(finding.shrunk):
         blocks.append("This is a short chain, cut from the module's whole graph, that fails in the same way.")
-    if finding.info.wrong_numbers and not test.verdict.kind:
+    if finding.info.wrong_numbers and (not test.verdict.kind or test.verdict.errors):
         blocks.append(
             "The numbers diverged on the model's own inputs and weights; seeded ones may not show it."
         )

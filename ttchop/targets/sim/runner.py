@@ -122,9 +122,11 @@ class ScriptRunner:
     def _compared(self, job: Job, ran: Simulated, fits: Verdict) -> Verdict:
         """Returns the verdict on a program that ran to its end, with what the mock found out."""
         verdict = verdict_of_run(job.program, self._setup.target.info, ran.compared)
-        if found := ran.divergence:
-            message = f"{verdict.message}. {found.description}"
-            verdict = replace(verdict, message=message, divergence=found, first_bad_line=found.source_line)
+        if ran.divergence and ran.compared.blames_device:
+            message = f"{verdict.message}. {ran.divergence.description}"
+            verdict = replace(verdict, message=message, first_bad_line=ran.divergence.source_line)
+        if ran.compared.blames_device or not verdict.kind:
+            verdict = replace(verdict, divergence=ran.divergence)
         seconds = {"compile": fits.seconds.get("compile", 0)} | ran.seconds
         return replace(
             verdict, ttir=fits.ttir, ttnn=fits.ttnn, memory=fits.memory, own_ops=fits.own_ops, seconds=seconds

@@ -47,11 +47,11 @@ def check_numbers(
     compared, wanted = compare_levels(job, inputs, results, sample, device is not None, reference, so_far)
     if not device or not compared.levels or compared.levels[-1].passed:
         return compared
-    if values:
+    so_far(compared)
+    if values and compared.blames_device:
         save_mismatch(values, job, inputs, wanted)
     if not sample:
         return compared
-    so_far(compared)
     return Compared(compared.levels, _first_bad_line(job, inputs, device, reference))
 
 

@@ -1,4 +1,4 @@
-"""Writes the file of inputs and expected results that goes with a program's `ttnn` script."""
+"""Reads and writes the file of inputs and expected results that goes with a program's `ttnn` script."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ttchop.ir.worker.input_values import Array
+from ttchop.ir.translate.frame import VALUES_FILE
+from ttchop.ir.worker.input_values import Array, Packed, Sample, numpy_dtype, read_sample
 from ttchop.records.job import Job
 from ttchop.targets.worker.compare import coarsest_float, error_bound
 
@@ -25,6 +26,19 @@ def typed(array: Array, dtype: np.dtype[Any]) -> Array:
         return (array[..., 0] + 1j * array[..., 1] if dtype.kind == "c" else array).astype(dtype)
 
 
+def sample_of(job: Job) -> Sample | None:
+    """Returns a job's own values, if it has any. Those of a reproducer have no results of PyTorch's."""
+    if job.sample is None:
+        return None
+    if not job.sample.endswith(VALUES_FILE):
+        return read_sample(job.sample)
+    with np.load(job.sample) as saved:
+        types = enumerate(job.program.inputs)
+        arrays = [typed(saved[f"input_{number}"], numpy_dtype(one.dtype)) for number, one in types]
+    packed = [Packed(one.dtype.name, one.shape, memoryview(one.tobytes())) for one in arrays]
+    return Sample(packed, [None] * len(job.program.outputs))
+
+
 def save(path: Path, inputs: Sequence[Array]) -> None:
     np.savez(path, **_numbered("input", inputs))
 
@@ -34,7 +48,9 @@ def save_mismatch(path: Path, job: Job, inputs: Sequence[Array], expected: Seque
     assert job.tolerance
     bounds = [error_bound("device", one, job.tolerance, coarsest_float(job.text)) for one in expected]
     arrays = _numbered("input", inputs) | _numbered("expected", expected)
-    np.savez_compressed(path, **arrays, least_pcc=job.tolerance.pcc, largest_errors=bounds)
+    partial = path.with_stem("partial")  # the worker may be ended meanwhile
+    np.savez_compressed(partial, **arrays, least_pcc=job.tolerance.pcc, largest_errors=bounds)
+    partial.rename(path)
 
 
 def _numbered(name: str, arrays: Sequence[Array]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from ttchop.targets.pjrt.stages import stage_file
 from ttchop.targets.pjrt.worker import client, plugin
 from ttchop.targets.too_large import verdict_of_account
 from ttchop.targets.worker.numbers import check_numbers
+from ttchop.targets.worker.saved_values import sample_of
 from ttchop.workers.channel import Channel
 
 _setup: PjrtSetup
@@ -98,7 +99,7 @@ def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finish
         return Finished()
 
     info = _target.info
-    sample = input_values.read_sample(job.sample) if job.sample else None
+    sample = sample_of(job)
     if sample:
         inputs = [packed.array() for packed in sample.inputs]
     else:

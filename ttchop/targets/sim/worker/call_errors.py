@@ -67,6 +67,11 @@ class CallErrors:
         ]
 
     @property
+    def wrong_call(self) -> Divergence | None:
+        """The first call that is wrong on its own operands, whether or not the results show it."""
+        return next((_at(one, "one call") for one in self._checked if not one.alone.passed), None)
+
+    @property
     def exact_results(self) -> list[Array]:
         return [self._exact[value] for value in self._graph.results]
 

@@ -52,7 +52,7 @@ def serve(channel: Channel) -> None:
 def _simulate(request: Simulate, runtime: Runtime, channel: Channel) -> Simulated:
     """Runs a job's script, and compares its numbers as far as the job asks."""
     job, script = request.job, translate(request.ttnn)
-    sample = input_values.read_sample(job.sample) if job.sample else None
+    sample = saved_values.sample_of(job)
     inputs = (
         [packed.array() for packed in sample.inputs] if sample else input_values.seeded(job.program.inputs)
     )
@@ -77,7 +77,8 @@ def _simulate(request: Simulate, runtime: Runtime, channel: Channel) -> Simulate
     compared, wanted = compare_levels(
         job, inputs, results, sample, True, _host().evaluate, lambda so_far: channel.send(SoFar(so_far))
     )
-    divergence = None
+    channel.send(SoFar(compared))
+    divergence = errors.wrong_call if sample and compared.levels and not job.program.random else None
     if compared.blames_device:
         saved_values.save_mismatch(values, job, inputs, wanted)
         divergence = _divergence(job, errors, rules, wanted, results)
