@@ -9,6 +9,7 @@ from tests.workspace import QUICK
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.full
 def test_a_node_builds_the_models_that_are_the_same_there(lab, tmp_path):
     project = Project(tmp_path)
     project.add("sound", net(GOOD))

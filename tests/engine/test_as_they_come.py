@@ -69,13 +69,13 @@ def test_a_target_that_cannot_open_stops_a_suite_with_one_message(project):
     for name in "abc":
         project.add(name, net(GOOD), arch="wormhole")
     done = project.ttchop("build", *QUICK, code=3)
-    assert (done.out + done.err).count("did not open") == 1
+    assert (done.out + done.err).count("lacks the files of a Wormhole") == 1
     assert "model 2 of 3" not in done.err
 
     project.add("d", net(GOOD))
     done = project.ttchop("build", *QUICK, "--json", code=3)
     errors = [model["error"] for model in done.json()["models"].values()]
-    assert "did not open" in errors[0]
+    assert "ttchop setup sim" in errors[0]
     assert errors[1:] == ["its target cannot be used: see a", "its target cannot be used: see a", None]
 
 

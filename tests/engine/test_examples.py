@@ -58,6 +58,7 @@ def evidence_at(project, depth):
     return {name: model["evidence"] for name, model in result["models"].items()}
 
 
+@full
 def test_they_fit_the_mock_card(examples):
     assert evidence_at(examples, "fit") == dict.fromkeys(MODELS, "fits")
 

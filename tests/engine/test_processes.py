@@ -22,6 +22,7 @@ def started(project, *arguments):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.full
 def test_an_interrupted_build_leaves_no_worker_and_resumes(project, ending):
     project.env |= {"TTCHOP_VERBOSE": "1"} | WITHOUT_RESIDENTS
     project.write("model.py", module("x: [x * scale for scale in range(2, 62)]"))

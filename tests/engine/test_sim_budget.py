@@ -1,6 +1,5 @@
 """What the engine gives a simulator, and in what order. The pool is scripted."""
 
-import time
 from concurrent.futures import Future
 
 import pytest
@@ -75,7 +74,7 @@ def test_the_modules_of_a_graph_that_the_simulator_cannot_do_are_simulated(costl
 
 
 def test_a_test_that_outlasts_the_budget_is_not_waited_for(costly, monkeypatch):
-    submit, now = scripted.ScriptedPool.submit, [time.monotonic()]
+    submit, now = scripted.ScriptedPool.submit, [0]
 
     def never_ends(pool, job):
         if job.depth == "run" and job.program.op == WHOLE_GRAPH:

@@ -77,6 +77,20 @@ LAYERS = module(
     "torch.randn(1, 32, 16, 14), torch.randint(50, (1, 32))",
     load="return Net().eval()",
 )
+RARER = module(
+    """
+    x, ids:
+    F, image, bits = nn.functional, x.view(1, 32, 4, 8), ids.int()
+    same = [F.leaky_relu(x), F.hardsigmoid(x), F.relu6(x), F.mish(x), x.ceil(), x.sign(), x.atan(), x.expm1()]
+    same += [x.abs().log1p(), x.reciprocal(), x.tan(), x.atan2(x.T), x.clamp(x.T, x.T + 1), x.isfinite() * x]
+    whole = [bits & bits.T, bits | 5, bits ^ bits.T, ~bits, bits % 7, (x <= 0) ^ (x.T > 0)]
+    images = [self.up(image), F.avg_pool2d(image, 2), F.interpolate(image, scale_factor=2)]
+    images += [F.scaled_dot_product_attention(image, image, image)]
+    return *same, *whole, *images, x.bfloat16().topk(4).values
+    """,
+    init="self.up = nn.ConvTranspose2d(32, 32, 2, 2)",
+    inputs="torch.randn(32, 32), torch.rand(32, 32).argsort(1)",
+)
 ARITHMETIC = module(
     """
     x, ids:

@@ -52,6 +52,7 @@ def programs(shared):
     shared.add("layers", models.LAYERS)
     shared.add("layers-xla", models.LAYERS, front_end="torch-xla", dtype="bfloat16")
     shared.add("arithmetic", models.ARITHMETIC)
+    shared.add("rarer", models.RARER)
     shared.add("llama", LLAMA)
     return compiled(shared)
 
@@ -90,6 +91,8 @@ def test_a_result_unlike_the_irs_is_noticed(mock_pool, wheel_on_mock):
 def test_exact_arithmetic_on_the_ttnn_agrees_with_xla_on_the_stablehlo(programs):
     host, checked = Host(), 0
     for program, text, ttnn in programs:
+        if "ttnn.avg_pool2d" in ttnn or "ttnn.conv_transpose2d" in ttnn:  # they have no formula
+            continue
         graph, inputs = read_graph(ttnn), input_values.seeded(program.inputs)
         given = zip(graph.arguments, map(saved_values.plain, inputs), strict=True)
         known = {value: exact.as_stored(array, value.type) for value, array in given}

@@ -8,6 +8,7 @@ import shlex
 import pytest
 
 from tests.engine.project import Project, module, work
+from tests.targets.programs import elementwise
 from ttchop.deps.variables import SIMULATOR
 from ttchop.errors import InputError, TargetError
 from ttchop.records.options import Options
@@ -74,6 +75,15 @@ def test_a_second_build_starts_no_simulator(built, home):
     project, starts = built[0], (home / "starts").read_text()
     assert work(project.build("model.py", "--target", "sim", "--sim-budget", "5", flags=())) == (True, 0, 0)
     assert (home / "starts").read_text() == starts
+
+
+def test_an_op_that_the_translator_lacks_is_inconclusive_by_name(project, home):
+    project.env["TTCHOP_HOME"] = str(home)
+    project.write("shift.mlir", elementwise("shift_right_arithmetic", "32x32xi32", 2))
+    result = project.build("--ir", "shift.mlir", "--target", "sim", code=0, flags=())
+    [finding] = result["findings"]
+    assert (result["evidence"], finding["kind"]) == ("fits", "inconclusive")
+    assert finding["message"] == "ttchop cannot write the op ttnn.bitwise_right_shift as Python"
 
 
 def test_the_key_holds_the_simulator_the_runtime_and_the_kernel_compiler(tmp_path):

@@ -109,7 +109,11 @@ def test_a_card_without_its_driver(with_packages, machine):
 def test_this_environment_is_ready(tmp_path):
     lines = doctor(tmp_path, "--target", "mock").stdout.splitlines()
     assert lines[-1] == "Ready to build."
-    assert [line.split()[:2] for line in lines[-4:-2]] == [["ok", "mock"], ["ok", "export"]]
+    assert [line.split()[:2] for line in lines[-5:-2]] == [
+        ["ok", "mock"],
+        ["note", "simulator"],
+        ["ok", "export"],
+    ]
 
 
 @pytest.mark.slow
@@ -141,6 +145,7 @@ def test_the_self_test_on_the_mock(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_self_test_takes_a_card_and_tenstorrents_front_end_if_they_are_there(tmp_path, machine):
     machine.add_card(0, FIRST)
     plugin = f"--plugin={machine.plugin}"

@@ -80,7 +80,7 @@ def test_fit_builds_no_kernel_and_a_run_after_it_builds_them_all(pool, home):
     before = lasting_objects()
     result = fit(pool, source)
     assert (result.verdict.evidence, result.notice, lasting_objects()) == ("fits", "", before)
-    assert {path.stat().st_size for path in home.glob("scratch/**/kernels/**/*.o")} == {0}
+    assert {path.stat().st_size for path in home.glob("scratch/*/slot-*/**/kernels/**/*.o")} == {0}
 
     assert pool.submit(job(source)).result().verdict.evidence == "ran"
     built = [size for path, size in lasting_objects().items() if path not in before]
@@ -93,6 +93,7 @@ def test_fit_builds_no_kernel_and_a_run_after_it_builds_them_all(pool, home):
     [programs.INTEGER_ATTENTION, programs.WIDE_CONCATENATION, programs.CONVOLUTION_3D, programs.CHOLESKY],
     ids=["validation", "L1", "left out", "compiler"],
 )
+@pytest.mark.full
 def test_fit_finds_what_run_finds(pool, source):
     quick, full = fit(pool, source).verdict, pool.submit(job(source)).result().verdict
     assert quick.kind and (quick.kind, quick.stage, quick.message) == (full.kind, full.stage, full.message)
@@ -109,6 +110,7 @@ def test_where_kernels_cannot_be_skipped_it_says_so_and_builds_them(pool_of, mon
 
 
 @slow
+@pytest.mark.full
 def test_workers_build_the_same_kernels_side_by_side(pool_of):
     pool, rows = pool_of(target="mock", jobs=2), 32 * (9 + len(lasting_objects()))
     futures = [pool.submit(job(elementwise(op, f"32x{rows}xbf16"))) for op in ("abs", "negate")]

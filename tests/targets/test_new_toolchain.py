@@ -39,6 +39,7 @@ func.func private @add(%a: tensor<32x32xf32>, %b: tensor<32x32xf32>) -> tensor<3
 """
 
 
+@pytest.mark.full
 def test_the_splitter_and_the_worker_run_where_both_are_installed(tmp_path):
     done = subprocess.run(
         [sys.executable, "-P", Path(__file__).with_name("split_and_run.py")],

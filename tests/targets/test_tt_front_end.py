@@ -118,6 +118,7 @@ def test_every_graph_is_kept_though_the_first_fails(tmp_path, fixed_stack):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_export_and_test_take_turns_on_a_card_and_nothing_goes_stale(tmp_path, machine, stack):
     machine.add_card(0, FIRST)
     space = workspace(tmp_path, "Healthy()")

@@ -223,7 +223,9 @@ class VerdictCache:
         # Seeded values suit one op. Through a whole graph they overflow, and prove nothing.
         compared = info.compares_at(depth) and (has_real_values or not whole)
         # Comparing takes several copies of the tensors, and a card may not survive its worker's end mid-run.
-        bounded = DEPTHS[depth].runs and not info.compares_numbers and not info.uses_cards
+        # A script is compared in another worker than the one that the budget bounds.
+        compares_here = info.compares_numbers and not self.target.ttnn
+        bounded = DEPTHS[depth].runs and not compares_here and not info.uses_cards
         return Job(
             program=program,
             text="",

@@ -16,7 +16,7 @@ class OpenSimulator(Struct, tag=True):
 
 
 class Simulate(Struct):
-    """Asks for one job. The answers are Opened, any number of SoFar, and Simulated, Stopped or Broken."""
+    """Asks for one job. The answers are Opened, any number of SoFar, and Broken or one of those below."""
 
     job: Job
     ttnn: str
@@ -34,6 +34,12 @@ class Simulated(Struct, tag=True):
     seconds: dict[str, float]
     divergence: Divergence | None = None
     errors: list[CallError] = []
+
+
+class Untranslated(Struct, tag=True):
+    """Says that the program has no script."""
+
+    what: str  # the op, attribute or type that the translator lacks
 
 
 class Stopped(Struct, tag=True):

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from ttchop.deps.variables import MOCK_DESCRIPTOR, SIMULATOR
 from ttchop.errors import TargetError
+from ttchop.ir.translate import UntranslatableError
 from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.records.depths import DEPTHS
 from ttchop.records.job import Job, Result
 from ttchop.records.packing import pack
-from ttchop.records.targets import Target
 from ttchop.records.verdict import Verdict
 from ttchop.targets.compared import verdict_of_run
 from ttchop.targets.diagnose import cause_in, plain
@@ -23,7 +23,7 @@ from ttchop.targets.pjrt.opening import spawn
 from ttchop.targets.runner import LONGEST_LOG, MachineFaultError, NotOpenedError, Runner, RunnerSetup
 from ttchop.targets.sim import stops
 from ttchop.targets.sim.cost import estimate
-from ttchop.targets.sim.messages import Opened, OpenSimulator, Simulate, Simulated, Stopped
+from ttchop.targets.sim.messages import Opened, OpenSimulator, Simulate, Simulated, Stopped, Untranslated
 from ttchop.targets.ttnn_wheel import CHIP_FILE, Wheel
 from ttchop.workers.process import Worker, WorkerDiedError, tail
 from ttchop_cache import key_of
@@ -34,6 +34,7 @@ _SLOWEST = 5  # times the estimate, which a job gets on top of its time limit
 _SHORT_SECONDS = 30.0
 _JOBS_PER_SIMULATOR = 300
 
+_Reply = Opened | SoFar | Simulated | Stopped | Untranslated | Broken
 _Ending = Simulated | Stopped | SoFar | TimeoutError
 
 
@@ -61,63 +62,62 @@ class ScriptRunner:
         fits = self._mock.attempt(_for_the_mock(job))
         if fits.verdict.kind or not DEPTHS[job.depth].builds_kernels:
             return fits
+        peak = fits.verdict.memory.peak_bytes if fits.verdict.memory else 0
+        if job.host_budget and peak > job.host_budget:  # the simulator keeps the chip's memory in the host's
+            return _undecided(
+                fits,
+                f"it was not simulated: it takes {peak} B, beyond the host budget of {job.host_budget} B",
+            )
         ttnn = fits.blobs[fits.verdict.ttnn].decode() if fits.verdict.ttnn else ""
         seconds = estimate(ttnn)
         if seconds > _SHORT_SECONDS or self._jobs_simulated >= _JOBS_PER_SIMULATOR:
             self._stop_simulator()
         job, was_used = replace(job, timeout=job.timeout + _SLOWEST * seconds), self._jobs_simulated > 0
-        result = self._simulate(job, ttnn, fits)
-        if result.verdict.kind and was_used and not self._is_untouched():
-            self._stop_simulator()
+        try:
             result = self._simulate(job, ttnn, fits)
+            if result.verdict.kind and was_used:
+                self._stop_simulator()
+                result = self._simulate(job, ttnn, fits)
+        except UntranslatableError as unknown:
+            return _undecided(fits, f"ttchop cannot write {unknown} as Python")
+        except BaseException:
+            self._stop_simulator()
+            raise
         return result
 
     def stop_worker(self, hung: bool = False) -> None:
         self._mock.stop_worker(hung)
 
-    def _is_untouched(self) -> bool:
-        """Returns whether the last job ended before its script was written."""
-        return not (self._folder / VALUES_FILE).exists()
-
-    @property
-    def _folder(self) -> Path:
-        return self._setup.scratch / "script"
-
     def _simulate(self, job: Job, ttnn: str, fits: Result) -> Result:
         """Runs a program once. `fits` is its result on the mock, which stands if there are no numbers."""
-        shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder.mkdir()
+        folder = self._setup.scratch / "script"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
         worker = self._open()
-        worker.send(Simulate(job, ttnn, str(self._folder)))
-        try:
-            ending = self._follow(worker, job)
-        except BaseException:
-            self._stop_simulator()
-            raise
+        worker.send(Simulate(job, ttnn, str(folder)))
+        ending = self._follow(worker, job)
         output = plain(worker.new_output())
-        self._jobs_simulated += not self._is_untouched()
-        if not isinstance(ending, Simulated) and not self._is_untouched():
+        self._jobs_simulated += 1
+        if not isinstance(ending, Simulated):
             self._stop_simulator()
 
         files = {"log": output[-LONGEST_LOG:].encode()}
         match ending:
             case Simulated():
-                verdict, reusable = self._compared(job, ending, fits.verdict), True
+                result = replace(fits, verdict=self._compared(job, ending, fits.verdict))
                 files["errors"] = pack(ending.errors) if ending.errors else b""
                 if ending.compared.blames_device:
-                    files["values"] = (self._folder / VALUES_FILE).read_bytes()
+                    files["values"] = (folder / VALUES_FILE).read_bytes()
             case SoFar():
-                ran = Simulated(ending.compared, {})
-                verdict, reusable = self._compared(job, ran, fits.verdict), False
+                verdict = self._compared(job, Simulated(ending.compared, {}), fits.verdict)
+                result = replace(fits, verdict=verdict, reusable=False)
             case Stopped():
                 message, reusable = stops.explain(ending, output)
-                verdict = replace(fits.verdict, kind="inconclusive", message=message, trace=tail(output, 50))
+                result = _undecided(fits, message, tail(output, 50), reusable)
             case TimeoutError():
-                message = (
-                    f"the simulator gave no answer in {job.timeout:.0f} s; it may be slow, or a kernel hangs"
-                )
-                verdict, reusable = replace(fits.verdict, kind="inconclusive", message=message), False
-        return replace(fits, verdict=verdict, reusable=reusable).with_files(files)
+                message = f"the simulator gave no answer in {job.timeout:.0f} s. A kernel may hang"
+                result = _undecided(fits, message, reusable=False)
+        return result.with_files(files)
 
     def _compared(self, job: Job, ran: Simulated, fits: Verdict) -> Verdict:
         """Returns the verdict on a program that ran to its end, with what the mock found out."""
@@ -138,9 +138,7 @@ class ScriptRunner:
         so_far: SoFar | None = None
         while True:
             try:
-                reply = worker.receive(
-                    Opened | SoFar | Simulated | Stopped | Broken, deadline - time.monotonic()
-                )
+                reply = worker.receive(_Reply, deadline - time.monotonic())
             except (WorkerDiedError, TimeoutError) as error:
                 killed = isinstance(error, WorkerDiedError) and error.killed
                 if so_far and not killed:
@@ -153,9 +151,11 @@ class ScriptRunner:
                     deadline, opened = time.monotonic() + job.timeout, True
                 case SoFar():
                     so_far = reply
+                case Untranslated():
+                    raise UntranslatableError(reply.what)
                 case Broken():
                     raise MachineFaultError(f"simulating {job.program.op} failed:\n{tail(reply.trace)}")
-                case Stopped() if not opened and not self._is_untouched():
+                case Stopped() if not opened:
                     said = f"{plain(worker.new_output())}\n{reply.reason}"
                     why = cause_in(said) or tail(said, 3)
                     raise NotOpenedError(f"the {self._setup.target.arch} simulator did not open: {why}")
@@ -164,9 +164,8 @@ class ScriptRunner:
 
     def _open(self) -> Worker:
         if self._worker is None:
-            setup = self._setup
-            request = _opening(setup.target, {**setup.server_environ, **setup.slot_environ}, setup)
-            self._worker = spawn(setup.servers.first)
+            request = _opening(self._setup)
+            self._worker = spawn(self._setup.servers.first)
             self._worker.send(request)
         return self._worker
 
@@ -176,6 +175,12 @@ class ScriptRunner:
             worker.stop()
 
 
+def _undecided(fits: Result, message: str, trace: str = "", reusable: bool = True) -> Result:
+    """Returns the result of a program that got no numbers, with the evidence that the mock gave."""
+    verdict = replace(fits.verdict, kind="inconclusive", message=message, trace=trace)
+    return replace(fits, verdict=verdict, reusable=reusable)
+
+
 def _for_the_mock(job: Job) -> Job:
     """Returns the job that tests all but the kernels and the numbers."""
     if not DEPTHS[job.depth].builds_kernels:
@@ -183,8 +188,9 @@ def _for_the_mock(job: Job) -> Job:
     return replace(job, depth="fit", tolerance=None, sample=None)
 
 
-def _opening(target: Target, inherited: dict[str, str], setup: RunnerSetup) -> OpenSimulator:
+def _opening(setup: RunnerSetup) -> OpenSimulator:
     """Lays the simulator beside its chip's file, and returns the request that points the wheel at both."""
+    target, inherited = setup.target, {**setup.server_environ, **setup.slot_environ}
     assert target.ttnn and target.simulator
     wheel, folder = Wheel(Path(target.ttnn)), setup.scratch / "simulator"
     if has_space(wheel.folder):

@@ -34,7 +34,5 @@ def explain(stopped: Stopped, output: str) -> tuple[str, bool]:
     if error:
         what = "lacks what a kernel needs" if error[1] in _GAPS else "failed"
         return f"the simulator {what}{at}: {error[0]}", True
-    if not stopped.call and not death:
-        return stopped.reason, True
     found = diagnose(output, f"it died of {death}" if death else stopped.reason, True, crashed=bool(death))
     return f"the plugin's runtime took it, and the ttnn wheel's does not{at}: {found.message}", found.reusable

@@ -17,7 +17,7 @@ from ttchop.targets.compared import Compared
 from ttchop.targets.pjrt.messages import Broken, OpenDevice, SoFar
 from ttchop.targets.pjrt.worker import client
 from ttchop.targets.pjrt.worker.main import dependencies, prepare, serve_device
-from ttchop.targets.sim.messages import Opened, OpenSimulator, Simulate, Simulated, Stopped
+from ttchop.targets.sim.messages import Opened, OpenSimulator, Simulate, Simulated, Stopped, Untranslated
 from ttchop.targets.sim.worker.call_errors import CallErrors, Compare
 from ttchop.targets.sim.worker.runtime import Runtime, StoppedError
 from ttchop.targets.worker import saved_values
@@ -42,7 +42,7 @@ def serve(channel: Channel) -> None:
         try:
             channel.send(_simulate(request, runtime, channel))
         except UntranslatableError as error:
-            channel.send(Stopped("", f"ttchop cannot write {error} as Python"))
+            channel.send(Untranslated(str(error)))
         except StoppedError as error:
             channel.send(Stopped(error.call, str(error), error.exit_code))
         except Exception:
