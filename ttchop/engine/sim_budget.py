@@ -11,9 +11,7 @@ class SimBudget:
     """The wall time that is left, counted from the start of the first test. None is no limit."""
 
     def __init__(self, seconds: float | None) -> None:
-        self.left_over: dict[
-            Key, float
-        ] = {}  # the estimated seconds of each test that it kept from a verdict
+        self.left_over: dict[Key, float] = {}  # the estimated seconds of each test that it kept out
         self._seconds = math.inf if seconds is None else seconds
         self._started: float | None = None
         self._has_refused = False
