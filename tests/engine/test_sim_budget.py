@@ -7,8 +7,10 @@ import pytest
 from tests.engine import scripted
 from ttchop.engine import sim_budget, verdict_cache
 from ttchop.records.job import Result
+from ttchop.records.run import ModelRun, Work
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
 from ttchop.report import labels
+from ttchop.report.suite import suite_files
 
 
 @pytest.fixture
@@ -53,6 +55,13 @@ def test_what_is_left_keeps_its_evidence_says_so_and_is_done_by_the_next_build(c
         analysis
     )
     assert costly.build(target="sim", sim_budget=10_000).finished and len(simulated(costly)) == 7
+
+
+def test_both_pages_of_a_suite_say_what_is_left(costly):
+    for budget, times in (0, 1), (10_000, 0):
+        model = ModelRun(name="net", analysis=costly.build(target="sim", sim_budget=budget), work=Work())
+        pages = suite_files({"net": model}).values()
+        assert [page.count(b"budget ran out: 0 programs tested, 7 left") for page in pages] == [times] * 2
 
 
 def test_the_modules_of_a_graph_that_costs_too_much_are_simulated(costly):

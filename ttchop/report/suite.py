@@ -155,6 +155,13 @@ def _summary(suite: SuiteView) -> bytes:
             "## Not Tested",
             bullets([f"{_model_link(row)}: {cell(row.explanation)}" for row in suite.untested]),
         ]
+    left = [
+        f"{_model_link(row)}: {cell(labels.unfinished(analysis))}"
+        for row in suite.rows
+        if (analysis := row.model.analysis) and analysis.tested and not analysis.finished
+    ]
+    if left:
+        blocks += ["## Left for the Next Build", bullets(left)]
     if suite.changed:
         rows = [
             [
