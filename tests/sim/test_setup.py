@@ -100,3 +100,8 @@ def test_it_downloads_installs_adds_and_can_be_run_again(project, home, served):
     served.clear()
     assert "is installed already" in project.ttchop("setup", "sim").err
     assert sorted(os.listdir(home)) == ["blackhole", "runtime"]
+
+
+def test_the_runtime_shares_no_file_with_another_environment(wheel_home):
+    numpy = list(wheel_in(wheel_home).folder.glob("lib/*/site-packages/numpy/*.py"))
+    assert {file.stat().st_nlink for file in numpy} == {1}

@@ -51,7 +51,9 @@ def _uv(*arguments: str | Path, **variables: str) -> None:
     uv = shutil.which("uv", path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
     if uv is None:
         raise ToolError(f"uv is not installed. It comes with:\n  {INSTALL_COMMAND}")
-    _run([uv, "--quiet", *arguments], variables)
+    # A new hard link to uv's cache changes the stamp of that file in every environment that shares it,
+    # so ttchop would take its own libraries for changed.
+    _run([uv, "--quiet", *arguments], variables | {"UV_LINK_MODE": "copy"})
 
 
 def _run(command: list[str | Path], variables: Mapping[str, str]) -> None:
