@@ -37,6 +37,19 @@ def locate(text: str) -> str:
     return address
 
 
+def advice(address: str, error: Exception) -> str:
+    """Returns what may mend a fault of S3, as a sentence to follow it, or else ""."""
+    if not address.startswith("s3://"):
+        return ""
+    if "AWS_PROFILE" in os.environ and "AWS_ACCESS_KEY_ID" not in os.environ:
+        return (
+            ". AWS_PROFILE is not read: set the variables of `aws configure export-credentials --format env`"
+        )
+    if "403 Forbidden" in str(error):
+        return ". Without s3:ListBucket, S3 also gives that answer for an object that is absent"
+    return ""
+
+
 class Bucket:
     """Reads and writes a shared cache's objects. Any call can block, so make it in a job of `queue`."""
 

@@ -13,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ttchop_cache import entries, runs
-from ttchop_cache.bucket import Bucket, locate
+from ttchop_cache.bucket import Bucket, advice, locate
 from ttchop_cache.digests import Digest, digest
 from ttchop_cache.entries import CacheEntry
 from ttchop_cache.errors import StoreError
@@ -70,7 +70,9 @@ class Remote:
         try:
             yield
         except RemoteDownError as error:
-            self._warn(f"going on without the shared cache {self.address}: {error}")
+            self._warn(
+                f"going on without the shared cache {self.address}: {error}{advice(self.address, error)}"
+            )
 
     @contextmanager
     def required(self) -> Iterator[None]:
@@ -85,7 +87,9 @@ class Remote:
             yield
         except RemoteDownError as error:
             self._warned = True
-            raise StoreError(f"cannot use the shared cache {self.address}: {error}") from None
+            raise StoreError(
+                f"cannot use the shared cache {self.address}: {error}{advice(self.address, error)}"
+            ) from None
         finally:
             self._trust_sent_rows = True
 

@@ -88,3 +88,9 @@ def test_the_variable_that_the_backend_reads_is_in_the_key(shared):
         assert (
             "tenstorrent.scaled_dot" in shared.ttchop("ir", "full_model", "--level=stablehlo").out
         ) == bool(on)
+    del shared.env["TT_XLA_CATCH_BOOL_MASK_SDPA"]
+    for on in ("1", ""):
+        shared.write(
+            "attention.py", f"import os\nos.environ['TT_XLA_CATCH_BOOL_MASK_SDPA'] = {on!r}\n{net(attention)}"
+        )
+        assert work(shared.build("attention.py", code=0))[:2] == (True, 1)

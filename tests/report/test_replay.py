@@ -82,7 +82,7 @@ def test_a_pass_shows_a_failure_gone_only_with_the_evidence_for_its_kind(before,
 
 
 def test_a_line_or_folder_names_no_file_to_load_or_write():
-    written = {"optimization_level": "1", "ttnn_perf_metrics_output_file": "x"}
+    written = {"optimization_level": "1", "ttnn_perf_metrics_output_file": "x", "enable_trac": "true"}
     given = Options(plugin="a.so", simulator="b.so", harness="c", depth="compile", compile_options=written)
     assert portable(given) == Options(depth="compile", compile_options={"optimization_level": "1"})
 

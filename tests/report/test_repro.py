@@ -72,13 +72,15 @@ def test_a_runtime_failure_has_every_level_and_the_commands_for_a_card(tmp_path)
     analysis = failing(
         tests={"cbrt": tested("cbrt", kind="runtime_error")},
         findings=(finding(kind="runtime_error", ttnn_script=blob("import ttnn\n")),),
-        options=Options(compile_options={"optimization_level": "1", "enable_trace": "on"}),
+        options=Options(
+            compile_options={"optimization_level": "1", "enable_trace": "on", "math_fidelity": "ttnn_default"}
+        ),
     )
     folder = repro(tmp_path, analysis)
     assert {"ttir.mlir", "ttnn.mlir", "plugin_script.txt"} <= set(os.listdir(folder))
     assert not (folder / "repro_ttnn.py").exists()  # no stored text is a script
     script = (folder / "ttmlir-opt.sh").read_text()
-    assert 'optimization-level=1 enable-trace=true" ttir.mlir' in script
+    assert 'optimization-level=1 enable-trace=true compute-cfg-math-fidelity=undefined" ttir.mlir' in script
     assert script.endswith("ttrt run out.ttnn\n")
 
 

@@ -119,10 +119,21 @@ def test_a_push_or_fetch_that_was_asked_for_fails_aloud(new_store, server, warni
     server.fault = "forbidden"
     save(store := new_store(remote=ADDRESS), 0)
     for transfer in (store.push, store.fetch):
-        with pytest.raises(StoreError, match=f"cannot use the shared cache {ADDRESS}.*403"):
+        with pytest.raises(StoreError, match=f"cannot use the shared cache {ADDRESS}.*403.*s3:ListBucket"):
             transfer()
     store.close()
     assert not warnings
+
+
+def test_a_profile_is_said_to_be_unread(new_store, server, warnings, monkeypatch, never_too_slow):
+    server.fault = "broken"
+    # Without keys obstore asks for the machine's role, and it must ask this test's server.
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("AWS_PROFILE", "team")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    build(new_store(remote=ADDRESS))
+    assert ["aws configure export-credentials" in warning for warning in warnings] == [True]
 
 
 def test_the_command_exits_while_a_request_still_hangs(command, server):

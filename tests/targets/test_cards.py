@@ -23,6 +23,8 @@ def unary(op, **fields):
 GOOD, CRASH, REFUSED = unary("negate"), unary("cosine"), unary("ceil")
 HANG, WRECKER, BUSY = unary("sine", timeout=0.5), unary("sqrt"), unary("abs")
 RESET = 'cd "$STAND_IN_MACHINE"; rm "wedged-$TTCHOP_CARD_ADDRESS"; echo "reset $TTCHOP_CARD" >> journal'
+RESET_ALL = 'cd "$STAND_IN_MACHINE"; rm refuses-*; echo "reset ${TT_VISIBLE_DEVICES:-all}" >> journal'
+STUCK = "Device 0 init: failed to initialize FW! Try resetting the board."
 
 
 @pytest.fixture
@@ -90,7 +92,8 @@ def test_a_card_that_a_hang_wedged_gives_no_more_verdicts(machine, cards_of, tim
     pool = cards_of()
     for each in (HANG, GOOD):
         with pytest.raises(
-            ToolError, match=r"card 0 .* after stablehlo.sine ended in `timeout`(?s:.*)tt-smi -r"
+            ToolError,
+            match=r"card 0 .* after stablehlo.sine ended in `timeout`(?s:.*)`tt-smi -r 0000:01:00.0`",
         ):
             pool.submit(each).result()
     assert machine.events("run") == ["run"]
@@ -120,6 +123,88 @@ def test_a_reset_that_does_not_help(machine, cards_of, command, said):
     with pytest.raises(ToolError, match=said):
         cards_of(reset_command=command).submit(GOOD).result()
     assert machine.events("run") == []
+
+
+@pytest.mark.parametrize(
+    ("refusal", "users", "command", "said"),
+    [
+        (STUCK, ("4242", ""), RESET, "as card 0 .* is in use by process 4242"),
+        (STUCK, (None, None), RESET, "does not say who has it open"),
+        (STUCK, ("", "0"), RESET_ALL, r"names no card and card 1 .* is in use.*\$TTCHOP_CARD_ADDRESS"),
+        ("Failed to pin hugepages", ("", ""), RESET, "nothing shows that the fault is the card's"),
+        (f"No space left on device. {STUCK}", ("", ""), RESET, "nothing shows"),
+    ],
+)
+def test_no_reset_without_proof(machine, cards_of, refusal, users, command, said):
+    (machine.root / f"refuses-{FIRST}").write_text(refusal)
+    for node, listed in zip((1, 0), users, strict=True):
+        machine.users(node).unlink() if listed is None else machine.users(node).write_text(listed)
+    with pytest.raises(ToolError, match=f"\nIt was not reset.*{said}"):
+        cards_of(reset_command=command).submit(GOOD).result()
+    assert machine.events() == []
+
+
+def test_a_command_for_all_cards_runs_while_all_are_idle(machine, cards_of, monkeypatch):
+    monkeypatch.setenv("TT_VISIBLE_DEVICES", "0")  # tt-smi must count the cards as $TTCHOP_CARD does
+    (machine.root / f"refuses-{FIRST}").write_text(STUCK)
+    assert cards_of(reset_command=RESET_ALL).submit(GOOD).result().verdict.kind is None
+    assert machine.journal("reset") == [("reset", "all")]
+
+
+def test_a_card_that_opens_is_ours_also_under_an_old_driver(machine, cards_of):
+    machine.users(1).unlink()
+    machine.users(0).unlink()
+    machine.switch(f"wedged-{FIRST}")
+    assert cards_of(reset_command=RESET).submit(GOOD).result().verdict.kind is None
+    assert machine.journal("reset") == [("reset", "0")]
+
+
+def test_a_card_that_worked_is_stuck_whatever_it_says(machine, cards_of):
+    pool = cards_of(reset_command=RESET_ALL)
+    pool.submit(GOOD).result()
+    with pool.reserve_device():
+        (machine.root / f"refuses-{FIRST}").write_text("an error that no one has seen before")
+    assert pool.submit(GOOD).result().verdict.kind is None
+    assert machine.events("reset") == ["reset"]
+
+
+@pytest.mark.parametrize("board", ["p300c", "p150a"])
+def test_a_chip_opens_alone_whatever_the_machines_mesh(machine, pool_of, monkeypatch, board):
+    machine.add_card(0, FIRST, board=board)
+    machine.add_card(1, SECOND, board=board)
+    machine.add_mesh("p150")
+    monkeypatch.setenv("TT_MESH_GRAPH_DESC_PATH", str(machine.add_mesh("p300")))
+    assert pool_of(plugin=str(machine.plugin)).submit(GOOD).result().verdict.evidence == "matched"
+
+
+def test_a_card_that_does_not_say_its_board_is_left_out(machine, pool_of, capsys):
+    machine.add_card(0, FIRST, board="unknown", firmware="unknown")
+    machine.add_card(1, SECOND)
+    assert pool_of(plugin=str(machine.plugin)).submit(GOOD).result().verdict.kind is None
+    assert machine.journal("open") == [("open", SECOND)]
+    assert f"Going on without card 0 ({FIRST})" in capsys.readouterr().err
+
+
+def test_devices_chooses_among_cards_of_two_kinds(machine, tmp_path):
+    machine.add_card(0, FIRST, "0x401e", "n150")
+    machine.add_card(1, SECOND)
+    space = Workspace(tmp_path)
+    (space.path / "negate.mlir").write_text(elementwise("negate", "4x8xf32"))
+    command = ("build", "--ir=negate.mlir", f"--plugin={machine.plugin}", "--json")
+    assert "Choose with --devices" in space.ttchop(*command, code=2).err
+    assert space.ttchop(*command, "--devices=41:00.0").json()["toolchain"]["arch"] == "blackhole"
+    assert machine.journal("run") == [("run", SECOND)]
+
+
+def test_a_gap_of_a_simulator_that_the_plugin_opens_is_no_crash(machine, pool_of, tmp_path):
+    (tmp_path / "libttsim.so").write_text("a simulator")
+    (tmp_path / "soc_descriptor.yaml").write_text("arch_name: BLACKHOLE")
+    machine.switch("has-mock")
+    machine.switch("simulator-gap")
+    pool = pool_of(plugin=str(machine.plugin), simulator=str(tmp_path / "libttsim.so"))
+    verdict = pool.submit(GOOD).result().verdict
+    assert (verdict.kind, verdict.evidence) == ("inconclusive", "compiled")
+    assert verdict.message.startswith("the simulator lacks what a kernel needs: ERROR: Unimplemented")
 
 
 def test_a_wedged_card_is_passed_over(machine, cards_of, capsys):
@@ -153,7 +238,9 @@ def test_closing_ends_the_wait_for_a_lock(cards_of, capsys):
         waiting.result()
 
 
-def test_the_wait_for_another_program_is_shown(machine, cards_of, capsys):
+@pytest.mark.parametrize("setting", ["LEVEL=ERROR", "FILE=runtime.log", "TYPES=Op"])
+def test_the_wait_for_another_program_is_shown(machine, cards_of, capsys, monkeypatch, setting):
+    monkeypatch.setenv(*f"TT_METAL_LOGGER_{setting}".split("="))
     machine.switch("held-by-another")
     waiting = cards_of().submit(GOOD)
     wait_for(lambda: "held by PID: 4242" in capsys.readouterr().err)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.targets.test_log_parser import assertion, diagnostic
+from tests.compat.test_log_parser import assertion, diagnostic
 from ttchop.targets.diagnose import diagnose, machine_fault
 
 CODE = "INTERNAL: Error code: 13"
@@ -66,3 +66,9 @@ def test_faults_of_the_machine():
     for line in ("sh: 1: /sfpi/bin/riscv-tt-elf-g++: Text file busy", "what():  std::bad_alloc"):
         assert machine_fault(f"before\n{line}\nafter") == line
     assert machine_fault("\n".join(assertion("Out of Memory: Not enough space"))) is None
+
+
+@pytest.mark.parametrize("wait", ["", " in fetch queue wait"])
+def test_the_runtimes_own_time_limit_is_never_stored(wait):
+    diagnosis = found([f"TT_THROW: TIMEOUT: device timeout{wait}, potential hang detected"])
+    assert (diagnosis.kind, diagnosis.reusable) == ("timeout", False)

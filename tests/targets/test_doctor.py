@@ -9,6 +9,10 @@ from tests.targets.machine import FIRST, SECOND, STAND_INS
 from ttchop.deps import installed
 from ttchop.deps.installed import INSTALL_COMMAND
 from ttchop.doctor import installation
+from ttchop.doctor.trials import try_target
+from ttchop.records.options import Options
+from ttchop.records.targets import Machine
+from ttchop.targets.resolve import resolve
 
 STANDALONE = {
     "torch": "2.9.0",
@@ -127,6 +131,14 @@ def test_each_card_is_tried_and_a_broken_torch_xla_is_quoted(tmp_path, machine):
     assert checks["card 0"]["detail"] == "an addition ran, with the right numbers"
     assert "failed its health check" in checks["card 1"]["detail"]
     assert checks["export"]["detail"] == "ImportError: undefined symbol: _ZN5torch"
+
+
+@pytest.mark.slow
+def test_a_missing_kernel_compiler_gets_its_installer(machine, store):
+    machine.add_card(0, FIRST)
+    (machine.root / f"refuses-{FIRST}").write_text("sfpi not found at runtime/sfpi or /opt/tenstorrent/sfpi")
+    (check,) = try_target(resolve(Options(plugin=str(machine.plugin)), store), Machine(), store)
+    assert (check.state, check.remedy) == ("problem", "tt-forge-install")
 
 
 @pytest.mark.slow

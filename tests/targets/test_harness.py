@@ -17,12 +17,7 @@ from ttchop.records.options import Options
 from ttchop.targets.resolve import resolve
 
 BUILD = "third_party/tt-mlir/src/tt-mlir/build"
-INFRA = f"{BUILD}/python_packages/op_by_op_infra/__init__.py"
-TTRT = """#!/bin/sh
-[ "$*" = "query --save-artifacts" ] || exit 2
-echo "query $TT_VISIBLE_DEVICES" >> "$STAND_IN_MACHINE/journal"
-mkdir ttrt-artifacts && echo chip > ttrt-artifacts/system_desc.ttsys
-"""
+INFRA = f"{BUILD}/python_packages/op_by_op_infra/workflow.py"
 TTIR = """#loc1 = loc("stablehlo.OP")
 module @SyncTensorsGraph.3 attributes {ttcore.meshes = #ttcore.meshes<[<"mesh" = 1x1>]>} {
   ttcore.device_module {
@@ -51,9 +46,6 @@ def checkout(tmp_path, monkeypatch, machine):
     for name, place in places.items():
         (root / place).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(STAND_INS / f"harness/{name}.py", root / place)
-    (root / BUILD / "bin").mkdir()
-    (root / BUILD / "bin/ttrt").write_text(TTRT)
-    (root / BUILD / "bin/ttrt").chmod(0o755)
     (root / "chip.ttsys").write_text("chip")
     # The other plugins of this environment take seconds to load.
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
@@ -81,35 +73,87 @@ def chain(*ops):
 
 
 @pytest.mark.slow
-def test_a_pass_ran_and_the_descriptor_is_asked_for_once(machine, on_card):
+def test_a_pass_ran_on_the_descriptor_of_its_own_card(machine, on_card):
     result = on_card(job(WEIGHTED))
     assert (result.verdict.evidence, result.reusable) == ("ran", True)
-    assert b"ttnn.add" in result.blobs[result.verdict.log]
+    assert b"compiling for the card" in result.blobs[result.verdict.log]
     assert on_card(chain("abs", "sqrt")).verdict.message == "the harness tests a graph op by op, never whole"
-    assert machine.journal() == [("query", FIRST)]
+    assert machine.journal() == [("query", FIRST)] * 3  # the health check is the first
 
 
 @pytest.mark.slow
-def test_a_trace_goes_to_its_op_or_to_none(on_card):
+def test_a_failed_run_has_its_own_error(on_card):
     one = on_card(chain("abs", "ceil", "sqrt")).verdict
-    assert (one.kind, one.stage, one.message) == (
-        "runtime_error",
-        "compiled",
-        "stablehlo.ceil: TT_FATAL: no ceil",
-    )
+    assert (one.kind, one.stage) == ("runtime_error", "compiled")
+    assert one.message == "stablehlo.ceil: TT_FATAL: no ceil"
     two = on_card(chain("ceil", "floor")).verdict
-    assert two.message.startswith("stablehlo.ceil (and 1 more): Last step")
-    assert "TT_FATAL" not in two.trace
+    assert two.message == "stablehlo.ceil (and 1 more): TT_FATAL: no ceil"
+    assert "no floor" in two.trace
 
 
 @pytest.mark.slow
-def test_compiling_needs_no_card_and_never_gives_ran(compiling):
-    assert compiling(job(ADD, "run")).verdict.evidence == "compiled"
-    refused = compiling(job(CHOLESKY)).verdict
-    assert (refused.kind, refused.stage) == ("unsupported", "stablehlo")
-    ttir = replace(job(ADD), text='%0 = "ttir.cosine"(%arg0) : (tensor<4xf32>) -> tensor<4xf32>')
-    crashed = compiling(ttir).verdict
-    assert (crashed.kind, crashed.stage) == ("crash", "ttir")
+def test_a_run_that_crashes_hangs_or_is_killed(on_card):
+    crashed, hung = (on_card(job(elementwise(op, "4xf32"))) for op in ("exponential", "log"))
+    assert (crashed.verdict.kind, crashed.reusable) == ("crash", True)
+    assert crashed.verdict.message == "the worker died of signal SIGSEGV while running"
+    assert (hung.verdict.kind, hung.verdict.stage, hung.reusable) == ("timeout", "compiled", False)
+    with pytest.raises(ToolError, match=r"killed \(signal SIGKILL\)"):
+        on_card(job(elementwise("cbrt", "4xf32")))
+
+
+@pytest.mark.slow
+def test_compiling_takes_the_given_descriptor_and_no_card(machine, compiling):
+    machine.add_card(0, FIRST)
+    result = compiling(job(ADD, "run"))
+    assert result.verdict.evidence == "compiled"
+    assert b"compiling for chip" in result.blobs[result.verdict.log]
+    assert machine.journal() == []
+
+
+@pytest.mark.slow
+def test_a_harness_that_would_ignore_the_descriptor_gives_no_verdict(checkout, compiling):
+    (checkout / INFRA).write_text((checkout / INFRA).read_text().replace("_SYSTEM_DESC_PATH", "_ANOTHER"))
+    with pytest.raises(ToolError, match="leave out --system-desc"):
+        compiling(job(ADD))
+
+
+@pytest.mark.slow
+def test_only_a_diagnostic_makes_an_op_unsupported(compiling):
+    refused = compiling(job(CHOLESKY))
+    assert (refused.verdict.kind, refused.verdict.stage, refused.reusable) == (
+        "unsupported",
+        "stablehlo",
+        True,
+    )
+    assert refused.verdict.message == "failed to legalize operation 'stablehlo.cholesky'"
+    silent = compiling(replace(job(ADD), text='%0 = "ttir.cosine"(%arg0) : (tensor<4xf32>) -> tensor<4xf32>'))
+    assert (silent.verdict.kind, silent.verdict.stage, silent.reusable) == ("crash", "ttir", False)
+    assert "no diagnostic" in silent.verdict.message
+
+
+@pytest.mark.slow
+def test_a_p300_opens_in_tt_xlas_ci_and_keeps_its_downloads(machine, checkout, pool_of, monkeypatch):
+    machine.add_card(0, FIRST, board="p300c")
+    machine.add_mesh("p150")
+    machine.switch("downloads")
+    monkeypatch.setenv("TT_METAL_RUNTIME_ROOT", str(machine.root / "tt-metal"))
+    monkeypatch.setenv("TT_XLA_CI", "1")
+    assert pool_of(harness=str(checkout)).submit(job(ADD)).result().verdict.evidence == "ran"
+    assert (machine.root / "downloads").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("users", "said"), [("4242\n", "in use by process 4242"), (None, "does not say who")]
+)
+def test_a_busy_card_is_not_reset_though_the_harness_hides_the_wait(machine, checkout, pool_of, users, said):
+    machine.add_card(0, FIRST)
+    machine.switch("held-by-another")
+    machine.users(0).write_text(users) if users else machine.users(0).unlink()
+    pool = pool_of(harness=str(checkout), reset_command='echo reset all >> "$STAND_IN_MACHINE/journal"')
+    with pytest.raises(ToolError, match=rf"did not open the card.*\nIt was not reset.*{said}"):
+        pool.submit(job(ADD)).result()
+    assert machine.journal() == []
 
 
 @pytest.mark.slow
@@ -142,21 +186,15 @@ def test_a_checkout_that_is_not_built_gives_no_verdict(checkout, compiling):
         compiling(job(ADD))
 
 
-@pytest.mark.slow
-def test_a_missing_ttrt_is_named(checkout, on_card):
-    (checkout / BUILD / "bin/ttrt").unlink()
-    with pytest.raises(ToolError, match=r"ttrt is not installed.*--system-desc"):
-        on_card(job(ADD))
-
-
-def test_the_key_follows_the_build_and_the_descriptor(machine, checkout, store):
+@pytest.mark.parametrize("built", [INFRA, f"{BUILD}/python_packages/_ttmlir_runtime.cpython-312-x86_64.so"])
+def test_the_key_follows_the_build(machine, checkout, store, built):
     machine.add_card(0, FIRST)
     options = Options(harness=str(checkout))
     before = resolve(options, store, {})
     assert (before.name, before.system_desc, before.info.compares_numbers) == ("device", None, False)
-    (checkout / INFRA).write_text("# rebuilt")
+    assert resolve(options, store, {"SYSTEM_DESC_PATH": str(checkout / "chip.ttsys")}) == before
+    (checkout / built).write_text("# rebuilt")
     assert resolve(options, store, {}).parts["harness"] != before.parts["harness"]
-    assert "system_desc" in resolve(options, store, {"SYSTEM_DESC_PATH": str(checkout / "chip.ttsys")}).parts
 
 
 def test_bad_uses(checkout, store, tmp_path):
@@ -191,6 +229,7 @@ def test_ready_made_ttir_needs_the_harness_and_goes_to_it(machine, checkout, tmp
 
     (space.path / "dump/add.mlir").unlink()
     run = space.ttchop(*command, f"--harness={checkout}", code=1).json()
+    assert ["fewer passes than the plugin" in note for note in run["notes"]] == [True]
     (found,) = run["findings"]
     assert (found["kind"], found["message"]) == ("runtime_error", "ttir.ceil: TT_FATAL: no ceil")
     assert (run["modules"]["irs.ttir_abs_g0"], run["work"]["ops_tested"]) == ("success", 2)

@@ -6,6 +6,7 @@ import pytest
 
 from ttchop.deps import files
 from ttchop.records.options import Options
+from ttchop.targets import sfpi
 from ttchop.targets.kernel_sources import PART
 from ttchop.targets.resolve import resolve
 
@@ -44,6 +45,21 @@ def test_an_edit_in_a_checkout(checkout, part, name, counts):
     before = part(checkout)
     write(checkout / RUNTIME / name, "two")
     assert (part(checkout) != before) == counts
+
+
+def test_the_descriptors_and_the_systems_kernel_compiler_count(checkout, part, tmp_path, monkeypatch):
+    monkeypatch.setattr(sfpi, "IN_SYSTEM", tmp_path / "sfpi")
+    seen = [part(checkout)]
+    compiler, chip = tmp_path / "sfpi" / sfpi.COMPILER, checkout / RUNTIME / "tt_metal/soc_descriptors/a.yaml"
+    for path, text in [
+        (compiler, "7.67"),
+        (compiler, "7.87"),
+        (tmp_path / "sfpi/include/a.h", ""),
+        (chip, ""),
+    ]:
+        write(path, text)
+        seen.append(part(checkout))
+    assert len(set(seen)) == 5
 
 
 def test_the_sources_count_wherever_they_lie(checkout, part, tmp_path):

@@ -9,13 +9,16 @@ from pathlib import Path
 import pytest
 
 from tests.targets import programs
+from tests.targets.machine import colleagues_shell
 from tests.targets.programs import ADD, CHOLESKY, job
+from tests.workspace import GOOD, QUICK, Workspace
+from ttchop.compat.log_parser import parse_lines
 from ttchop.errors import InputError, ToolError
 from ttchop.pools.pool import open_pool
 from ttchop.records.job import Tolerance
 from ttchop.records.options import Options
-from ttchop.records.targets import Machine
-from ttchop.targets.log_parser import parse_lines
+from ttchop.records.targets import Machine, Target
+from ttchop.targets import device
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store
 
@@ -131,6 +134,49 @@ def test_a_system_descriptor_only_compiles(pool, pool_of, tmp_path):
     (other := tmp_path / "other.ttsys").write_bytes(data.replace(schema, schema[::-1]))
     with pytest.raises(ToolError, match=r"cannot even compile an addition: .*schema mismatch"):
         verdict(pool_of(system_desc=str(other), depth="compile"), ADD)
+
+
+def test_one_chip_of_a_p300_opens_with_the_mesh_that_a_card_would_get(pool, tmp_path):
+    with pool.reserve_device() as environ:
+        p150 = Path(environ["TT_METAL_MOCK_CLUSTER_DESC_PATH"]).read_text()
+    card = Target(name="device", arch="blackhole", plugin=None, label="", parts={"board": "p300c"})
+    space = Workspace(tmp_path)
+    (space.path / "add.mlir").write_text(ADD)
+    (chip := tmp_path / "p300.yaml").write_text(
+        re.sub(r"board_id: \d+", f"board_id: {0x45 << 36}", p150.replace("p150", "p300"))
+    )
+    space.env["TT_METAL_MOCK_CLUSTER_DESC_PATH"] = str(chip)
+    assert "CUSTOM cluster" in space.ttchop("build", "--ir=add.mlir", *QUICK, code=3).err
+    space.env |= device.BACKEND.late_variables(card, environ)
+    assert space.ttchop("build", "--ir=add.mlir", *QUICK, "--json").json()["evidence"] == "compiled"
+
+
+def test_tt_xlas_shell_on_a_shared_host_gives_the_same_keys(tmp_path):
+    space = Workspace(tmp_path)
+    space.model(GOOD)
+    plain = space.env
+    space.env = plain | colleagues_shell(tmp_path / "theirs") | {"TT_VISIBLE_DEVICES": "1"}
+    del space.env["TT_METAL_RUNTIME_ROOT"]  # libtt has its own
+    assert space.ttchop("build", "model.py", *QUICK, "--json").json()["work"]["ops_tested"] > 0
+    space.env = plain
+    work = space.ttchop("build", "model.py", *QUICK, "--json").json()["work"]
+    assert (work["modules_exported"], work["ops_tested"]) == (0, 0)
+
+
+def test_compile_options_that_do_nothing_are_named(tmp_path):
+    space = Workspace(tmp_path)
+    space.model(GOOD)
+    model = space.path / "model.py"
+    head = "from torch_xla import set_custom_compile_options as use\nuse({'enable_const_eval': False})\n"
+    model.write_text(head + model.read_text())
+
+    def notes(option):
+        return space.ttchop("build", "model.py", *QUICK, "--json", "--option", option).json()["notes"]
+
+    unknown, lost = notes("opt_level=1")
+    assert "no compile option opt_level" in unknown and "optimization_level?" in unknown
+    assert lost.endswith("give --option enable_const_eval=False")
+    assert notes("enable_const_eval=false") == []
 
 
 def test_libtt_needs_another_runtime_for_a_simulator(pool_of, tmp_path):

@@ -1,11 +1,15 @@
+import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.targets.machine import FIRST, SECOND
+from tests.targets.machine import FIRST, SECOND, colleagues_shell
+from ttchop.deps.variables import BACKEND_PREFIX, EXPORT_PREFIXES, variable_parts
 from ttchop.errors import InputError, ToolError
 from ttchop.records.options import Options
+from ttchop.targets.cards import visible_cards
 from ttchop.targets.environment import after_loading, before_loading
 from ttchop.targets.resolve import resolve
 
@@ -80,7 +84,7 @@ def test_auto_takes_a_card_if_there_is_one(machine, target):
     machine.add_card(0, FIRST, "0x401e", "n150", "18.12.0.0")
     found = target()
     assert (found.name, found.arch) == ("device", "wormhole")
-    assert [found.parts[name] for name in ("board", "firmware", "driver")] == ["n150", "18.12.0.0", "2.4.1"]
+    assert [found.parts[name] for name in ("board", "firmware", "driver")] == ["n150", "18.12.0.0", "2.5.0"]
     assert target(arch="blackhole").name == "mock"
     assert "firmware" not in target(target="mock").parts
 
@@ -92,6 +96,67 @@ def test_cards_of_two_kinds_need_a_choice(machine, target):
         target()
     assert target(arch="blackhole").parts["board"] == "p150a"
     assert [target({"TT_VISIBLE_DEVICES": name}).arch for name in ("0", SECOND)] == ["wormhole", "blackhole"]
+
+
+def test_boards_that_differ_in_cooling_are_one_kind(machine, target):
+    machine.add_card(0, FIRST, board="p150b")
+    machine.add_card(1, SECOND, board="p150a")
+    assert target().parts["board"] == "p150a, p150b"
+
+
+def test_visible_devices_are_read_as_the_driver_reads_them(machine, target):
+    machine.add_card(0, FIRST)
+    machine.add_card(1, SECOND)
+    for value, numbers in {"": [], "41:00.0": [1], "0000:": [0, 1], "1, 0": [1, 0], "1": [1]}.items():
+        assert [card.number for card in visible_cards({"TT_VISIBLE_DEVICES": value})] == numbers
+    assert target({"TT_VISIBLE_DEVICES": ""}).name == "mock"
+    with pytest.raises(ToolError, match="no card that TT_VISIBLE_DEVICES"):
+        target({"TT_VISIBLE_DEVICES": ""}, target="device")
+
+
+def test_a_p300_without_its_mesh_says_so(machine, target, tmp_path):
+    machine.add_card(0, FIRST, board="p300a")
+    with pytest.raises(ToolError, match=r"one chip of a p300a.*p150_mesh_graph_descriptor"):
+        after_loading(target(), tmp_path, {})
+
+
+def test_colleagues_share_keys(wheel, target, tmp_path):
+    (wheel / "tt-metal/ttnn").mkdir()
+    (wheel / "tt-metal/ttnn/kernel.cpp").write_text("one")
+    theirs = colleagues_shell(shutil.copytree(wheel, tmp_path / "another home"))
+    assert target(theirs, plugin=None).parts == target(plugin=None).parts
+    assert variable_parts(theirs, (*EXPORT_PREFIXES, BACKEND_PREFIX)) == {}
+    flagged = {"XLA_FLAGS": "--xla_cpu_enable_fast_math=true"}
+    assert target(theirs | flagged, plugin=None).parts.keys() - target(plugin=None).parts.keys() == {
+        "$XLA_FLAGS"
+    }
+
+
+def test_a_variable_that_is_in_no_key_reaches_no_test(target, tmp_path, monkeypatch):
+    shell = colleagues_shell(tmp_path) | {"TT_VISIBLE_DEVICES": "1", "TT_MESH_GRAPH_DESC_PATH": "x"}
+    for name, value in shell.items():
+        monkeypatch.setenv(name, value)
+    passed_on = {"TT_METAL_RUNTIME_ROOT", "TT_METAL_OPERATION_TIMEOUT_SECONDS", "XLA_FLAGS"}
+    assert shell.keys() & before_loading(target(), tmp_path).keys() == passed_on
+
+
+@pytest.mark.parametrize("name", ["mock", "sim"])
+def test_a_users_cluster_is_passed_on_and_counts_by_content(target, simulator, tmp_path, monkeypatch, name):
+    files = {
+        "TT_METAL_MOCK_CLUSTER_DESC_PATH": tmp_path / "a.yaml",
+        "TT_MESH_GRAPH_DESC_PATH": tmp_path / "mesh",
+    }
+    for variable, path in files.items():
+        path.write_text("wormhole")
+        monkeypatch.setenv(variable, str(path))
+    fields = {"simulator": simulator} if name == "sim" else {"target": name}
+    seen = [target(os.environ, **fields)]
+    assert files.keys() <= before_loading(seen[0], tmp_path).keys()
+    for path in files.values():
+        path.write_text("wormhole, edited")
+        seen.append(target(os.environ, **fields))
+    assert len({repr(one.parts) for one in seen}) == 3
+    assert not any(f"${variable}" in seen[0].parts for variable in files)
 
 
 def test_variables_count_unless_harmless(target):
@@ -144,6 +209,9 @@ def test_the_users_variables_cannot_turn_a_card_into_a_mock(machine, target, tmp
         ({"plugin": "/none.so"}, InputError, "no plugin at"),
         ({"target": "cpu", "depth": "compile"}, InputError, "needs --depth run"),
         ({"compile_options": {"dry_run": "1"}}, InputError, "ttchop's own"),
+        ({"compile_options": {"optimisation_level": "1"}}, InputError, r"Did you mean optimization_level\?"),
+        ({"compile_options": {"Enable-Trace": "1"}}, InputError, r"Did you mean enable_trace\?"),
+        ({"compile_options": {"experimental_kv_cache_dtype": "x"}}, InputError, "mean experimental-kv-cache"),
     ],
 )
 def test_bad_options(target, fields, error, said):

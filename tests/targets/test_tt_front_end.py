@@ -182,3 +182,18 @@ def test_a_stack_that_is_absent_or_broken_gives_no_finding(tmp_path, request):
     (stack / "tt_torch/__init__.py").write_text("import ttxla_tools")
     said = space.ttchop(*command, code=3).err
     assert "tt_torch does not load: ModuleNotFoundError: No module named 'ttxla_tools'" in said
+
+
+@pytest.mark.slow
+def test_a_models_file_may_set_compile_options_and_the_backends_variables(tmp_path, fixed_stack):
+    space = workspace(tmp_path, "nn.Sequential(nn.Linear(32, 32), Gelu())")
+    with (space.path / "model.py").open("a") as file:
+        file.write(
+            "class Gelu(nn.Module):\n    def forward(self, x):\n        return nn.functional.gelu(x)\n"
+            "import torch_xla\n"
+            "torch_xla.set_custom_compile_options({'optimization_level': 0, 'export_path': 'irs'})\n"
+            "os.environ['TT_XLA_PLAIN_GELU'] = '1'\n"
+        )
+    (note,) = build(space, "--front-end=tt", "--root-only", *QUICK)["notes"]
+    assert note.endswith("give --option optimization_level=0")
+    assert "tenstorrent.gelu" not in space.ttchop("ir", "full_model", "--level=stablehlo").out

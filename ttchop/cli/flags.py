@@ -82,7 +82,7 @@ class BuildFlags:
         Flag("Tests, and models, at once. Default: by the cores or cards.", "N", short="-j", range=POSITIVE),
     ]
     devices: Annotated[str | None, DEVICES]
-    reset_command: Annotated[str | None, Flag("Run this if a card stays wedged after a hang.", "COMMAND")]
+    reset_command: Annotated[str | None, Flag("Run this if a card is stuck and not in use.", "COMMAND")]
     ray: Annotated[str | None, Flag("Spread the tests over this Ray cluster.", "ADDRESS")]
     ray_models: Annotated[bool, Flag("With --ray, have nodes that have the models build them whole.")]
     cache_dir: Annotated[Path | None, CACHE_DIR]

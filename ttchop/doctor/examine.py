@@ -1,5 +1,6 @@
 """Runs the checks of `ttchop doctor` in order."""
 
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +16,7 @@ from ttchop.frontends import choice
 from ttchop.records.front_ends import DEFAULT_FRONT_END
 from ttchop.records.options import Arch, ModelSpec, Options
 from ttchop.records.targets import Machine, Target
+from ttchop.targets.cards import with_only
 from ttchop.targets.resolve import resolve
 from ttchop.targets.ttnn_wheel import SETUP_COMMAND, home, simulator_in
 from ttchop_cache import Store, StoreError
@@ -46,7 +48,7 @@ def examine(
         yield record(try_store(store))
         target, front_end = None, DEFAULT_FRONT_END
         if not broken & {"system", "jax", "cards", "store"}:
-            target, check = _find_target(options, store)
+            target, check = _find_target(options, machine, store)
             yield record(check)
         if target:
             try:
@@ -84,10 +86,10 @@ def _try_simulators(options: Options, store: Store) -> Iterator[Check]:
         yield Check("simulator", check.state, check.detail + where, None if check.state == "ok" else remedy)
 
 
-def _find_target(options: Options, store: Store) -> tuple[Target | None, Check]:
+def _find_target(options: Options, machine: Machine, store: Store) -> tuple[Target | None, Check]:
     """Returns the target that a build would use, or None if there is none, and the check that says so."""
     try:
-        target = resolve(options, store)
+        target = resolve(options, store, with_only(machine.devices, os.environ))
     except ToolError as error:
         # The message's second line, if it has one, is the command that installs what is missing.
         detail, _, command = str(error).partition("\n")

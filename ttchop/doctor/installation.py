@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Iterator
 
 from ttchop.deps.installed import INSTALL_COMMAND, distribution
+from ttchop.deps.variables import VISIBLE_DEVICES
 from ttchop.doctor import Check
 from ttchop.errors import InputError
 from ttchop.frontends.toolchain import worker_environment
@@ -94,12 +95,14 @@ def _cards() -> Iterator[Check]:
     try:
         found = cards.visible_cards(os.environ)
     except InputError as error:
-        yield Check("cards", "problem", str(error), f"unset {cards.VISIBLE_DEVICES}")
+        yield Check("cards", "problem", str(error), f"unset {VISIBLE_DEVICES}")
         return
     for card in found:
         facts = f"{card.arch} {card.board}, firmware {card.firmware}, driver {cards.driver_version()}"
         yield Check("cards", "ok", f"{card}: {facts}")
-    if not found and cards.on_the_bus():
+    if not found and cards.all_cards():
+        yield Check("cards", "note", f"none, as {VISIBLE_DEVICES} is empty", f"unset {VISIBLE_DEVICES}")
+    elif not found and cards.on_the_bus():
         remedy = (
             "load the driver with `sudo modprobe tenstorrent`; give a container --device /dev/tenstorrent"
         )

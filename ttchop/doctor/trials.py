@@ -15,6 +15,7 @@ from ttchop.frontends.choice import front_end_named
 from ttchop.frontends.toolchain import worker_environment
 from ttchop.pools.pool import open_pool
 from ttchop.records.targets import Machine, Target
+from ttchop.targets import sfpi
 from ttchop.targets.cards import visible_cards
 from ttchop.targets.runner import CANARY, CANARY_TOLERANCE
 from ttchop.workers.process import describe_exit, tail
@@ -79,6 +80,8 @@ def _try_canary(name: str, target: Target, machine: Machine, store: Store) -> Ch
         with contextlib.closing(open_pool(target, machine, store, runs=True)) as pool:
             verdict = pool.submit(replace(CANARY, tolerance=CANARY_TOLERANCE)).result().verdict
     except (ToolError, StoreError) as error:
+        if sfpi.MISSING in str(error):
+            return Check(name, "problem", str(error).partition("\n")[0], sfpi.INSTALL_COMMAND)
         # Where kernels execute, the fault may be the card's or the simulator's, which no reinstall mends.
         return Check(name, "problem", str(error), None if target.info.executes_kernels else reinstall())
     if verdict.kind:

@@ -15,12 +15,12 @@ from ttchop.engine.graph_breaks import graph_breaks
 from ttchop.engine.loading import CapturedModel, captured_model
 from ttchop.engine.model_build import ModelBuild
 from ttchop.engine.module_records import module_records
+from ttchop.engine.notes import notes_of
 from ttchop.engine.passes import Passes
 from ttchop.engine.repro_command import command_for
 from ttchop.engine.shrink import can_shrink, shrink
 from ttchop.engine.untested import untested_calls
 from ttchop.engine.verdict_cache import VerdictCache
-from ttchop.engine.visit import notes_of
 from ttchop.errors import InputError
 from ttchop.frontends import toolchain
 from ttchop.frontends.choice import front_end_named
@@ -82,7 +82,7 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
         seconds=dict(state.seconds),
         notes=(
             *backend_of(build.target.info).notes(build.target),
-            *notes_of(capture, visits),
+            *notes_of(spec, capture, visits),
             *FRONT_ENDS[build.front_end].notes,
         ),
         weightless=capture.weightless,

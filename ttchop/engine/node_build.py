@@ -26,7 +26,6 @@ from ttchop.records.options import ModelSpec
 from ttchop.records.packing import pack, unpack
 from ttchop.records.run import Work
 from ttchop.records.targets import Machine, Residence
-from ttchop.targets.cards import VISIBLE_DEVICES
 from ttchop_cache.digests import Digest
 
 
@@ -37,7 +36,6 @@ class NodeRequest(Struct):
     parts: BuildParts
     files: Manifest  # the model's own
     cwd: str
-    uses_card: bool
     reset_command: str | None
     remote: str | None
     read_only: bool
@@ -65,8 +63,6 @@ class Handler:
         Raises TtchopError if this node cannot build it.
         """
         request = unpack(encoded, NodeRequest)
-        if not request.uses_card:  # Ray sets the variable to a card's number, which a mock does not have
-            os.environ.pop(VISIBLE_DEVICES, None)
         os.chdir(request.cwd)
         residence = Residence(residents_folder(), owner=os.getpid())
         settings = Settings(machine=Machine(jobs=1, reset_command=request.reset_command, residence=residence))

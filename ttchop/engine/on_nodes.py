@@ -77,7 +77,6 @@ def _wanted(session: Session, number: int, spec: ModelSpec) -> _Wanted | None:
             files={path: files.CONTENT + files.content_digest(path, store) for path in spec.files}
         ),
         cwd=os.getcwd(),
-        uses_card=build.target.info.uses_cards or build.target.stands_for is not None,
         reset_command=session.settings.machine.reset_command,
         remote=store.remote,
         read_only=store.read_only,

@@ -9,10 +9,11 @@ from ttchop.engine.export_cache import ExportCache
 from ttchop.engine.findings import observations_of, unexplained
 from ttchop.engine.loading import captured_model
 from ttchop.engine.model_build import ModelBuild, start_build
+from ttchop.engine.notes import notes_of
 from ttchop.engine.session import Session
 from ttchop.engine.state import BuildState
 from ttchop.engine.verdict_cache import VerdictCache
-from ttchop.engine.visit import Visit, notes_of
+from ttchop.engine.visit import Visit
 from ttchop.records.capture import Capture
 from ttchop.records.kinds import Kind
 from ttchop.records.options import ModelSpec
@@ -90,7 +91,7 @@ def _list_ops(build: ModelBuild) -> OpList:
         model_class=model.capture.nodes[0].class_name,
         ops=_unique_ops(visits),
         gaps=tuple(dict.fromkeys(gaps)),
-        notes=notes_of(model.capture, visits),
+        notes=notes_of(build.spec, model.capture, visits),
     )
     cache.save(listed, [op.program.text for op in listed.ops])
     return listed

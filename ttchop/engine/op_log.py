@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ttchop.errors import InputError
+from ttchop.records.compile_options import meant_by
 from ttchop.records.options import Options
 from ttchop.records.targets import Target
 from ttchop.records.verdict import Program, Test
@@ -42,9 +43,14 @@ class OpLine(msgspec.Struct, kw_only=True):
 def portable(options: Options) -> Options:
     """Returns the options that bear on one test, less any that names a file.
 
-    A line or a reproducer may come from anyone, so it must not choose what is loaded or written.
+    A line or a reproducer may come from anyone, so it must not choose what is loaded or written. An earlier
+    release may have recorded a misspelt compile option, which did nothing.
     """
-    kept = {key: value for key, value in options.compile_options.items() if not _NAMES_A_PATH.search(key)}
+    kept = {
+        key: value
+        for key, value in options.compile_options.items()
+        if not (_NAMES_A_PATH.search(key) or meant_by(key))
+    }
     return replace(options.shaping("target", "test").without_paths(), compile_options=kept)
 
 

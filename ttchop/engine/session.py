@@ -1,5 +1,6 @@
 """What the models of a run share: the store, the workers and the clock."""
 
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from ttchop.engine.work_log import RunWork
 from ttchop.errors import ToolError
 from ttchop.records.options import Options
 from ttchop.records.targets import Target
+from ttchop.targets.cards import with_only
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store
 from ttchop_cache.digests import Key
@@ -119,7 +121,7 @@ class Session:
         """Returns the target that the options ask for, on this machine or on the cluster."""
         address = self.settings.machine.ray
         if address is None:
-            return resolve(options, self.store)
+            return resolve(options, self.store, with_only(self.settings.machine.devices, os.environ))
         from ttchop.pools.ray.target import resolve_on_cluster
 
         name = msgspec.msgpack.encode(options)

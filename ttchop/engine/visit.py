@@ -7,15 +7,14 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from ttchop.frontends.messages import Exported
-from ttchop.records.capture import Call, Capture
+from ttchop.records.capture import Call
 from ttchop.records.depths import DEPTHS, got_through_compiler, reaches, skips_kernels
 from ttchop.records.export import Export, SplitGraph, SplitOp
 from ttchop.records.kinds import is_failure
 from ttchop.records.module_paths import ModulePath, absolute_path, is_within, relative_path
 from ttchop.records.packing import pack
 from ttchop.records.run import Origin
-from ttchop.records.verdict import WHOLE_GRAPH, Verdict, own_ops_note
-from ttchop_cache import format_size
+from ttchop.records.verdict import WHOLE_GRAPH, Verdict
 from ttchop_cache.digests import Key
 
 UNKNOWN_STEP = 0  # an export's first step stands for the module as a whole
@@ -130,38 +129,6 @@ class Visit:
             if around and not visit.export.error and all(_gets_past(one.verdict, verdict) for one in around):
                 return True
         return False
-
-
-def notes_of(capture: Capture, visits: list[Visit]) -> tuple[str, ...]:
-    """Returns what the capture, the exports and the verdicts say of the result's limits, each note once."""
-    notes = [*capture.notes, *(note for visit in visits for note in visit.export.notes)]
-    verdicts = [one for visit in visits for tested in visit.graphs for one in tested.verdicts if one]
-    notes += [own_ops_note(verdicts), *(_weights_note(visit) for visit in visits if visit.above is None)]
-    notes += [_wrong_call_note(visit, tested) for visit in visits for tested in visit.graphs]
-    return tuple(dict.fromkeys(filter(None, notes)))
-
-
-def _wrong_call_note(visit: Visit, tested: TestedGraph) -> str:
-    """Warns of a call that is wrong on real activations, in a graph whose results match all the same."""
-    found = tested.verdict and not tested.verdict.kind and tested.verdict.divergence
-    if not found:
-        return ""
-    origin = visit.origin(tested.op_at(found.source_line)[1])
-    place = f"{origin.module} at {origin.source}" if origin.source else origin.module
-    return f"In {place}, {found.call} is wrong on the model's activations. The results match all the same."
-
-
-def _weights_note(visit: Visit) -> str:
-    """Warns if a call's graphs fit one by one, and their weights would not fit together."""
-    forward = [tested.verdict for tested in visit.graphs if not tested.graph.backward]
-    accounts = [verdict.memory for verdict in forward if verdict and verdict.memory]
-    weights = sum(memory.weights_bytes for memory in accounts)
-    if not accounts or weights <= accounts[0].usable_bytes or any(memory.too_large for memory in accounts):
-        return ""
-    return (
-        f"Each of the {len(accounts)} graphs of {visit.call.path} fits alone, but their weights add up to"
-        f" {format_size(weights)}. Unless they share weights, the model does not fit the chip."
-    )
 
 
 def _gets_past(graph: Verdict | None, failure: Verdict) -> bool:

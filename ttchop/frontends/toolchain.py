@@ -6,6 +6,7 @@ import sysconfig
 
 from ttchop.deps.files import content_digest
 from ttchop.deps.installed import INSTALL_COMMAND, distribution
+from ttchop.deps.variables import STABLEHLO_COMPILE
 from ttchop.errors import ToolError
 from ttchop_cache import Store, digest
 
@@ -52,7 +53,7 @@ def _record_digest(path: str) -> str:
 
 def worker_environment() -> dict[str, str]:
     """Returns the whole environment of a process that imports torch-xla."""
-    environ = dict(os.environ)
+    environ = {name: value for name, value in os.environ.items() if name != STABLEHLO_COMPILE}
     environ |= {"PJRT_DEVICE": "CPU", "XLA_HLO_DEBUG": "1", "XLA_IR_DEBUG": "1"}
     # Tenstorrent's would import tt_torch, which changes the CPU pass. The tt front end loads it later.
     environ["XLA_REGISTER_INSTALLED_PLUGINS"] = "0"

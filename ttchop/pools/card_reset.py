@@ -1,4 +1,4 @@
-"""Runs the user's command that resets a card."""
+"""Runs the user's command that resets a card, if that can harm no one's work."""
 
 import contextlib
 import os
@@ -6,10 +6,23 @@ import signal
 import subprocess
 import tempfile
 
-from ttchop.targets.cards import Card
+from ttchop.deps.variables import VISIBLE_DEVICES
+from ttchop.targets.cards import Card, all_cards, processes_using
 from ttchop.workers.process import describe_exit, tail
 
 _RESET_TIMEOUT = 300.0  # a reset can hang too
+_NUMBER, _ADDRESS = "TTCHOP_CARD", "TTCHOP_CARD_ADDRESS"
+_FOR_ONE_CARD = f"--reset-command 'tt-smi -r ${_ADDRESS}'"
+
+
+def reset_advice(card: Card) -> str:
+    return f"If no one is using it, reset it with `tt-smi -r {card.address}`."
+
+
+def other_users(card: Card) -> str | None:
+    """Names the processes that have a card open, if the driver lists any."""
+    found = processes_using(card)
+    return f"{card} is in use by process {', '.join(found)}" if found else None
 
 
 class CardResets:
@@ -19,11 +32,28 @@ class CardResets:
         self.command = command
         self.events: list[Card] = []  # one as a reset begins, and one as it ends
 
+    def objection(self, card: Card, opened: bool) -> str | None:
+        """Returns why a stuck card, which the driver lists no user of, may not be reset, or None if it may.
+
+        `opened` says that its health check could open it, which takes the runtime's lock on it.
+        """
+        if not self.command:
+            return f"{reset_advice(card)} ttchop does that with {_FOR_ONE_CARD}."
+        if not opened and processes_using(card) is None:
+            return f"It was not reset, as this driver does not say who has it open. {reset_advice(card)}"
+        others = [] if _NUMBER in self.command else [one for one in all_cards() if one.node != card.node]
+        for other in others:
+            if processes_using(other) != []:
+                busy = other_users(other) or f"{other} may be in use"
+                return f"It was not reset, as the command names no card and {busy}. Give {_FOR_ONE_CARD}."
+        return None
+
     def run(self, card: Card) -> str | None:
         """Resets a card. Returns why that failed, if it did."""
         assert self.command
         self.events.append(card)
-        environ = os.environ | {"TTCHOP_CARD": str(card.number), "TTCHOP_CARD_ADDRESS": card.address}
+        environ = os.environ | {_NUMBER: str(card.number), _ADDRESS: card.address}
+        environ.pop(VISIBLE_DEVICES, None)  # or tt-smi would count only those cards, and take another one
         with tempfile.TemporaryFile() as log:
             process = subprocess.Popen(
                 self.command,

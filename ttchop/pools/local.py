@@ -9,15 +9,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ttchop.deps.variables import VISIBLE_DEVICES
 from ttchop.errors import InputError, TargetError, ToolError
-from ttchop.pools.card_reset import CardResets
+from ttchop.pools.card_reset import CardResets, reset_advice
 from ttchop.pools.retry import BrokenCardError, CardSlot, JobSlot
 from ttchop.pools.scheduler import Scheduler
 from ttchop.records.job import Job, Result
 from ttchop.records.targets import Machine, Target
 from ttchop.targets import environment, kernel_sources
 from ttchop.targets.backend import backend_of
-from ttchop.targets.cards import VISIBLE_DEVICES, Card, choose, visible_cards
+from ttchop.targets.cards import Card, usable_cards, visible_cards, with_only
 from ttchop.targets.libtt import BORROWED_FILES, is_libtt
 from ttchop.targets.runner import CANARY, MachineFaultError, RunnerSetup, ServerSetup
 from ttchop.targets.servers import Servers
@@ -148,9 +149,11 @@ def _card_of_each_slot(target: Target, machine: Machine, runs: bool) -> list[Car
         if machine.devices:
             raise InputError(f"--devices chooses cards, but the target is {target.name}")
         return [None] * (machine.jobs or _default_jobs(runs))
-    cards = visible_cards(os.environ, target.arch)
-    if machine.devices:
-        cards = choose(cards, machine.devices, "--devices")
+    environ = with_only(machine.devices, os.environ)
+    cards = usable_cards(environ, target.arch)
+    for card in visible_cards(environ, target.arch):
+        if card not in cards:
+            notify(f"Going on without {card}, which does not say what board it is. {reset_advice(card)}")
     if not cards:
         raise MachineFaultError(f"this machine has no {target.arch} card in /dev/tenstorrent")
     return list(cards[: machine.jobs])

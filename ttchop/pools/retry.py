@@ -8,7 +8,8 @@ A failure counts only if nothing but the program can have caused it.
     a kind that a broken toolchain gives       tests the canary, and raises TargetError if that fails too
     new compile options                        compiles the canary with them, or raises InputError
     a kind that can harm the worker            replaces the worker
-    a kind that can harm the card              tests the canary on the card, and resets it if that fails
+    a kind that can harm the card              tests the canary on the card
+    a canary that fails on a card              resets the card, if it is shown to be stuck and not in use
     a failure while any card was being reset   tries again
     no verdict from a card of a cluster        gives the job to another card, within the limits below
 
@@ -16,17 +17,20 @@ records/kinds.py says which kinds are which. The last rule is applied by pools/r
 """
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ttchop.errors import InputError, TargetError
 from ttchop.pools.card_lock import CardLock
-from ttchop.pools.card_reset import CardResets
-from ttchop.records.depths import DEPTHS, Depth
+from ttchop.pools.card_reset import CardResets, other_users
+from ttchop.records.depths import DEPTHS, Depth, got_through_compiler
 from ttchop.records.job import Job, Result
+from ttchop.records.kinds import KINDS
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
 from ttchop.targets.cards import Card
-from ttchop.targets.runner import CANARY, CANARY_TOLERANCE, MachineFaultError, Runner
+from ttchop.targets.diagnose import machine_fault, says_card_is_stuck
+from ttchop.targets.runner import CANARY, CANARY_TOLERANCE, MachineFaultError, NotOpenedError, Runner
 from ttchop_cache.notices import notify
 
 # The runtime keeps what it has compiled, so a worker grows with each job.
@@ -44,6 +48,14 @@ RETRY_WAIT = 60.0
 
 class BrokenCardError(TargetError):
     """The card does not work, and could not be mended."""
+
+
+class _Fault(NamedTuple):
+    """How a card failed its health check."""
+
+    message: str
+    opened: bool
+    stuck: bool  # the fault is shown to be the card's, and not the host's or the software's
 
 
 class JobSlot:
@@ -143,6 +155,7 @@ class CardSlot(JobSlot):
         self._resets = resets
         self._toolchain_works_at = set(DEPTHS)  # the health check shows that too
         self._healthy_at: set[Depth] = set()
+        self._has_worked_at: set[Depth] = set()
         self._broken: str | None = None
         self._job_left_worker = False  # the health check alone does not make a worker used
 
@@ -178,27 +191,43 @@ class CardSlot(JobSlot):
         """Makes sure that the card works at this depth, by a reset if need be, or raises BrokenCardError."""
         if not self._broken and depth not in self._healthy_at and (fault := self._canary_fault(depth)):
             self._runner.stop_worker()
-            self._broken = self._reset(depth, f"{self._card} failed its health check{when}: {fault}")
+            problem = f"{self._card} failed its health check{when}: {fault.message}"
+            if outcome := self._reset(depth, fault, problem):
+                self._broken = f"{problem}\n{outcome}"
         if self._broken:
             self._runner.stop_worker()
             raise BrokenCardError(self._broken)
         self._healthy_at.add(depth)
+        self._has_worked_at.add(depth)
 
-    def _reset(self, depth: Depth, problem: str) -> str | None:
-        """Resets the card. Returns the message for a card that stays broken, or None if it works again."""
-        if not self._resets.command:
-            return f"{problem}\nReset it with `tt-smi -r`, or give that as --reset-command."
+    def _reset(self, depth: Depth, fault: _Fault, problem: str) -> str | None:
+        """Resets the card if it is stuck and not in use. Returns None if it works again, else why not."""
+        if users := other_users(self._card):
+            return f"It was not reset, as {users}."
+        if not fault.stuck:
+            return "It was not reset, as nothing shows that the fault is the card's."
+        if objection := self._resets.objection(self._card, fault.opened):
+            return objection
         notify(f"{problem}\nResetting it: {self._resets.command}")
         if failure := self._resets.run(self._card):
-            return f"{problem}\nThe reset command failed: {failure}"
-        if fault := self._canary_fault(depth):
-            return f"{problem}\nIt fails after a reset too: {fault}"
+            return f"The reset command failed: {failure}"
+        if again := self._canary_fault(depth):
+            return f"It fails after a reset too: {again.message}"
         return None
 
-    def _canary_fault(self, depth: Depth) -> str | None:
+    def _canary_fault(self, depth: Depth) -> _Fault | None:
         """Tests the canary, and returns what went wrong, if anything did."""
+        has_worked = depth in self._has_worked_at  # so the software and its settings are not at fault
         try:
             verdict = self._attempt(replace(CANARY, depth=depth, tolerance=CANARY_TOLERANCE)).verdict
+        except NotOpenedError as error:
+            stuck = (has_worked or error.stuck) and not machine_fault(str(error))
+            return _Fault(str(error), opened=False, stuck=stuck)
         except MachineFaultError as error:
-            return str(error)
-        return (verdict.message or verdict.kind) if verdict.kind else None
+            return _Fault(str(error), opened=False, stuck=False)
+        if verdict.kind is None:
+            return None
+        kind = KINDS[verdict.kind]
+        stuck = has_worked or kind.hangs or kind.wrong_numbers or says_card_is_stuck(verdict.trace)
+        opened = not kind.hangs  # the harness gives a timeout also while it waits for the runtime's lock
+        return _Fault(verdict.message or verdict.kind, opened, stuck and got_through_compiler(verdict.stage))

@@ -50,4 +50,5 @@ class Capture(Struct, frozen=True, kw_only=True):
     provenance: Provenance = Provenance()
     large_files: tuple[str, ...] = ()  # the model's files whose digests the command adds to `provenance`
     weightless: bool = False  # it has no real values
+    compile_options: dict[str, str] = {}  # those that its code sets, which no test gets
     notes: tuple[str, ...] = ()

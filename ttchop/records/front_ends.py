@@ -27,7 +27,8 @@ DEFAULT_FRONT_END, IR_FILES, ORIGINAL = "dynamo", "ir", "original"
 
 _LAZY_TRACE = (
     "The front end torch-xla does not see what torch.compile does: dynamo's errors and graph breaks, the"
-    " model's branches for it, and Tenstorrent's decompositions and composites. --front-end dynamo does."
+    " model's branches for it, Tenstorrent's decompositions and composites, and its 16-bit multiplies."
+    " --front-end dynamo does."
 )
 
 FRONT_ENDS = {

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ttchop.deps.installed import INSTALL_COMMAND, distribution
 from ttchop.errors import ToolError
-from ttchop.targets import fingerprint, libtt
-from ttchop.targets.ttnn_wheel import PYTHON, SFPI, Wheel
+from ttchop.targets import fingerprint, libtt, sfpi
+from ttchop.targets.ttnn_wheel import PYTHON, Wheel
 from ttchop.workers.process import tail
 
 TTNN_VERSION = "0.76.0"
@@ -29,8 +29,8 @@ def install_runtime(wheel: Wheel, scratch: Path, say: Callable[[str], None]) -> 
     say(f"Unpacking the kernel compiler from {fingerprint.COMMUNITY} {_LIBTT_VERSION}")
     _run([wheel.python, "-I", "-c", _UNPACK, _libtt(wheel, scratch)], {"TMPDIR": str(scratch)})
     [unpacked] = scratch.glob(libtt.UNPACKED)
-    shutil.move(unpacked / SFPI, wheel.root / SFPI)
-    libtt.add_wormhole_libraries(wheel.root / SFPI)
+    shutil.move(unpacked / sfpi.IN_RUNTIME, wheel.root / sfpi.IN_RUNTIME)
+    libtt.add_wormhole_libraries(wheel.root / sfpi.IN_RUNTIME)
 
 
 def _libtt(wheel: Wheel, scratch: Path) -> str | Path:

@@ -61,7 +61,7 @@ class Backend(ABC):
         """Returns the error for a failure to open that trying again cannot mend, if this is one."""
         return None
 
-    def known_crash(self, job: "Job", exit_code: int) -> str | None:
+    def known_crash(self, job: "Job", exit_code: int, output: str) -> str | None:
         """Explains a crash at run time that is a known limit of the target and no fault of the program."""
         return None
 

@@ -2,15 +2,19 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ttchop.deps.files import content_digest
+from ttchop.deps.variables import MESH_DESCRIPTOR, MOCK_DESCRIPTOR
 from ttchop.errors import InputError
 from ttchop.records.options import Options
 from ttchop.records.targets import Target
 from ttchop_cache import Store
+
+_FILES = {MOCK_DESCRIPTOR: "cluster descriptor", MESH_DESCRIPTOR: "mesh graph descriptor"}
 
 
 def existing_file(path: str, what: str) -> str:
@@ -28,6 +32,17 @@ def arch_in(descriptor: str, options: Options) -> str:
     if options.arch not in (None, arch):
         raise InputError(f"--arch is {options.arch}, but {descriptor} describes a {arch} chip")
     return arch
+
+
+def users_cluster(environ: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables of the user's own cluster descriptor, and of the mesh that goes with it."""
+    names = (MOCK_DESCRIPTOR, MESH_DESCRIPTOR) if environ.get(MOCK_DESCRIPTOR) else ()
+    return {name: existing_file(environ[name], _FILES[name]) for name in names if environ.get(name)}
+
+
+def users_cluster_digest(environ: Mapping[str, str], store: Store) -> str:
+    """Returns the digests of the files that `users_cluster` names, or "" if there are none."""
+    return " ".join(content_digest(path, store) for path in users_cluster(environ).values())
 
 
 def with_system_desc(target: Target, path: str, store: Store) -> Target:

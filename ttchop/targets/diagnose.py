@@ -26,7 +26,11 @@ _MEMORY = re.compile(
     re.I,
 )
 _LEFT_OUT = re.compile(r"[^\n{|]*not linked in this libtt build")
-_HANG = re.compile(r"device timeout, potential hang")
+_HANG = re.compile(r"device timeout[^\n]*potential hang")
+_STUCK_CARD = re.compile(
+    rf"{_HANG.pattern}|(?:reset|resetting) the board|board should be reset| is hung"
+    r"|Time(?:out|d out) waiting for (?:ARC|ETH|Ethernet|SMBus)"
+)
 DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 _MACHINE = re.compile(
     rf"{DISK_FULL.pattern}|Text file busy|Cannot allocate memory|std::bad_alloc"
@@ -68,6 +72,16 @@ def plain(output: str) -> str:
 def machine_fault(output: str) -> str | None:
     """Returns the line that shows the host to be at fault, if there is one."""
     return next((line.strip() for line in output.splitlines() if _MACHINE.search(line)), None)
+
+
+def says_card_is_stuck(output: str) -> bool:
+    """Returns whether the runtime or its driver says that the chip does not answer."""
+    return bool(_STUCK_CARD.search(output))
+
+
+def has_diagnostic(output: str) -> bool:
+    """Returns whether the compiler has reported an error, as it does when it refuses a program."""
+    return bool(_DIAGNOSTIC.search(output))
 
 
 def diagnose(output: str, error: str, compiled: bool, crashed: bool = False) -> Diagnosis:

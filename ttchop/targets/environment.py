@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from ttchop.deps.variables import MOCK_DESCRIPTOR, WITHHELD
+from ttchop.deps.variables import RUNTIME_ROOT, is_withheld
 from ttchop.records.targets import Target
 from ttchop.targets.backend import backend_of
 
-RUNTIME_ROOT, KERNEL_CACHE = "TT_METAL_RUNTIME_ROOT", "TT_METAL_CACHE"
+KERNEL_CACHE = "TT_METAL_CACHE"
 # Where Tenstorrent's loader looks for the runtime's files, from the plugin: in a wheel, and in a checkout.
 _RUNTIME_PLACES = ("tt-metal", "../../third_party/tt-mlir/src/tt-mlir/third_party/tt-metal/src/tt-metal")
 
@@ -21,12 +21,11 @@ def runtime_beside(plugin: str) -> str | None:
 
 def before_loading(target: Target, kernels: Path) -> dict[str, str]:
     """Returns the whole environment for a process that is to load the toolchain."""
-    environ = {name: value for name, value in os.environ.items() if name not in WITHHELD}
-    environ.pop(MOCK_DESCRIPTOR, None)  # it would turn any target into the mock, whose backend puts it back
+    environ = {name: value for name, value in os.environ.items() if not is_withheld(name)}
     environ[KERNEL_CACHE] = str(kernels / "cache")
     environ["TT_METAL_INSPECTOR_RPC"] = "0"  # or the runtime listens on a port
     if target.plugin and (runtime := runtime_beside(target.plugin)):
-        environ.setdefault("TT_PJRT_PLUGIN_DIR", os.path.dirname(target.plugin))
+        environ["TT_PJRT_PLUGIN_DIR"] = os.path.dirname(target.plugin)
         environ.setdefault(RUNTIME_ROOT, runtime)
     return environ | backend_of(target.info).variables(target)
 

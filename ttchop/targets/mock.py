@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, get_args
 
 from msgspec.structs import replace
 
-from ttchop.deps.files import content_digest, tree_digest
-from ttchop.deps.variables import MOCK_DESCRIPTOR
+from ttchop.deps.files import tree_digest
+from ttchop.deps.variables import MOCK_DESCRIPTOR, RUNTIME_ROOT
 from ttchop.errors import InputError, TargetError
 from ttchop.records.depths import DEPTHS
 from ttchop.records.options import Arch, Options
 from ttchop.records.targets import WITHOUT_CARD, Target
 from ttchop.targets import libtt, ttnn_wheel
-from ttchop.targets.descriptors import arch_in, existing_file, with_system_desc
-from ttchop.targets.environment import RUNTIME_ROOT
+from ttchop.targets.descriptors import arch_in, users_cluster, users_cluster_digest, with_system_desc
 from ttchop.targets.pjrt.backend import PjrtBackend, plugin_target
 from ttchop_cache import Store
 
@@ -48,15 +47,14 @@ class MockBackend(PjrtBackend):
                 replace(target, arch=options.arch or "unknown"), options.system_desc, store
             )
         if descriptor := environ.get(MOCK_DESCRIPTOR):
-            parts = {"descriptor": content_digest(existing_file(descriptor, "cluster descriptor"), store)}
+            parts = {"descriptor": users_cluster_digest(environ, store)}
             target = replace(target, arch=arch_in(descriptor, options), parts=target.parts | parts)
         return with_borrowed_files(target, store, environ)
 
     def variables(self, target: Target) -> dict[str, str]:
         if target.system_desc:
             return {"TT_COMPILE_ONLY_SYSTEM_DESC": target.system_desc}
-        descriptor = os.environ.get(MOCK_DESCRIPTOR)
-        return {MOCK_DESCRIPTOR: os.path.abspath(descriptor)} if descriptor else {}
+        return users_cluster(os.environ)
 
     def late_variables(self, target: Target, environ: Mapping[str, str]) -> dict[str, str]:
         """Names the runtime's own descriptor of the chip, unless the user has named another."""
@@ -81,7 +79,7 @@ class MockBackend(PjrtBackend):
             return None
         return TargetError(f"{target.label} cannot use the system descriptor {target.system_desc}: {cause}")
 
-    def known_crash(self, job: "Job", exit_code: int) -> str | None:
+    def known_crash(self, job: "Job", exit_code: int, output: str) -> str | None:
         if exit_code == -signal.SIGSEGV and job.program.conv_weight_bytes >= _CONV_WEIGHT_LIMIT:
             return (
                 "this plugin's mock card crashes on a convolution whose weight is 1 MiB or more;"

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 
 from ttchop.errors import InputError
+from ttchop.records.compile_options import RESERVED, meant_by
 from ttchop.records.depths import skips_kernels
 from ttchop.records.options import OPTIONS, Options, flag_of
 from ttchop.records.targets import TARGETS, WITH_CARD, WITHOUT_CARD, Target, target_info
@@ -11,15 +12,14 @@ from ttchop.targets.backend import backend_of
 from ttchop.targets.cards import visible_cards
 from ttchop_cache import Store
 
-# With these the plugin would skip the run and call it a success, or write its IR elsewhere.
-_RESERVED_OPTIONS = ("backend", "dry_run", "export_path", "export_model_name")
-
 
 def resolve(options: Options, store: Store, environ: Mapping[str, str] = os.environ) -> Target:
     """Returns the target that the options ask for, as this machine has it."""
-    for option in _RESERVED_OPTIONS:
-        if option in options.compile_options:
+    for option in options.compile_options:
+        if option in RESERVED:
             raise InputError(f"the compile option {option} is ttchop's own to set")
+        if meant := meant_by(option):
+            raise InputError(f"there is no compile option {option}. Did you mean {meant}?")
     owners = _owners_of_given_options(options)
     name = _automatic(options, owners, environ) if options.target == "auto" else options.target
     info = target_info(name, bool(options.harness))

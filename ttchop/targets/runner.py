@@ -38,6 +38,10 @@ class MachineFaultError(ToolError):
 class NotOpenedError(MachineFaultError, TargetError):
     """The device did not open. Like any fault of the machine, that is tried once more."""
 
+    def __init__(self, message: str, stuck: bool = False) -> None:
+        super().__init__(message)
+        self.stuck = stuck  # it gave no answer in time, or the runtime says that the chip gives none
+
 
 class ServerSetup(NamedTuple):
     """What a backend is given to start a fork server."""

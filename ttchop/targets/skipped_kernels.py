@@ -16,10 +16,10 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from ttchop.targets.environment import KERNEL_CACHE, RUNTIME_ROOT, has_space
+from ttchop.deps.variables import RUNTIME_ROOT
+from ttchop.targets import sfpi
+from ttchop.targets.environment import KERNEL_CACHE, has_space
 
-_SFPI, _SYSTEM_SFPI = Path("runtime/sfpi"), Path("/opt/tenstorrent/sfpi")
-_COMPILER = Path("compiler/bin/riscv-tt-elf-g++")
 # These would pass the script's answers on to a cache that real builds share.
 _SHARING_VARIABLES = ("TT_METAL_CCACHE", "TT_METAL_JIT_SERVER")
 
@@ -64,9 +64,9 @@ class SkippedKernels:
         if RUNTIME_ROOT not in environ:
             raise CannotSkipError("the folder of its runtime is not known")
         self._root = Path(environ[RUNTIME_ROOT]).absolute()
-        self._sfpi = self._root / _SFPI if (self._root / _SFPI).is_dir() else _SYSTEM_SFPI
-        if not (self._sfpi / _COMPILER).is_file():
-            raise CannotSkipError(f"its kernel compiler is not at {self._root / _SFPI / _COMPILER}")
+        if (found := sfpi.folder_for(self._root)) is None:
+            raise CannotSkipError(f"its kernel compiler is not in {self._root / sfpi.IN_RUNTIME}")
+        self._sfpi = found
 
     @property
     def has_samples(self) -> bool:
@@ -89,7 +89,7 @@ class SkippedKernels:
                 found[f"{kind}-{path.name}"] = path
         if not any(name.startswith("kernel") for name in found):
             raise CannotSkipError(f"it leaves no kernels in {cache}")
-        objcopy = (self._sfpi / _COMPILER).with_name("riscv-tt-elf-objcopy")
+        objcopy = (self._sfpi / sfpi.COMPILER).with_name("riscv-tt-elf-objcopy")
         with tempfile.TemporaryDirectory(dir=self._samples.parent) as staging:
             (made := Path(staging, "samples")).mkdir()
             for name, path in found.items():  # nine tenths of each is debug information
@@ -102,11 +102,11 @@ class SkippedKernels:
         """Makes another root and an empty cache, and returns the variables for them. None unsets one."""
         folder = Path(tempfile.mkdtemp(prefix="skipped-kernels-", dir=self._scratch))
         root = folder / "root"
-        _link_all_but(self._root, root, _SFPI)
-        _link_all_but(self._sfpi, root / _SFPI, _COMPILER)
-        paths = {"samples": self._samples, "compiler": self._sfpi / _COMPILER, "used": self._used}
+        _link_all_but(self._root, root, sfpi.IN_RUNTIME)
+        _link_all_but(self._sfpi, root / sfpi.IN_RUNTIME, sfpi.COMPILER)
+        paths = {"samples": self._samples, "compiler": self._sfpi / sfpi.COMPILER, "used": self._used}
         quoted = {name: shlex.quote(str(path)) for name, path in paths.items()}
-        script = root / _SFPI / _COMPILER
+        script = root / sfpi.IN_RUNTIME / sfpi.COMPILER
         script.write_bytes(os.fsencode(_SCRIPT.format(**quoted)))
         script.chmod(0o700)
         return {

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from ttchop.deps import files
 from ttchop.deps.installed import distribution
+from ttchop.targets import sfpi
 from ttchop_cache import Store
 
 PYTHON = "3.12"  # the wheel has no build for 3.11
 SETUP_COMMAND = "ttchop setup sim"
-SFPI = "runtime/sfpi"  # the kernel compiler, within a runtime's folder
 CHIP_FILE = "soc_descriptor.yaml"  # the runtime looks for it beside the simulator
 _CHIPS = {"blackhole": "blackhole_140_arch.yaml", "wormhole": "wormhole_b0_80_arch.yaml"}
 
@@ -35,7 +35,11 @@ class Wheel(NamedTuple):
     def version(self) -> str | None:
         """The wheel's version, or None if it cannot be used."""
         found = distribution("ttnn", [str(self.root.parent)])
-        return found.version if found and self.python.exists() and (self.root / SFPI).is_dir() else None
+        return (
+            found.version
+            if found and self.python.exists() and (self.root / sfpi.IN_RUNTIME).is_dir()
+            else None
+        )
 
     def chip_file(self, arch: str) -> Path:
         return self.root / "tt_metal/soc_descriptors" / _CHIPS[arch]
@@ -48,7 +52,7 @@ class Wheel(NamedTuple):
             for folder, folders, names in os.walk(top):
                 folders[:] = sorted(name for name in folders if name != "__pycache__")
                 inside = folder.removeprefix(f"{self.root.parent}/")
-                found = compiler if inside.startswith(f"ttnn/{SFPI}") else runtime
+                found = compiler if inside.startswith(f"ttnn/{sfpi.IN_RUNTIME}") else runtime
                 found |= {f"{inside}/{name}": f"{folder}/{name}" for name in sorted(names)}
         return {
             "ttnn": str(self.version),

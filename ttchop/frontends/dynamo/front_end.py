@@ -2,7 +2,7 @@
 
 import os
 
-from ttchop.deps.variables import variable_parts
+from ttchop.deps.variables import BACKEND_PREFIX, variable_parts
 from ttchop.frontends.interface import FrontEnd
 from ttchop_cache import Store
 
@@ -14,7 +14,7 @@ class Dynamo(FrontEnd):
 
     def parts(self, store: Store) -> dict[str, str]:
         """Returns the variables with which tt-xla's backend is set, as ours reads them too."""
-        return variable_parts(os.environ, ("TT_XLA_",))
+        return variable_parts(os.environ, (BACKEND_PREFIX,))
 
 
 FRONT_END = Dynamo()

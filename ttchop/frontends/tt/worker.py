@@ -13,6 +13,7 @@ import torch
 import torch_xla
 from torch_xla.experimental import plugins
 
+from ttchop.deps.variables import BACKEND_PREFIX
 from ttchop.errors import InputError, ToolError
 from ttchop.frontends.messages import DeviceLease
 from ttchop.frontends.worker.trace.compiled import CompiledExport
@@ -41,8 +42,8 @@ class LeasedDevice:
             def configure_single_process(self) -> None:
                 pass
 
-        variables = {name: value for name, value in self._lease.environ.items() if name.startswith("TT")}
-        for name in [name for name in os.environ if name.startswith("TT")]:
+        variables = {name: value for name, value in self._lease.environ.items() if _is_the_runtimes(name)}
+        for name in list(filter(_is_the_runtimes, os.environ)):
             del os.environ[name]
         os.environ.update(variables, TMPDIR=str(folder))
         plugins.use_dynamic_plugins()
@@ -100,9 +101,15 @@ class TenstorrentExport(CompiledExport):
 EXPORTER = TenstorrentExport
 
 
+def _is_the_runtimes(name: str) -> bool:
+    """Returns whether a variable comes with the lease. The backend's stay as the model set them."""
+    return name.startswith("TT") and not name.startswith(BACKEND_PREFIX)
+
+
 def _require_unused_device() -> None:
     if torch_xla._XLAC._xla_runtime_is_initialized():
         raise InputError(
             "the model's file used the XLA device while it was loaded, so the tt front end cannot open"
-            " its own. Leave the model and its inputs on the CPU."
+            " its own. Leave the model and its inputs on the CPU, and call torch_xla.device() and the like"
+            ' only under `if __name__ == "__main__":`.'
         )

@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch_xla import _XLAC
 
-from ttchop.deps.variables import EXPORT_PREFIXES, variable_parts
+from ttchop.deps.variables import BACKEND_PREFIX, EXPORT_PREFIXES, variable_parts
 from ttchop_cache import digest
 
 _XLA_SETTINGS = {
@@ -31,7 +31,7 @@ def settings_state() -> dict[str, str]:
     for label, config in _COMPILERS.items():
         values = ((name, getattr(config, name), entry.default) for name, entry in config._config.items())
         state |= {f"{label}'s setting {name}": _text(now) for name, now, default in values if now != default}
-    variables = variable_parts(os.environ, EXPORT_PREFIXES)
+    variables = variable_parts(os.environ, (*EXPORT_PREFIXES, BACKEND_PREFIX))
     state |= {f"variable {name.removeprefix('$')}": value for name, value in variables.items()}
     # The CPU's own are in the module key, through the calls that they make.
     kernels = sorted(filter(_is_for_xla, torch.library._impls))

@@ -30,6 +30,9 @@ LOG_FILE = "toolchain.log"
 # GitHub refuses an issue of more than 65,536 characters.
 _LONGEST_QUOTE = 15_000
 _MOST_INPUTS = 20
+_NEEDS_TT_MLIR = (
+    "Needs a build of tt-mlir with StableHLO: tt-xla's releases have no ttmlir-opt, nor its builds ttrt."
+)
 
 
 def repro_files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
@@ -79,9 +82,12 @@ def _add_tt_mlir_script(view: View, test: Test, files: dict[str, bytes]) -> list
     if "ttir.mlir" not in files and (unmarked := without_markers(stablehlo)) != stablehlo:
         files[mlir_opt.OPT_INPUT] = unmarked.encode()
     lines = "\n".join(mlir_opt.commands(view.analysis, test, set(files)))
-    head = '#!/bin/sh\n# Needs a build of tt-mlir with StableHLO enabled.\nset -eu\ncd "$(dirname "$0")"\n'
+    head = f'#!/bin/sh\n# {_NEEDS_TT_MLIR}\nset -eu\ncd "$(dirname "$0")"\n'
     files[OPT_FILE] = f"{head}{lines}\n".encode()
-    return [f"With tt-mlir's own tools (`sh {OPT_FILE}`; ttchop has not run these):", fence(lines, "sh")]
+    return [
+        f"With a build of tt-mlir itself (`sh {OPT_FILE}`; ttchop has not run these):",
+        fence(lines, "sh"),
+    ]
 
 
 def _add_ttnn_script(view: View, verdict: Verdict, files: dict[str, bytes]) -> list[str]:

@@ -2,32 +2,17 @@
 
 import re
 
+from ttchop.records.compile_options import PIPELINE_NAMES
 from ttchop.records.run import Analysis
 from ttchop.records.verdict import Test
 
 OPT_INPUT = "stablehlo_unmarked.mlir"
 
 _ARCHES = {"blackhole": "blackhole", "wormhole": "wormhole_b0"}
-# The plugin's compile options by the names that tt-mlir's pipeline gives them.
-_OPTIONS = {
-    "optimization_level": "optimization-level",
-    "math_fidelity": "compute-cfg-math-fidelity",
-    "fp32_dest_acc_en": "compute-cfg-fp32-dest-acc-en",
-    "experimental_weight_dtype": "experimental-weight-dtype",
-    "experimental-kv-cache-dtype": "experimental-kv-cache-dtype",
-    "enable_activation_dtype_lowering": "enable-activation-dtype-lowering",
-    "enable_trace": "enable-trace",
-    "enable_create_d2m_subgraphs": "enable-create-d2m-subgraphs",
-    "enable_const_eval": "enable-const-eval",
-    "enable_const_eval_on_cpu": "enable-cpu-hoisted-const-eval",
-    "enable_const_eval_inputs_to_system_memory": "enable-const-eval-inputs-to-system-memory",
-    "experimental_enable_permute_matmul_fusion": "enable-permute-matmul-fusion",
-    "experimental_enable_fusing_conv2d_with_multiply_pattern": "enable-fusing-conv2d-with-multiply-pattern",
-    "experimental-enable-dram-space-saving-optimization": "enable-dram-space-saving-optimization-pass",
-}
 # The plugin's defaults, where they differ from those of the pipeline.
 _DEFAULTS = {"experimental_enable_permute_matmul_fusion": "true"}
-_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+# The plugin's values that the pipeline spells otherwise.
+_VALUES = {"yes": "true", "on": "true", "no": "false", "off": "false", "ttnn_default": "undefined"}
 
 
 def commands(analysis: Analysis, test: Test, files: set[str]) -> list[str]:
@@ -51,8 +36,8 @@ def commands(analysis: Analysis, test: Test, files: set[str]) -> list[str]:
         arch = _ARCHES.get(analysis.toolchain.arch)
         options = [f"mock-system-desc-arch={arch}"] if arch else []
     for name, value in (_DEFAULTS | analysis.options.compile_options).items():
-        if name in _OPTIONS and re.fullmatch(r"\w+", value, re.ASCII):
-            options.append(f"{_OPTIONS[name]}={_BOOLEANS.get(value.lower(), value.lower())}")
+        if name in PIPELINE_NAMES and re.fullmatch(r"\w+", value, re.ASCII):
+            options.append(f"{PIPELINE_NAMES[name]}={_VALUES.get(value.lower(), value.lower())}")
     lines.append(f'ttmlir-opt --ttir-to-ttnn-runtime-pipeline="{" ".join(options)}" {ttir} -o out_ttnn.mlir')
     if stage != "ttir":
         lines.append("ttmlir-translate --ttnn-to-flatbuffer out_ttnn.mlir -o out.ttnn")

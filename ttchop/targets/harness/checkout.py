@@ -8,10 +8,9 @@ from ttchop.deps.installed import search_path
 from ttchop.errors import InputError
 
 TEST_FILE = "tests/op_by_op/op_by_op_test.py"
-DESCRIPTOR_VARIABLE = "SYSTEM_DESC_PATH"
-SAVED_DESCRIPTOR = "ttrt-artifacts/system_desc.ttsys"  # where `ttrt query --save-artifacts` writes
 _BUILD = "third_party/tt-mlir/src/tt-mlir/build"
-_PACKAGES = ("op_by_op_infra", "ttmlir", "ttrt")
+_PACKAGES = ("op_by_op_infra", "ttmlir")
+_RUNTIME = "_ttmlir_runtime*.so"
 _CODE = ("*.py", "*.so", "*/*.so")
 
 
@@ -35,13 +34,7 @@ def code(checkout: str) -> list[Path]:
     for name in _PACKAGES:
         if package := next(filter(Path.is_dir, (Path(folder, name) for folder in folders)), None):
             files += [path for pattern in _CODE for path in package.glob(pattern) if path.is_file()]
-    return files
-
-
-def saved_descriptor(checkout: str, environ: Mapping[str, str]) -> str | None:
-    """Returns the system descriptor that the harness would find by itself, if there is one."""
-    places = (environ.get(DESCRIPTOR_VARIABLE, ""), os.path.join(checkout, SAVED_DESCRIPTOR))
-    return next((os.path.abspath(place) for place in places if os.path.isfile(place)), None)
+    return files + next(filter(None, (list(Path(folder).glob(_RUNTIME)) for folder in folders)), [])
 
 
 def _import_path(checkout: str) -> list[str]:

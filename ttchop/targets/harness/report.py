@@ -9,16 +9,16 @@ import msgspec
 from ttchop.records.depths import DEPTHS, Stage
 from ttchop.records.job import Job
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
-from ttchop.targets.diagnose import diagnose
-from ttchop.targets.log_parser import parse_log
+from ttchop.targets.diagnose import Diagnosis, diagnose, has_diagnostic
+from ttchop.targets.runner import MachineFaultError
+from ttchop.workers.process import WorkerDiedError
 
 _OP_PROPERTY = "OpTest model for: "
-# The last phase that an op finished, as the harness names it or the worker that failed after it.
-_STAGES: dict[Stage, re.Pattern[str]] = {
-    "stablehlo": re.compile("GENERATED_STABLE_HLO|stablehlo_to_ttir"),
-    "ttir": re.compile("GENERATED_TTIR|ttir_to_ttnn"),
-    "ttnn": re.compile("GENERATED_TTNN|ttnn_to_flatbuffer"),
-}
+_LAST_STEP = "Last step successfully finished: GENERATED_"
+_STAGES: dict[str, Stage] = {"STABLE_HLO": "stablehlo", "TTIR": "ttir", "TTNN": "ttnn"}
+_RUN_DIED = re.compile(r"crashed without writing results\. Exit code: (-?\d+)")
+_RUN_TIMED_OUT = re.compile(r"^Worker `.*` timed out after")
+_NO_DIAGNOSTIC = "the compiler gave no diagnostic, so it crashed or took more than the harness's 60 s"
 _OP_BY_OP = "the harness tests a graph op by op, never whole"
 
 
@@ -61,10 +61,10 @@ def read_outcomes(path: Path) -> HarnessOutcome | None:
     return HarnessOutcome(failures, "")
 
 
-def verdict_of(outcomes: HarnessOutcome, job: Job, first: Stage, log: Path) -> tuple[Verdict, bool]:
+def verdict_of(outcomes: HarnessOutcome, job: Job, first: Stage, output: str) -> tuple[Verdict, bool]:
     """Returns the verdict, and whether it may be stored. `first` is the stage that the job's text is at."""
     if outcomes.failures:
-        return _failure(outcomes.failures, job, first, log)
+        return _failure(outcomes.failures, job, output)
     if outcomes.left_out:
         return Verdict(stage=first, kind="inconclusive", message=" ".join(outcomes.left_out.split())), True
     remark = _OP_BY_OP if job.program.op == WHOLE_GRAPH else ""
@@ -72,21 +72,36 @@ def verdict_of(outcomes: HarnessOutcome, job: Job, first: Stage, log: Path) -> t
     return Verdict(stage=depth.stage, evidence=depth.evidence, message=remark), True
 
 
-def _failure(failures: list[tuple[str, str]], job: Job, first: Stage, log: Path) -> tuple[Verdict, bool]:
-    """Returns the verdict for the first op that failed, and whether it may be stored."""
+def _failure(failures: list[tuple[str, str]], job: Job, output: str) -> tuple[Verdict, bool]:
+    """Returns the verdict for the first op that failed, and whether it may be stored.
+
+    The report has the error of a run. Of a compilation it has only the last step that was finished, and the
+    compiler's own words are in `output`.
+    """
     name, error = failures[0]
-    named = (stage for stage, pattern in _STAGES.items() if pattern.search(error))
-    stage = next(named, "compiled" if DEPTHS[job.depth].runs else first)
-    trace = ""
-    if len(failures) == 1:  # the log does not name the harness's ops, so of several none can claim a trace
-        for block in parse_log(log):
-            trace = block.error_trace or trace
-    found = diagnose(trace, error, stage == "compiled", crashed="crashed unexpectedly" in error)
-    if "timed out" in error:  # the harness's own limit for one op
-        found = found._replace(kind="timeout", reusable=False)
+    stage = _STAGES.get(error.removeprefix(_LAST_STEP).rstrip("."), "compiled")
+    if stage == "compiled":
+        found = _failed_run(error)
+    elif has_diagnostic(output):
+        found = diagnose(output, error, compiled=False)
+    else:
+        found = diagnose(output, _NO_DIAGNOSTIC, compiled=False, crashed=True)._replace(reusable=False)
     if job.program.op != name:
         more = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
         found = found._replace(message=f"{name}{more}: {found.message}")
     if len(failures) > 1:
         found = found._replace(trace="\n".join(f"{name}: {error}" for name, error in failures))
     return found.verdict(stage), found.reusable
+
+
+def _failed_run(error: str) -> Diagnosis:
+    """Classifies the error of the process in which the harness runs an op. Raises MachineFaultError."""
+    ending, _, said = error.partition(" Stderr: ")
+    if died := _RUN_DIED.search(ending):
+        death = WorkerDiedError(int(died[1]))
+        if death.killed:
+            raise MachineFaultError(f"the harness's worker was killed ({death}). Is memory short?")
+        return diagnose(said, f"the worker died of {death} while running", compiled=True, crashed=True)
+    if _RUN_TIMED_OUT.search(ending):  # the harness's own limit for one op
+        return Diagnosis("timeout", ending, said, reusable=False)
+    return diagnose(error, error, compiled=True)

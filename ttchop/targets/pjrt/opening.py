@@ -4,9 +4,9 @@ import time
 
 from ttchop.errors import InputError, TargetError, ToolError
 from ttchop.records.targets import Target
-from ttchop.targets import libtt
+from ttchop.targets import libtt, sfpi
 from ttchop.targets.backend import backend_of
-from ttchop.targets.diagnose import CHIP_IN_USE, cause_in, plain
+from ttchop.targets.diagnose import CHIP_IN_USE, cause_in, plain, says_card_is_stuck
 from ttchop.targets.pjrt.messages import OpenDevice
 from ttchop.targets.runner import NotOpenedError
 from ttchop.workers.fork_server import ForkServer
@@ -53,16 +53,19 @@ def _await_opening(worker: Worker, target: Target) -> str:
             if not waiting:
                 notify(f"Another program has the card. {busy[0]}")
             waiting = True
-    raise _not_opened(target, said, f"no answer in {_OPEN_TIMEOUT:g} s")
+    raise _not_opened(target, said, f"no answer in {_OPEN_TIMEOUT:g} s", hung=True)
 
 
-def _not_opened(target: Target, said: str, ending: str) -> TargetError:
+def _not_opened(target: Target, said: str, ending: str, hung: bool = False) -> TargetError:
     """Returns the error for a device that did not open. `said` is what the worker printed."""
     why = (cause_in(said) or tail(said) or ending).strip()
     if known := libtt.why_it_may_not_open(target):
         why += f"\n{known}"
+    if sfpi.MISSING in said:
+        why += f"\nTenstorrent's wheel installs that kernel compiler with `{sfpi.INSTALL_COMMAND}`."
     lasting = backend_of(target.info).opening_error(target, said, why)
-    return lasting or NotOpenedError(f"the {target.arch} {target.name} target did not open: {why}")
+    stuck = hung or says_card_is_stuck(said)
+    return lasting or NotOpenedError(f"the {target.arch} {target.name} target did not open: {why}", stuck)
 
 
 def _check_arch(target: Target, opened: str) -> None:

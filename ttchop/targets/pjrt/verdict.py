@@ -147,7 +147,7 @@ def _failed(
         verdict = replace(found.verdict(stage), kind="inconclusive", message=cpu_message)
         return verdict, "RESOURCE_EXHAUSTED" not in error
 
-    if death and compiled and (limit := backend_of(target.info).known_crash(job, death.code)):
+    if death and compiled and (limit := backend_of(target.info).known_crash(job, death.code, output)):
         found = found._replace(kind="inconclusive", message=limit)
     only_compiled = compiled and not KINDS[found.kind].decided
     return replace(found.verdict(stage), evidence="compiled" if only_compiled else None), found.reusable

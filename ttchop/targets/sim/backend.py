@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, get_args
 from msgspec.structs import replace
 
 from ttchop.deps.files import content_digest
-from ttchop.deps.variables import MOCK_DESCRIPTOR, SIMULATOR
+from ttchop.deps.variables import SIMULATOR
 from ttchop.errors import InputError, TargetError
 from ttchop.records.options import Arch, Options
 from ttchop.records.targets import WITHOUT_CARD, Target
 from ttchop.targets import fingerprint, ttnn_wheel
-from ttchop.targets.descriptors import arch_in, existing_file
+from ttchop.targets.descriptors import arch_in, existing_file, users_cluster, users_cluster_digest
 from ttchop.targets.mock import with_borrowed_files
 from ttchop.targets.pjrt.backend import PjrtBackend, plugin_target
 from ttchop.targets.ttnn_wheel import CHIP_FILE, SETUP_COMMAND
 from ttchop_cache import Store, key_of
 
 if TYPE_CHECKING:
+    from ttchop.records.job import Job
     from ttchop.targets.runner import Runner, RunnerSetup
 
 # The driver holds this message only if it was built without the simulator.
@@ -49,9 +50,9 @@ class SimulatorBackend(PjrtBackend):
                 )
             chip = chip if os.path.isfile(chip) else str(wheel.chip_file(target.arch))
             target = replace(target, ttnn=str(wheel.folder), parts=target.parts | wheel.parts(store))
-            if card := environ.get(MOCK_DESCRIPTOR):  # programs are compiled for the mock
-                found = content_digest(existing_file(card, "cluster descriptor"), store)
-                target = replace(target, parts=target.parts | {"mock descriptor": found})
+        # The wheel's programs are compiled for the mock, and a simulator of several chips needs one too.
+        if cluster := users_cluster_digest(environ, store):
+            target = replace(target, parts=target.parts | {"mock descriptor": cluster})
         chip = existing_file(chip, "chip for the simulator")
         parts = {"simulator": content_digest(library, store), "descriptor": content_digest(chip, store)}
         target = replace(target, arch=arch_in(chip, options), parts=target.parts | parts)
@@ -68,7 +69,7 @@ class SimulatorBackend(PjrtBackend):
 
     def variables(self, target: Target) -> dict[str, str]:
         assert target.simulator
-        return {
+        return users_cluster(os.environ) | {
             SIMULATOR: target.simulator,
             "TT_METAL_SIMULATOR_HOME": os.path.dirname(target.simulator),
             "TT_METAL_SLOW_DISPATCH_MODE": "1",
@@ -88,6 +89,11 @@ class SimulatorBackend(PjrtBackend):
             f" {target.parts['sfpi']}, and they ran on {simulator}. The three come from different builds, and"
             " no card confirmed their numbers.",
         )
+
+    def known_crash(self, job: "Job", exit_code: int, output: str) -> str | None:
+        from ttchop.targets.sim.stops import simulator_error
+
+        return simulator_error(output)
 
     def opening_error(self, target: Target, output: str, cause: str) -> TargetError | None:
         if not _NO_SIMULATOR.search(output):

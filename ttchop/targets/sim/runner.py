@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ttchop.deps.variables import MOCK_DESCRIPTOR, SIMULATOR
+from ttchop.deps.variables import MESH_DESCRIPTOR, MOCK_DESCRIPTOR, OWN_KERNELS, RUNTIME_ROOT, SIMULATOR
 from ttchop.errors import TargetError
 from ttchop.ir.translate import UntranslatableError
 from ttchop.ir.translate.frame import VALUES_FILE
@@ -17,7 +17,7 @@ from ttchop.records.packing import pack
 from ttchop.records.verdict import Verdict
 from ttchop.targets.compared import verdict_of_run
 from ttchop.targets.diagnose import cause_in, plain
-from ttchop.targets.environment import KERNEL_CACHE, RUNTIME_ROOT, has_space
+from ttchop.targets.environment import KERNEL_CACHE, has_space
 from ttchop.targets.pjrt.messages import Broken, SoFar
 from ttchop.targets.pjrt.opening import spawn
 from ttchop.targets.runner import LONGEST_LOG, MachineFaultError, NotOpenedError, Runner, RunnerSetup
@@ -207,7 +207,7 @@ def _opening(setup: RunnerSetup) -> OpenSimulator:
 
 def wheel_environment(wheel: Wheel, inherited: dict[str, str], kernels: Path) -> dict[str, str]:
     """Returns the variables for a process that runs the wheel, less those that name another runtime."""
-    others = (MOCK_DESCRIPTOR, "TT_METAL_HOME", "TT_METAL_KERNEL_PATH", "LD_LIBRARY_PATH")
+    others = (MOCK_DESCRIPTOR, MESH_DESCRIPTOR, OWN_KERNELS, "LD_LIBRARY_PATH")
     return {name: value for name, value in inherited.items() if name not in others} | {
         RUNTIME_ROOT: os.fspath(wheel.root),
         KERNEL_CACHE: os.fspath(kernels),

@@ -22,17 +22,23 @@ def explain(stopped: Stopped, output: str) -> tuple[str, bool]:
     """Returns the reason in one line, and whether it may be stored. Raises MachineFaultError."""
     at = f" at ttnn.{stopped.call}" if stopped.call else ""
     death = None if stopped.exit_code is None else WorkerDiedError(stopped.exit_code)
-    error = _SIMULATOR_ERROR.search(output)
     if death and death.killed:
         raise MachineFaultError(f"the simulator was killed ({death}){at}. Is memory short?")
-    if fault := machine_fault(f"{output}\n{stopped.reason}") or (
-        error and error[1] in _OF_THE_MACHINE and error[0]
-    ):
+    if fault := machine_fault(f"{output}\n{stopped.reason}"):
         raise MachineFaultError(f"this machine failed while simulating: {fault}")
-    if error and error[1] in _COMPLAINTS:
-        return f"the simulator objects to a kernel{at}, which a card may survive: {error[0]}", True
-    if error:
-        what = "lacks what a kernel needs" if error[1] in _GAPS else "failed"
-        return f"the simulator {what}{at}: {error[0]}", True
+    if reason := simulator_error(output, at):
+        return reason, True
     found = diagnose(output, f"it died of {death}" if death else stopped.reason, True, crashed=bool(death))
     return f"the plugin's runtime took it, and the ttnn wheel's does not{at}: {found.message}", found.reusable
+
+
+def simulator_error(output: str, at: str = "") -> str | None:
+    """Explains the error with which the simulator ended, if `output` has one. Raises MachineFaultError."""
+    error = _SIMULATOR_ERROR.search(output)
+    if error is None:
+        return None
+    if error[1] in _OF_THE_MACHINE:
+        raise MachineFaultError(f"this machine failed while simulating: {error[0]}")
+    if error[1] in _COMPLAINTS:
+        return f"the simulator objects to a kernel{at}, which a card may survive: {error[0]}"
+    return f"the simulator {'lacks what a kernel needs' if error[1] in _GAPS else 'failed'}{at}: {error[0]}"

@@ -25,15 +25,29 @@ def on(switch):
     return (MACHINE / switch).exists()
 
 
+def log(level, message):
+    """As tt-logger does, it takes each setting from either of two variables."""
+
+    def setting(name):
+        return os.environ.get(f"TT_LOGGER_{name}") or os.environ.get(f"TT_METAL_LOGGER_{name}", "")
+
+    hidden = level == "warning" and (setting("LEVEL").lower() == "error" or setting("TYPES"))
+    if not (hidden or setting("FILE")):
+        print(f"2026-01-01 00:00:00.000 | {level} | {message}")
+
+
 def fatal(message):
-    print(f"2026-01-01 00:00:00.000 | critical |          Always | TT_FATAL: {message} (assert.hpp:104)")
+    log("critical", f"         Always | TT_FATAL: {message} (assert.hpp:104)")
     raise RuntimeError("INTERNAL: Error code: 13")
 
 
 def misbehave(text):
     wedged = MACHINE / f"wedged-{card()}"
     if wedged.exists():
-        fatal("Read 0xffffffff from the chip")
+        fatal("Read 0xffffffff over PCIe ID 0: the board should be reset.")
+    if on("simulator-gap") and "stablehlo.negate" in text:
+        print("[2904] ERROR: UnimplementedFunctionality: tensix_sfpu: instr_mod=3", flush=True)
+        os._exit(1)
     if "stablehlo.sine" in text:
         if on("hangs-wedge"):
             wedged.touch()
@@ -53,9 +67,20 @@ def misbehave(text):
         time.sleep(0.01)
 
 
+def check_mesh():
+    """One visible chip opens with no mesh but that of one chip, and a p300's opens only with that."""
+    named = os.environ.get("TT_MESH_GRAPH_DESC_PATH")
+    boards = MACHINE.glob("sys/class/tenstorrent/*/tt_card_type")
+    if named and Path(named).read_text() != "p150":
+        fatal("Graph specified in MGD could not fit in the discovered physical topology")
+    if not named and any(board.read_text().startswith("p300") for board in boards):
+        fatal("Custom fabric mesh graph descriptor path must be specified for CUSTOM cluster type")
+
+
 def install():
     import ml_dtypes
 
+    from ttchop.targets.environment import after_loading
     from ttchop.targets.pjrt.worker import client, plugin
 
     class Device(client.Host):
@@ -82,9 +107,13 @@ def install():
         if card() == "none" and not on("has-mock"):
             fatal("this stand-in has no mock card")
         if on("held-by-another"):
-            print("| warning | UMD | Waiting for lock 'CHIP_IN_USE_0_PCIe' which is held by PID: 4242")
+            log("warning", "UMD | Waiting for lock 'CHIP_IN_USE_0_PCIe' which is held by PID: 4242")
         while on("held-by-another"):
             time.sleep(0.01)
+        if card() != "none":
+            check_mesh()
+        if (refusal := MACHINE / f"refuses-{card()}").exists():
+            fatal(refusal.read_text())
         note("open")
         return Device()
 
@@ -94,13 +123,17 @@ def install():
             os.abort()
         return real(host, text, inputs)
 
+    def load(target, kernels):
+        if target.info.uses_cards:  # its mock has no descriptor to find
+            os.environ.update(after_loading(target, kernels, os.environ))
+
     client.Host.evaluate = evaluate
     client.open_device = open_device
-    plugin.load = lambda target, kernels: None
+    plugin.load = load
     plugin.shut_down = lambda target: note("close")
 
 
-if "ttchop.targets.pjrt.worker.main" in sys.orig_argv:
+if {"ttchop.targets.pjrt.worker.main", "ttchop.targets.sim.worker.main"} & set(sys.orig_argv):
     install()
 elif "ttchop" in sys.orig_argv:
     from ttchop.targets import cards

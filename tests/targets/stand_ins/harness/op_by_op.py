@@ -3,7 +3,7 @@ habit of passing when it could not split a file or build an op."""
 
 from pathlib import Path
 
-from op_by_op_infra import execute, extract
+from op_by_op_infra.workflow import execute, extract
 
 
 def test_op_by_op(request, record_property):

@@ -21,6 +21,9 @@ torch.fx.interpreter.tqdm = lambda **settings: SimpleNamespace(update=lambda ste
 symbolic_convert.get_funcname = pgo._hash_containing_file = lambda *place: ""
 guards.profile_guard_manager = lambda *guarded: 0.0
 CompilerBisector.get_backend = lambda: None
+# From torch 2.11, a graph's first call would run under one more dispatch mode, which raises if $CI is set.
+if hasattr(torch._functorch.config, "check_custom_op_aliasing"):
+    torch._functorch.config.check_custom_op_aliasing = False
 
 
 class CompiledExport(LazyExport):

@@ -13,13 +13,14 @@ import msgspec
 from msgspec.structs import replace
 
 from ttchop.config.store import open_store
+from ttchop.deps.variables import VISIBLE_DEVICES
 from ttchop.errors import InputError, TargetError, TtchopError
 from ttchop.pools.local import LocalPool
 from ttchop.pools.ray.fingerprint import own_code, resolve_like
 from ttchop.pools.ray.messages import StartWorkers
 from ttchop.records.job import Job
 from ttchop.records.targets import Target
-from ttchop.targets.cards import VISIBLE_DEVICES, visible_cards
+from ttchop.targets.cards import visible_cards
 from ttchop_cache import StoreError
 
 
@@ -62,6 +63,10 @@ class CardActor:
     def list_targets(self, request: bytes) -> bytes:
         """Returns the target that each of the node's cards would be."""
         wanted = msgspec.msgpack.decode(request, type=Target)
+        if (
+            os.environ.get(VISIBLE_DEVICES) == ""
+        ):  # Ray can be set to empty it for an actor that holds no card
+            del os.environ[VISIBLE_DEVICES]
         try:
             environs = [os.environ | {VISIBLE_DEVICES: card.address} for card in visible_cards(os.environ)]
             with open_store(remote="") as store:  # with no card, `resolve_like` says so
@@ -74,8 +79,6 @@ class CardActor:
     def resolve(self, request: bytes) -> bytes:
         """Returns this node's version of the requested target, and keeps it for `open`."""
         wanted = msgspec.msgpack.decode(request, type=Target)
-        if not wanted.info.uses_cards:  # Ray sets the variable to a card's number, which a mock does not have
-            os.environ.pop(VISIBLE_DEVICES, None)
         try:
             with open_store(remote="") as store:
                 self._target = resolve_like(wanted, store, os.environ)

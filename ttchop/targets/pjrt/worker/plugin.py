@@ -11,9 +11,9 @@ from pathlib import Path
 from jaxlib import xla_client
 
 from ttchop.records.targets import Target
-from ttchop.targets import libtt
+from ttchop.targets import libtt, sfpi
 from ttchop.targets.environment import after_loading
-from ttchop.targets.ttnn_wheel import SFPI, Wheel
+from ttchop.targets.ttnn_wheel import Wheel
 
 PLATFORM = "tt"
 
@@ -54,7 +54,7 @@ def _install_runtime(unpacked: Path, lasting: Path, target: Target) -> None:
                     shutil.copytree(
                         Wheel(Path(target.ttnn)).root / name, Path(moved, name), dirs_exist_ok=True
                     )
-                libtt.add_wormhole_libraries(Path(moved, SFPI))
+                libtt.add_wormhole_libraries(Path(moved, sfpi.IN_RUNTIME))
             try:
                 os.rename(moved, lasting)
             except OSError:

@@ -1,5 +1,7 @@
 """Has the habits of tt-xla's tt_torch that an export meets, and one example of each of its rewrites."""
 
+import os
+
 import torch
 import torch_xla.runtime
 from torch._decomp import core_aten_decompositions
@@ -48,7 +50,7 @@ def executor(module, weights):
 @torch._dynamo.register_backend(name="tt")
 def backend(module, examples, options=None):
     for node in module.graph.nodes:
-        if node.target is torch.nn.functional.gelu:
+        if node.target is torch.nn.functional.gelu and os.environ.get("TT_XLA_PLAIN_GELU") != "1":
             node.target = composite_gelu
     module.recompile()
     weights = len(list(module.parameters()))

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ttchop.targets.log_parser import Block, parse_lines, parse_log
+from ttchop.compat.log_parser import Block, parse_lines, parse_log
 
 seeded = settings(derandomize=True, deadline=None, max_examples=80, database=None)
 STAMP = "2026-01-01 00:00:00.000"
