@@ -196,6 +196,15 @@ def test_devices_chooses_among_cards_of_two_kinds(machine, tmp_path):
     assert machine.journal("run") == [("run", SECOND)]
 
 
+def test_an_unknown_option_that_the_plugin_ignores_gets_a_note(machine, tmp_path):
+    machine.add_card(0, FIRST)
+    space = Workspace(tmp_path)
+    (space.path / "negate.mlir").write_text(elementwise("negate", "4x8xf32"))
+    command = ("build", "--ir=negate.mlir", f"--plugin={machine.plugin}", "--option=opt_level=1", "--json")
+    (note,) = space.ttchop(*command).json()["notes"]
+    assert "no compile option opt_level" in note and note.endswith("Did you mean optimization_level?")
+
+
 def test_a_gap_of_a_simulator_that_the_plugin_opens_is_no_crash(machine, pool_of, tmp_path):
     (tmp_path / "libttsim.so").write_text("a simulator")
     (tmp_path / "soc_descriptor.yaml").write_text("arch_name: BLACKHOLE")

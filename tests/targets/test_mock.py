@@ -163,7 +163,7 @@ def test_tt_xlas_shell_on_a_shared_host_gives_the_same_keys(tmp_path):
     assert (work["modules_exported"], work["ops_tested"]) == (0, 0)
 
 
-def test_compile_options_that_do_nothing_are_named(tmp_path):
+def test_the_compile_options_that_a_model_sets_are_named(tmp_path):
     space = Workspace(tmp_path)
     space.model(GOOD)
     model = space.path / "model.py"
@@ -173,8 +173,7 @@ def test_compile_options_that_do_nothing_are_named(tmp_path):
     def notes(option):
         return space.ttchop("build", "model.py", *QUICK, "--json", "--option", option).json()["notes"]
 
-    unknown, lost = notes("opt_level=1")
-    assert "no compile option opt_level" in unknown and "optimization_level?" in unknown
+    (lost,) = notes("optimization_level=0")
     assert lost.endswith("give --option enable_const_eval=False")
     assert notes("enable_const_eval=false") == []
 

@@ -1,4 +1,4 @@
-"""The names of the plugin's compile options. The plugin ignores any other name, and says nothing."""
+"""The names of the plugin's compile options. Tenstorrent's ignores any other name, and says nothing."""
 
 from collections.abc import Iterator, Mapping
 

@@ -9,23 +9,39 @@ import msgspec
 from ttchop.records.depths import DEPTHS, Stage
 from ttchop.records.job import Job
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
-from ttchop.targets.diagnose import Diagnosis, diagnose, has_diagnostic
-from ttchop.targets.runner import MachineFaultError
-from ttchop.workers.process import WorkerDiedError
+from ttchop.targets.diagnose import Diagnosis, cause_in, diagnose, has_diagnostic, says_card_is_stuck
+from ttchop.targets.runner import MachineFaultError, NotOpenedError
+from ttchop.workers.process import WorkerDiedError, tail
 
 _OP_PROPERTY = "OpTest model for: "
 _LAST_STEP = "Last step successfully finished: GENERATED_"
 _STAGES: dict[str, Stage] = {"STABLE_HLO": "stablehlo", "TTIR": "ttir", "TTNN": "ttnn"}
 _RUN_DIED = re.compile(r"crashed without writing results\. Exit code: (-?\d+)")
 _RUN_TIMED_OUT = re.compile(r"^Worker `.*` timed out after")
+_NOT_OPENED = re.compile(
+    "RuntimeError: (?:Could not obtain system descriptor|(?P<timeout>System descriptor generation timed out))"
+)
 _NO_DIAGNOSTIC = "the compiler gave no diagnostic, so it crashed or took more than the harness's 60 s"
 _OP_BY_OP = "the harness tests a graph op by op, never whole"
+
+
+class _Exception(msgspec.Struct):
+    """What a test raised."""
+
+    message: str = ""
+
+
+class _Call(msgspec.Struct):
+    """What is read of a test's call."""
+
+    crash: _Exception = msgspec.field(default_factory=_Exception)
 
 
 class _ReportedTest(msgspec.Struct):
     """What is read of one test in pytest's JSON report."""
 
     user_properties: list[dict[str, Any]] = []
+    call: _Call = msgspec.field(default_factory=_Call)
 
 
 class _Report(msgspec.Struct):
@@ -42,11 +58,19 @@ class HarnessOutcome(NamedTuple):
 
 
 def read_outcomes(path: Path) -> HarnessOutcome | None:
-    """Reads the harness's JSON report. Returns None if its test did not reach the end."""
+    """Reads the harness's JSON report. Returns None if its test did not reach the end.
+
+    Raises NotOpenedError if it could not read the card's descriptor, which it does first of all.
+    """
     try:
         tests = msgspec.json.decode(path.read_bytes(), type=_Report).tests
     except (OSError, msgspec.DecodeError):
         return None
+    for error in (test.call.crash.message for test in tests):
+        if said := _NOT_OPENED.match(error):
+            stuck = bool(said["timeout"]) or says_card_is_stuck(error)
+            why = said["timeout"] or cause_in(error) or tail(error, 1)
+            raise NotOpenedError(f"the harness did not open the card: {why}", stuck)
     pairs = [pair for test in tests for entry in test.user_properties for pair in entry.items()]
     totals = dict(pairs)
     if "failed_operations" not in totals:

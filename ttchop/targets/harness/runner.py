@@ -1,6 +1,5 @@
 """Tries jobs through tt-xla's own op_by_op_test.py: one run of pytest for each."""
 
-import re
 import shutil
 import signal
 import sys
@@ -13,19 +12,14 @@ from ttchop.ir.text import first_op, without_markers
 from ttchop.records.depths import DEPTHS, skips_kernels
 from ttchop.records.job import Job, Result
 from ttchop.records.verdict import Verdict
-from ttchop.targets.diagnose import cause_in, machine_fault, plain, says_card_is_stuck
+from ttchop.targets.diagnose import machine_fault, plain
 from ttchop.targets.environment import after_loading
 from ttchop.targets.harness import checkout, given_descriptor
 from ttchop.targets.harness.messages import Command
 from ttchop.targets.harness.report import read_outcomes, verdict_of
-from ttchop.targets.runner import LONGEST_LOG, MachineFaultError, NotOpenedError, RunnerSetup
+from ttchop.targets.runner import LONGEST_LOG, MachineFaultError, RunnerSetup
 from ttchop.workers.process import WorkerDiedError, describe_exit, tail
 from ttchop_cache import digest
-
-# The harness opens the card first of all, to read its descriptor.
-_NOT_OPENED = re.compile(
-    r"RuntimeError: (Could not obtain system descriptor.*|System descriptor generation timed out)", re.S
-)
 
 
 class HarnessRunner:
@@ -77,11 +71,6 @@ class HarnessRunner:
             reusable = False
         elif outcomes := read_outcomes(report):
             verdict, reusable = verdict_of(outcomes, job, first, output)
-        elif said := _NOT_OPENED.search(output):
-            stuck = said[1].endswith("timed out") or says_card_is_stuck(said[1])
-            raise NotOpenedError(
-                f"the harness did not open the card: {cause_in(said[1]) or tail(said[1])}", stuck
-            )
         else:
             raise MachineFaultError(f"the harness tested nothing ({describe_exit(code)}):\n{tail(output)}")
         if verdict.kind and (fault := machine_fault(f"{output}\n{verdict.trace}")):
