@@ -16,6 +16,7 @@ _FOR_ONE_CARD = f"--reset-command 'tt-smi -r ${_ADDRESS}'"
 
 
 def reset_advice(card: Card) -> str:
+    """Returns the sentence that says how to reset this card and no other."""
     return f"If no one is using it, reset it with `tt-smi -r {card.address}`."
 
 

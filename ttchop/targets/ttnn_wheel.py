@@ -35,11 +35,8 @@ class Wheel(NamedTuple):
     def version(self) -> str | None:
         """The wheel's version, or None if it cannot be used."""
         found = distribution("ttnn", [str(self.root.parent)])
-        return (
-            found.version
-            if found and self.python.exists() and (self.root / sfpi.IN_RUNTIME).is_dir()
-            else None
-        )
+        usable = self.python.exists() and (self.root / sfpi.IN_RUNTIME).is_dir()
+        return found.version if found and usable else None
 
     def chip_file(self, arch: str) -> Path:
         return self.root / "tt_metal/soc_descriptors" / _CHIPS[arch]

@@ -34,14 +34,10 @@ class HarnessRunner:
         self._descriptor = setup.target.system_desc
         self._folder = setup.folder / "run"  # the harness writes files of fixed names where it runs
         self._log = setup.folder / "output.log"
-        environ = {
-            VISIBLE_DEVICES: "",
-            **setup.server_environ,
-            **setup.slot_environ,
-        }  # no card but the slot's
+        # A slot without a card must open none, as it holds no lock.
+        environ = {VISIBLE_DEVICES: "", **setup.server_environ, **setup.slot_environ}
         environ |= after_loading(setup.target, setup.kernels, environ)
-        if self._descriptor:
-            environ[given_descriptor.VARIABLE] = self._descriptor
+        environ[given_descriptor.VARIABLE] = self._descriptor or ""  # the user's is in no key
         self._environ = environ | checkout.environment(self._checkout, environ)
         self._environ.pop("PYTEST_ADDOPTS", None)  # it is for the user's own pytest, and is in no key
 

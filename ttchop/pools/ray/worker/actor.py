@@ -63,9 +63,8 @@ class CardActor:
     def list_targets(self, request: bytes) -> bytes:
         """Returns the target that each of the node's cards would be."""
         wanted = msgspec.msgpack.decode(request, type=Target)
-        if (
-            os.environ.get(VISIBLE_DEVICES) == ""
-        ):  # Ray can be set to empty it for an actor that holds no card
+        # Ray can be set to empty the variable for an actor that holds no card, as this one does.
+        if os.environ.get(VISIBLE_DEVICES) == "":
             del os.environ[VISIBLE_DEVICES]
         try:
             environs = [os.environ | {VISIBLE_DEVICES: card.address} for card in visible_cards(os.environ)]
