@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 # Control characters other than tab and newline, and those that reorder a line's letters.
@@ -61,3 +61,10 @@ def columns(rows: Sequence[Sequence[str]]) -> list[str]:
     cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0) -> str | None:
+    """Returns the choice that is most like a mistyped word, or None if none is as alike as `cutoff`."""
+    from difflib import get_close_matches  # only a mistake needs it
+
+    return next(iter(get_close_matches(word, list(choices), n=1, cutoff=cutoff)), None)

@@ -15,14 +15,14 @@ from ttchop.cli.flags import BuildFlags, device_names
 from ttchop.cli.output import show, show_json, wants_colour
 from ttchop.cli.progress import Progress
 from ttchop.config.residents import chosen_residence
-from ttchop.config.specs import is_model_folder, model_spec, nearest, with_options
+from ttchop.config.specs import is_model_folder, model_spec, with_options
 from ttchop.config.store import open_store
 from ttchop.config.toml import Config, config_here
 from ttchop.engine.settings import Settings
 from ttchop.errors import InputError, ToolError
 from ttchop.records.options import CONFIG_FILE, HUB_PREFIX, ModelSpec
 from ttchop.records.targets import Machine
-from ttchop.text import count, one_line
+from ttchop.text import count, nearest, one_line
 
 # `ttchop --help` and shell completion import this file too, so the engine loads only when a build starts.
 if TYPE_CHECKING:

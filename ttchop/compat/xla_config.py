@@ -9,12 +9,11 @@ import msgspec
 import yaml
 from msgspec import Meta, Struct
 
-from ttchop.config.specs import nearest
 from ttchop.errors import InputError
 from ttchop.records.kinds import KINDS, Kind
 from ttchop.records.options import Arch
 from ttchop.targets.diagnose import diagnose
-from ttchop.text import decode
+from ttchop.text import decode, nearest
 
 MACHINES: dict[Arch, str] = {"blackhole": "p150", "wormhole": "n150"}  # tt-xla's machine with one such chip
 _ALL_MACHINES = (

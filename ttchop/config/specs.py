@@ -5,7 +5,7 @@ Flags, ttchop.toml and the API all come through here, so they read a name and me
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -22,6 +22,7 @@ from ttchop.records.options import (
     takes_list,
     takes_pairs,
 )
+from ttchop.text import nearest
 
 _Path = str | os.PathLike[str]
 _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
@@ -124,10 +125,3 @@ def _merged(name: str, old: Any, new: Any) -> Any:
         items = [new] if isinstance(new, str | os.PathLike) else new
         return tuple(dict.fromkeys([*old, *map(absolute_path, items)])) if is_path else (*old, *items)
     return absolute_path(new) if is_path and new is not None else new
-
-
-def nearest(word: str, choices: Iterable[str], cutoff: float = 0) -> str | None:
-    """Returns the choice that is most like a mistyped word, or None if none is as alike as `cutoff`."""
-    from difflib import get_close_matches  # only a mistake needs it
-
-    return next(iter(get_close_matches(word, list(choices), n=1, cutoff=cutoff)), None)

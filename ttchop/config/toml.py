@@ -15,7 +15,6 @@ from ttchop.config.specs import (
     absolute_path,
     literal_texts,
     model_spec,
-    nearest,
     split_function,
     with_options,
 )
@@ -32,7 +31,7 @@ from ttchop.records.options import (
     takes_list,
     takes_pairs,
 )
-from ttchop.text import decode
+from ttchop.text import decode, nearest
 
 _TOP_KEYS = ("remote_cache", "remote_read_only", "budget", "dir", "defaults", "models")
 _MODEL_KEYS = ("model", "inputs", "ir", "known")

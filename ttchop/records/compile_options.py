@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
+from ttchop.text import nearest
+
 # Those of tt-xla 95c1c1ce, each with its name in tt-mlir's pipeline if it has one there.
 PIPELINE_NAMES = {
     "optimization_level": "optimization-level",
@@ -37,10 +39,8 @@ def meant_by(name: str, likeness: float = _TYPO) -> str | None:
     """Returns the option that an unknown name is a misspelling of, if there is one."""
     if name in _KNOWN:
         return None
-    from difflib import get_close_matches
-
     known = {_plain(one): one for one in _KNOWN}
-    return next((known[near] for near in get_close_matches(_plain(name), known, 1, likeness)), None)
+    return known.get(nearest(_plain(name), known, likeness) or "")
 
 
 def option_notes(given: Mapping[str, str], set_by_model: Mapping[str, str]) -> Iterator[str]:

@@ -28,7 +28,8 @@ def kernel_parts(plugin: str | None, store: Store, environ: Mapping[str, str]) -
         tops[OWN_KERNELS] = own
     paths = {name: path for top, folder in tops.items() for name, path in _sources(folder, top, set())}
     if paths and root and (found := sfpi.folder_for(root)):
-        paths |= dict(_sources(str(found / "include"), "sfpi", set()))
+        if found == sfpi.IN_SYSTEM:  # the headers of the runtime's own are among its sources already
+            paths |= dict(_sources(str(found / "include"), "sfpi", set()))
         paths["sfpi"] = str(found / sfpi.COMPILER)
     return {PART: files.tree_digest(paths, store)} if paths else {}
 
