@@ -15,6 +15,13 @@ def negate(x: torch.Tensor) -> torch.Tensor:
 negate.register_fake(torch.empty_like)
 negate.register_autograd(lambda context, x: {CHOICE})
 """
+KERNEL = f"""
+import settings
+kernels = torch.library.Library("aten", "IMPL")
+def choose(x):
+    return {CHOICE}
+"""
+PY_IMPL = "torch.ops.aten.sin.default.py_impl(torch._C.DispatchKey.AutogradXLA)"
 # name -> a model that reads settings.ON
 MODELS = {
     "compiled_branch": net(f"({CHOICE}) if torch.compiler.is_compiling() else {GOOD}", "import settings"),
@@ -32,6 +39,9 @@ MODELS = {
         "nn.utils.parametrize.register_parametrization(self.layer, 'weight', Choose())",
     ),
     "gradient_of_a_custom_op": net("negate(x)", CUSTOM_OP),
+    "kernel_for_xla": net("x.sin()", KERNEL + 'kernels.impl("sin", choose, "AutogradXLA")'),
+    "python_kernel": net("-x.sin()", KERNEL + f"{PY_IMPL}(choose)"),
+    "new_python_kernel": net("2 * x.sin()", KERNEL + f"if settings.ON: {PY_IMPL}(choose)"),
     "patched_function_of_a_layer": net(
         "self.layer(x)",
         f"import settings\nnn.functional.softsign = lambda x: {CHOICE}",

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ttchop.deps.worker.recorder import Recorder
 from ttchop.frontends import messages
 from ttchop.frontends.messages import DeviceLease, Exported
-from ttchop.frontends.worker import freshness
+from ttchop.frontends.worker import freshness, kernels
 from ttchop.frontends.worker.attributes import MOVED_NOTE, Place, mixes_devices, places_to_try
 from ttchop.frontends.worker.capture.generators import generator_states
 from ttchop.frontends.worker.capture.source import Sources
@@ -120,13 +120,18 @@ class CallExporter:
     def _trace(self, call: LiveCall, plan: TracePlan) -> Exported:
         """Makes one trace and lists its dependencies. This runs in the forked process."""
         self._recorder.restart()
+        kernels.EXECUTED.clear()
         lazy = self._exporter(call, self._sources, plan)
         before = generator_states()
         export = lazy.run()
         drawn = [name for name, state in generator_states().items() if state != before[name]]
         manifest = self._recorder.manifest()
         reads = freshness.reads_of(
-            lazy.executed, self._sources, replace(manifest, stamps={}), lazy.tensors.read, drawn
+            lazy.executed | kernels.EXECUTED,
+            self._sources,
+            replace(manifest, stamps={}),
+            lazy.tensors.read,
+            drawn,
         )
         return Exported(replace(export, reads=reads), lazy.blobs, read=manifest)
 

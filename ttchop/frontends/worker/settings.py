@@ -10,6 +10,7 @@ import torch
 from torch_xla import _XLAC
 
 from ttchop.deps.variables import BACKEND_PREFIX, EXPORT_PREFIXES, variable_parts
+from ttchop.frontends.worker.kernels import PYTHON_KERNELS
 from ttchop_cache import digest
 
 _XLA_SETTINGS = {
@@ -34,7 +35,7 @@ def settings_state() -> dict[str, str]:
     variables = variable_parts(os.environ, (*EXPORT_PREFIXES, BACKEND_PREFIX))
     state |= {f"variable {name.removeprefix('$')}": value for name, value in variables.items()}
     # The CPU's own are in the module key, through the calls that they make.
-    kernels = sorted(filter(_is_for_xla, torch.library._impls))
+    kernels = sorted([*filter(_is_for_xla, torch.library._impls), *PYTHON_KERNELS])
     return state | {"the list of kernels for XLA": digest(" ".join(kernels).encode())}
 
 
