@@ -18,9 +18,11 @@ from ttchop.records.kinds import Kind
 from ttchop.records.options import OPTIONS, ModelSpec, Options
 from ttchop.records.targets import TargetName
 from ttchop.report.json import run_json
+from ttchop.report.owners import Owner
 from ttchop_cache import StoreError
 
 __all__ = [
+    "Advice",
     "Diff",
     "Finding",
     "InputError",
@@ -28,6 +30,7 @@ __all__ = [
     "ToolError",
     "TtchopError",
     "Work",
+    "Workaround",
     "build",
     "diff",
     "load_run",
@@ -35,6 +38,24 @@ __all__ = [
 
 _Path = str | os.PathLike[str]
 _DEFAULTS = Options()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workaround:
+    """A way round a finding, from `try_workarounds=True`."""
+
+    summary: str
+    file: str  # within the output folder
+    verified: bool  # it equals the original in PyTorch, and passed on the target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advice:
+    """What a finding means, what to try, and who can mend it."""
+
+    text: str
+    owner: Owner
+    workaround: Workaround | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +71,8 @@ class Finding:
     source: str | None  # file:line
     message: str
     repro: str | None  # a folder within the output folder
+    advice: Advice | None = None  # None in a Diff
+    behind: tuple[str, ...] = ()  # it shows only with the workarounds of these findings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -69,6 +69,7 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
         command=command_for(spec),
         analysed_at=datetime.now().astimezone().isoformat(),
         hostname=socket.gethostname(),
+        system=_system(),
         options=options,
         toolchain=judged_by,
         provenance=_provenance(build, model),
@@ -104,6 +105,14 @@ def _model_name(spec: ModelSpec) -> str:
     if spec.model and spec.hub_model and not os.path.isabs(spec.hub_model):
         return spec.model
     return ", ".join(map(os.path.basename, [spec.model] if spec.model else spec.ir))
+
+
+def _system() -> str:
+    """Returns the operating system, its kernel and the processor's kind."""
+    name = platform.system()
+    with suppress(OSError):
+        name = platform.freedesktop_os_release()["PRETTY_NAME"]
+    return f"{name}, kernel {platform.release()}, {platform.machine()}"
 
 
 def _toolchain(build: ModelBuild) -> Toolchain:

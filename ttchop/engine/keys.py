@@ -77,6 +77,7 @@ def build_parts(spec: ModelSpec, target: Target, front_end: str, store: Store) -
     settings |= {
         "model": spec.subject,
         "inputs": spec.inputs or "",
+        "workarounds": _whole(spec.workarounds),
         "toolchain arch": target.arch,
         "toolchain front end": front_end,
         "toolchain python": f"{sys.version.split()[0]} in {sys.prefix}",
@@ -103,6 +104,7 @@ def module_parts(
         "front end": front_end,
         "options": _whole(spec.options.shaping("export")),
         "depends": key_of(declared),
+        "workarounds": _whole(spec.workarounds),
     }
     if not info.from_pytorch:
         parts["takes TTIR"] = str(target.info.takes_ttir)

@@ -44,7 +44,7 @@ def captured_model(build: ModelBuild) -> Iterator[CapturedModel]:
         timeout=options.export_timeout,
         takes_ttir=target.info.takes_ttir,
     )
-    worker, capture = session.servers.load(request, state, session.time_left, options.load_timeout)
+    worker, capture = session.servers.load(request, Capture, state, session.time_left, options.load_timeout)
     told_all = False
     try:
         state.log.captured = True

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from ttchop.deps.access_log import AccessLog
 from ttchop.deps.variables import without_commands_own
@@ -12,15 +13,16 @@ from ttchop.engine.model_workers import ModelWorker
 from ttchop.engine.state import BuildState
 from ttchop.errors import ToolError
 from ttchop.frontends.choice import worker_module
-from ttchop.frontends.messages import ImportAhead, Load, ModelWorkerSetup
+from ttchop.frontends.messages import Compare, ImportAhead, Load, ModelWorkerSetup
 from ttchop.frontends.toolchain import worker_environment
-from ttchop.records.capture import Capture
 from ttchop.records.options import HUB_PREFIX, ModelSpec
 from ttchop.records.packing import pack
 from ttchop.records.targets import Residence
 from ttchop.workers.fork_server import ForkServer
 from ttchop.workers.process import Worker, WorkerDiedError, tail
 from ttchop.workers.resident_link import ResidentLink
+
+T = TypeVar("T")
 
 _LEAST_START = 60.0  # seconds for a server to import torch, however short the limit of a load
 _NO_ANSWER = (WorkerDiedError, EOFError, OSError, ToolError)
@@ -66,9 +68,14 @@ class ModelServers:
             return self._running[module]
 
     def load(
-        self, request: Load, state: BuildState, time_left: Callable[[], float | None], limit: float
-    ) -> tuple[ModelWorker, Capture]:
-        """Forks a worker that loads and captures the model within `limit` seconds."""
+        self,
+        request: Load | Compare,
+        answer: type[T],
+        state: BuildState,
+        time_left: Callable[[], float | None],
+        limit: float,
+    ) -> tuple[ModelWorker, T]:
+        """Forks a worker that loads the model and gives its first answer within `limit` seconds."""
         with ExitStack() as stack:
             log = stack.enter_context(closing(AccessLog.create()))
             with state.timing("start"):
@@ -79,7 +86,7 @@ class ModelServers:
             )
         try:
             with state.timing("capture"):
-                return worker, worker.ask(request, Capture, limit)
+                return worker, worker.ask(request, answer, limit)
         except BaseException:
             worker.close(told_all=False)
             raise

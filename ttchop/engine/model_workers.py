@@ -12,7 +12,7 @@ from ttchop.engine.settings import POLL_SECONDS
 from ttchop.engine.state import BuildState
 from ttchop.engine.stuck_load import describe_stuck_load
 from ttchop.errors import InputError, ToolError
-from ttchop.frontends.messages import Answer, Downloading, Load, Refusal
+from ttchop.frontends.messages import Answer, Compare, Downloading, Load, Refusal
 from ttchop.records.packing import unpack
 from ttchop.targets.diagnose import machine_fault
 from ttchop.workers.process import Worker, WorkerDiedError, tail
@@ -59,7 +59,7 @@ class ModelWorker:
             said = tail(self._worker.new_output())
             how = f"was killed ({died}). Is memory short?" if died.killed else f"died of {died}:\n{said}"
             self._ending = ToolError(f"the model's process {how}")
-            if isinstance(request, Load) and not died.killed and not machine_fault(said):
+            if isinstance(request, Load | Compare) and not died.killed and not machine_fault(said):
                 raise InputError(str(self._ending)) from None
             raise self._ending from None
         if isinstance(answer, Refusal):

@@ -4,13 +4,8 @@ from ttchop.engine.visit import TestedGraph, Visit
 from ttchop.records.capture import Capture
 from ttchop.records.compile_options import option_notes
 from ttchop.records.options import ModelSpec
-from ttchop.records.verdict import Verdict, own_ops_note
+from ttchop.records.verdict import own_ops_note
 from ttchop_cache import format_size
-
-_IN_FLOAT32 = (
-    "The model is in float32. tt-xla's own tests load models in bfloat16, which takes half the memory: try"
-    " --dtype bfloat16."
-)
 
 
 def notes_of(spec: ModelSpec, capture: Capture, visits: list[Visit]) -> tuple[str, ...]:
@@ -20,8 +15,6 @@ def notes_of(spec: ModelSpec, capture: Capture, visits: list[Visit]) -> tuple[st
     verdicts = [one for visit in visits for tested in visit.graphs for one in tested.verdicts if one]
     notes += [own_ops_note(verdicts), *(_weights_note(visit) for visit in visits if visit.above is None)]
     notes += [_wrong_call_note(visit, tested) for visit in visits for tested in visit.graphs]
-    if not spec.ir:
-        notes.append(_float32_note(visits, verdicts))
     return tuple(dict.fromkeys(filter(None, notes)))
 
 
@@ -46,11 +39,3 @@ def _weights_note(visit: Visit) -> str:
         f"Each of the {len(accounts)} graphs of {visit.call.path} fits alone, but their weights add up to"
         f" {format_size(weights)}. Unless they share weights, the model does not fit the chip."
     )
-
-
-def _float32_note(visits: list[Visit], verdicts: list[Verdict]) -> str:
-    """Points to bfloat16 if memory ran out, and the outermost calls hold their floats in float32."""
-    graphs = [tested.graph for visit in visits if visit.above is None for tested in visit.graphs]
-    dtypes = {tensor.dtype for graph in graphs for tensor in graph.program.inputs}
-    ran_out = any(verdict.info and verdict.info.lacks_memory for verdict in verdicts)
-    return _IN_FLOAT32 if ran_out and dtypes & {"f32", "bf16", "f16"} == {"f32"} else ""

@@ -24,7 +24,10 @@ class Outcome:
     @property
     def ended_early(self) -> bool:
         """Whether it may have left tests waiting."""
-        return not self.analysis.finished if self.analysis else self.error is not None
+        if self.analysis is None:
+            return self.error is not None
+        search = self.analysis.workarounds
+        return not self.analysis.finished or bool(search and search.stopped)
 
 
 def outcome_of(session: Session, spec: ModelSpec, state: BuildState) -> Outcome:

@@ -72,11 +72,20 @@ class Session:
 
     @contextmanager
     def reporting_to(self, listener: Listener) -> Iterator[None]:
-        self._thread.listener = listener
+        self._thread.listener, before = listener, self.listener
         try:
             yield
         finally:
-            del self._thread.listener
+            self._thread.listener = before
+
+    @contextmanager
+    def limited_to(self, seconds: float) -> Iterator[None]:
+        """Gives this thread's model a time budget of its own, within that of the run."""
+        self._thread.deadline = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            del self._thread.deadline
 
     def interrupt(self) -> None:
         """Ends the run's time at once, so that the build winds up with what it has."""
@@ -89,9 +98,10 @@ class Session:
 
     def time_left(self) -> float | None:
         """Returns the seconds left, or None without a budget. Raises OutOfTimeError if it is spent."""
-        if self._deadline is None:
+        deadlines = [one for one in (self._deadline, getattr(self._thread, "deadline", None)) if one]
+        if not deadlines:
             return None
-        if (left := self._deadline - time.monotonic()) <= 0:
+        if (left := min(deadlines) - time.monotonic()) <= 0:
             raise OutOfTimeError
         return left
 

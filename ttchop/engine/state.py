@@ -19,7 +19,9 @@ class BuildState:
     log: WorkLog = field(default_factory=WorkLog)
     seconds: dict[str, float] = field(default_factory=dict)
     read: Manifest = field(default_factory=Manifest)
-    logged: Manifest = field(default_factory=Manifest)  # what a worker read that may have died untold
+    logged: Manifest = field(
+        default_factory=Manifest
+    )  # what trials read, or a worker that may have died untold
     causes: list[str] = field(default_factory=list)  # why there was work to do
     used: set[tuple[str, Key]] = field(default_factory=set)  # the kind and key of each export and verdict
     faults: list[str] = field(default_factory=list)  # why the machine gave some tests no verdict
@@ -42,6 +44,13 @@ class BuildState:
         found = copy(self.read)
         found.merge(self.logged)
         return found
+
+    def add_trial(self, trial: "BuildState") -> None:
+        """Adds the work and the reads of a trial of workarounds."""
+        self.log.trials.append(trial.log)
+        self.logged.merge(trial.all_read())
+        self.rechecked += trial.rechecked
+        self.differences += trial.differences
 
     def start_again(self) -> None:
         """Forgets a try that was cut short, but for its work and its time."""

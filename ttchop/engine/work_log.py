@@ -8,6 +8,8 @@ import itertools
 import threading
 from collections.abc import Hashable, Iterable
 
+from msgspec.structs import replace
+
 from ttchop.records.run import Work
 from ttchop_cache.digests import Key
 
@@ -45,6 +47,7 @@ class WorkLog:
         self.programs: dict[Hashable, set[int]] = {}
         self.own: set[int] = set()  # what this model started itself
         self.given: Work | None = None  # the counts, if they are known in another way
+        self.trials: list[WorkLog] = []  # of workarounds. Their new work counts, and not what they reuse
 
     def count(self, counted: set[int]) -> Work:
         """Returns the counts. What is in `counted` is reused, and what is counted now is added to it."""
@@ -57,10 +60,17 @@ class WorkLog:
             return found
 
         exported, tested = new_in(self.exports.values()), new_in(self.programs.values())
-        return self.given or Work(
+        own = self.given or Work(
             captured=self.captured,
             modules_exported=exported,
             modules_reused=len(self.exports) - exported,
             ops_tested=tested,
             ops_reused=len(self.programs) - tested,
+        )
+        works = [own, *(trial.count(counted) for trial in self.trials)]
+        return replace(
+            own,
+            captured=any(one.captured for one in works),
+            modules_exported=sum(one.modules_exported for one in works),
+            ops_tested=sum(one.ops_tested for one in works),
         )

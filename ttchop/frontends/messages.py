@@ -7,6 +7,7 @@ from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec
 from ttchop.records.targets import Target
 from ttchop.records.verdict import Program
+from ttchop.records.workaround import Equality
 from ttchop_cache.digests import Digest
 
 
@@ -42,6 +43,20 @@ class Load(Struct, tag=True):
     as_on_a_card: bool  # see FrontEndInfo
     timeout: float  # for one export
     takes_ttir: bool  # the target can test IR that is past StableHLO
+
+
+class Compare(Struct, tag=True):
+    """Asks a new worker to compare the spec's last workaround with the original. The answer is Compared."""
+
+    spec: ModelSpec
+    train: bool
+
+
+class Compared(Struct):
+    """How a workaround compares, and what the model read meanwhile."""
+
+    equality: Equality
+    read: Manifest
 
 
 class Downloading(Struct, tag=True):

@@ -13,6 +13,9 @@ SUMMARY_FILE = "summary.md"
 PAGE_FILE = "analysis_report.html"
 INDEX_FILE = "index.html"
 PACK_FILE = "blobs.zip"
+# In the folder of a reproducer.
+ISSUE_FILE = "issue.md"
+WORKAROUND_FILE = "workaround.py"
 
 _SAFE = re.compile(r"\w[\w.+-]{0,119}", re.ASCII)
 

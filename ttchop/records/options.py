@@ -6,6 +6,7 @@ import os
 from typing import Annotated, Any, Literal, NamedTuple, get_origin
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ttchop.records.depths import Depth
 from ttchop.records.front_ends import FrontEndName
@@ -19,12 +20,13 @@ HUB_CONFIG = "config.json"
 Arch = Literal["blackhole", "wormhole"]
 Phase = Literal["prefill", "decode"]
 
-# What an option shapes. Every option is in the build key.
+# What an option shapes. All but those of the search are in the build key.
 #   export: a module's export. The model's worker gets only these, which the module key has whole.
 #   target: which target judges. Its backend turns them into Target.parts, which the test key has whole.
 #   test:   how one program is tested. They reach the target in a Job, which the test key has whole.
 #   build:  which exports and tests are asked for, and what is made of their results.
-Shapes = Literal["export", "target", "test", "build"]
+#   search: what is tried once the model has its result, which is that of a build without them.
+Shapes = Literal["export", "target", "test", "build", "search"]
 
 
 class Range(NamedTuple):
@@ -182,6 +184,12 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     depends: Annotated[
         tuple[str, ...], Option("build", "A file or folder that the model reads unseen.", "PATH", path=True)
     ] = ()
+    try_workarounds: Annotated[bool, Option("search", "Look for a way round each failure, and test it.")] = (
+        False
+    )
+    workaround_budget: Annotated[
+        float, Option("search", "For all of a model's trials of workarounds.", "SECONDS", range=Range(0))
+    ] = 600.0
 
     def shaping(self, *steps: Shapes) -> "Options":
         """Returns these options with each that shapes none of `steps` back at its default."""
@@ -235,6 +243,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     ir: tuple[str, ...] = ()
     options: Options = Options()
     known: tuple[KnownFailure, ...] = ()
+    workarounds: tuple[str, ...] = ()  # in a trial: the Python source of each, to apply to the loaded model
+
+    def without_search(self) -> "ModelSpec":
+        """Returns the spec whose result the search for workarounds starts from."""
+        return replace(self, options=self.options.shaping("export", "target", "test", "build"))
 
     @property
     def subject(self) -> str:

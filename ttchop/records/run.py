@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ttchop.records.depths import Evidence, Stage, weakest
 from ttchop.records.front_ends import FrontEndInfo, front_end_info
@@ -16,6 +17,7 @@ from ttchop.records.module_paths import ModulePath
 from ttchop.records.options import KnownFailure, Options
 from ttchop.records.targets import TargetInfo, target_info
 from ttchop.records.verdict import AtenCall, Comparison, Test
+from ttchop.records.workaround import Rejection, Workaround
 from ttchop_cache.digests import Digest, Key
 
 RUN_FORMAT = 1
@@ -128,6 +130,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     aten: AtenCall | None = None
     ttnn_script: Digest | None = None  # only in runs of the first release: from the plugin's generator
     numbers: Comparison | None = None
+    behind: tuple[str, ...] = ()  # it shows only with the workarounds of these findings
 
     @property
     def info(self) -> KindInfo:
@@ -180,6 +183,19 @@ class Unfinished(Struct, frozen=True, omit_defaults=True):
     longest_sim_seconds: float | None = None
 
 
+class WorkaroundSearch(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What --try-workarounds found. Diffs, known failures and the exit code take no notice of it."""
+
+    found: dict[str, Workaround] = {}  # by finding id
+    rejected: dict[str, tuple[Rejection, ...]] = {}  # by the id of each finding that had its turn
+    hidden: tuple[Finding, ...] = ()  # the failures that show only with workarounds
+    tests: dict[Key, Test] = {}  # those of `hidden`
+    snippets: dict[str, Snippet] = {}
+    failures_left: int = 0  # with all the workarounds applied
+    evidence: Evidence | None = None  # that of the model with them, if it passes
+    stopped: str = ""  # why the search did not get to its end
+
+
 class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One model's result. A build that changes nothing reuses it whole."""
 
@@ -188,6 +204,7 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     command: tuple[str, ...]  # the `ttchop build` that gives this result, from the model's folder
     analysed_at: str  # ISO 8601, with its zone
     hostname: str
+    system: str = ""  # the operating system and the processor, for a bug report
     options: Options
     toolchain: Toolchain
     provenance: Provenance
@@ -203,6 +220,7 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     weightless: bool = False  # the model had no real values
     complete: bool = True  # False if parts have no verdict at any depth, as the time budget ran out
     unfinished: Unfinished | None = None  # with `complete`, what is left has its verdict of depth fit
+    workarounds: WorkaroundSearch | None = None
 
     @property
     def front_end_info(self) -> FrontEndInfo:
@@ -242,12 +260,24 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def evidence(self) -> Evidence | None:
         return weakest([module.evidence for module in self.modules if module.evidence])
 
+    def with_hidden(self) -> "Analysis":
+        """Returns it as reports list it, with the failures that workarounds uncovered among its findings."""
+        if not (search := self.workarounds) or not search.hidden:
+            return self
+        failures = sum(finding.fails for finding in self.findings)
+        return replace(
+            self,
+            findings=(*self.findings[:failures], *search.hidden, *self.findings[failures:]),
+            tests=search.tests | self.tests,
+            snippets=search.snippets | self.snippets,
+        )
+
     def blobs(self) -> Iterator[Digest]:
         """Every blob that a report of this result can need."""
         named: list[Digest | None] = [finding.ttnn_script for finding in self.findings]
         for unit in self.units:
             named += [unit.aten, unit.log, *(graph.text for graph in unit.graphs)]
-        for test in self.tests.values():
+        for test in (self.tests | (self.workarounds.tests if self.workarounds else {})).values():
             named += [test.program.text, *test.verdict.blobs()]
         return filter(None, dict.fromkeys(named))
 

@@ -159,6 +159,12 @@ class AtenCall(Struct, frozen=True, omit_defaults=True):
     args: tuple[Argument, ...] = ()
     kwargs: dict[str, Argument] = {}
 
+    @property
+    def operands(self) -> list[Argument]:
+        """Its tensors, also those in a list."""
+        given = [*self.args, *self.kwargs.values()]
+        return [one for argument in given for one in (argument, *argument.items) if one.kind == "tensor"]
+
 
 def byte_size(tensor: Tensor) -> int:
     bits = re.search(r"\d+", tensor.dtype)

@@ -4,8 +4,9 @@ from typing import Any
 
 import msgspec
 
-from ttchop.outdir.layout import model_folders, repro_folder
-from ttchop.records.run import Analysis, Finding, ModelRun, Run, Work
+from ttchop.outdir.layout import WORKAROUND_FILE, model_folders, repro_folder
+from ttchop.records.run import Analysis, Finding, ModelRun, Run, Work, WorkaroundSearch
+from ttchop.report.advice import advice_on
 from ttchop.report.memory import model_memory
 
 JSON_FORMAT = 1
@@ -70,9 +71,31 @@ def _memory_json(analysis: Analysis) -> dict[str, Any] | None:
     return msgspec.structs.asdict(found.memory) | {"module": found.module, "whole": found.whole}
 
 
+def _findings_json(analysis: Analysis, tickets: dict[str, str], prefix: str) -> list[dict[str, Any]]:
+    listed = []
+    for finding in analysis.findings:
+        fields, advice, workaround = finding_json(finding, prefix), advice_on(finding, analysis), None
+        if found := advice.workaround:
+            file = f"{fields['repro']}/{WORKAROUND_FILE}"
+            workaround = {"summary": found.summary, "file": file, "verified": found.verified}
+        fields |= {"ticket": tickets.get(finding.id), "behind": list(finding.behind)}
+        listed.append(
+            fields | {"advice": {"text": advice.text, "owner": advice.owner, "workaround": workaround}}
+        )
+    return listed
+
+
+def _search_json(search: WorkaroundSearch) -> dict[str, Any]:
+    return {
+        "complete": not search.stopped,
+        "passed": search.evidence is not None,
+        "evidence": search.evidence,
+        "failures_left": search.failures_left,
+    }
+
+
 def _model_json(run: Run, model: ModelRun, prefix: str) -> dict[str, Any]:
     analysis = model.analysis
-    excused = model.tickets
     return {
         "format": JSON_FORMAT,
         "run": run.id,
@@ -86,10 +109,8 @@ def _model_json(run: Run, model: ModelRun, prefix: str) -> dict[str, Any]:
         "seconds": model.seconds,
         "toolchain": msgspec.to_builtins(analysis.toolchain) if analysis else None,
         "modules": {module.path: module.status for module in analysis.modules} if analysis else {},
-        "findings": [
-            finding_json(finding, prefix) | {"ticket": excused.get(finding.id)}
-            for finding in (analysis.findings if analysis else ())
-        ],
+        "findings": _findings_json(analysis.with_hidden(), model.tickets, prefix) if analysis else [],
+        "workarounds": _search_json(analysis.workarounds) if analysis and analysis.workarounds else None,
         "untested": [msgspec.structs.asdict(one) for one in (analysis.untested if analysis else ())],
         "graph_breaks": [msgspec.structs.asdict(one) for one in (analysis.graph_breaks if analysis else ())],
         "known": [

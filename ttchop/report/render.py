@@ -17,11 +17,11 @@ def model_files(model: ModelRun, version: str, blob: BlobReader) -> tuple[dict[s
     """Returns one model's files by path, and the blobs that could not be read."""
     if model.analysis is None:
         return {layout.SUMMARY_FILE: no_result(model)}, []
-    view = View(model, model.analysis, Blobs(blob))
+    view = View(model, model.analysis.with_hidden(), Blobs(blob))
     files: dict[str, bytes] = {}
     for unit in model.analysis.units:
         files |= unit_files(view, unit)
-    for finding in model.analysis.findings:
+    for finding in view.analysis.findings:
         folder = layout.repro_folder(finding)
         files |= {f"{folder}/{name}": data for name, data in repro_files(view, finding, version).items()}
     # Blobs that no file holds unchanged go in an archive, so that the folder can be read without its store.

@@ -1,5 +1,6 @@
 """Renders a run for the terminal. The result comes last, where the eye is when the command ends."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,14 +8,17 @@ from pathlib import Path
 from ttchop.outdir import layout
 from ttchop.records.run import Analysis, Finding, ModelRun, Run
 from ttchop.records.targets import WITHOUT_CARD
-from ttchop.report import labels
+from ttchop.report import labels, workarounds
+from ttchop.report.advice import Advice, advice_on
 from ttchop.report.memory import describe, model_memory
+from ttchop.report.owners import tracker
 from ttchop.text import columns, count, one_line, printable, some
 
 _COLOURS = {"FAILED": "1;31", "BROKEN": "1;31", "PASSED": "1;32"}
 _MOST_FINDINGS, _MOST_IN_A_SUITE, _MOST_BLOCKERS = 20, 3, 10
 _MOST_ROWS = 5  # of untested ops, and of graph breaks
 _LONGEST_MESSAGE = 200
+_ADVICE_WIDTH = 100
 
 
 def render(run: Run, folder: Path | None, colour: bool) -> str:
@@ -22,15 +26,17 @@ def render(run: Run, folder: Path | None, colour: bool) -> str:
     lines: list[str] = []
     if not run.suite:
         model = run.models[0]
-        lines += _details(model, _MOST_FINDINGS)
+        lines += _details(model, _MOST_FINDINGS, folder)
         last = result_line(model, colour)
     else:
         from ttchop.report.suite import SuiteView
 
         suite = SuiteView(dict(zip(layout.model_folders(run), run.models, strict=True)))
-        for model in run.models:
+        for name, model in zip(layout.model_folders(run), run.models, strict=True):
             lines.append(result_line(model, colour))
-            lines += [f"  {line}" for line in _details(model, _MOST_IN_A_SUITE) if line]
+            lines += [
+                f"  {line}" for line in _details(model, _MOST_IN_A_SUITE, folder and folder / name) if line
+            ]
             lines += [f"  Memory: {one_line(text)}" for text in _memory(model)]
         ranked = [
             (one.name, one.kind, count(len(one.models), "model"), one_line(one.message, 70))
@@ -88,28 +94,49 @@ def _explanation(model: ModelRun) -> str:
     return labels.explain_result(model, model.analysis) if model.analysis else printable(model.error or "")
 
 
-def _details(model: ModelRun, most: int) -> list[str]:
+def _details(model: ModelRun, most: int, folder: Path | None) -> list[str]:
     """Returns the lines on at most `most` findings, untested ops, graph breaks, notes and known failures."""
     if model.analysis is None:
         return []
-    findings = model.analysis.findings
-    blocking = {finding.id for finding in model.blocking}
+    analysis = model.analysis.with_hidden()
+    findings, blocking = analysis.findings, {finding.id for finding in model.blocking}
     shown = sorted(findings, key=lambda finding: finding.id not in blocking)[:most]
     head, *rows = columns([("FINDING", "OP", "MODULE", "SOURCE"), *(_row(one, blocking) for one in shown)])
     lines = [head] if shown else []
+    above = None
     for row, finding in zip(rows, shown, strict=True):
-        lines += [row, f"  {one_line(finding.message, _LONGEST_MESSAGE)}"]
+        advice = advice_on(finding, analysis)
+        under = ["The advice above holds here too."] if advice == above else _advice(finding, advice, folder)
+        lines += [row, *(f"  {line}" for line in (one_line(finding.message, _LONGEST_MESSAGE), *under))]
+        above = advice
     if len(findings) > most:
         lines.append(f"and {len(findings) - most:,} more in the report")
     untested = [(one.torch_op, one.module, one.source or "-", one.reason) for one in model.analysis.untested]
     breaks = [(one.module, one.source or "-", one.reason) for one in model.analysis.graph_breaks]
     lines += _short_table(("UNTESTED", "MODULE", "SOURCE", "REASON"), untested, min(most, _MOST_ROWS))
     lines += _short_table(("GRAPH BREAK IN", "SOURCE", "REASON"), breaks, min(most, _MOST_ROWS))
+    if outcome := workarounds.outcome(analysis):
+        lines.append(f"Workarounds: {one_line(outcome)}")
     lines += [f"Note: {one_line(note)}" for note in model.analysis.notes]
     for known in model.known:
         if known.state != "fails" or known.note:
             lines.append(one_line(f"Known failure {known.entry.ticket} {labels.known(known)}"))
     return [*lines, ""] if lines else []
+
+
+def _advice(finding: Finding, advice: Advice, folder: Path | None) -> list[str]:
+    """Returns the lines under a finding: what it means, what to try, its owner and its workaround."""
+    repro = (folder or Path()) / layout.repro_folder(finding)
+    text = " ".join([advice.meaning, workarounds.hidden_note(finding), *advice.steps])
+    lines = textwrap.wrap(one_line(text), _ADVICE_WIDTH, break_long_words=False, break_on_hyphens=False)
+    lines.append(advice.filing)
+    if folder and finding.fails and tracker(advice.owner):
+        lines.append(f"  {repro / layout.ISSUE_FILE}")
+    if found := advice.workaround:
+        lines.append(f"Workaround ({found.standing}): {found.summary}")
+        lines += [] if found.verified else [f"  {one_line(found.proof, _LONGEST_MESSAGE)}"]
+        lines += [f"  {repro / layout.WORKAROUND_FILE}"] if folder else []
+    return list(map(printable, lines))
 
 
 def _short_table(head: tuple[str, ...], rows: Sequence[tuple[str, ...]], most: int) -> list[str]:
@@ -119,7 +146,8 @@ def _short_table(head: tuple[str, ...], rows: Sequence[tuple[str, ...]], most: i
 
 
 def _row(finding: Finding, blocking: set[str]) -> tuple[str, ...]:
-    kind = finding.kind + ("" if finding.id in blocking else " (known)" if finding.fails else " (no failure)")
+    remark = " (hidden)" if finding.behind else " (known)" if finding.fails else " (no failure)"
+    kind = finding.kind + ("" if finding.id in blocking else remark)
     op = labels.finding_title(finding) + (f" ({finding.torch_op})" if finding.op and finding.torch_op else "")
     return kind, op, some(list(finding.modules), 1), finding.source or "-"
 

@@ -64,6 +64,7 @@ def extend(message: bytes) -> None:
 def serve(channel: Channel) -> None:
     from ttchop.frontends.worker.model import TorchModel
     from ttchop.frontends.worker.serving import serve_requests
+    from ttchop.frontends.worker.workarounds import compare_last_workaround
 
     setup: ModelWorkerSetup = channel.receive(ModelWorkerSetup)
     _recorder.go_on_in_fork(setup.environ, setup.scratch, AccessLog.open(setup.log))
@@ -72,4 +73,5 @@ def serve(channel: Channel) -> None:
         channel,
         lambda request: TorchModel(request, _recorder, Path(setup.scratch), _own_modules, channel.send),
         _recorder.manifest,
+        compare_last_workaround,
     )

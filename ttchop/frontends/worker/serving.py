@@ -22,6 +22,7 @@ from ttchop.records.capture import Capture
 from ttchop.records.export import Export, ExportError
 from ttchop.records.manifest import Manifest
 from ttchop.records.packing import pack
+from ttchop.records.workaround import Equality
 from ttchop.targets.diagnose import machine_fault
 from ttchop.workers.channel import Channel
 from ttchop.workers.forking import end, fork
@@ -52,18 +53,24 @@ class ExportDevice(Protocol):
 
 
 def serve_requests(
-    channel: Channel, load: Callable[[messages.Load], LoadedModel], read: Callable[[], Manifest] = Manifest
+    channel: Channel,
+    load: Callable[[messages.Load], LoadedModel],
+    read: Callable[[], Manifest] = Manifest,
+    compare: Callable[[messages.Compare], Equality] | None = None,
 ) -> None:
     """Loads a model on the first request, and answers requests about it until the command hangs up.
 
     An error becomes a Refusal. `read` gives the manifest for it, so that `watch` knows what to wait for.
+    The first request may also be for `compare`, which loads the model itself.
     """
     model: LoadedModel | None = None
     while True:
-        request = channel.receive(messages.Request if model else messages.Load)
+        request = channel.receive(messages.Request if model else messages.Load | messages.Compare)
         try:
             answer: object
-            if model is None:
+            if isinstance(request, messages.Compare) and compare:
+                answer = messages.Compared(compare(request), read())
+            elif model is None:
                 model = load(request)
                 answer = model.capture
             elif isinstance(request, messages.MakeSubgraph):

@@ -1,35 +1,30 @@
 """Renders repro/<finding>/: all that it takes to see a failure again and to file it, without the model."""
 
-import shlex
-
 from msgspec.structs import replace
 
 from ttchop.ir.text import without_markers
 from ttchop.ir.translate import UntranslatableError
 from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.ir.translate.script import translate
+from ttchop.outdir.layout import ISSUE_FILE, WORKAROUND_FILE
 from ttchop.records.case import CASE_FILE, PROGRAM_FILE, SCRIPT_FILE, Case
 from ttchop.records.depths import got_through_compiler
 from ttchop.records.run import Finding
-from ttchop.records.verdict import Tensor, Test, Verdict
-from ttchop.report import labels
-from ttchop.report.markdown import bullets, cell, code, document, fence, plain, table
+from ttchop.records.verdict import Test, Verdict
+from ttchop.report.markdown import cell, fence
 from ttchop.report.original.unique_modules import to_json
 from ttchop.report.repro import mlir_opt
+from ttchop.report.repro.issue import issue_text
 from ttchop.report.repro.torch_script import UnscriptableError, torch_script
-from ttchop.report.summary import describe_finding
 from ttchop.report.view import View
+from ttchop.report.workarounds import shown_workaround, workaround_file
 from ttchop_cache.digests import Digest
 
-ISSUE_FILE = "issue.md"
 OPT_FILE = "ttmlir-opt.sh"
 TTNN_SCRIPT_FILE = "repro_ttnn.py"
 # What a plugin generated for a run of the first release. A run may be a stranger's, so this is no script.
 _GENERATED_FILE = "plugin_script.txt"
 LOG_FILE = "toolchain.log"
-# GitHub refuses an issue of more than 65,536 characters.
-_LONGEST_QUOTE = 15_000
-_MOST_INPUTS = 20
 _NEEDS_TT_MLIR = (
     "Needs a build of tt-mlir with StableHLO: tt-xla's releases have no ttmlir-opt, nor its builds ttrt."
 )
@@ -72,8 +67,9 @@ def repro_files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
     if test or SCRIPT_FILE in files:
         steps += ["With ttchop, which says whether it fails the same way:", fence("ttchop replay .", "sh")]
         steps.insert(0, "The files of this folder need no model.")
-    steps += ["It was found, in the model's folder, by:", fence(shlex.join(analysis.command), "sh")]
-    return {ISSUE_FILE: _issue(view, finding, test, steps, version)} | files
+    if workaround := shown_workaround(finding, analysis):
+        files[WORKAROUND_FILE] = workaround_file(finding, workaround)
+    return {ISSUE_FILE: issue_text(view, finding, test, steps, version)} | files
 
 
 def _add_tt_mlir_script(view: View, test: Test, files: dict[str, bytes]) -> list[str]:
@@ -111,59 +107,3 @@ def _add_ttnn_script(view: View, verdict: Verdict, files: dict[str, bytes]) -> l
         "With `ttnn` alone, on a card, or on the simulator that `ttchop setup sim` installs:",
         fence(f"python {TTNN_SCRIPT_FILE}\n{on_simulator} {TTNN_SCRIPT_FILE}", "sh"),
     ]
-
-
-def _issue(view: View, finding: Finding, test: Test | None, steps: list[str], version: str) -> bytes:
-    """Returns issue.md, the text of a bug report. `steps` are the Markdown blocks on how to reproduce."""
-    analysis, toolchain = view.analysis, view.analysis.toolchain
-    blocks = [
-        f"# {plain(labels.finding_title(finding))}: {cell(finding.message, 120)}",
-        f"Seen in {plain(analysis.model_class)}, as {plain(finding.kind)}.",
-        *describe_finding(view, finding, _LONGEST_QUOTE),
-        "## How to reproduce",
-        *steps,
-    ]
-    if test:
-        blocks += ["## Program", *_program_section(view, finding, test)]
-    rows = [
-        ["Target", cell(toolchain.target)],
-        ["Device", cell(labels.device(analysis))],
-        ["Front end", cell(toolchain.front_end)],
-        ["Plugin", cell(toolchain.plugin)],
-        ["Depth", analysis.options.depth],
-        *([f"Option {code(key)}", code(value)] for key, value in analysis.options.compile_options.items()),
-        ["ttchop", cell(version)],
-        *([cell(labels.part(part)), code(value)] for part, value in toolchain.parts.items()),
-    ]
-    notes = bullets([cell(note) for note in analysis.notes])
-    return document([*blocks, "## Environment", table(["Part", "Value"], rows), notes])
-
-
-def _program_section(view: View, finding: Finding, test: Test) -> list[str]:
-    """Returns the issue's blocks that quote the program and list its inputs."""
-    blocks = []
-    if view.test(finding.shrunk):
-        blocks.append("This is a short chain, cut from the module's whole graph, that fails in the same way.")
-    if finding.info.wrong_numbers and (not test.verdict.kind or test.verdict.errors):
-        blocks.append(
-            "The numbers diverged on the model's own inputs and weights; seeded ones may not show it."
-        )
-    text = view.blobs.text(test.program.text)
-    if text is not None:
-        blocks.append(fence(text, "mlir") if len(text) <= _LONGEST_QUOTE else f"It is in `{PROGRAM_FILE}`.")
-    inputs = test.program.inputs
-    rows = [
-        [str(n), code(str(one)), one.role, _seeded_values(one)] for n, one in enumerate(inputs[:_MOST_INPUTS])
-    ]
-    if rows:
-        blocks.append(table(["Input", "Type", "Role", "Seeded values"], rows))
-    if len(inputs) > _MOST_INPUTS:
-        blocks.append(f"All {len(inputs):,} inputs are in `{CASE_FILE}`.")
-    return blocks
-
-
-def _seeded_values(tensor: Tensor) -> str:
-    """Describes how the values of an input are drawn."""
-    if tensor.low is not None and tensor.high is not None:
-        return f"uniform in \\[{tensor.low:g}, {tensor.high:g})"
-    return "standard normal" if tensor.dtype.startswith(("f", "bf", "complex")) else "random"

@@ -1,0 +1,151 @@
+"""Applies workarounds to a loaded model, and compares a candidate with the original in PyTorch."""
+
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ttchop.errors import InputError
+from ttchop.frontends.messages import Compare
+from ttchop.frontends.worker.capture.blame import call_for_model, fault_in, raise_for_model
+from ttchop.frontends.worker.capture.generators import seed
+from ttchop.frontends.worker.capture.key_text import returned_tensors
+from ttchop.frontends.worker.capture.load import ModelAndInputs
+from ttchop.frontends.worker.capture.user_file import user_code
+from ttchop.frontends.worker.capture.weightless import HostCopies
+from ttchop.frontends.worker.recipes.choice import load_named
+from ttchop.records.job import Tolerance
+from ttchop.records.options import Options
+from ttchop.records.verdict import Comparison
+from ttchop.records.workaround import Equality
+from ttchop.targets.worker.compare import compare
+
+_OF_A_MODEL = Tolerance(Options().pcc, None)
+# One op must be right to within its rounding: the largest error, by the bytes of the result's floats.
+_OF_AN_OP = {1: 0.25, 2: 0.02, 4: 1e-4, 8: 1e-9}
+_DEEPEST = 8  # calls of a rewrite within itself
+_applied: list[dict[str, Any]] = []  # a kernel is withdrawn when the object that registered it is collected
+
+
+def apply_workarounds(loaded: ModelAndInputs, sources: Sequence[str]) -> None:
+    """Runs the code of each workaround, and has it change the model."""
+    for source in sources:
+        with user_code("applying a workaround"):
+            loaded.model = _run(source)["apply"](loaded.model)
+
+
+def _run(source: str) -> dict[str, Any]:
+    """Returns the names that a workaround defines. It has no file, so its ops count as their caller's."""
+    _applied.append({"__name__": "workaround"})
+    exec(compile(source, "<workaround>", "exec"), _applied[-1])
+    return _applied[-1]
+
+
+def compare_last_workaround(request: Compare) -> Equality:
+    """Compares the model that has all of the spec's workarounds with the one that lacks the last.
+
+    A rewrite of an op is compared call by call, on the operands that the model gives it.
+    """
+    *earlier, last = request.spec.workarounds
+    sys.argv = request.spec.files[:1] or [request.spec.subject]
+
+    def results(*sources: str) -> list[Any]:
+        seed()
+        loaded, _ = load_named(request.spec, request.train)
+        apply_workarounds(loaded, [*earlier, *sources])
+        with user_code("the model's forward pass"):
+            return returned_tensors(loaded.forward_pass(HostCopies())())
+
+    try:
+        with user_code("loading a workaround"):
+            names = _run(last)
+        if "rewrite" not in names:
+            expected = results()
+            return _equality([_compare(expected, results(last), whole_model=True)] if expected else [])
+        with _comparing_calls(names["OP"], names["rewrite"]) as calls:
+            # A model may make the call only under torch.compile.
+            for context in (nullcontext(), patch.object(torch.compiler, "_is_compiling_flag", True)):
+                with context:
+                    results()
+                if calls.made:
+                    break
+        return calls.equality()
+    except InputError as error:
+        if fault := error.__cause__ and fault_in(error.__cause__):
+            raise fault from None
+        return Equality(why_not=str(error).splitlines()[-1], usable=False)
+
+
+class _Calls:
+    """The calls of an op that a forward pass made, and how its rewrite fared on them."""
+
+    def __init__(self) -> None:
+        self.made = 0
+        self.comparisons: list[Comparison] = []
+        self.viewed: list[tuple[Any, int]] = []  # each operand of which the op gave a view, and its version
+
+    def equality(self) -> Equality:
+        if self.made and not self.comparisons:
+            return Equality(why_not="it does not take these operands", usable=False)
+        if any(tensor._version != version for tensor, version in self.viewed):
+            return Equality(why_not="the model writes through this view, which would be a copy", usable=False)
+        return _equality(self.comparisons)
+
+
+@contextmanager
+def _comparing_calls(op: Any, rewrite: Any) -> Iterator[_Calls]:
+    """Has each call of an op on the CPU made both ways. The model goes on with the original's result."""
+    calls, original = _Calls(), torch.library.get_kernel(op, "AutogradCPU")
+    within: list[bool] = []
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        expected = call_for_model(original.call_boxed, keys, *args, **kwargs)
+        if len(within) > _DEEPEST:
+            raise_for_model(RecursionError("it calls the op that it replaces"))
+        within.append(True)
+        try:
+            # A rewrite may call the op, and then meets itself here as it would on the device.
+            found = call_for_model(rewrite, op, *args, **kwargs)
+        finally:
+            within.pop()
+        if within:
+            return expected if found is NotImplemented else found
+        calls.made += 1
+        if found is not NotImplemented:
+            calls.comparisons.append(_compare(tree_leaves(expected), tree_leaves(found), whole_model=False))
+            calls.viewed += [(args[0], args[0]._version)] if op.is_view else []
+        return expected
+
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings(action="ignore"):
+        library.impl(op, kernel, "AutogradCPU", with_keyset=True, allow_override=True)
+        yield calls
+
+
+def _compare(expected: list[Any], found: list[Any], whole_model: bool) -> Comparison:
+    """Compares results. Only a change to the whole model may change their dtypes."""
+    expected, found = ([one for one in side if torch.is_tensor(one)] for side in (expected, found))
+    types = [[str(one.dtype) for one in side] for side in (expected, found)]
+    if len(expected) != len(found) or (types[0] != types[1] and not whole_model):
+        return Comparison(
+            "export", False, detail=f"it gives {', '.join(types[1])}, not {', '.join(types[0])}"
+        )
+    floats = [one for one in (*expected, *found) if one.is_floating_point() or one.is_complex()]
+    coarsest = min((one.real.element_size() for one in floats), default=8)
+    tolerance = _OF_A_MODEL if whole_model else Tolerance(_OF_A_MODEL.pcc, _OF_AN_OP[coarsest])
+    return compare("export", [*map(_array, expected)], [*map(_array, found)], tolerance, coarsest=coarsest)
+
+
+def _array(tensor: Any) -> Any:
+    return (tensor.double() if tensor.is_floating_point() else tensor).numpy(force=True)
+
+
+def _equality(comparisons: list[Comparison]) -> Equality:
+    """Returns the worst of the comparisons."""
+    if not comparisons:
+        return Equality(why_not="the forward pass on the CPU gave nothing to compare")
+    return Equality(max(comparisons, key=lambda one: (not one.passed, one.max_error or 0)))

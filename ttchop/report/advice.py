@@ -1,0 +1,182 @@
+"""Says what a finding means and what to try. It is worked out as a report is written, and never stored."""
+
+import re
+from typing import NamedTuple
+
+from ttchop.records.kinds import Kind
+from ttchop.records.run import Analysis, Finding
+from ttchop.records.verdict import WHOLE_GRAPH
+from ttchop.report.owners import Owner, first_test, is_padding, owner_of, tracker
+from ttchop.report.workarounds import ShownWorkaround, shown_workaround, why_none
+from ttchop.workarounds.candidates import candidates, particular_candidates
+from ttchop.workarounds.methods import summary_of
+
+
+class Hint(NamedTuple):
+    """What one sort of finding means, and what to try."""
+
+    meaning: str
+    step: str
+
+
+class Advice(NamedTuple):
+    """All the advice on one finding."""
+
+    meaning: str
+    steps: tuple[str, ...]
+    owner: Owner
+    filing: str  # who owns it, and whether to report it
+    workaround: ShownWorkaround | None
+
+    @property
+    def text(self) -> str:
+        return " ".join([self.meaning, *self.steps, self.filing])
+
+
+_BY_KIND: dict[Kind, Hint] = {
+    "unsupported": Hint(
+        "The compiler cannot lower this op in this form.",
+        "Write the line with other ops, or in another dtype.",
+    ),
+    "runtime_error": Hint(
+        "It compiles, but the TTNN op that it becomes refuses these shapes, dtypes or layouts.",
+        "Change the operand that the message names, or write the line with other ops.",
+    ),
+    "out_of_memory": Hint(
+        "The runtime found no room in DRAM for a buffer that this needs.",
+        "Give the op smaller operands, by a smaller batch or in chunks.",
+    ),
+    "crash": Hint(
+        "The toolchain died on this, which is its fault whatever the input.",
+        "Write the line with other ops, or try --option optimization_level=0.",
+    ),
+    "timeout": Hint(
+        "There was no answer within the time limit, so it is either slow or hung.",
+        "Build again with a larger --timeout to tell which.",
+    ),
+    "mismatch": Hint(
+        "It runs, and its numbers differ from the reference by more than the tolerance.",
+        "Compute it in a wider dtype, or try --option math_fidelity=hifi4 --option fp32_dest_acc_en=true.",
+    ),
+    "cpu_fallback": Hint(
+        "torch-xla has no lowering for this op, so its operands go to the host and back on every call.",
+        "Write the line with other ops, or accept the cost with --allow-fallback.",
+    ),
+    "trace_error": Hint(
+        "It runs on the CPU, but cannot be traced for the device, so what follows it is not tested.",
+        "Write the line with plain tensor ops, or move it out of the forward pass.",
+    ),
+    "inconclusive": Hint("This target gave no verdict on it.", "Test it on a card."),
+    "isolated_only": Hint(
+        "The op fails alone, but the compiler fuses or folds it in the module's graph.",
+        "It needs no change, unless an edit takes its neighbours away.",
+    ),
+}
+# By words of the toolchain's own message. The first that matches counts.
+_BY_MESSAGE = {
+    r"not linked in this libtt build": Hint(
+        "The community plugin was built without this op, which says nothing about Tenstorrent's.",
+        "Build with Tenstorrent's own plugin.",
+    ),
+    r"host budget": Hint(
+        "It compiles, but running it would take more of this machine's memory than is allowed.",
+        "Raise --host-budget, or use smaller inputs.",
+    ),
+    r"^the export gave no answer": Hint(
+        "Tracing it took longer than the time limit, as a long loop in Python can.",
+        "Build again with a larger --export-timeout, or shorten the loop.",
+    ),
+    r"static shape|dynamic (dimension|size|shape)": Hint(
+        "A size here depends on a tensor's values, and the device needs every size in advance.",
+        "Keep the full size and use torch.where with a mask, in place of selecting elements.",
+    ),
+    r"\bL1\b|circular buffers": Hint(
+        "The op's buffers do not fit the L1 memory of one core, however much DRAM is free.",
+        "Give it fewer channels or a smaller window at a time, or use bfloat16.",
+    ),
+    r"invalid type: 'torch\.xla": Hint(
+        "On the device, the name of a tensor's type is not one that Tensor.type takes.",
+        "Write x.to(other.dtype) in place of x.type(other.type()).",
+    ),
+    r"\bndarray\b|\bnumpy\b": Hint(
+        "torch.compile traces NumPy calls too, and fails on this one.",
+        "Use math or torch here, or work the value out in __init__.",
+    ),
+}
+_UNREADABLE_IR = Hint(
+    "This file is not IR that ttchop can read.", "Check that it is whole, and is StableHLO."
+)
+_EXPORT_DIFFERS = Hint(
+    "The exported graph differs from PyTorch on the CPU, before any of Tenstorrent's code runs.",
+    "Write the line with other ops, or compute it in float32.",
+)
+_PADDED = Hint(
+    "The device pads the last two axes of a tensor to 32 each, which makes this one too large for the chip.",
+    "Order the axes so that the last two are wide.",
+)
+_LARGE_TENSOR = Hint(
+    "One op's tensors alone are more than the chip's DRAM.",
+    "Compute the result in parts, so that the whole tensor never exists, or use smaller inputs.",
+)
+_LARGE_GRAPH = Hint(
+    "The weights and activations together are more than the chip's DRAM.",
+    "Use a smaller batch, narrower weights (--option experimental_weight_dtype=bfp_bf8), or more chips.",
+)
+_IN_FLOAT32 = "The model is in float32, and tt-xla's own tests use bfloat16: try --dtype bfloat16."
+_ONLY_TOGETHER = "Its ops pass one by one, so the fault is in how they are combined."
+
+
+def advice_on(finding: Finding, analysis: Analysis) -> Advice:
+    """Returns the advice on a finding. `analysis` must hold its tests, as `Analysis.with_hidden` does."""
+    hint, owner = _hint(finding, analysis), owner_of(finding, analysis)
+    workaround = shown_workaround(finding, analysis)
+    meaning = hint.meaning
+    if finding.op == WHOLE_GRAPH and finding.fails and owner != "model":
+        meaning += f" {_ONLY_TOGETHER}"
+    steps = [] if workaround and workaround.verified else _steps(finding, analysis, hint)
+    return Advice(meaning, tuple(filter(None, steps)), owner, _filing(finding, owner), workaround)
+
+
+def _hint(finding: Finding, analysis: Analysis) -> Hint:
+    test = first_test(finding, analysis)
+    if finding.info.only_alone:
+        return _BY_KIND[finding.kind]
+    if test and (memory := test.verdict.memory) and memory.too_large:
+        return _PADDED if is_padding(test) else _LARGE_TENSOR if memory.one_op_too_large else _LARGE_GRAPH
+    if finding.numbers and finding.numbers.level == "export":
+        return _EXPORT_DIFFERS
+    if owner_of(finding, analysis) == "model":
+        return _UNREADABLE_IR
+    matching = (hint for words, hint in _BY_MESSAGE.items() if re.search(words, finding.message))
+    return next(matching, _BY_KIND[finding.kind])
+
+
+def _steps(finding: Finding, analysis: Analysis, hint: Hint) -> list[str]:
+    """Returns what to try: the hint's own step, and what the search for workarounds offers or has done."""
+    if not finding.fails:
+        return [hint.step]
+    steps = [hint.step, _IN_FLOAT32 if _may_fit_in_bfloat16(finding, analysis) else ""]
+    if analysis.workarounds:
+        return [*steps, why_none(finding, analysis.workarounds)]
+    if first := next(particular_candidates(finding, analysis), None):
+        return [*steps, f"--try-workarounds tests {summary_of(first)}, among others."]
+    return [*steps, "--try-workarounds looks for a way round it." if candidates(finding, analysis) else ""]
+
+
+def _may_fit_in_bfloat16(finding: Finding, analysis: Analysis) -> bool:
+    """Returns whether memory ran out in a model that is all float32, unless half is still too much."""
+    test = first_test(finding, analysis)
+    memory = test and test.verdict.memory
+    if not finding.info.lacks_memory or (memory and memory.bfloat16_bytes > memory.usable_bytes):
+        return False
+    graphs = next((unit.graphs for unit in analysis.units if unit.graphs), ())
+    tests = (analysis.tests[graph.test] for graph in graphs if graph.test in analysis.tests)
+    dtypes = {tensor.dtype for test in tests for tensor in test.program.inputs}
+    return analysis.front_end_info.from_pytorch and dtypes & {"f32", "bf16", "f16"} == {"f32"}
+
+
+def _filing(finding: Finding, owner: Owner) -> str:
+    if not finding.info.decided:
+        return f"Owner: {owner}, but no fault has been shown, so there is nothing to report."
+    address = tracker(owner)
+    return f"Owner: {owner}. Report it at {address}" if address else "Owner: the model."
