@@ -120,7 +120,7 @@ def _proof(found: Workaround, analysis: Analysis) -> str:
 def _cost(found: Workaround) -> str:
     before, after = found.before, found.after
     parts = [count(after.ops, "StableHLO op") + (f" in place of {before.ops:,}" if before.ops else "")]
-    for name, what in (("op_bytes", "the largest takes"), ("peak_bytes", "the model's peak is")):
+    for name, what in (("op_bytes", "alone, the largest takes"), ("peak_bytes", "the model's peak is")):
         if size := _size(after, name):
             was = _size(before, name)
             parts.append(f"{what} {size} of DRAM" + (f", and was {was}" if was else ""))

@@ -10,11 +10,9 @@ from ttchop.records.workaround import Candidate
 from ttchop.workarounds.methods import METHODS
 
 # The dtypes in which to try an op, by that of an operand.
-_OTHER_DTYPES = {
-    "bfloat16": ("float32",),
-    "float16": ("float32",),
-    "float32": ("bfloat16",),
-    "float64": ("float32",),
+_NARROWER = {"float32": ("bfloat16",)}
+_WIDER = {
+    **dict.fromkeys(("bfloat16", "float16"), ("float32",)),
     **dict.fromkeys(("bool", "uint8", "int8", "int16"), ("int32", "float32")),
     **dict.fromkeys(("int32", "int64"), ("float32",)),
 }
@@ -79,8 +77,9 @@ def _for_any_op(finding: Finding) -> Iterator[Candidate]:
         return
     op = f"{call.name.removeprefix('aten::')}.{call.overload or 'default'}"
     yield Candidate("decomposition", op)
+    others = _NARROWER if finding.info.lacks_memory else _WIDER if finding.op is None else _WIDER | _NARROWER
     for given in dict.fromkeys(one.dtype for one in call.operands):
-        for used in _OTHER_DTYPES.get(given, ()):
+        for used in others.get(given, ()):
             yield Candidate("other_dtype", op, {"GIVEN": given, "USED": used})
 
 

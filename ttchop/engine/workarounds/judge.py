@@ -6,6 +6,8 @@ new elsewhere was hidden behind the finding, unless it is in a module that had p
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from ttchop.records.depths import DEPTHS, Evidence, reaches, weakest
 from ttchop.records.module_paths import is_within
 from ttchop.records.run import PASSING, Analysis, Finding, ModuleGraph, Origin
@@ -51,7 +53,9 @@ class Judge:
         """Returns why a trial does not show a pass at the build's depth, or None if it does."""
         if own := self.own_doubt(trial):
             return own
-        coverage = CrossRunCoverage(trial, self._before, {one.path: one.path for one in trial.modules})
+        # An op that fails only alone is as good as mended, and `evidence` then needs its module to pass.
+        serious = replace(trial, findings=tuple(one for one in trial.findings if not one.info.only_alone))
+        coverage = CrossRunCoverage(serious, self._before, {one.path: one.path for one in trial.modules})
         for module in self._finding.modules:
             if why := coverage.why_not_covered(self._finding, module):
                 return why

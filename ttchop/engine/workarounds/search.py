@@ -1,7 +1,7 @@
 """Looks for a workaround for each failure of a model.
 
-1. Failures are taken in order. Each candidate is compared with the original in PyTorch, and then the model is
-   analysed with it and with all that were kept before.
+1. Failures for which a method is written go first. Each candidate is compared with the original in PyTorch,
+   and then the model is analysed with it and with all that were kept before.
 2. A candidate is kept if the failure is gone and it does no harm. One that leaves a doubt of its own is kept
    only if no later one does better.
 3. A failure that shows only now was hidden behind the others, and gets its turn too.
@@ -25,7 +25,7 @@ from ttchop.records.options import ModelSpec
 from ttchop.records.run import Analysis, Finding, WorkaroundSearch
 from ttchop.records.workaround import Candidate, Equality, Rejection, Workaround
 from ttchop.text import one_line
-from ttchop.workarounds.candidates import candidates
+from ttchop.workarounds.candidates import candidates, particular_candidates
 from ttchop.workarounds.methods import METHODS, summary_of
 from ttchop.workarounds.source import source_of
 from ttchop_cache import digest
@@ -75,13 +75,11 @@ class _Search:
         self._rejected: dict[str, list[Rejection]] = {}
 
     def run(self) -> None:
-        while finding := next(filter(self._is_waiting, self._latest.findings), None):
+        while waiting := [one for one in self._latest.findings if one.fails and one.id not in self._rejected]:
+            finding = max(waiting, key=lambda one: any(particular_candidates(one, self._latest)))
             self._rejected[finding.id] = []
             if kept := self._best_candidate(finding):
                 self._keep(kept, finding)
-
-    def _is_waiting(self, finding: Finding) -> bool:
-        return finding.fails and finding.id not in self._rejected
 
     def _best_candidate(self, finding: Finding) -> _Kept | None:
         """Applies rules 1 and 2."""

@@ -66,8 +66,10 @@ def compare_last_workaround(request: Compare) -> Equality:
             names = _run(last)
         if "rewrite" not in names:
             expected = results()
-            return _equality([_compare(expected, results(last), whole_model=True)] if expected else [])
-        with _comparing_calls(names["OP"], names["rewrite"]) as calls:
+            return _equality([_compare(expected, results(last), _OF_A_MODEL)] if expected else [])
+        with _comparing_calls(
+            names["OP"], names["rewrite"], getattr(torch, names.get("USED", "float64"))
+        ) as calls:
             # A model may make the call only under torch.compile.
             for context in (nullcontext(), patch.object(torch.compiler, "_is_compiling_flag", True)):
                 with context:
@@ -98,8 +100,11 @@ class _Calls:
 
 
 @contextmanager
-def _comparing_calls(op: Any, rewrite: Any) -> Iterator[_Calls]:
-    """Has each call of an op on the CPU made both ways. The model goes on with the original's result."""
+def _comparing_calls(op: Any, rewrite: Any, used: Any) -> Iterator[_Calls]:
+    """Has each call of an op on the CPU made both ways. The model goes on with the original's result.
+
+    `used` is a dtype in which the rewrite computes, whose rounding is allowed for too.
+    """
     calls, original = _Calls(), torch.library.get_kernel(op, "AutogradCPU")
     within: list[bool] = []
 
@@ -117,7 +122,7 @@ def _comparing_calls(op: Any, rewrite: Any) -> Iterator[_Calls]:
             return expected if found is NotImplemented else found
         calls.made += 1
         if found is not NotImplemented:
-            calls.comparisons.append(_compare(tree_leaves(expected), tree_leaves(found), whole_model=False))
+            calls.comparisons.append(_compare_call(tree_leaves(expected), tree_leaves(found), used))
             calls.viewed += [(args[0], args[0]._version)] if op.is_view else []
         return expected
 
@@ -126,18 +131,27 @@ def _comparing_calls(op: Any, rewrite: Any) -> Iterator[_Calls]:
         yield calls
 
 
-def _compare(expected: list[Any], found: list[Any], whole_model: bool) -> Comparison:
-    """Compares results. Only a change to the whole model may change their dtypes."""
-    expected, found = ([one for one in side if torch.is_tensor(one)] for side in (expected, found))
-    types = [[str(one.dtype) for one in side] for side in (expected, found)]
-    if len(expected) != len(found) or (types[0] != types[1] and not whole_model):
-        return Comparison(
-            "export", False, detail=f"it gives {', '.join(types[1])}, not {', '.join(types[0])}"
-        )
-    floats = [one for one in (*expected, *found) if one.is_floating_point() or one.is_complex()]
-    coarsest = min((one.real.element_size() for one in floats), default=8)
-    tolerance = _OF_A_MODEL if whole_model else Tolerance(_OF_A_MODEL.pcc, _OF_AN_OP[coarsest])
-    return compare("export", [*map(_array, expected)], [*map(_array, found)], tolerance, coarsest=coarsest)
+def _compare_call(expected: list[Any], found: list[Any], used: Any) -> Comparison:
+    """Compares the results of one call, which must keep their dtypes."""
+    wanted, given = ([str(getattr(one, "dtype", type(one))) for one in side] for side in (expected, found))
+    if wanted != given:
+        return Comparison("export", False, detail=f"it gives {', '.join(given)}, not {', '.join(wanted)}")
+    expected, found = (list(map(torch.as_tensor, side)) for side in (expected, found))
+    coarsest = _coarsest([*expected, torch.empty(0, dtype=used)])
+    return _compare(expected, found, Tolerance(_OF_A_MODEL.pcc, _OF_AN_OP[coarsest]))
+
+
+def _compare(expected: list[Any], found: list[Any], tolerance: Tolerance) -> Comparison:
+    if len(expected) != len(found):
+        return Comparison("export", False, detail=f"it gives {len(found)} tensors, not {len(expected)}")
+    arrays = (list(map(_array, side)) for side in (expected, found))
+    return compare("export", next(arrays), next(arrays), tolerance, coarsest=_coarsest([*expected, *found]))
+
+
+def _coarsest(tensors: list[Any]) -> int:
+    """Returns the size in bytes of the smallest float among them."""
+    floats = [one for one in tensors if one.is_floating_point() or one.is_complex()]
+    return min((one.real.element_size() for one in floats), default=8)
 
 
 def _array(tensor: Any) -> Any:
