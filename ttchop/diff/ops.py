@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from ttchop.diff.record import Drift, OpChange
 from ttchop.records.module_paths import ROOT, ModulePath
-from ttchop.records.run import Analysis, UniqueModule
+from ttchop.records.run import PASSING, Analysis, Origin, UniqueModule
 from ttchop.records.verdict import WHOLE_GRAPH, Comparison
 from ttchop.report import labels
 
@@ -30,9 +30,11 @@ def top_units(analysis: Analysis) -> list[UniqueModule]:
     return list(tops.values())
 
 
-def op_changes(old: Analysis, new: Analysis) -> tuple[list[OpChange], list[OpChange]]:
+def op_changes(
+    old: Analysis, new: Analysis, pairs: dict[ModulePath, ModulePath]
+) -> tuple[list[OpChange], list[OpChange]]:
     """Returns the unique ops that only the new run has, and those that only the old run has."""
-    before, after = _ops(old), _ops(new)
+    before, after = _ops(old, new, pairs), _ops(new, old, {to: path for path, to in pairs.items()})
     if not (old.complete and new.complete and before and after) or old.options.module != new.options.module:
         return [], []
     return (
@@ -41,27 +43,68 @@ def op_changes(old: Analysis, new: Analysis) -> tuple[list[OpChange], list[OpCha
     )
 
 
-def _ops(analysis: Analysis) -> dict[Hashable, OpChange]:
-    """Returns an analysis's unique ops and host fallbacks, by what identifies each across runs."""
+def _ops(
+    analysis: Analysis, other: Analysis, pairs: dict[ModulePath, ModulePath]
+) -> dict[Hashable, OpChange]:
+    """Returns an analysis's unique ops and host fallbacks, by what identifies each across runs.
+
+    Each is placed in a module that changed, if one holds it. `pairs` maps paths to those of `other`.
+    """
+    changed = _changed_modules(analysis, other, pairs)
+    shared = {unit.key for unit in top_units(other)}
     ops: dict[Hashable, OpChange] = {}
     for unit in top_units(analysis):
-        for origin in unit.fallbacks:
-            fallback = OpChange(
-                op=None, types="", attributes="", torch_op=origin.torch_op, module=origin.module
-            )
-            ops.setdefault(origin.torch_op, fallback)
-        for use in (use for graph in unit.graphs for use in graph.ops):
-            if use.test and use.origins and (test := analysis.tests.get(use.test)):
-                origin = use.origins[0]
-                op = OpChange(
-                    op=use.op,
-                    types=labels.types(test.program),
-                    attributes=test.program.attributes,
-                    torch_op=origin.torch_op,
-                    module=origin.module,
-                )
-                ops.setdefault((op.op, op.types, op.attributes), op)
+        for op, types, attributes, origins in _unit_ops(analysis, unit):
+            origin = next((origin for origin in origins if origin.module in changed), origins[0])
+            # If both runs exported this very call, its ops differ only by code that the CPU does not run.
+            touched = origin.module in changed or unit.key in shared
+            key = (op, types, attributes) if op else origin.torch_op
+            if key not in ops or (touched and not ops[key].touched):
+                ops[key] = OpChange(op, types, attributes, origin.torch_op, origin.module, touched)
     return ops
+
+
+def _unit_ops(
+    analysis: Analysis, unit: UniqueModule
+) -> Iterator[tuple[str | None, str, str, tuple[Origin, ...]]]:
+    """Yields the name, types, attributes and origins of each op. A host fallback has only its origin."""
+    for origin in unit.fallbacks:
+        yield None, "", "", (origin,)
+    for use in (use for graph in unit.graphs for use in graph.ops):
+        if use.test and use.origins and (test := analysis.tests.get(use.test)):
+            yield use.op, labels.types(test.program), test.program.attributes, use.origins
+
+
+def _changed_modules(
+    analysis: Analysis, other: Analysis, pairs: dict[ModulePath, ModulePath]
+) -> set[ModulePath]:
+    """Returns the modules that `other` lacks, or that it exported with another key.
+
+    Any other module's ops differ only by how it was exported: alone, it keeps results that its caller drops,
+    and if its export failed, it shows no ops at all.
+    """
+    keys, other_keys = _keys(analysis), _keys(other)
+    seen = _exported_modules(other)
+    return {
+        path
+        for path, own in keys.items()
+        if path not in pairs or (pairs[path] in seen and own != other_keys[pairs[path]])
+    }
+
+
+def _keys(analysis: Analysis) -> dict[ModulePath, set[str]]:
+    units = {unit.id: unit.key for unit in analysis.units}
+    return {module.path: {units.get(name, "") for name in module.units} for module in analysis.modules}
+
+
+def _exported_modules(analysis: Analysis) -> set[ModulePath]:
+    """Returns the modules whose ops are known: those exported alone or in a caller, and those that passed."""
+    exported = {unit.id for unit in analysis.units if unit.graphs or unit.fallbacks}
+    known: set[ModulePath] = set()
+    for module in analysis.modules:
+        if module.parent in known or module.status in PASSING or exported.intersection(module.units):
+            known.add(module.path)
+    return known
 
 
 def drifts(old: Analysis, new: Analysis, pairs: dict[ModulePath, ModulePath]) -> list[Drift]:

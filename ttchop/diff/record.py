@@ -59,6 +59,7 @@ class OpChange(Struct, frozen=True):
     attributes: str
     torch_op: str | None
     module: ModulePath
+    touched: bool = True  # False if its module did not change, or the other run could not export that module
 
 
 class ModelDiff(Struct, kw_only=True):
@@ -84,6 +85,11 @@ class ModelDiff(Struct, kw_only=True):
     ops_removed: list[OpChange] = []
     stale: list[KnownOutcome] = []  # known failures that now pass, fail differently or match too much
     notes: list[str] = []
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the old run does not list this model."""
+        return not self.old_name
 
 
 class IrDiff(Struct, frozen=True):
