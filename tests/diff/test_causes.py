@@ -3,9 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.report.records import passing, run_of
+from tests.report.records import model, passing, run_of
 from tests.runs.samples import retooled
-from ttchop.diff import compare, view
+from ttchop.diff import compare
+from ttchop.diff.cause_list import cause_entries
 from ttchop.records.options import Options
 from ttchop.records.run import Provenance
 from ttchop.runs.opened import OpenRun
@@ -21,7 +22,7 @@ OLD = retooled(passing(provenance=SOURCES), parts=PARTS)
 
 def causes(new, **run):
     diff = compare(OpenRun(run_of(OLD), lambda _: None), OpenRun(run_of(new, **run), lambda _: None))
-    titles = [entry.title for one in view.sections(diff) if one.key == "causes" for entry in one.entries]
+    titles = [entry.title for entry in cause_entries(diff)]
     assert diff.causes == list(dict.fromkeys(title.partition(":")[0] for title in titles))
     return titles
 
@@ -34,7 +35,7 @@ def test_an_edit_names_its_file_and_function():
     edited = sources(
         files=SOURCES.files | {"model.py": "9"}, functions=SOURCES.functions | {"model.py::Net.forward": "9"}
     )
-    assert causes(edited) == ["model: model.py changed", "model: function model.py::Net.forward changed"]
+    assert causes(edited) == ["model: model.py changed (Net.forward)"]
 
 
 @pytest.mark.parametrize(
@@ -72,3 +73,35 @@ def test_another_machine_is_no_cause():
         causes(retooled(moved, parts=PARTS | {"$TT_METAL_HOME": "7"}), subject="/ci/model.py::load_model")
         == []
     )
+
+
+def test_a_function_whose_file_is_not_listed_is_a_cause_of_its_own():
+    edited = sources(functions=SOURCES.functions | {"model.py::Net.forward": "9"})
+    assert causes(edited) == ["model: function model.py::Net.forward changed"]
+
+
+def suite_causes(old, new):
+    """Each cause of two suites, after the names that it stands under."""
+    runs = (run_of(*(model(one, name) for name, one in side.items()), suite=True) for side in (old, new))
+    diff = compare(*(OpenRun(run, lambda _: None) for run in runs))
+    return [([place.name for place in entry.places], entry.title) for entry in cause_entries(diff)]
+
+
+def test_a_shared_file_is_one_cause_and_two_files_of_one_name_are_two():
+    def edited(own, library="2"):
+        return sources(files={"model.py": own, "../lib/layers.py": library})
+
+    new = {"a": edited("8", "7"), "b": edited("9", "7"), "c": OLD}
+    assert suite_causes(dict.fromkeys("abc", OLD), new) == [
+        (["a", "b"], "model: ../lib/layers.py changed"),
+        (["a"], "model: model.py changed"),
+        (["b"], "model: model.py changed"),
+    ]
+
+
+def test_the_toolchain_comes_first_and_is_not_blamed_for_new_models():
+    new = dict.fromkeys("xyzab", retooled(OLD, parts=PARTS | {"torch": "2.10"}))
+    assert suite_causes(dict.fromkeys("ab", OLD), new) == [
+        (["all 2 models with a result in both runs"], "toolchain: torch 2.9.0 → 2.10"),
+        (["x", "y", "z"], "model: added"),
+    ]

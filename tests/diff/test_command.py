@@ -41,7 +41,7 @@ def test_the_text_says_what_broke_and_where(regressed):
         "old  20260210-130301-abcd01 (good), mock, passed, evidence: ran",
         "new  20260210-130302-abcd02 (latest), mock, failed",
         "",
-        "Regressed (1)",
+        "Regressed (1 failure)",
         "  unsupported: stablehlo.cbrt (aten::cbrt)",
         "    in     block.suspect",
         "    at     model.py:14",

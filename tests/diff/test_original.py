@@ -104,3 +104,11 @@ def test_a_damaged_one_is_named(original, tmp_path, text):
     (tmp_path / "bad" / "unique_modules.json").write_text(text)
     done = ttchop("diff", "good", "bad")
     assert (done.code, "bad/unique_modules.json is damaged" in done.err) == (2, True)
+
+
+def test_its_own_page_is_linked_without_addresses_and_a_written_one_with_them(original, tmp_path):
+    (tmp_path / "bad/analysis_report.html").touch()
+    page = ttchop("diff", "good", "bad", "--format", "html").out
+    assert ('bad/analysis_report.html"' in page, ".html#" in page) == (True, False)
+    assert ttchop("diff", "good", "bad", "--dir", "changes").code == 1
+    assert "/analysis_report.html#module=b" in (tmp_path / "changes/diff.html").read_text()

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.workspace import BAD, GOOD, QUICK, Workspace
+from tests.workspace import BAD, GOOD, MODEL, QUICK, Workspace
+from ttchop.records.module_paths import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -100,3 +101,15 @@ def test_git_bisect_finds_the_edit_and_skips_a_commit_that_does_not_load(work, r
     assert f"# first bad commit: [{commits[-1]}]" in log
     newest = work.ttchop("runs", "--json").json()["runs"][0]
     assert (newest["git"]["commit"] in commits, newest["git"]["dirty"]) == (True, False)
+
+
+def test_an_export_that_breaks_lists_no_op_of_the_modules_around_it(work):
+    """`Two` keeps its cosine only when it is exported alone, and the root's subtraction is still there."""
+    source = MODEL.replace("nn.Linear(32, 32)", "Two()").replace("self.stem(x))", "self.stem(x)[0]) - x")
+    source += "\n\nclass Two(nn.Module):\n    def forward(self, x):\n        return x.sin(), x.cos()\n"
+    for code, expression in enumerate([GOOD, f"{GOOD} if x.is_cpu else 1 / 0"]):
+        (work.path / "two.py").write_text(source.format(expression=expression, name="suspect"))
+        work.ttchop("build", "two.py", *QUICK, code=code)
+    found = work.ttchop("diff", "--json", code=1).json()
+    assert {"stem", ROOT} <= {op["module"] for op in found["ops_added"] + found["ops_removed"]}
+    assert "Ops that" not in work.ttchop("diff", "--all", code=1).out

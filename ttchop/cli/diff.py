@@ -1,7 +1,9 @@
 """`ttchop diff`: says what changed between two runs, and why."""
 
+import os
 import sys
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,6 +14,7 @@ from ttchop.cli.typer_flags import CacheDir, Json, RemoteCache
 
 if TYPE_CHECKING:
     from ttchop.diff import Diff
+    from ttchop.diff.reports import Reports
 
 
 class DiffFormat(StrEnum):
@@ -40,6 +43,10 @@ def diff(
         str | None,
         typer.Option(help="Whose runs `latest` counts: a file or a name. In a suite, diff this model alone."),
     ] = None,
+    folder: Annotated[
+        Path | None,
+        typer.Option("--dir", help="Also write diff.html here, with both runs' reports.", metavar="OUT"),
+    ] = None,
     cache_dir: CacheDir = None,
     remote_cache: RemoteCache = None,
 ) -> None:
@@ -51,6 +58,7 @@ def diff(
     Examples:
       ttchop diff latest~1 latest
       ttchop diff nightly out --format markdown > comment.md
+      ttchop diff nightly latest --dir changes
       ttchop diff --ir encoder.layer.0 --level ttir
     """
     import gc
@@ -58,6 +66,7 @@ def diff(
     from msgspec.structs import replace
 
     from ttchop.diff import compare
+    from ttchop.diff.reports import find_report
     from ttchop.runs.refs import only_model, opened_runs
 
     gc.disable()  # two suites are millions of objects that live to the end, so collecting frees nothing
@@ -70,16 +79,40 @@ def diff(
             found = replace(
                 found, ir=tuple(ir_diff(found, before, after, one, level.value) for one in modules)
             )
-    _print(found, DiffFormat.json if json else form, everything)
+        if folder:
+            from ttchop.diff.folder import write_diff
+
+            gc.enable()  # rendering reports does make garbage
+            reports = write_diff(found, before, after, folder)
+        else:
+            reports = {"old": find_report(runs[0]), "new": find_report(runs[1])}
+    _print(found, DiffFormat.json if json else form, everything, reports, folder)
     raise typer.Exit(1 if found.regressed else 0)
 
 
-def _print(found: "Diff", form: DiffFormat, everything: bool) -> None:
+def _print(
+    found: "Diff", form: DiffFormat, everything: bool, reports: "Reports", folder: Path | None
+) -> None:
     from ttchop.diff import html, json, markdown, terminal
+    from ttchop.diff.reports import DIFF_FILE, Links
 
     if form is DiffFormat.json:
         show_json(json.as_json(found))
-    elif form is DiffFormat.text:
-        show(terminal.render(found, wants_colour(sys.stdout), everything))
+    elif form is DiffFormat.markdown:
+        show(markdown.render(found))
+    elif form is DiffFormat.html:
+        show(html.render(found, Links(reports, _folder_of_stdout())))
     else:
-        show((html if form is DiffFormat.html else markdown).render(found))
+        pages = [(f"{side.capitalize()} report", one.front) for side, one in reports.items() if one.front]
+        if folder:
+            pages.append(("Diff", folder / DIFF_FILE))
+        show(terminal.render(found, wants_colour(sys.stdout), everything, pages))
+
+
+def _folder_of_stdout() -> Path | None:
+    """Returns the folder of the file that the output is redirected to, or None for a pipe or a terminal."""
+    try:
+        file = Path(os.readlink(f"/proc/self/fd/{sys.stdout.fileno()}"))
+    except OSError:
+        return None
+    return file.parent if file.is_absolute() and os.path.isfile(file) else None

@@ -34,7 +34,9 @@ def as_json(diff: Diff) -> Json:
         "new": _run(diff.new),
         "causes": diff.causes,
         "cause_details": entries(lambda model: plain(model.causes)),
-        "regressed": entries(lambda model: (_change(change, model) for change in model.regressed)),
+        "regressed": entries(
+            lambda model: (_change(change, model) | {"new_model": model.is_new} for change in model.regressed)
+        ),
         "fixed": entries(lambda model: (_finding(fix.finding, model.old_folder) for fix in model.fixed)),
         "changed": entries(lambda model: (_change(change, model) for change in model.changed)),
         "known": entries(lambda model: (_change(change, model) for change in model.known)),
