@@ -161,7 +161,7 @@ class RecordedWorker:
     def close(self, told_all):
         self._script.closed += 1
 
-    def load(self, request, state, time_left, limit):
+    def load(self, request, answer, state, time_left, limit):
         def key(recorded):
             return key_of(request.parts | {"recorded": recorded, "edited": str(recorded in script.edited)})
 

@@ -27,7 +27,7 @@ _FORGE_TEMPLATE = {
     "Steps to reproduce the issue": ("steps",),
     "Expected behavior": ("expected",),
     "Please complete the following environment information": ("software", "hardware"),
-    "Workarounds": ("advice",),
+    "Additional context": ("advice",),
 }
 _TEMPLATES: dict[Owner, dict[str, tuple[str, ...]]] = {
     "tt-xla": _FORGE_TEMPLATE,
@@ -42,7 +42,7 @@ _TEMPLATES: dict[Owner, dict[str, tuple[str, ...]]] = {
         "Software Versions": ("software",),
         "Hardware Details": ("hardware",),
         "Impact": ("impact",),
-        "Workarounds": ("advice",),
+        "Workarounds & Attempts": ("advice",),
     },
     "model": {
         "What fails": ("observed", "program", "inputs"),
@@ -61,7 +61,7 @@ def issue_text(view: View, finding: Finding, test: Test | None, steps: list[str]
     command = [*map(name_only, analysis.command), *(["--try-workarounds"] if finding.behind else [])]
     parts = {
         "observed": [
-            f"Seen in {plain(analysis.model_class)}, as {plain(finding.kind)}. {cell(advice.meaning)}",
+            f"Seen in {plain(analysis.model_class)}, as {plain(finding.kind)}.",
             *describe_finding(view, finding, _LONGEST_QUOTE),
         ],
         "program": _program(view, finding, test) if test else [],
@@ -128,8 +128,10 @@ def _software(analysis: Analysis, version: str) -> list[str]:
 
 
 def _hardware(analysis: Analysis) -> list[str]:
-    card = "" if analysis.target_info.uses_cards else " No card was used, so there is no firmware or driver."
-    return [f"Target: {cell(analysis.toolchain.target)}. Device: {cell(labels.device(analysis))}.{card}"]
+    rows = [["Target", cell(analysis.toolchain.target)], ["Device", cell(labels.device(analysis))]]
+    if not analysis.target_info.uses_cards:  # a card's are among the toolchain's parts
+        rows.append(["Firmware and driver", "none, as no card was used"])
+    return [table(["Hardware", "Value"], rows)]
 
 
 def _advice(finding: Finding, analysis: Analysis, advice: Advice) -> list[str]:
@@ -138,7 +140,7 @@ def _advice(finding: Finding, analysis: Analysis, advice: Advice) -> list[str]:
     lines = [
         workarounds.hidden_note(finding),
         f"{WORKAROUND_FILE} has {found.summary} ({found.standing}). {found.proof}" if found else "",
-        " ".join(advice.steps),
+        " ".join([advice.meaning, *advice.steps]),
     ]
     texts = [[cell(without_local_paths(line)) for line in group] for group in (lines, tried)]
     return [*texts[0], bullets(texts[1])]
