@@ -1,25 +1,29 @@
-"""The docs' commands run, and their flags and links exist."""
+"""The manual's commands and examples run, its links lead somewhere, and its references are complete."""
 
 import os
 import re
 import shutil
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import typer
 
-from tests.engine.project import BAD, Project, net
+from tests.engine.project import Project
 from ttchop.cli.app import make_app
+from ttchop.config import toml
 from ttchop.deps.installed import package_file
+from ttchop.records.options import OPTIONS, KnownFailure, Options, flag_of
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+CONFIGURATION = ROOT / "docs/configuration.md"
+PAGES = [README, *sorted(ROOT.glob("docs/*.md")), ROOT / "benchmarks/README.md"]
 # What a reader would put in, and what we put in.
 PLACEHOLDERS = {
     "s3://team/ttchop": "$PWD/shared",
     "FINDING": "*",
-    "encoder.layer.0": "block.before",
     " | dot -Tsvg": "",
     "[--dir OUT] [--root-only]": "--dir OUT --root-only",
     """'ttchop_op {"format":1,…}'""": '"$(grep -m1 ^ttchop_op.*reduce_window build.log)"',
@@ -27,7 +31,7 @@ PLACEHOLDERS = {
 # These need a card, a network, a desktop or a person. Their flags are still checked.
 NOT_RUN = re.compile(
     r"^(pip|make|xdg-open|git) |\bray\b|://|ttchop (watch|setup)|repro_ttnn\.py|--target (device|sim)"
-    r"|--harness|--system-desc|--arch wormhole",
+    r"|--harness|--system-desc|--arch wormhole|--self-test|\bhf:",
     re.I,
 )
 _FAILED = r"(?m)^FAILED  .*\b1 failure"
@@ -65,7 +69,13 @@ def flags_of(command):
     return own.union(*map(flags_of, getattr(command, "commands", {}).values()))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def table_rows(page):
+    """Returns the cells of each table row, by the name in backticks that is its first cell."""
+    rows = re.findall(r"^\| `(\w+)` \|(.*)\|$", page.read_text(), re.M)
+    return [(name, [cell.strip() for cell in rest.split("|")]) for name, rest in rows]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
         name, _, anchor = target.partition("#")
@@ -85,18 +95,58 @@ def test_every_flag_of_a_ttchop_command_exists():
     assert len(used) > 20 and used <= known
 
 
+def test_the_readme_leads_to_every_page():
+    linked = {ROOT / name for name in re.findall(r"\]\(([\w/-]+\.md)\)", README.read_text())}
+    assert set(PAGES) - linked == {README}
+
+
+def test_the_reference_has_every_key_of_ttchop_toml():
+    listed = Counter(name for name, _ in table_rows(CONFIGURATION))
+    # `module` is both an option and a key of a known failure, and needs a row as each.
+    keys = Counter([*toml._TOP_KEYS, *toml._MODEL_KEYS, *OPTIONS, *KnownFailure.__struct_fields__])
+    assert not keys - listed
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_the_reference_has_an_options_flag_and_default(name):
+    flag, default, _ = next(cells for key, cells in table_rows(CONFIGURATION) if key == name)
+    assert flag.strip("`").split()[0] == flag_of(name)
+    match getattr(Options(), name):
+        case bool() | str() as value:
+            assert default == f"`{str(value).lower()}`"
+        case float() as value:
+            assert default == f"`{value:g}`"
+
+
+def test_the_references_have_every_flag_of_build():
+    text = CONFIGURATION.read_text() + (ROOT / "docs/commands.md").read_text()
+    build = typer.main.get_command(make_app()).commands["build"]
+    assert not {flag for flag in flags_of(build) if flag.startswith("-")} - set(
+        re.findall(r"`(-[\w-]+)", text)
+    )
+
+
+@pytest.mark.parametrize("name", ["configuration.md", "known-failures.md", "suites.md"])
+def test_an_example_of_ttchop_toml_is_valid(tmp_path, name):
+    (tmp_path / "ttchop.toml").write_text(blocks(ROOT / "docs" / name, "toml")[0])
+    assert toml.load_config(tmp_path / "ttchop.toml").models
+
+
+def runnable_commands(page):
+    return [line for line in commands(page) if not NOT_RUN.search(line)]
+
+
 # Ray's own defaults reach out to the network, so tests/cluster starts that page's cluster in its own way.
-RUNNABLE = [page for page in PAGES if commands(page) and page.name != "cluster.md"]
+RUNNABLE = [page for page in PAGES if runnable_commands(page) and page.name != "cluster.md"]
 
 
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory):
     """A project with all that the docs take for granted, and a copy of its folder and store."""
     project = Project(tmp_path_factory.mktemp("reader"))
-    for name in ("model.py", "net.py"):
-        project.write(name, net(BAD))
-    project.write("ttchop.toml", '[models.net]\nmodel = "model.py"')
-    project.ttchop("build", "model.py", "--dir", "other/out", "--tag", "nightly", code=1)
+    project.write("model.py", blocks(README, "python")[0])
+    project.write("ttchop.toml", '[models.small]\nmodel = "model.py"\ndepth = "fit"')
+    project.ttchop("build", "model.py", "--depth", "fit", "--dir", "other/out", "--tag", "nightly", code=1)
     program = next(project.path.glob("other/out/repro/*/stablehlo.mlir")).read_text()
     for name in ("a.mlir", "b.mlirbc", "collected_irs/net/irs/shlo_compiler_0.mlir"):
         project.write(name, program)
@@ -143,7 +193,7 @@ def check_outcome(line, code, printed):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_the_commands_run(reader, page):
-    check_commands(reader, [line for line in commands(page) if not NOT_RUN.search(line)])
+    check_commands(reader, runnable_commands(page))
 
 
 @pytest.mark.parametrize(
@@ -167,7 +217,13 @@ def test_a_command_that_goes_wrong_is_noticed(tmp_path, line, complaint):
 
 
 @pytest.mark.slow
+def test_the_readmes_model_gives_the_readmes_output(reader):
+    printed = reader.ttchop("build", "model.py", "--depth", "fit", code=1).out.splitlines()
+    assert not set(blocks(README, "text")[0].splitlines()) - {"...", *printed}
+
+
+@pytest.mark.slow
 def test_the_python_examples_run(reader):
-    reader.write("example.py", blocks(ROOT / "docs/commands.md", "python")[0])
+    reader.write("example.py", blocks(ROOT / "docs/models.md", "python")[0])
     assert reader.build("example.py", code=0)["passed"]
     assert not reader.run("python", "-c", blocks(ROOT / "docs/python.md", "python")[0]).out
