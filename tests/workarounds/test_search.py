@@ -210,7 +210,7 @@ def test_an_edit_makes_the_comparison_again(shared, suite):
 
 
 def test_a_spent_budget_keeps_the_result_and_the_next_build_goes_on(shared, suite):
-    shared.write("slow.py", net("x.cummin(0).values"))
+    shared.write("slow.py", net("x.cummax(0).values"))
     result = shared.build("slow.py", "--workaround-budget", "0", flags=TRY)
     assert (failures(result), workarounds(result)) == ([("unsupported", "block.suspect")], [None])
     assert (result["complete"], result["workarounds"]["complete"]) == (True, False)
