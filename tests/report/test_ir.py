@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from tests.report.records import BLOBS, HOSTILE, failing, lowered, model, stablehlo
+from tests.report.records import BLOBS, HOSTILE, blob, failing, lowered, model, stablehlo
 from ttchop.errors import InputError
 from ttchop.ir.locations import lowered_lines, op_line
 from ttchop.ir.op_graph import parse_graph
@@ -105,6 +105,15 @@ def test_a_module_that_passed_in_its_parent_gets_its_own_ops(level):
     assert [node.op for node in found.graph().nodes] == ["input", f"{level}.negate"]
     assert "abs" not in found.text()
     assert "ttchop build model.py --module stem.second" in found.notes[0]
+
+
+def test_a_module_whose_op_was_fused_into_another_modules_gets_that_op():
+    base = failing()
+    stem = base.tests["stem"]
+    fused = replace(stem, verdict=replace(stem.verdict, ttnn=blob(lowered("ttnn", "abs", "abs"))))
+    found = listing("stem.second", "ttnn", failing(tests=base.tests | {"stem": fused}))
+    assert [(node.op, node.line) for node in found.graph().nodes] == [("input", 4), ("ttnn.abs", 5)]
+    assert found.notes[0].endswith("most likely fused or merged with other modules': ttnn.abs")
 
 
 def test_a_module_under_a_copy_gets_the_ops_of_its_twin():

@@ -7,11 +7,12 @@ from typing import Literal
 from msgspec import Struct
 
 from ttchop.errors import InputError
-from ttchop.ir.locations import lowered_lines
+from ttchop.ir.lowering import Lowering
 from ttchop.ir.op_graph import OpGraph, parse_graph, part_of
 from ttchop.records.module_paths import ROOT, ModulePath, is_within, unaliased
 from ttchop.records.run import Module, ModuleGraph, UniqueModule
 from ttchop.report import labels
+from ttchop.report.lowerings import Lowerings
 from ttchop.report.view import View
 from ttchop.text import one_line, some
 from ttchop_cache.digests import Digest
@@ -38,11 +39,7 @@ class IrListing(Struct):
         """Returns the pieces as one text. A piece that is cut from a larger graph gives only its ops."""
         parts = []
         for piece in self.pieces:
-            text = piece.text
-            if piece.lines is not None:
-                lines = text.split("\n")
-                ops = [node for node in _graph(piece, "").nodes if node.op != "input"]
-                text = "\n".join("\n".join(lines[node.line - 1 : node.last_line]) for node in ops)
+            text = piece.text if piece.lines is None else _cut(piece)
             if len(self.pieces) > 1 or piece.lines is not None:
                 text = f"// {one_line(piece.title)}\n{text}"
             parts.append(text.rstrip("\n") + "\n")
@@ -54,6 +51,17 @@ class IrListing(Struct):
         graphs = [_graph(piece, f"g{n}." if several else "") for n, piece in enumerate(self.pieces)]
         nodes = [node for graph in graphs for node in graph.nodes]
         return OpGraph(nodes=nodes, edges=[edge for graph in graphs for edge in graph.edges])
+
+
+def _cut(piece: IrPiece) -> str:
+    """Returns the lines of a piece's ops. Functions share names of values, so each of several is named."""
+    lines = piece.text.split("\n")
+    functions: dict[str, list[str]] = {}
+    for node in _graph(piece, "").nodes:
+        if node.op != "input":
+            functions.setdefault(node.function, []).extend(lines[node.line - 1 : node.last_line])
+    heads = {name: [f"// in @{name}"] if len(functions) > 1 else [] for name in functions}
+    return "\n".join(line for name, body in functions.items() for line in (*heads[name], *body))
 
 
 def _graph(piece: IrPiece, prefix: str) -> OpGraph:
@@ -77,7 +85,7 @@ def module_ir(view: View, name: str, level: Level) -> IrListing:
                 if (text := _text_at_level(view, listing, graph, level, title)) is not None:
                     listing.pieces.append(IrPiece(title, text))
             if unit.error:
-                listing.notes.append(f"the export of {unit.id} failed: {unit.error.strip().splitlines()[-1]}")
+                listing.notes.append(f"the export of {unit.id} failed: {view.export_failure(unit)}")
             elif not unit.graphs and any(other.graphs for other in units):
                 listing.notes.append(f"its call {unit.id} was not exported")
         if not any(unit.graphs or unit.error for unit in units):
@@ -144,6 +152,24 @@ def _text_at_level(
     return None
 
 
+def _lowered_part(listing: IrListing, lowering: Lowering, lines: set[int]) -> set[int]:
+    """Returns the lines that the ops on these StableHLO lines became, with the conversions of their inputs.
+
+    An op that was fused with one of another module brings that op along, and `listing` gets a note on it.
+    """
+    made = {found for line in lines for found in lowering.made_from(line)}
+    shared = {
+        landing.lines[0]: landing.ops[0]
+        for landing in map(lowering.landing, sorted(lines))
+        if landing and landing.fate in ("fused", "merged") and landing.lines[0] not in made
+    }
+    if shared:
+        names = some(list(dict.fromkeys(shared.values())), 5)
+        listing.notes.append(f"some of its ops were most likely fused or merged with other modules': {names}")
+    made.update(shared)
+    return made | lowering.input_conversions(made)
+
+
 def _add_from_ancestor(view: View, listing: IrListing, module: Module, level: Level) -> None:
     """Adds the module's ops to `listing`, cut from the graphs of its nearest ancestor that was exported."""
     for ancestor in view.ancestors(module):
@@ -164,9 +190,9 @@ def _add_from_ancestor(view: View, listing: IrListing, module: Module, level: Le
                 }
                 title = f"the ops of {module.path} in {ancestor.path} ({_title(unit, number)})"
                 text = _text_at_level(view, listing, graph, level, _title(unit, number)) if lines else None
-                if text is not None and level != "stablehlo":
-                    lowered = lowered_lines(text)
-                    lines = {found for line in lines for found in lowered.get(line, ())}
+                if text is not None and level in ("ttir", "ttnn"):
+                    lowering = Lowerings(view).of_graph(graph, level)
+                    lines = _lowered_part(listing, lowering, lines) if lowering else set()
                 if text is not None and lines:
                     listing.pieces.append(IrPiece(title, text, frozenset(lines)))
         if listing.pieces:

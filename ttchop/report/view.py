@@ -128,6 +128,16 @@ class View:
                 found += self.owned.get(path, ())
         return list({finding.id: finding for finding in found if finding}.values())
 
+    def export_failure(self, unit: UniqueModule) -> str:
+        """Says on one line why a unique module's export failed, or returns "" if it did not.
+
+        The last line of the trace serves only where no finding says why: after a crash it is a frame.
+        """
+        if not unit.error:
+            return ""
+        said = (finding.message for finding in self.findings(unit) if finding.info.stops_export)
+        return next(said, unit.error.strip().rpartition("\n")[2])
+
     def ancestors(self, module: Module) -> Iterator[Module]:
         """Yields the modules above this one, nearest first. A damaged run may hold a cycle, which ends it."""
         seen = {module.path}
