@@ -21,7 +21,7 @@ from ttchop.records.run import (
     UniqueModule,
     Work,
 )
-from ttchop.records.verdict import Argument, AtenCall, Program, Tensor, Test, Verdict
+from ttchop.records.verdict import Argument, AtenCall, Comparison, Program, Tensor, Test, Verdict
 from ttchop.report.folder import write_run
 from ttchop_cache import digest
 
@@ -258,3 +258,41 @@ def hostile():
     )
     known = KnownOutcome(KnownFailure(ticket="javascript:alert(1)", message=HOSTILE), "differs")
     return model(analysis, HOSTILE, known=(known,))
+
+
+def with_finding(found, verdict):
+    """The failing model, in which `block.suspect` now reaches TTNN and ends with this verdict."""
+    base = failing(findings=(found,))
+    tests = dict(base.tests)
+    for key, ops in [("cbrt", ["cbrt"]), ("suspect", ["cbrt"]), ("root", ["abs", "abs", "negate", "cbrt"])]:
+        irs = {"ttir": blob(lowered("ttir", *ops)), "ttnn": blob(lowered("ttnn", *ops))}
+        tests[key] = replace(tests[key], verdict=replace(verdict, **irs))
+    return replace(base, tests=tests)
+
+
+def ending_in(kind, message, stage="compiled", **fields):
+    """The failing model, with a finding of any kind that a test can give. `fields` are its verdict's."""
+    verdict = Verdict(stage=stage, kind=kind, message=message, **{"trace": message} | fields)
+    facts = {name: getattr(verdict, name) for name in ("kind", "message", "trace", "stage", "numbers")}
+    return with_finding(finding(id=f"{kind}-cbrt", **facts), verdict)
+
+
+def mismatching(level="device", **fields):
+    numbers = Comparison(level, passed=False, pcc=0.42, max_error=0.9, detail="PCC is below 0.99")
+    return ending_in("mismatch", "PCC 0.42 is below 0.99", "ran", numbers=numbers, **fields)
+
+
+def crashing():
+    trace = "Signal: Segmentation fault (11)\n --- tt::runtime::submit()"
+    return ending_in("crash", "the worker died of signal SIGSEGV", trace=trace)
+
+
+def out_of_memory():
+    message = "Out of Memory: Not enough space to allocate 68719476736 B DRAM buffer"
+    return ending_in("out_of_memory", message, bytes_wanted=64 * 2**30, bytes_available=32 * 2**30)
+
+
+def excused(name="Net"):
+    """The failing model, with a ticket for its one failure."""
+    known = KnownOutcome(KnownFailure(ticket="https://example.com/7"), "fails", ("unsupported-cbrt",))
+    return model(failing(), name, known=(known,))

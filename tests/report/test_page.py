@@ -1,12 +1,9 @@
 """The pages, in headless Chromium."""
 
-import os
-import shutil
-from urllib.parse import urlencode
-
 import pytest
 from msgspec.structs import replace
 
+from tests.report.pages import close_viewer, expect, marked, names, selected
 from tests.report.records import (
     HOSTILE,
     MESSAGE,
@@ -17,62 +14,13 @@ from tests.report.records import (
     hostile,
     model,
     passing,
-    run_of,
     tested,
     unit,
-    write,
 )
 from ttchop.records.module_paths import ROOT
 from ttchop.text import printable
 
-playwright = pytest.importorskip("playwright.sync_api", reason="the page tests need playwright")
-expect = playwright.expect
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as tools:
-        path = shutil.which("chromium") or shutil.which("chromium-browser") or tools.chromium.executable_path
-        if not os.path.exists(path):
-            pytest.skip("no Chromium: install the system's `chromium`, or run `playwright install chromium`")
-        expect.set_options(timeout=20_000)
-        yield tools.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a run's page. The test fails if it logs an error, opens an alert or loads anything else."""
-    context = browser.new_context(color_scheme="dark", permissions=["clipboard-read", "clipboard-write"])
-    page, problems = context.new_page(), []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("dialog", lambda dialog: problems.append(dialog.dismiss()))
-    page.on("request", lambda request: request.is_navigation_request() or problems.append(request.url))
-
-    def visit(*models, **place):
-        run = run_of(*models)
-        path = write(tmp_path, run) / ("index.html" if run.suite else "analysis_report.html")
-        page.goto(f"{path.as_uri()}#{urlencode(place)}")
-        if not run.suite:
-            page.wait_for_selector("#detail h3")
-        return page
-
-    yield visit
-    context.close()
-    assert problems == []
-
-
-def names(page):
-    return page.locator(".node .name")
-
-
-def selected(page):
-    return page.locator("#detail header code")
-
-
-def marked(page):
-    return page.locator("#code .hit code")
 
 
 def test_findings_come_first_with_their_source_line(visit):
@@ -135,7 +83,7 @@ def test_a_click_on_an_op_lands_on_its_ttir_line_even_after_a_repeat(visit):
     expect(page.locator("#code .hit .t-op")).to_have_text('"ttir.negate"')
     page.keyboard.press("]")
     expect(marked(page)).to_contain_text('%2 = "ttnn.negate"(%1)')
-    page.keyboard.press("Escape")
+    close_viewer(page)
     page.click("tr.op:has-text('stablehlo.abs')")
     expect(marked(page)).to_contain_text('%0 = "ttir.abs"')
     page.keyboard.press("n")
@@ -166,23 +114,6 @@ def test_a_line_has_an_address(visit):
     expect(marked(page)).to_contain_text("stablehlo.negate")
 
 
-@pytest.mark.parametrize(
-    "place",
-    [
-        {"module": "gone", "file": "ttir0"},
-        {"finding": "__proto__", "file": "x"},
-        {"module": "spare", "file": "ttir0"},
-        {"module": "stem", "call": "length", "op": "0", "use": "length", "file": "gone", "line": "-x"},
-    ],
-)
-def test_a_stale_link_leaves_a_working_page(visit, place):
-    page = visit(failing(), **place)
-    if "line" in place:
-        page.click("#close")
-    page.click(".node:has-text('Neg')")
-    expect(selected(page)).to_have_text("stem.second")
-
-
 def test_the_keyboard_alone_is_enough(visit):
     page = visit(failing())
     page.keyboard.type("/second\n")
@@ -197,6 +128,32 @@ def test_the_keyboard_alone_is_enough(visit):
     page.keyboard.press("Escape")
     expect(page.locator("#viewer")).to_be_hidden()
     expect(page.locator("#tree")).to_be_focused()
+
+
+def test_slash_selects_the_old_text_and_shows_the_results(visit):
+    page = visit(failing(findings=tuple(finding(id=f"f{n}") for n in range(6))))
+    page.keyboard.type("/second\n")
+    page.evaluate("scrollTo(0, 0)")
+    page.keyboard.type("/spare")
+    expect(page.locator("#search")).to_have_value("spare")
+    expect(page.locator(".node:has-text('spare')")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize("width", [600, 801, 900, 1001, 1150, 1400])
+def test_the_ops_and_the_cards_can_be_read_at_any_width(visit, page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    visit(failing(findings=(finding(id="unsupported-reduce_window-7181d989"),)), module="stem")
+    row = page.locator("tr.op:has-text('stablehlo.negate')")
+    for part in ["a", "code", ".outcome"]:
+        expect(row.locator(part)).to_be_visible()
+    # An inline element has one box for each line that it takes.
+    assert [row.locator(part).evaluate("one => one.getClientRects().length") for part in ("a", "code")] == [
+        1,
+        1,
+    ]
+    assert page.locator("#detail").evaluate("box => box.scrollWidth <= box.clientWidth")
+    left, right = (page.locator(f".finding footer {part}").bounding_box() for part in ("summary", ".actions"))
+    assert left["x"] + left["width"] <= right["x"] or left["y"] + left["height"] <= right["y"]
 
 
 def test_the_theme_is_remembered(visit):

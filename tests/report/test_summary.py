@@ -51,7 +51,7 @@ def test_it_has_the_originals_sections_and_the_findings(tmp_path):
         "## Status: FAILED",
         "## Findings",
         "## Failed Modules",
-        "### Net (`root`)",
+        "### Net (`full_model`)",
         "### Sequential (`block`)",
         "### Suspect (`block.suspect`)",
         "## Detailed Report",
@@ -59,7 +59,11 @@ def test_it_has_the_originals_sections_and_the_findings(tmp_path):
         "#### `stablehlo.cbrt`: unsupported",
     ]
     statuses, (found,), *_ = tables(written)
-    assert statuses == [["Failed", "3", ""], ["Success", "3", "ran: 3"], ["Skipped", "1", "not tested"]]
+    assert statuses == [
+        ["Failed", "3", ""],
+        ["Success", "3", "ran: 3 (2 inherited)"],
+        ["Skipped", "1", "not tested"],
+    ]
     assert found[2:7] == ["stablehlo.cbrt", "aten::cbrt", "block.suspect", "model.py:14", MESSAGE]
     assert "Failed children:\n\n- Suspect (`block.suspect`)" in written
     assert ">   14      return cbrt(x)" in written

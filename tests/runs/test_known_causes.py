@@ -123,14 +123,14 @@ def test_a_diff_names_the_known_failures_that_still_fail_and_counts_no_pass(diff
     done = diff(failing(CBRT), failing(CBRT), *flags)
     listed = done.out.rpartition("Known failures that still fail")[2]
     assert (done.code, "stablehlo.cbrt" in listed, TICKET in listed) == (0, True, True)
-    assert "1 model: 1 known failures" in done.out
+    assert "1 model: 1 with known failures" in done.out
     assert "1 passed" not in done.out
 
 
 def test_no_heading_says_passed(build):
     run = run_of(build(failing(CBRT), WIDE), model(net({"a": "A"}), "fine"))
     assert terminal.render(run, None, colour=False).endswith(
-        "KNOWN FAILURES  2 models: 1 known failures, 1 passed."
+        "KNOWN FAILURES  2 models: 1 with known failures, 1 passed."
     )
     summary, page = (data.decode() for data in suite_files({one.name: one for one in run.models}).values())
     assert "## Status: KNOWN FAILURES" in summary

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ttchop.records.depths import Evidence, Stage
 from ttchop.records.kinds import Kind
-from ttchop.records.module_paths import ROOT
 from ttchop.records.run import Analysis, Finding, KnownOutcome, ModelRun, Snippet, Status
 from ttchop.records.verdict import WHOLE_GRAPH, CallError, Comparison, Program, Test, Verdict
 from ttchop.report.backtrace import tidy
@@ -95,9 +94,10 @@ def result(model: ModelRun) -> str:
 
 
 def tally(models: Sequence[ModelRun]) -> str:
-    """Counts models by their result, as in "3 models: 1 known failures, 2 passed"."""
+    """Counts models by their result, as in "3 models: 1 with known failures, 2 passed"."""
     found = Counter(map(result, models))
-    counts = ", ".join(f"{found[name]} {name.lower()}" for name in RESULTS if name in found)
+    words = {name: name.lower() for name in RESULTS} | {"KNOWN FAILURES": "with known failures"}
+    counts = ", ".join(f"{found[name]} {words[name]}" for name in RESULTS if name in found)
     return f"{count(len(models), 'model')}: {counts}"
 
 
@@ -193,10 +193,6 @@ def source_lines(snippet: Snippet, source: str) -> list[tuple[int, str, bool]]:
 def part(name: str) -> str:
     """Returns the label for a key of `Toolchain.parts`."""
     return "plugin digest" if name == "plugin" else name
-
-
-def path(module: str) -> str:
-    return "root" if module == ROOT else module
 
 
 def types(program: Program, limit: int = 6) -> str:

@@ -13,8 +13,13 @@ from ttchop.runs.opened import BlobReader
 from ttchop_cache.digests import Digest
 
 
-def model_files(model: ModelRun, version: str, blob: BlobReader) -> tuple[dict[str, bytes], list[Digest]]:
-    """Returns one model's files by path, and the blobs that could not be read."""
+def model_files(
+    model: ModelRun, version: str, blob: BlobReader, *, in_suite: bool = False
+) -> tuple[dict[str, bytes], list[Digest]]:
+    """Returns one model's files by path, and the blobs that could not be read.
+
+    With `in_suite`, its page links to the suite's, in the folder above.
+    """
     if model.analysis is None:
         return {layout.SUMMARY_FILE: no_result(model)}, []
     view = View(model, model.analysis.with_hidden(), Blobs(blob))
@@ -30,5 +35,5 @@ def model_files(model: ModelRun, version: str, blob: BlobReader) -> tuple[dict[s
     files[layout.PACK_FILE] = pack({name: data for name, data in found.items() if data not in shown})
     files[layout.MODULES_FILE] = unique_modules(view)
     files[layout.SUMMARY_FILE] = summary(view)
-    files[layout.PAGE_FILE] = page(view, files, version)
+    files[layout.PAGE_FILE] = page(view, files, version, in_suite)
     return files, view.blobs.lost

@@ -20,8 +20,9 @@ class SuiteRow(Struct, frozen=True):
     result: str
 
     @property
-    def page(self) -> str:
-        return f"{self.folder}/{layout.PAGE_FILE if self.model.analysis else layout.SUMMARY_FILE}"
+    def page(self) -> str | None:
+        """The path of its own page. A model without a result has none."""
+        return f"{self.folder}/{layout.PAGE_FILE}" if self.model.analysis else None
 
     @property
     def evidence(self) -> str:
@@ -79,9 +80,18 @@ class SuiteView:
             (row, known) for row in rows for known in row.model.known if known.state != "fails" or known.note
         ]
         self.toolchains = list(dict.fromkeys(row.toolchain for row in rows if row.toolchain))
-        analyses = [row.model.analysis for row in rows if row.model.analysis]
-        self.notes = list(dict.fromkeys(note for analysis in analyses for note in analysis.notes))
+        self.notes = _notes(rows)
         self.blockers = _blockers(rows)
+
+
+def _notes(rows: list[SuiteRow]) -> list[str]:
+    """Returns each of the models' notes once. One that not all of them have starts with their names."""
+    analysed = [(row.model.name, row.model.analysis) for row in rows if row.model.analysis]
+    names: dict[str, list[str]] = {}
+    for name, analysis in analysed:
+        for note in dict.fromkeys(analysis.notes):
+            names.setdefault(note, []).append(name)
+    return [note if len(its) == len(analysed) else f"{some(its, 3)}: {note}" for note, its in names.items()]
 
 
 def _blockers(rows: list[SuiteRow]) -> list[Blocker]:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from ttchop.outdir import layout
-from ttchop.records.module_paths import ModulePath
+from ttchop.records.module_paths import ROOT, ModulePath
 from ttchop.records.run import FAILING, Finding, ModelRun, Module
 from ttchop.report import labels
 from ttchop.report.markdown import bullets, cell, code, document, fence, link, plain, table
@@ -17,15 +17,16 @@ _LONGEST_FACT = 1000
 
 def no_result(model: ModelRun) -> bytes:
     """Returns the summary of a model that has no analysis."""
-    title = f"# {cell(model.name)} — Analysis Summary"
-    return document([title, f"## Status: {labels.result(model)}", fence(model.error or "No result.")])
+    return document(
+        [_heading(model), f"## Status: {labels.result(model)}", fence(model.error or "No result.")]
+    )
 
 
 def summary(view: View) -> bytes:
     """Returns the contents of summary.md for a model that has an analysis."""
     analysis, toolchain = view.analysis, view.analysis.toolchain
     blocks = [
-        f"# {cell(analysis.model_class)} — Analysis Summary",
+        _heading(view.model),
         f"**Device:** {cell(labels.device(analysis))} | "
         f"**Modules:** {len(analysis.modules)} total, {len(analysis.units)} unique | "
         f"**Date:** {cell(labels.date(analysis))}",
@@ -41,15 +42,12 @@ def summary(view: View) -> bytes:
         blocks += ["## Findings", _findings_table(view)]
     if analysis.untested:
         rows = [
-            [code(one.torch_op), code(labels.path(one.module)), code(one.source or ""), cell(one.reason)]
+            [code(one.torch_op), code(one.module), code(one.source or ""), cell(one.reason)]
             for one in analysis.untested
         ]
         blocks += ["## Untested Ops", table(["Torch op", "Module", "Source", "Reason"], rows)]
     if analysis.graph_breaks:
-        rows = [
-            [code(labels.path(one.module)), code(one.source or ""), cell(one.reason)]
-            for one in analysis.graph_breaks
-        ]
+        rows = [[code(one.module), code(one.source or ""), cell(one.reason)] for one in analysis.graph_breaks]
         blocks += ["## Graph Breaks", table(["Module", "Source", "Reason"], rows)]
     if view.model.known:
         rows = [
@@ -66,17 +64,24 @@ def summary(view: View) -> bytes:
     return document(blocks)
 
 
+def _heading(model: ModelRun) -> str:
+    return f"# {cell(model.name)} — Analysis Summary"
+
+
 def _status_table(view: View) -> str:
-    """Returns the table that counts unique modules by status, as the original ttchop counts them."""
-    groups: dict[str, list[str | None]] = {label: [] for label in labels.STATUSES.values()}
-    for unit in view.analysis.units:
-        status = "success" if unit.status == "inherited_success" else unit.status
-        groups[labels.STATUSES[status]].append(unit.evidence)
+    """Returns the table that counts modules by status. As in the original ttchop, passes share one row."""
+    groups: dict[str, list[Module]] = {label: [] for label in labels.STATUSES.values()}
+    for module in view.analysis.modules:
+        status = "success" if module.status == "inherited_success" else module.status
+        groups[labels.STATUSES[status]].append(module)
     rows = []
     for label, group in groups.items():
-        evidence = ", ".join(f"{name}: {n}" for name, n in Counter(filter(None, group)).items())
+        shown = Counter(module.evidence for module in group if module.evidence)
+        evidence = ", ".join(f"{name}: {n}" for name, n in shown.items())
+        if inherited := sum(module.status == "inherited_success" for module in group):
+            evidence += f" ({inherited} inherited)"
         if group:
-            rows.append([label, str(len(group)), "not tested" if label == "Skipped" else evidence])
+            rows.append([label, str(len(group)), "not tested" if label == "Skipped" else evidence.strip()])
     return table(["Status", "Count", "Evidence"], rows)
 
 
@@ -91,7 +96,7 @@ def _findings_table(view: View) -> str:
                 fails,
                 code(labels.finding_title(finding)),
                 code(finding.torch_op or ""),
-                some([code(labels.path(path)) for path in finding.modules], 3),
+                some([code(path) for path in finding.modules], 3),
                 code(finding.source or ""),
                 cell(finding.message, 200),
                 f"[repro]({layout.repro_folder(finding)}/)",
@@ -101,7 +106,7 @@ def _findings_table(view: View) -> str:
 
 
 def _title(module: Module) -> str:
-    return f"{cell(module.class_name)} ({plain(labels.path(module.path))})"
+    return f"{cell(module.class_name)} ({plain(module.path)})"
 
 
 def _failed_modules(view: View) -> list[str]:
@@ -129,12 +134,12 @@ def _failed_modules(view: View) -> list[str]:
 
 def _details(view: View) -> list[str]:
     """Returns the blocks that describe each finding once, under the first module that owns it."""
-    by_module: dict[ModulePath | None, list[Finding]] = {}
+    by_module: dict[ModulePath, list[Finding]] = {}
     for finding in view.analysis.findings:
-        by_module.setdefault(next(iter(finding.modules), None), []).append(finding)
+        by_module.setdefault(next(iter(finding.modules), ROOT), []).append(finding)
     blocks = []
     for path, findings in by_module.items():
-        blocks.append(f"### {_title(view.modules[path]) if path in view.modules else cell(path or 'Model')}")
+        blocks.append(f"### {_title(view.modules[path]) if path in view.modules else cell(path)}")
         for finding in findings:
             blocks.append(f"#### {plain(labels.finding_title(finding))}: {finding.kind}")
             blocks += describe_finding(view, finding)
@@ -155,7 +160,7 @@ def describe_finding(view: View, finding: Finding, limit: int | None = None) -> 
     if finding.stage:
         facts.append(f"Got as far as: {labels.STAGES[finding.stage]}")
     if finding.modules:
-        paths = some([plain(labels.path(path)) for path in finding.modules], 8)
+        paths = some([plain(path) for path in finding.modules], 8)
         facts.append(f"In {count(len(finding.modules), 'module')}: {paths}")
     if finding.source:
         facts.append(f"Source: {plain(finding.source)}")

@@ -6,16 +6,17 @@ import zlib
 import msgspec
 from msgspec import Struct
 
-from ttchop.ir.locations import lowered_lines, op_line
 from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.outdir import layout
 from ttchop.records.depths import Evidence
-from ttchop.records.run import Module, Signature, Status, UniqueModule
+from ttchop.records.run import Module, Origin, Signature, Status, UniqueModule
 from ttchop.records.verdict import WHOLE_GRAPH, Test
 from ttchop.report import labels
 from ttchop.report.backtrace import tidy
+from ttchop.report.html.spots import Spot, failing_spots, op_spots
+from ttchop.report.lowerings import DIALECTS, Lowerings
 from ttchop.report.view import OpResult, ProgramOutcome, View
-from ttchop_cache.digests import Digest, Key
+from ttchop_cache.digests import Key
 
 # Small files compress far better together, but a chunk is unpacked whole to show one of them.
 _CHUNK = 1024**2
@@ -71,7 +72,7 @@ class PageTest(Struct):
     numbers: str
     seconds: float
     tabs: list[Tab]
-    lines: dict[str, list[int]]  # by tab: where the op is among its constants and markers
+    spots: dict[str, Spot]  # by tab: where the op is among its constants and markers
 
 
 class PageUse(Struct):
@@ -80,9 +81,7 @@ class PageUse(Struct):
     module: str
     torch_op: str | None
     source: str | None
-    stablehlo: list[int]
-    ttir: list[int]
-    ttnn: list[int]
+    spots: dict[str, Spot]
 
 
 class PageOp(Struct):
@@ -113,7 +112,8 @@ class PageUnit(Struct):
     evidence: Evidence | None
     signature: Signature
     error: str | None
-    fallbacks: list[str]
+    error_line: str
+    fallbacks: tuple[Origin, ...]
     findings: list[str]
     graphs: list[PageGraph]
     ops: list[PageOp]
@@ -129,6 +129,7 @@ class PageFinding(Struct):
     fails: bool
     modules: tuple[str, ...]
     tabs: list[Tab]
+    spots: dict[str, Spot]  # by tab: where it fails
 
 
 class PageData(Struct):
@@ -146,15 +147,15 @@ class PageData(Struct):
 class PageDataBuilder:
     """Builds one model's `PageData`. `written` holds the other files of the model's folder, by path."""
 
-    def __init__(self, view: View, written: dict[str, bytes]) -> None:
+    def __init__(self, view: View, lowerings: Lowerings, written: dict[str, bytes]) -> None:
         self._view = view
+        self._lowerings = lowerings
         self._folders: dict[str, dict[str, bytes]] = {}
         for path, data in written.items():
             folder, _, name = path.rpartition("/")
             self._folders.setdefault(folder, {})[name] = data
         self._files = EmbeddedFiles()
         self._test_numbers: dict[Key | None, int] = {key: n for n, key in enumerate(view.analysis.tests)}
-        self._lowered: dict[Digest | None, dict[int, list[int]]] = {}
 
     def build(self) -> tuple[str, list[str]]:
         """Returns the data and the chunks of files, each compressed and in base64."""
@@ -171,6 +172,7 @@ class PageDataBuilder:
                     fails=one.fails,
                     modules=one.modules,
                     tabs=tabs,
+                    spots=failing_spots(self._view, self._lowerings, one),
                 )
             )
         data = PageData(
@@ -210,7 +212,7 @@ class PageDataBuilder:
             numbers=labels.numbers(verdict.numbers) if verdict.numbers else "",
             seconds=round(sum(verdict.seconds.values()), 3),
             tabs=self._tabs(files) if is_op else [],
-            lines=self._op_lines(test) if is_op else {},
+            spots=self._spots_alone(test) if is_op else {},
         )
 
     def _unit(self, unit: UniqueModule) -> PageUnit:
@@ -240,7 +242,8 @@ class PageDataBuilder:
             evidence=unit.evidence,
             signature=unit.signature,
             error=unit.error,
-            fallbacks=list(dict.fromkeys(f"{one.torch_op} in {one.module}" for one in unit.fallbacks)),
+            error_line=view.export_failure(unit),
+            fallbacks=unit.fallbacks,
             findings=[finding.id for finding in view.findings(unit)],
             graphs=graphs,
             ops=[self._op(unit, result) for result in view.ops(unit)],
@@ -249,15 +252,14 @@ class PageDataBuilder:
 
     def _op(self, unit: UniqueModule, result: OpResult) -> PageOp:
         use = result.use
-        ttir, ttnn = self._lowerings(self._view.test(unit.graphs[result.graph].test))
+        graph = unit.graphs[result.graph]
+        lowerings = {dialect: self._lowerings.of_graph(graph, dialect) for dialect in DIALECTS}
         uses = [
             PageUse(
                 module=origin.module,
                 torch_op=origin.torch_op,
                 source=origin.source,
-                stablehlo=[line],
-                ttir=ttir.get(line, []),
-                ttnn=ttnn.get(line, []),
+                spots=op_spots(line, lowerings),
             )
             for origin, line in zip(use.origins, use.lines, strict=False)
         ]
@@ -269,16 +271,8 @@ class PageDataBuilder:
             uses=uses,
         )
 
-    def _op_lines(self, test: Test) -> dict[str, list[int]]:
+    def _spots_alone(self, test: Test) -> dict[str, Spot]:
         """Returns the lines of the op itself in a one-op program, at each level."""
-        line = op_line(self._view.blobs.text(test.program.text) or "", test.program.op)
-        ttir, ttnn = self._lowerings(test)
-        return {"stablehlo": [line], "ttir": ttir.get(line, []), "ttnn": ttnn.get(line, [])} if line else {}
-
-    def _lowerings(self, test: Test | None) -> list[dict[int, list[int]]]:
-        """Returns where the program's lines went in its TTIR, and in its TTNN."""
-        blobs = (test.verdict.ttir, test.verdict.ttnn) if test else (None, None)
-        for blob in blobs:
-            if blob not in self._lowered:
-                self._lowered[blob] = lowered_lines(self._view.blobs.text(blob) or "")
-        return [self._lowered[blob] for blob in blobs]
+        line = self._lowerings.op_line(test)
+        lowerings = {dialect: self._lowerings.of_test(test, dialect) for dialect in DIALECTS}
+        return op_spots(line, lowerings) if line else {}

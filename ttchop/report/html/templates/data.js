@@ -34,18 +34,27 @@ function* ancestors(module) {
   while ((module = module.parent)) yield module;
 }
 
+// A unit names the modules under its first occurrence. Returns the path of such a module under another one.
+function pathUnder(occurrence, unit, path) {
+  const [first] = unit.occurrences;
+  return isWithin(path, first) ? occurrence + path.slice(first.length) : path;
+}
+
+const isWithin = (path, above) => `${path}.`.startsWith(`${above}.`);
+
 // Where the ops of one call of a module are: in its own graphs, or in those of the nearest exported module
 // above it. Each op keeps its number in that unit, and only its uses inside the module.
 function opsOf(module, unit) {
-  const ops = (owner) => owner.ops.map((op, number) => ({ ...op, number }));
-  if (unit?.graphs.length || unit?.error) return { owner: module, unit, ops: ops(unit) };
+  const ops = (owner, its) =>
+    its.ops.map((op, number) => {
+      const uses = op.uses.map((use) => ({ ...use, module: pathUnder(owner.path, its, use.module) }));
+      return { ...op, number, uses };
+    });
+  if (unit?.graphs.length || unit?.error) return { owner: module, unit, ops: ops(module, unit) };
   for (const owner of ancestors(module)) {
     for (const outer of owner.units) {
-      // A unit's uses name the modules under its first occurrence.
-      const path = owner.parent ? outer.occurrences[0] + module.path.slice(owner.path.length) : module.path;
-      const inside = (use) => `${use.module}.`.startsWith(`${path}.`);
-      const found = ops(outer)
-        .map((op) => ({ ...op, uses: op.uses.filter(inside) }))
+      const found = ops(owner, outer)
+        .map((op) => ({ ...op, uses: op.uses.filter((use) => isWithin(use.module, module.path)) }))
         .filter((op) => op.uses.length);
       if (found.length) return { owner, unit: outer, ops: found };
     }

@@ -29,12 +29,13 @@ function moduleFacts(module, unit) {
   const others = (unit?.occurrences ?? []).filter((path) => path !== module.path);
   const failing = module.children.filter(fails).map((child) => child.path);
   const evidence = module.units.length > 1 ? unit.evidence : module.evidence;
+  const onHost = new Set(unit?.fallbacks.map((one) => `${one.torch_op} in ${pathUnder(module.path, unit, one.module)}`));
   const facts = [
     ["Evidence", evidence && [el("b", evidence), `: ${run.evidence[evidence]}`]],
     ["Note", module.note],
     ["Findings", unit?.findings.length && unit.findings.map((id) => findingLink(run.findings.get(id)))],
     ["Failed children", failing.length && pathList(failing)],
-    ["On the host", unit?.fallbacks.length && unit.fallbacks.map((one) => el("div.mono", one))],
+    ["On the host", onHost.size && [...onHost].map((one) => el("div.mono", one))],
     ["Inputs", tensors(signature.input_shapes, signature.input_dtypes)],
     ["Outputs", tensors(signature.output_shapes, signature.output_dtypes)],
     ["Parameters", parameters.length && el("code", parameters.join(", "))],
@@ -66,10 +67,10 @@ const detail = {
       el("header", el("div.actions", el("h3", module.class_name), badge), el("code.soft", module.path)),
       module.units.length > 1 && callLinks(module, call),
       moduleFacts(module, unit),
-      unit?.error && folded(`The export failed: ${unit.error.trim().split("\n").at(-1)}`, unit.error),
+      unit?.error && folded(`The export failed: ${unit.error_line}`, unit.error),
       !own && el("p.soft", "It was not exported itself. These are its ops in the graph of ", moduleLink(found.owner.path), "."),
       files.length && el("div.actions.files", files),
-      (found.ops.length || graphs.length) && [el("h4", "Ops", el("span.soft", opTotals(found.ops))), opTable(here, found.ops, graphs)],
+      (found.ops.length || graphs.length) && opSection(here, found.ops, graphs),
     ).scrollTop = 0;
   },
 };

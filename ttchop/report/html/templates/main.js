@@ -2,13 +2,22 @@
 
 let run, tree;
 
+// Puts the cursor in a search box with its old text selected, so that typing replaces it.
+function startSearch(box) {
+  box.focus({ preventScroll: true });
+  box.select();
+}
+
 const PAGE_KEYS = {
-  "/": () => byId("search").focus(),
+  "/": () => {
+    startSearch(byId("search"));
+    byId("modules").scrollIntoView();
+  },
   t: () => byId("theme").click(),
 };
 const VIEWER_KEYS = {
   ...PAGE_KEYS,
-  "/": () => byId("find").select(),
+  "/": () => startSearch(byId("find")),
   "[": () => stepTab(-1),
   "]": () => stepTab(1),
   p: () => follow(byId("previous")),
@@ -22,19 +31,27 @@ function onKey(event) {
   action();
 }
 
-async function onClick({ target }) {
+async function onClick(event) {
+  const { target } = event;
   const { issue, search } = target.dataset;
   if (issue) copy(target, await fileText(run.findings.get(issue).tabs.find((tab) => tab.key === "issue.md").file));
   if (search) {
     tree.search(search);
     byId("modules").scrollIntoView();
   }
-  if (target.hash === location.hash) onRoute(); // a link to the present address fires no hashchange
+  const link = target.closest("a[href^='#']");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  if (route(link.hash).file) {
+    event.preventDefault();
+    follow(link);
+  } else if (link.hash === location.hash) onRoute(); // a link to the present address fires no hashchange
 }
 
-function onRoute() {
+function onRoute(event) {
   showRoute();
-  if (run.modules.has(route().module) && !route().file) byId("modules").scrollIntoView({ block: "nearest" });
+  // A reader who comes back from the viewer wants the page as they left it.
+  const inViewer = route().file || (event && route(new URL(event.oldURL).hash).file);
+  if (run.modules.has(route().module) && !inViewer) byId("modules").scrollIntoView({ block: "nearest" });
 }
 
 async function start() {

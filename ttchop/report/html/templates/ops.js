@@ -3,16 +3,16 @@
 const OUTCOMES = ["failed", "isolated_only", "inconclusive", "not_tested", "passed"]; // worst first
 const ALONE = "op-"; // starts the keys of the files of an op's own one-op program
 
-// The lines of a file that hold one use of an op.
-function opLines(op, use, key) {
-  if (key.startsWith(ALONE)) return run.tests[op.test]?.lines[key.slice(ALONE.length)] ?? [];
+// The lines of a file that hold one use of an op, with a note on them. Undefined if the file is not the op's.
+function opSpot(op, use, key) {
+  if (key.startsWith(ALONE)) return run.tests[op.test]?.spots[key.slice(ALONE.length)];
   const [, level, graph] = key.match(/^(stablehlo|ttir|ttnn)(\d+)$/) ?? [];
-  return Number(graph) === op.graph ? (use?.[level] ?? []) : [];
+  return Number(graph) === op.graph ? use?.spots[level] : undefined;
 }
 
 // Its line in the module's TTIR; if the graph never got that far, in its own TTIR; else in the StableHLO.
 function landing(op, use) {
-  return [`ttir${op.graph}`, `${ALONE}ttir`].find((key) => opLines(op, use, key).length) ?? `stablehlo${op.graph}`;
+  return [`ttir${op.graph}`, `${ALONE}ttir`].find((key) => opSpot(op, use, key)?.lines.length) ?? `stablehlo${op.graph}`;
 }
 
 function duration(seconds) {
@@ -43,8 +43,8 @@ function opRows({ name, about, types, uses, outcome, test, numbers, place }) {
   return [row, why];
 }
 
-// `here` is the module's place in the address.
-function opTable(here, ops, graphs) {
+// The table under its heading. `here` is the module's place in the address.
+function opSection(here, ops, graphs) {
   const ranked = [...ops].sort((a, b) => OUTCOMES.indexOf(a.outcome) - OUTCOMES.indexOf(b.outcome));
   const opEntries = ranked.map((op) => ({
     name: op.op,
@@ -71,11 +71,13 @@ function opTable(here, ops, graphs) {
   const wholes = graphEntries.filter((whole) => whole.numbers.length || !opEntries.some((op) => op.test && op.test === whole.test));
   const entries = [...flawed, ...wholes, ...opEntries.slice(flawed.length)];
   const head = el("tr", ["Op", "Types", "Uses", "Result", "Time"].map((name) => el("th", name)));
-  return el("table.ops", head, entries.map(opRows));
+  return [el("h4", "Ops", el("span.soft", totals(entries))), el("table.ops", head, entries.map(opRows))];
 }
 
-function opTotals(ops) {
-  const tally = OUTCOMES.map((outcome) => [ops.filter((op) => op.outcome === outcome).length, outcome]);
+// Counts programs, as the whole page does. One that is in several graphs has a row for each, and counts once.
+function totals(entries) {
+  const programs = (rows) => new Set(rows.map((entry) => entry.test ?? entry)).size;
+  const tally = OUTCOMES.map((outcome) => [programs(entries.filter((entry) => entry.outcome === outcome)), outcome]);
   const parts = tally.filter(([number]) => number).map(([number, outcome]) => `${number} ${outcome.replace("_", " ")}`);
-  return [`${ops.length} unique`, ...parts].join(" · ");
+  return [count(programs(entries), "program"), ...parts].join(" · ");
 }

@@ -38,7 +38,7 @@ class Tree {
     const terms = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
     const statuses = this.chips.filter((chip) => chip.matches("[aria-pressed=true]")).map((chip) => chip.dataset.status);
     const wanted = (module) =>
-      (!statuses.length || statuses.includes(module.status)) &&
+      (!statuses.length || statuses.includes(module.status) || (statuses.includes("failed") && fails(module))) &&
       terms.every((term) => this.searchText(module).includes(term));
     this.matches = terms.length || statuses.length ? new Set(all.filter(wanted)) : null;
     this.open = new Set([run.root]);
@@ -56,7 +56,11 @@ class Tree {
     if (!this.texts) {
       const words = new Map([...run.modules.values()].map((one) => [one.path, new Set([one.path, one.class_name])]));
       for (const unit of run.units.values()) {
-        for (const op of unit.ops) for (const use of op.uses) words.get(use.module)?.add(op.op).add(use.torch_op);
+        for (const path of unit.occurrences) {
+          for (const op of unit.ops) {
+            for (const use of op.uses) words.get(pathUnder(path, unit, use.module))?.add(op.op).add(use.torch_op);
+          }
+        }
       }
       for (const finding of run.findings.values()) {
         for (const path of finding.modules) words.get(path)?.add(finding.id).add(finding.title);

@@ -3,13 +3,20 @@
 const LONGEST_LINE = 10000;
 const CONTEXT = 12; // lines kept in view around the one that is pointed at
 
-const viewer = { text: "", lines: [], marked: [], language: "text", turn: 0 };
+// `match` is where Find's text is: its line, and its first and last column.
+const viewer = { text: "", lines: [], marked: [], match: null, language: "text", place: {}, turn: 0 };
 
 const codeRows = new Rows(byId("code"), 20, (index) => {
   const line = viewer.lines[index];
-  const shown = line.length > LONGEST_LINE ? `${line.slice(0, LONGEST_LINE)}…` : line;
-  const kind = viewer.marked.includes(index + 1) ? "div.line.hit" : "div.line";
-  return el(kind, el("span.number", String(index + 1)), el("code", highlight(shown, viewer.language)));
+  const match = viewer.match?.line === index + 1 ? viewer.match : null;
+  // A line that is too long is shown from its start, or else from shortly before the match.
+  const from = match?.end > LONGEST_LINE ? Math.max(0, match.start - LONGEST_LINE / 2) : 0;
+  const code = el("code", highlight(line.slice(from, from + LONGEST_LINE), viewer.language));
+  if (match) markColumns(code, match.start - from, match.end - from);
+  if (from) code.prepend("…");
+  if (line.length > from + LONGEST_LINE) code.append("…");
+  const kind = viewer.marked[0] === index + 1 ? ".hit" : viewer.marked.includes(index + 1) ? ".also" : "";
+  return el(`div.line${kind}`, el("span.number", String(index + 1)), code);
 });
 
 function languageOf(key) {
@@ -17,20 +24,29 @@ function languageOf(key) {
   return /(log|\.md)$/.test(key) ? "text" : "ir";
 }
 
-// What the viewer offers at a place: a title, files, and the op that led here, if one did.
-function contents(place, module, finding) {
-  if (!module) return { title: `${finding.title}: reproducer`, tabs: finding.tabs };
-  const { owner, unit, ops } = opsOf(module, module.units[place.call ?? 0]);
-  const op = ops.find((one) => one.number === place.op);
+// What the viewer shows at an address: a title, files, the open one, the op that led here, and the lines to
+// mark. Null if there are no files.
+function contents(address, module, finding) {
+  const shown = module ? moduleContents(address, module) : { title: `${finding.title}: reproducer`, tabs: finding.tabs };
+  const { tabs, op } = shown;
+  const current = address.take("file", (key) => tabs.find((tab) => tab.key === key)) ?? tabs[0];
+  if (!current) return null;
+  address.place.file = current.key;
+  const spot = module ? op && opSpot(op, op.uses[address.place.use ?? 0], current.key) : finding.spots[current.key];
+  return { ...shown, current, spot };
+}
+
+function moduleContents(address, module) {
+  const { owner, unit, ops } = opsOf(module, module.units[address.place.call ?? 0]);
+  const op = address.take("op", (number) => ops.find((one) => one.number === number));
+  address.take("use", (number) => op?.uses[number]);
   const alone = (run.tests[op?.test]?.tabs ?? []).map((tab) => ({ ...tab, key: ALONE + tab.key }));
   const title = owner === module ? module.path : `${module.path} in ${owner.path}`;
   return { title, tabs: [...(unit?.tabs ?? []), ...alone], op };
 }
 
-async function openViewer(place, module, finding) {
-  const { title, tabs, op } = contents(place, module, finding);
-  const current = tabs.find((tab) => tab.key === place.file) ?? tabs[0];
-  if (!current) return byId("viewer").close();
+async function openViewer(address, { title, tabs, current, op, spot }) {
+  const { place } = address;
   const turn = ++viewer.turn;
   const text = await fileText(current.file);
   if (turn !== viewer.turn || !route().file) return; // the reader has moved on meanwhile
@@ -40,19 +56,21 @@ async function openViewer(place, module, finding) {
     tab === firstAlone && el("span", "This op alone"),
     el("a", { href: href({ ...place, file: tab.key, line: null }), "aria-current": tab === current || null }, tab.label),
   ]);
-  const number = op?.uses[place.use] ? place.use : 0;
   fill(byId("viewer-title"), title);
   fill(byId("tabs"), links);
-  fill(byId("place"), op && aboutUse(place, op, number));
+  fill(byId("place"), op && aboutUse(place, op, place.use ?? 0));
   byId("viewer").showModal();
   byId("code").focus();
   if (viewer.text !== text) {
     byId("code").scrollTo(0, 0);
-    fill(byId("found"));
     Object.assign(viewer, { text, lines: printable(text).replace(/\n$/, "").split("\n") });
   }
-  viewer.language = languageOf(current.key);
-  mark(place.line ? [place.line] : op ? opLines(op, op.uses[number], current.key) : []);
+  Object.assign(viewer, { place, spot, language: languageOf(current.key) });
+  address.take("line", (number) => number >= 1 && number <= viewer.lines.length);
+  fill(byId("viewer-lost"), address.complaint);
+  fill(byId("found"));
+  if (!place.line) byId("code").scrollLeft = 0;
+  mark(place.line);
 }
 
 function aboutUse(place, op, number) {
@@ -60,7 +78,7 @@ function aboutUse(place, op, number) {
   const use = uses[number] ?? {};
   const step = (id, label, by) => {
     const to = (number + by + uses.length) % uses.length;
-    const file = opLines(op, uses[to], place.file).length ? place.file : landing(op, uses[to]);
+    const file = opSpot(op, uses[to], place.file) ? place.file : landing(op, uses[to]);
     return el("a.button", { id, href: href({ ...place, use: to, file, line: null }) }, label);
   };
   return [
@@ -70,8 +88,11 @@ function aboutUse(place, op, number) {
   ];
 }
 
-function mark(lines) {
-  viewer.marked = lines;
+// Marks a line that the reader chose, or else those of the op or the finding, and scrolls to it.
+function mark(line, match = null) {
+  const lines = line ? [line] : (viewer.spot?.lines ?? []);
+  Object.assign(viewer, { marked: lines, match });
+  fill(byId("fate"), !line && viewer.spot?.note); // it speaks of the lines that are marked
   codeRows.reset(viewer.lines.length);
   const widest = viewer.lines.reduce((most, line) => Math.max(most, line.length), 0);
   const digits = Math.max(3, String(viewer.lines.length).length);
@@ -81,20 +102,8 @@ function mark(lines) {
   if (lines[0]) codeRows.reveal(lines[0] - 1, CONTEXT);
 }
 
-// The browser's own search sees only the rows that exist. `by` is 1 or -1, or 0 while typing.
-function findInFile(by) {
-  const wanted = byId("find").value.toLowerCase();
-  if (!wanted) return fill(byId("found"));
-  const hits = viewer.lines.flatMap((line, index) => (line.toLowerCase().includes(wanted) ? [index + 1] : []));
-  const from = (viewer.marked[0] ?? 0) + by;
-  const hit = by < 0 ? (hits.findLast((line) => line <= from) ?? hits.at(-1)) : (hits.find((line) => line >= from) ?? hits[0]);
-  fill(byId("found"), hit ? `${hits.indexOf(hit) + 1} of ${count(hits.length, "line")}` : "Not found");
-  if (hit) mark([hit]);
-}
-
-// Moving about in the viewer adds no history, so one Back leaves it.
 function follow(link) {
-  if (link) replaceRoute(route(link.hash));
+  if (link) goToFile(route(link.hash));
 }
 
 function stepTab(by) {
@@ -103,20 +112,13 @@ function stepTab(by) {
 }
 
 function closeViewer() {
-  const { module, call, finding } = route();
-  replaceRoute({ module, call, finding });
+  byId("viewer").close(); // at once, as a second click would take a second step back
+  leaveFile();
 }
 
 byId("viewer").addEventListener("cancel", closeViewer);
-byId("viewer").addEventListener("click", (event) => {
-  const { target } = event;
+byId("viewer").addEventListener("click", ({ target }) => {
   if (target.id === "viewer" || target.id === "close") closeViewer(); // the dialog itself is its backdrop
   else if (target.id === "copy") copy(target, viewer.text);
-  else if (target.matches(".number")) replaceRoute({ ...route(), line: target.textContent });
-  else if (target.matches("a") && !event.ctrlKey && !event.metaKey) {
-    event.preventDefault();
-    follow(target);
-  }
+  else if (target.matches(".number")) replaceRoute({ ...viewer.place, line: target.textContent });
 });
-byId("find").addEventListener("input", () => findInFile(0));
-byId("find").addEventListener("keydown", (event) => event.key === "Enter" && findInFile(event.shiftKey ? -1 : 1));
