@@ -5,7 +5,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from tests.report.pages import expect, names
+from tests.report.pages import expect, marked, names
 from tests.report.records import (
     BLOBS,
     crashing,
@@ -18,6 +18,7 @@ from tests.report.records import (
     out_of_memory,
     passing,
 )
+from tests.workspace import QUICK, Workspace
 from ttchop.records.memory import Memory
 from ttchop.records.module_paths import ROOT
 from ttchop.records.run import Untested
@@ -65,6 +66,18 @@ def test_a_card_says_what_failed_and_at_which_step(visit, analysis, kind, stoppe
     for fact in facts:
         expect(page.locator(".finding")).to_contain_text(fact, use_inner_text=True)
     expect(page.locator("tr.op .outcome").first).to_have_text(kind)
+
+
+def test_a_real_op_that_is_too_large_shows_in_the_ir_and_the_chart(page, tmp_path):
+    work = Workspace(tmp_path)
+    work.model("x.reshape(1024, 1, 1).expand(1024, 4096, 4096).abs().sum(-1)")
+    work.ttchop("build", "model.py", *QUICK, "--no-weights", "--dir", "out", code=1)
+    page.goto((work.path / "out/analysis_report.html").as_uri())
+    expect(page.locator("#memory .legend")).to_contain_text("the chip's limit")
+    expect(page.locator("#memory td >> nth=1")).to_have_text("64.0 GiB")
+    expect(page.locator("#detail h3")).to_have_text("Suspect")
+    page.click(".finding:has(h3:has-text('stablehlo.abs')) >> text=Show IR")
+    expect(marked(page)).to_contain_text('"ttnn.abs"')
 
 
 def test_a_known_failure_is_neither_a_pass_nor_news(visit):

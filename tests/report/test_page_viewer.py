@@ -69,8 +69,9 @@ def test_the_failing_line_is_marked_at_each_level(visit):
         expect(marked(page)).to_contain_text(line)
 
 
-def test_no_line_is_blamed_without_evidence(visit):
-    page = visit(whole_graph_failing())
+@pytest.mark.parametrize("line", [None, 2])  # the second holds the arguments
+def test_no_op_is_blamed_without_evidence(visit, line):
+    page = visit(whole_graph_failing(first_bad_line=line))
     page.click("text=Show IR")
     expect(page.locator("#fate")).to_have_text("No single op is known to be at fault.")
     expect(marked(page)).to_have_count(0)

@@ -5,6 +5,7 @@ import re
 from msgspec import Struct
 
 from ttchop.ir.lowering import Lowering
+from ttchop.ir.op_graph import parse_graph
 from ttchop.records.case import PROGRAM_FILE
 from ttchop.records.run import Finding
 from ttchop.records.verdict import Test
@@ -40,7 +41,7 @@ def failing_spots(view: View, lowerings: Lowerings, finding: Finding) -> dict[st
     if test is None or not view.blobs.data(test.program.text):
         return {}
     lowered = {dialect: lowerings.of_test(test, dialect) for dialect in DIALECTS}
-    if line := _failing_line(lowerings, test):
+    if line := lowerings.op_line(test) or _blamed_line(view, test):
         spots = op_spots(line, lowered)
     else:
         spots = dict.fromkeys(["stablehlo", *filter(lowered.get, DIALECTS)], Spot(note=_NO_ONE_OP))
@@ -61,10 +62,14 @@ def ir_place(view: View, lowerings: Lowerings, finding: Finding) -> Place | None
     return {"finding": finding.id, "file": file}
 
 
-def _failing_line(lowerings: Lowerings, test: Test) -> int | None:
-    """Returns the line of StableHLO that a test blames, if it blames one."""
+def _blamed_line(view: View, test: Test) -> int | None:
+    """Returns the first line of the op that a whole graph's verdict blames. It may blame an argument."""
     said = _ERROR_AT.search(test.verdict.trace)
-    return test.verdict.first_bad_line or lowerings.op_line(test) or (int(said[1]) if said else None)
+    line = test.verdict.first_bad_line or (int(said[1]) if said else None)
+    if line is None:
+        return None
+    ops = (node for node in parse_graph(view.blobs.text(test.program.text) or "").nodes if node.op != "input")
+    return next((node.line for node in ops if node.line <= line <= node.last_line), None)
 
 
 def _aten_place(view: View, finding: Finding) -> Place | None:
