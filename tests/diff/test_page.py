@@ -4,10 +4,10 @@ import pytest
 
 from tests.diff.samples import nights
 from tests.report import records
-from tests.report.test_page import browser, expect
+from tests.report.conftest import browser
+from tests.report.pages import expect
 from tests.runs.samples import CBRT, MEMORY, net, save, ttchop
 from ttchop.records.module_paths import ROOT
-from ttchop.report import labels
 
 __all__ = ["browser"]
 
@@ -106,8 +106,7 @@ def test_ops_are_folded_until_asked_for_and_hold_no_untouched_module(visit):
 
 def test_the_root_has_the_name_that_reports_give_it(visit):
     page = visit(*nights())
-    root = labels.path(ROOT)
-    expect(page.locator("#still_failing dd").first).to_have_text(f"stuck/{root}, twin/{root}")
+    expect(page.locator("#still_failing dd").first).to_have_text(f"stuck/{ROOT}, twin/{ROOT}")
 
 
 def test_users_text_stays_text_and_its_module_still_opens(visit):

@@ -10,7 +10,6 @@ from tests.diff.samples import BROKEN, nights, suite
 from tests.report import records
 from tests.runs.samples import CBRT, EXPORT, net, save, ttchop
 from ttchop.records.module_paths import ROOT
-from ttchop.report import labels
 
 pytestmark = pytest.mark.parametrize("form", ["text", "markdown", "html"])
 
@@ -72,21 +71,15 @@ def test_each_cause_is_listed_once_under_its_models(read):
 
 
 @pytest.mark.parametrize("in_suite", [False, True])
-def test_the_root_has_the_name_that_reports_give_it(read, in_suite, monkeypatch):
-    monkeypatch.setattr(labels, "path", lambda path: "TOP" if path == ROOT else path)
+def test_the_root_has_the_name_that_reports_give_it(read, in_suite):
     old = records.failing()
     new = net({ROOT: ("Net", EXPORT), "block": "Sequential", "block.suspect": "Suspect"})
     new = replace(
         new, modules=tuple(replace(one, status="skipped") if one.parent else one for one in new.modules)
     )
-    text = read([old], [new], "--ir", f"Net/{ROOT}" if in_suite else ROOT, suite=in_suite)
-    name = "Net/TOP" if in_suite else "TOP"
-    assert (f"in {name}" in text, f"IR of {name}" in text, ROOT in text) == (True, True, False)
-
-
-def test_a_reason_names_the_root_as_reports_do(read):
-    text = read([net({"b": ("B", CBRT)})], [net({ROOT: ("Net", EXPORT), "b": "B"})])
-    assert f"the export of {labels.path(ROOT)} fails" in text
+    text = read([old], [new], "--ir", "Net/root" if in_suite else "root", suite=in_suite)
+    name = f"Net/{ROOT}" if in_suite else ROOT
+    assert (f"in {name}" in text, f"IR of {name}" in text, "root" in text) == (True, True, False)
 
 
 def test_ops_are_folded(read, form):

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from tests.report.pages import expect, marked, names
 from tests.report.records import (
-    BLOBS,
     crashing,
     ending_in,
     excused,
@@ -22,7 +21,6 @@ from tests.workspace import QUICK, Workspace
 from ttchop.records.memory import Memory
 from ttchop.records.module_paths import ROOT
 from ttchop.records.run import Untested
-from ttchop.report.render import model_files
 
 pytestmark = pytest.mark.slow
 
@@ -112,9 +110,6 @@ def test_a_suite_shows_a_broken_model_and_whose_note_is_whose(visit):
 def test_a_model_of_a_suite_has_its_name_and_a_way_back(visit, tmp_path):
     models = [model(failing(), "first"), model(passing(), "second")]
     page = visit(*models)
-    for one in models:
-        files, _ = model_files(one, "0.1.0", BLOBS.get, in_suite=True)
-        (tmp_path / one.name / "analysis_report.html").write_bytes(files["analysis_report.html"])
     for name, result in [("first", "failed"), ("second", "passed")]:
         page.click(f"#models >> text={name}")
         expect(page).to_have_title(f"{name}: {result} · ttchop")

@@ -71,9 +71,7 @@ def pair(draw):
 def invertible(draw):
     """A shuffled diagonal is large, so that most of these need a pivot."""
     size = draw.randint(1, 8)
-    return (
-        4 * torch.eye(size)[torch.randperm(size)] + torch.rand(*draw.choice([(), (3,)]), size, size) / 2,
-    )
+    return (4 * torch.eye(size)[torch.randperm(size)] + torch.rand(*draw.choice([(), (3,)]), size, size) / 2,)
 
 
 def images(*rest):

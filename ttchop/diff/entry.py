@@ -1,13 +1,10 @@
 """The parts of a diff as a person reads it: sections, their entries, and the places that these name."""
 
-import re
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal, NamedTuple
 
 from ttchop.diff.record import Diff, ModelDiff
-from ttchop.records.module_paths import ROOT
-from ttchop.report import labels
 from ttchop.report.json import qualified
 from ttchop.text import count
 
@@ -78,12 +75,7 @@ def model_address(model: ModelDiff, side: Side) -> Address:
 
 def module_name(diff: Diff, model: str, path: str) -> str:
     """Returns how a module is named in the diff. In a suite, the model's name comes first."""
-    return qualified(model, labels.path(path)) if diff.suite else labels.path(path)
-
-
-def with_root_name(reason: str) -> str:
-    """Returns a reason that may hold the root's stored path, with the name that reports use in its place."""
-    return re.sub(rf"(?<![\w./]){ROOT}(?!\.?\w)", labels.path(ROOT), reason)
+    return qualified(model, path) if diff.suite else path
 
 
 def module_place(diff: Diff, model: ModelDiff, side: Side, path: str) -> Place:

@@ -78,7 +78,7 @@ def _entry(entry: DiffEntry) -> str:
 
 
 def _ir(ir: IrDiff, module: str, most: int) -> list[str]:
-    blocks = [f"### IR of {_text(module)} ({ir.level})", *map(_text, view.ir_notes(ir))]
+    blocks = [f"### IR of {_text(module)} ({ir.level})", *map(_text, ir.notes)]
     lines = ir.text.splitlines()
     shown = [line if len(line) <= _LONGEST_TEXT else f"{line[:_LONGEST_TEXT]}…" for line in lines[:most]]
     blocks.append(fence("\n".join(shown), "diff") if lines else view.SAME_IR)

@@ -11,7 +11,6 @@ from ttchop.diff.entry import (
     Tone,
     model_address,
     module_place,
-    with_root_name,
 )
 from ttchop.diff.record import BROKEN, Change, Diff, ModelDiff, OpChange
 from ttchop.records.cause import normalize_message
@@ -120,9 +119,7 @@ class _ModelEntries:
     def untested(self) -> Iterator[DiffEntry]:
         for entry in self._model.untested:
             if entry.finding:
-                yield self._failure(
-                    entry.finding, "old", why=f"not shown to be fixed: {with_root_name(entry.reason)}"
-                )
+                yield self._failure(entry.finding, "old", why=f"not shown to be fixed: {entry.reason}")
 
     def fixed(self) -> Iterator[DiffEntry]:
         return (self._failure(change.finding, "old") for change in self._model.fixed)
@@ -183,9 +180,7 @@ class _ModelEntries:
     def _change(self, change: Change) -> DiffEntry:
         before = change.before
         was = f"{_title(before)}: {before.message}" if before else None
-        entry = self._failure(
-            change.finding, "new", was=was, note=with_root_name(change.note), ticket=change.ticket
-        )
+        entry = self._failure(change.finding, "new", was=was, note=change.note, ticket=change.ticket)
         if before is None:
             return entry
         earlier = model_address(self._model, "old")._replace(finding=before.id)

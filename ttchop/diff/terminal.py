@@ -78,5 +78,5 @@ def _places(places: tuple[Place, ...], everything: bool) -> str:
 
 
 def _ir(ir: IrDiff) -> list[str]:
-    notes = [f"  {one_line(note)}" for note in view.ir_notes(ir)]
+    notes = [f"  {one_line(note)}" for note in ir.notes]
     return notes + (printable(ir.text).splitlines() or [f"  {view.SAME_IR}"])

@@ -1,6 +1,6 @@
 """Words the head of a diff for the terminal, Markdown and HTML alike. Nothing is escaped yet."""
 
-from ttchop.diff.entry import DiffSection, Side, Tone, module_name, with_root_name
+from ttchop.diff.entry import DiffSection, Side, Tone, module_name
 from ttchop.diff.record import Diff, IrDiff
 from ttchop.records.module_paths import unaliased
 from ttchop.records.run import Run
@@ -92,8 +92,4 @@ def ir_module(diff: Diff, ir: IrDiff) -> str:
     owner, _, path = ir.module.partition("/")
     if diff.suite and any(owner in (model.name, model.old_name) for model in diff.models):
         return module_name(diff, owner, unaliased(path))
-    return labels.path(unaliased(ir.module))
-
-
-def ir_notes(ir: IrDiff) -> list[str]:
-    return [with_root_name(note) for note in ir.notes]
+    return unaliased(ir.module)

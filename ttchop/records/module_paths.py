@@ -5,7 +5,7 @@ from typing import NewType
 ModulePath = NewType("ModulePath", str)
 
 ROOT = ModulePath("full_model")
-_ROOT_ALIASES = ("", "root", "(root)")  # reports print the second, and the original ttchop wrote the others
+_ROOT_ALIASES = ("", "root", "(root)")  # as people type it, and as the original ttchop wrote it
 
 
 def unaliased(name: str) -> ModulePath:

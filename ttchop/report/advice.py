@@ -133,6 +133,8 @@ def advice_on(finding: Finding, analysis: Analysis) -> Advice:
     meaning = hint.meaning
     if finding.op == WHOLE_GRAPH and finding.fails and owner != "model":
         meaning += f" {_ONLY_TOGETHER}"
+    if finding.behind:
+        meaning += f" It was hidden behind {', '.join(finding.behind)}, and shows only with workarounds."
     steps = [] if workaround and workaround.verified else _steps(finding, analysis, hint)
     return Advice(meaning, tuple(filter(None, steps)), owner, _filing(finding, owner), workaround)
 

@@ -108,7 +108,7 @@ def _write_sections(writer: FolderWriter, run: Run, blob: BlobReader, done: int)
             if name not in models:
                 writer.add(name, keys[name], suite_files(models))
                 continue
-            files, lost = model_files(models[name], saved.version, blob)
+            files, lost = model_files(models[name], saved.version, blob, in_suite=bool(name))
             writer.add(name, Key("") if lost else keys[name], files)
             if lost:
                 warn(

@@ -5,7 +5,8 @@ from collections import Counter
 from ttchop.outdir import layout
 from ttchop.records.module_paths import ROOT, ModulePath
 from ttchop.records.run import FAILING, Finding, ModelRun, Module
-from ttchop.report import labels
+from ttchop.report import labels, workarounds
+from ttchop.report.advice import advice_on
 from ttchop.report.markdown import bullets, cell, code, document, fence, link, plain, table
 from ttchop.report.memory import describe, model_memory
 from ttchop.report.original.unique_modules import failed_ops
@@ -35,6 +36,7 @@ def summary(view: View) -> bytes:
         f"## Status: {labels.result(view.model)}",
         labels.explain_result(view.model, analysis),
         f"**Memory:** {cell(describe(memory))}" if (memory := model_memory(analysis)) else "",
+        f"**Workarounds:** {cell(tried)}" if (tried := workarounds.outcome(analysis)) else "",
         _status_table(view),
         bullets([f"**Note:** {cell(note)}" for note in analysis.notes]),
     ]
@@ -90,6 +92,7 @@ def _findings_table(view: View) -> str:
     for finding in view.analysis.findings:
         ticket = view.tickets.get(finding.id)
         fails = f"known: {link(ticket)}" if ticket else "yes" if finding.fails else "no"
+        fails = "once others are worked around" if finding.behind else fails
         rows.append(
             [
                 finding.kind,
@@ -142,10 +145,21 @@ def _details(view: View) -> list[str]:
         blocks.append(f"### {_title(view.modules[path]) if path in view.modules else cell(path)}")
         for finding in findings:
             blocks.append(f"#### {plain(labels.finding_title(finding))}: {finding.kind}")
-            blocks += describe_finding(view, finding)
+            blocks += [*describe_finding(view, finding), *_advice(view, finding)]
             folder = layout.repro_folder(finding)
             blocks.append(f"Reproducer and issue text: [{cell(folder)}]({folder}/issue.md)")
     return blocks
+
+
+def _advice(view: View, finding: Finding) -> list[str]:
+    advice = advice_on(finding, view.analysis)
+    blocks = [f"**Advice:** {cell(advice.text)}"]
+    if found := advice.workaround:
+        file = f"[{layout.WORKAROUND_FILE}]({layout.repro_folder(finding)}/{layout.WORKAROUND_FILE})"
+        said = f"{found.summary}. {found.proof} Cost: {found.cost} {found.limit}"
+        blocks.append(f"**Workaround ({found.standing}),** in {file}: {cell(said)}")
+    tried = workarounds.rejections(finding, view.analysis)
+    return [*blocks, bullets([cell(f"Tried {what}: {why}") for what, why in tried])]
 
 
 def describe_finding(view: View, finding: Finding, limit: int | None = None) -> list[str]:

@@ -127,7 +127,7 @@ def _details(model: ModelRun, most: int, folder: Path | None) -> list[str]:
 def _advice(finding: Finding, advice: Advice, folder: Path | None) -> list[str]:
     """Returns the lines under a finding: what it means, what to try, its owner and its workaround."""
     repro = (folder or Path()) / layout.repro_folder(finding)
-    text = " ".join([advice.meaning, workarounds.hidden_note(finding), *advice.steps])
+    text = " ".join([advice.meaning, *advice.steps])
     lines = textwrap.wrap(one_line(text), _ADVICE_WIDTH, break_long_words=False, break_on_hyphens=False)
     lines.append(advice.filing)
     if folder and finding.fails and tracker(advice.owner):

@@ -42,7 +42,7 @@ def shown_workaround(finding: Finding, analysis: Analysis) -> ShownWorkaround | 
     code = found and source_of(found.candidate)
     if not (search and found and code):
         return None
-    doubt = found.doubt or ("" if digest(code.encode()) == found.code else _OTHER_CODE)
+    doubt = _doubt(found)
     proof = f"The failure is gone with it, but {doubt}." if doubt else _proof(found, analysis)
     if others := len({one.code for one in search.found.values()} - {found.code}):
         proof += f" It was tested together with {count(others, 'other workaround')} of this run."
@@ -86,7 +86,7 @@ def outcome(analysis: Analysis) -> str:
     if not (search := analysis.workarounds):
         return ""
     codes = {one.code for one in search.found.values()}
-    doubted = {one.code for one in search.found.values() if one.doubt}
+    doubted = {one.code for one in search.found.values() if _doubt(one)}
     applied = count(len(codes), "workaround") + (f" ({len(doubted)} not verified)" if doubted else "")
     if not codes:
         text = "None was found."
@@ -99,9 +99,11 @@ def outcome(analysis: Analysis) -> str:
     return f"{text} The search is unfinished, as {search.stopped}." if search.stopped else text
 
 
-def hidden_note(finding: Finding) -> str:
-    """Says that a finding shows only with workarounds, or returns "" if the model has it as it is."""
-    return f"It shows once {', '.join(finding.behind)} is worked around." if finding.behind else ""
+def _doubt(found: Workaround) -> str:
+    """Returns why a workaround is not verified, or "". Its code is written anew, and must be what was tried."""
+    return found.doubt or (
+        "" if digest((source_of(found.candidate) or "").encode()) == found.code else _OTHER_CODE
+    )
 
 
 def _comment(text: str) -> str:

@@ -9,13 +9,15 @@ from ttchop.outdir import layout
 from ttchop.records.depths import STAGE_ORDER
 from ttchop.records.run import Finding
 from ttchop.records.verdict import WHOLE_GRAPH, Test
-from ttchop.report import labels
+from ttchop.report import labels, workarounds
+from ttchop.report.advice import advice_on
 from ttchop.report.html.bundle import render_page
 from ttchop.report.html.memory_chart import memory_chart
 from ttchop.report.html.numbers_chart import numbers_charts
 from ttchop.report.html.page_data import PageDataBuilder
 from ttchop.report.html.spots import ir_place
 from ttchop.report.lowerings import Lowerings
+from ttchop.report.owners import tracker
 from ttchop.report.view import View
 from ttchop_cache import format_size
 
@@ -55,6 +57,9 @@ def page(view: View, written: dict[str, bytes], version: str, in_suite: bool) ->
         numbers=numbers_charts(view),
         format_size=format_size,
         track=_track,
+        advice_on=lambda finding: advice_on(finding, analysis),
+        tracker=tracker,
+        workarounds=workarounds,
         ir_place=lambda finding: ir_place(view, lowerings, finding),
         suite_page=f"../{layout.INDEX_FILE}" if in_suite else None,
         repro_folder=layout.repro_folder,

@@ -138,7 +138,6 @@ def _advice(finding: Finding, analysis: Analysis, advice: Advice) -> list[str]:
     found = advice.workaround
     tried = [f"Tried {what}: {why}" for what, why in workarounds.rejections(finding, analysis)]
     lines = [
-        workarounds.hidden_note(finding),
         f"{WORKAROUND_FILE} has {found.summary} ({found.standing}). {found.proof}" if found else "",
         " ".join([advice.meaning, *advice.steps]),
     ]
