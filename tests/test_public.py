@@ -33,7 +33,7 @@ NAMES = {
     },
     "ttchop.api": {
         "Diff": "*causes *regressed *fixed *changed *added *removed",
-        "Finding": "*id *kind *fails *op *torch_op *modules *source *message *repro",
+        "Finding": "*id *kind *fails *op *torch_op *modules *source *message *repro *advice? *behind?",
         "InputError": None,
         "Run": "*id *passed *evidence *complete *modules *findings *work *folder",
         "ToolError": None,

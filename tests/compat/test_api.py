@@ -21,9 +21,8 @@ def space(tmp_path, monkeypatch):
 
 
 def test_the_public_names():
-    assert (
-        " ".join(api.__all__) == "Diff Finding InputError Run ToolError TtchopError Work build diff load_run"
-    )
+    names = "Advice Diff Finding InputError Run ToolError TtchopError Work Workaround build diff load_run"
+    assert " ".join(api.__all__) == names
 
 
 @pytest.mark.parametrize(

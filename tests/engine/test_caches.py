@@ -98,7 +98,7 @@ def test_another_plugin_tests_again_and_exports_nothing(built):
         ("ttchop.frontends.worker.trace.tracer", (True, 1, 0)),
         ("ttchop.pools.retry", (True, 0, 7)),
         ("ttchop.targets.mock", (True, 0, 7)),
-        ("ttchop.targets.worker.compare", (True, 0, 7)),
+        ("ttchop.targets.worker.numbers", (True, 0, 7)),
         ("ttchop.ir.worker.split", COLD),
         ("ttchop.engine.statuses", CAPTURE_ONLY),
         ("ttchop.report.terminal", NOTHING),

@@ -136,6 +136,12 @@ def test_bfloat16_is_advised_only_where_it_could_fit(half, advised):
     assert ("--dtype bfloat16" in advice(case("out_of_memory", account(80, 1, half))).text) == advised
 
 
+def test_a_failure_with_a_ticket_is_not_to_be_reported_again():
+    analysis = failing()
+    assert advice_on(finding(), analysis).filing.endswith("tenstorrent/tt-mlir/issues")
+    assert advice_on(finding(), analysis, {finding().id: "#1"}).filing == "Owner: tt-mlir."
+
+
 def test_the_switch_of_transformers_is_named_without_a_search():
     found = finding(kind="trace_error", **EXPORT, source="transformers/integrations/moe.py:422")
     analysis = failing(findings=(found,), provenance=Provenance(packages={"transformers": "5.0"}))
@@ -289,7 +295,9 @@ def test_a_card_shows_the_advice_and_opens_the_workaround(visit):
     expect(page.locator("#workarounds")).to_contain_text("1 failure had been hidden behind others")
     first, second = page.locator(".finding").all()
     expect(first.locator(".advice .badge")).to_have_text("verified")
-    expect(first.locator(".advice >> text=tt-mlir")).to_have_attribute("href", re.compile("tt-mlir/issues$"))
+    expect(first.locator(".advice >> text=report it there")).to_have_attribute(
+        "href", re.compile("tt-mlir/issues$")
+    )
     expect(first.locator(".advice li")).to_contain_text("<img src=x onerror=alert(1)>")
     expect(second.locator("header .badge").last).to_have_text("hidden")
     first.locator(".advice a").first.click()

@@ -45,7 +45,7 @@ def test_it_holds_all_that_a_ticket_needs(tmp_path):
     )
     issue = (folder / "issue.md").read_text()
     for part in [
-        f"# `stablehlo.cbrt`: {MESSAGE}\n",
+        f"# `stablehlo.cbrt` (`aten::cbrt`): {MESSAGE}\n",
         (folder / "stablehlo.mlir").read_text(),
         "ttmlir-opt --stablehlo-pipeline --stablehlo-to-ttir-pipeline stablehlo.mlir",
         "ttchop build model.py",

@@ -1,6 +1,7 @@
 """Says what a finding means and what to try. It is worked out as a report is written, and never stored."""
 
 import re
+from collections.abc import Container
 from typing import NamedTuple
 
 from ttchop.records.kinds import Kind
@@ -25,8 +26,13 @@ class Advice(NamedTuple):
     meaning: str
     steps: tuple[str, ...]
     owner: Owner
-    filing: str  # who owns it, and whether to report it
+    address: str | None  # where to report it, unless it has a ticket or is no failure of the toolchain
     workaround: ShownWorkaround | None
+
+    @property
+    def filing(self) -> str:
+        owner = "the model" if self.owner == "model" else self.owner
+        return f"Owner: {owner}." + (f" Report it at {self.address}" if self.address else "")
 
     @property
     def text(self) -> str:
@@ -66,7 +72,9 @@ _BY_KIND: dict[Kind, Hint] = {
         "It runs on the CPU, but cannot be traced for the device, so what follows it is not tested.",
         "Write the line with plain tensor ops, or move it out of the forward pass.",
     ),
-    "inconclusive": Hint("This target gave no verdict on it.", "Test it on a card."),
+    "inconclusive": Hint(
+        "This target gave no verdict on it, so there is nothing to report.", "Test it on a card."
+    ),
     "isolated_only": Hint(
         "The op fails alone, but the compiler fuses or folds it in the module's graph.",
         "It needs no change, unless an edit takes its neighbours away.",
@@ -126,8 +134,11 @@ _IN_FLOAT32 = "The model is in float32, and tt-xla's own tests use bfloat16: try
 _ONLY_TOGETHER = "Its ops pass one by one, so the fault is in how they are combined."
 
 
-def advice_on(finding: Finding, analysis: Analysis) -> Advice:
-    """Returns the advice on a finding. `analysis` must hold its tests, as `Analysis.with_hidden` does."""
+def advice_on(finding: Finding, analysis: Analysis, tickets: Container[str] = ()) -> Advice:
+    """Returns the advice on a finding. `tickets` has the ids of the known failures.
+
+    `analysis` must hold the finding's tests, as `Analysis.with_hidden` does.
+    """
     hint, owner = _hint(finding, analysis), owner_of(finding, analysis)
     workaround = shown_workaround(finding, analysis)
     meaning = hint.meaning
@@ -136,7 +147,8 @@ def advice_on(finding: Finding, analysis: Analysis) -> Advice:
     if finding.behind:
         meaning += f" It was hidden behind {', '.join(finding.behind)}, and shows only with workarounds."
     steps = [] if workaround and workaround.verified else _steps(finding, analysis, hint)
-    return Advice(meaning, tuple(filter(None, steps)), owner, _filing(finding, owner), workaround)
+    address = tracker(owner) if finding.fails and finding.id not in tickets else None
+    return Advice(meaning, tuple(filter(None, steps)), owner, address, workaround)
 
 
 def _hint(finding: Finding, analysis: Analysis) -> Hint:
@@ -175,10 +187,3 @@ def _may_fit_in_bfloat16(finding: Finding, analysis: Analysis) -> bool:
     tests = (analysis.tests[graph.test] for graph in graphs if graph.test in analysis.tests)
     dtypes = {tensor.dtype for test in tests for tensor in test.program.inputs}
     return analysis.front_end_info.from_pytorch and dtypes & {"f32", "bf16", "f16"} == {"f32"}
-
-
-def _filing(finding: Finding, owner: Owner) -> str:
-    if not finding.info.decided:
-        return f"Owner: {owner}, but no fault has been shown, so there is nothing to report."
-    address = tracker(owner)
-    return f"Owner: {owner}. Report it at {address}" if address else "Owner: the model."

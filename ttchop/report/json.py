@@ -74,7 +74,11 @@ def _memory_json(analysis: Analysis) -> dict[str, Any] | None:
 def _findings_json(analysis: Analysis, tickets: dict[str, str], prefix: str) -> list[dict[str, Any]]:
     listed = []
     for finding in analysis.findings:
-        fields, advice, workaround = finding_json(finding, prefix), advice_on(finding, analysis), None
+        fields, advice, workaround = (
+            finding_json(finding, prefix),
+            advice_on(finding, analysis, tickets),
+            None,
+        )
         if found := advice.workaround:
             file = f"{fields['repro']}/{WORKAROUND_FILE}"
             workaround = {"summary": found.summary, "file": file, "verified": found.verified}

@@ -152,7 +152,7 @@ def _details(view: View) -> list[str]:
 
 
 def _advice(view: View, finding: Finding) -> list[str]:
-    advice = advice_on(finding, view.analysis)
+    advice = advice_on(finding, view.analysis, view.tickets)
     blocks = [f"**Advice:** {cell(advice.text)}"]
     if found := advice.workaround:
         file = f"[{layout.WORKAROUND_FILE}]({layout.repro_folder(finding)}/{layout.WORKAROUND_FILE})"

@@ -11,7 +11,6 @@ from ttchop.records.targets import WITHOUT_CARD
 from ttchop.report import labels, workarounds
 from ttchop.report.advice import Advice, advice_on
 from ttchop.report.memory import describe, model_memory
-from ttchop.report.owners import tracker
 from ttchop.text import columns, count, one_line, printable, some
 
 _COLOURS = {"FAILED": "1;31", "BROKEN": "1;31", "PASSED": "1;32"}
@@ -105,7 +104,7 @@ def _details(model: ModelRun, most: int, folder: Path | None) -> list[str]:
     lines = [head] if shown else []
     above = None
     for row, finding in zip(rows, shown, strict=True):
-        advice = advice_on(finding, analysis)
+        advice = advice_on(finding, analysis, model.tickets)
         under = ["The advice above holds here too."] if advice == above else _advice(finding, advice, folder)
         lines += [row, *(f"  {line}" for line in (one_line(finding.message, _LONGEST_MESSAGE), *under))]
         above = advice
@@ -130,7 +129,7 @@ def _advice(finding: Finding, advice: Advice, folder: Path | None) -> list[str]:
     text = " ".join([advice.meaning, *advice.steps])
     lines = textwrap.wrap(one_line(text), _ADVICE_WIDTH, break_long_words=False, break_on_hyphens=False)
     lines.append(advice.filing)
-    if folder and finding.fails and tracker(advice.owner):
+    if folder and advice.address:
         lines.append(f"  {repro / layout.ISSUE_FILE}")
     if found := advice.workaround:
         lines.append(f"Workaround ({found.standing}): {found.summary}")

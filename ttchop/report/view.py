@@ -64,9 +64,7 @@ class View:
         self.tickets = model.tickets
         self._by_test: dict[Key, list[Finding]] = {}
         self.owned: dict[ModulePath, list[Finding]] = {}
-        for finding in (
-            one for one in analysis.findings if not one.behind
-        ):  # those are in no module's export
+        for finding in (one for one in analysis.findings if not one.behind):  # no export has those
             for key in finding.tests:
                 self._by_test.setdefault(key, []).append(finding)
             for path in finding.modules:

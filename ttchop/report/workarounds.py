@@ -100,7 +100,7 @@ def outcome(analysis: Analysis) -> str:
 
 
 def _doubt(found: Workaround) -> str:
-    """Returns why a workaround is not verified, or "". Its code is written anew, and must be what was tried."""
+    """Returns why a workaround is not verified, or "". Its code is written anew, so it may differ."""
     return found.doubt or (
         "" if digest((source_of(found.candidate) or "").encode()) == found.code else _OTHER_CODE
     )

@@ -17,7 +17,6 @@ from ttchop.report.html.numbers_chart import numbers_charts
 from ttchop.report.html.page_data import PageDataBuilder
 from ttchop.report.html.spots import ir_place
 from ttchop.report.lowerings import Lowerings
-from ttchop.report.owners import tracker
 from ttchop.report.view import View
 from ttchop_cache import format_size
 
@@ -57,8 +56,7 @@ def page(view: View, written: dict[str, bytes], version: str, in_suite: bool) ->
         numbers=numbers_charts(view),
         format_size=format_size,
         track=_track,
-        advice_on=lambda finding: advice_on(finding, analysis),
-        tracker=tracker,
+        advice_on=lambda finding: advice_on(finding, analysis, view.tickets),
         workarounds=workarounds,
         ir_place=lambda finding: ir_place(view, lowerings, finding),
         suite_page=f"../{layout.INDEX_FILE}" if in_suite else None,

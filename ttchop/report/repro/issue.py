@@ -55,7 +55,7 @@ _TEMPLATES: dict[Owner, dict[str, tuple[str, ...]]] = {
 
 def issue_text(view: View, finding: Finding, test: Test | None, steps: list[str], version: str) -> bytes:
     """Returns issue.md. `steps` are the Markdown blocks on how to reproduce the finding without the model."""
-    advice = advice_on(finding, view.analysis)
+    advice = advice_on(finding, view.analysis, view.tickets)
     view, finding = _for_others(view, finding)
     analysis = view.analysis
     command = [*map(name_only, analysis.command), *(["--try-workarounds"] if finding.behind else [])]
@@ -75,7 +75,7 @@ def issue_text(view: View, finding: Finding, test: Test | None, steps: list[str]
         "frequency": ["ttchop keeps one verdict for each program. `ttchop replay .` tries it again."],
         "impact": [f"It blocks {plain(analysis.model_class)}." if finding.fails else "It blocks no model."],
     }
-    blocks = [f"# {plain(_subject(finding, view))}: {cell(finding.message, 120)}", cell(advice.filing)]
+    blocks = [f"# {_subject(finding, view)}: {cell(finding.message, 120)}", cell(advice.filing)]
     for heading, names in _TEMPLATES[advice.owner].items():
         if under := [block for name in names for block in parts[name] if block]:
             blocks += [f"## {heading}", *under]
@@ -96,11 +96,11 @@ def _for_others(view: View, finding: Finding) -> tuple[View, Finding]:
 
 def _subject(finding: Finding, view: View) -> str:
     """Returns what the title names: the op, or without one, the class of the module."""
-    title = labels.finding_title(finding)
+    title = plain(labels.finding_title(finding))
     if finding.op and finding.op != WHOLE_GRAPH:
-        return f"{title} ({finding.torch_op})" if finding.torch_op else title
+        return f"{title} ({plain(finding.torch_op)})" if finding.torch_op else title
     module = next((view.modules[path] for path in finding.modules if path in view.modules), None)
-    return title if finding.torch_op or not module else f"{title} of {module.class_name}"
+    return title if finding.torch_op or not module else f"{title} of {plain(module.class_name)}"
 
 
 def _expected(finding: Finding) -> str:
