@@ -31,7 +31,7 @@ def test_weights_that_outgrow_the_chip_fail_the_whole_model_on_meta(project):
     assert memory["peak_bytes"] - memory["weights_bytes"] == 16384 * 4 * (
         1 + 2 * 32
     )  # the input, and two in tiles
-    assert ["tt-xla's own tests load models in bfloat16" in note for note in done.json()["notes"]] == [True]
+    assert (finding["advice"]["owner"], "--dtype bfloat16" in finding["advice"]["text"]) == ("model", True)
     line = "40.0 GiB of weights, a peak of 40.0 GiB; the chip has 31.9 GiB of DRAM"
     assert line in done.err and line in (project.path / "Sequential/summary.md").read_text()
     page = (project.path / "Sequential/analysis_report.html").read_text()

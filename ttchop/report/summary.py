@@ -36,7 +36,7 @@ def summary(view: View) -> bytes:
         f"## Status: {labels.result(view.model)}",
         labels.explain_result(view.model, analysis),
         f"**Memory:** {cell(describe(memory))}" if (memory := model_memory(analysis)) else "",
-        f"**Workarounds:** {cell(tried)}" if (tried := workarounds.outcome(analysis)) else "",
+        cell(workarounds.outcome(analysis)),
         _status_table(view),
         bullets([f"**Note:** {cell(note)}" for note in analysis.notes]),
     ]

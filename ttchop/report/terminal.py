@@ -115,7 +115,7 @@ def _details(model: ModelRun, most: int, folder: Path | None) -> list[str]:
     lines += _short_table(("UNTESTED", "MODULE", "SOURCE", "REASON"), untested, min(most, _MOST_ROWS))
     lines += _short_table(("GRAPH BREAK IN", "SOURCE", "REASON"), breaks, min(most, _MOST_ROWS))
     if outcome := workarounds.outcome(analysis):
-        lines.append(f"Workarounds: {one_line(outcome)}")
+        lines.append(one_line(outcome))
     lines += [f"Note: {one_line(note)}" for note in model.analysis.notes]
     for known in model.known:
         if known.state != "fails" or known.note:
@@ -124,17 +124,17 @@ def _details(model: ModelRun, most: int, folder: Path | None) -> list[str]:
 
 
 def _advice(finding: Finding, advice: Advice, folder: Path | None) -> list[str]:
-    """Returns the lines under a finding: what it means, what to try, its owner and its workaround."""
+    """Returns the lines under a finding: what it means, what to try, its workaround and its owner."""
     repro = (folder or Path()) / layout.repro_folder(finding)
     text = " ".join([advice.meaning, *advice.steps])
     lines = textwrap.wrap(one_line(text), _ADVICE_WIDTH, break_long_words=False, break_on_hyphens=False)
-    lines.append(advice.filing)
-    if folder and advice.address:
-        lines.append(f"  {repro / layout.ISSUE_FILE}")
     if found := advice.workaround:
         lines.append(f"Workaround ({found.standing}): {found.summary}")
         lines += [] if found.verified else [f"  {one_line(found.proof, _LONGEST_MESSAGE)}"]
         lines += [f"  {repro / layout.WORKAROUND_FILE}"] if folder else []
+    lines.append(advice.filing)
+    if folder and advice.address:
+        lines.append(f"  {repro / layout.ISSUE_FILE}")
     return list(map(printable, lines))
 
 

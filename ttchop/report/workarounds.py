@@ -89,7 +89,7 @@ def outcome(analysis: Analysis) -> str:
     doubted = {one.code for one in search.found.values() if _doubt(one)}
     applied = count(len(codes), "workaround") + (f" ({len(doubted)} not verified)" if doubted else "")
     if not codes:
-        text = "None was found."
+        text = "No workaround was found."
     elif search.evidence:
         text = f"With {applied}, the model passes. Evidence: {search.evidence}."
     else:

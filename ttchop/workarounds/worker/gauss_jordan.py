@@ -18,7 +18,8 @@ def rewrite(op: Any, x: Any, check_errors: bool = False) -> Any:
     both = torch.cat([x, (rows == rows.mT).to(x.dtype).expand(x.shape)], -1)
     for at in range(size):
         weights = torch.where(rows >= at, both[..., at : at + 1].abs(), -1)
-        largest = torch.where(weights == weights.amax(-2, keepdim=True), rows, size).amin(-2, keepdim=True)
+        large = weights >= 0.9 * weights.amax(-2, keepdim=True)  # the device rounds a maximum, so == fails
+        largest = torch.where(large, rows, size).amin(-2, keepdim=True)
         pivot = torch.where(rows == largest, both, 0).sum(-2, keepdim=True)
         both = torch.where(rows == largest, both[..., at : at + 1, :], both)
         pivot = pivot / pivot[..., at : at + 1]
