@@ -29,6 +29,7 @@ WRITTEN_VIEW = f"""x:
 y = {THIN.rpartition(".")[0]}.contiguous()
 y.view(1024, 320, 128).add_(1)
 return y.view(1024, 320, 128)"""
+HEAVY = "return nn.Sequential(*[nn.Linear(16384, 16384, bias=False, device='meta') for _ in range(40)])"
 COMPILE, LAZY = {"depth": "compile"}, {"front_end": "torch-xla"}
 # name -> the model, its options, and the summary of the workaround that each of its failures must get
 MENDED = {
@@ -69,12 +70,15 @@ MENDED = {
         COMPILE | LAZY,
         "PyTorch's own decomposition of aten::_weight_norm_interface",
     ),
+    "dtype": (module("x: x.int().sort(-1).values"), {}, "aten::sort in float32 in place of int32"),
     "mixture": (MIXTURE, COMPILE, 'transformers\' experts_implementation="batched_mm"'),
 }
 OTHERS = {
     "passing": (net(GOOD), {}),
     "hidden": (module(f"x, ends:\ny = {GROUPED}\ny = y.cummax(0).values\nreturn y.lgamma()", **EXPERTS), {}),
     "two_at_once": (net(f"y = {BAD}\nreturn torch.fmax(y, x)"), {}),
+    "device_branch": (module(f"x: {BAD} if x.is_xla else x[0].cummax(0).values"), COMPILE),
+    "float32": (module("x: x", inputs="torch.randn(1, 16384)", load=HEAVY), COMPILE),
     "weightless": (net(BAD, load="model.to('meta')"), {}),
     # Too close to singular for two eliminations to agree.
     "unequal": (
@@ -168,15 +172,33 @@ def test_a_hidden_failure_is_no_regression_and_no_fix(shared, suite):
         assert (diff["regressed"], diff["fixed"], diff["causes"]) == ([], [], [])
 
 
+def test_a_model_that_is_too_large_in_float32_is_offered_bfloat16(suite):
+    (found,) = workarounds(suite["float32"])
+    assert ("--dtype bfloat16" in found["summary"], suite["float32"]["workarounds"]["passed"]) == (True, True)
+
+
+def test_ready_made_ir_gets_a_compile_option_that_then_mends_it(shared, suite):
+    program = f"first/{suite['dtype']['findings'][0]['repro']}/stablehlo.mlir"
+    (found,) = workarounds(shared.build("--ir", program, flags=TRY))
+    assert (found["summary"], found["verified"]) == (
+        "the compile options --option optimization_level=1",
+        True,
+    )
+    assert shared.build("--ir", program, "--option", "optimization_level=1", flags=TRY, code=0)["passed"]
+
+
 def test_two_failures_of_one_module_are_both_mended(suite):
     assert [one["verified"] for one in workarounds(suite["two_at_once"])] == [True, True]
     assert suite["two_at_once"]["workarounds"]["passed"]
 
 
-def test_without_values_nothing_is_verified(shared, suite):
-    (found,) = workarounds(suite["weightless"])
+@pytest.mark.parametrize(
+    ("name", "reason"), [("weightless", "no values to compare"), ("device_branch", "does not make this call")]
+)
+def test_what_was_not_compared_is_not_verified(shared, suite, name, reason):
+    (found,) = workarounds(suite[name])
     assert not found["verified"]
-    assert "no values to compare" in (shared.path / "first" / found["file"]).read_text().replace("\n# ", " ")
+    assert reason in (shared.path / "first" / found["file"]).read_text().replace("\n# ", " ")
 
 
 @pytest.mark.parametrize(

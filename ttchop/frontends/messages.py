@@ -49,7 +49,7 @@ class Compare(Struct, tag=True):
     """Asks a new worker to compare the spec's last workaround with the original. The answer is Compared."""
 
     spec: ModelSpec
-    train: bool
+    as_on_a_card: bool  # see FrontEndInfo
 
 
 class Compared(Struct):

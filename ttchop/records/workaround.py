@@ -21,6 +21,7 @@ class Equality(Struct, frozen=True, omit_defaults=True):
     comparison: Comparison | None = None
     why_not: str = ""  # why there is no comparison
     usable: bool = True  # False if the candidate cannot be applied, or raises
+    shapes: tuple[tuple[int, ...], ...] = ()  # for a rewrite, those of the compared calls' first operands
 
 
 class Cost(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -121,6 +121,8 @@ def _proof(found: Workaround, analysis: Analysis) -> str:
 
 def _cost(found: Workaround) -> str:
     before, after = found.before, found.after
+    if not after.ops:
+        return "its ops were not counted."
     parts = [count(after.ops, "StableHLO op") + (f" in place of {before.ops:,}" if before.ops else "")]
     for name, what in (("op_bytes", "alone, the largest takes"), ("peak_bytes", "the model's peak is")):
         if size := _size(after, name):

@@ -12,7 +12,7 @@ from ttchop.records.depths import DEPTHS, Evidence, reaches, weakest
 from ttchop.records.module_paths import is_within
 from ttchop.records.run import PASSING, Analysis, Finding, ModuleGraph, Origin
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
-from ttchop.records.workaround import Candidate, Cost
+from ttchop.records.workaround import Candidate, Cost, Equality
 from ttchop.runs.cross_run import CrossRunCoverage
 from ttchop.runs.evidence import ModuleCoverage, why_weak
 from ttchop.workarounds.methods import METHODS
@@ -25,6 +25,7 @@ class Judge:
     def __init__(self, finding: Finding, before: Analysis, candidate: Candidate) -> None:
         self._finding = finding
         self._before = before
+        self._op = candidate.op
         self._by_line = METHODS[candidate.method].changes == "an op"
         self._lines = {(origin.module, origin.source) for origin in finding.origins}
 
@@ -41,12 +42,20 @@ class Judge:
                 return f"it breaks {broken}, with {_describe(other)}"
         return None
 
+    def not_compared(self, equality: Equality) -> str:
+        """Returns why the comparison in PyTorch does not cover the call that failed, or "" if it does."""
+        call = self._finding.aten
+        same_op = call and call.operands and f"{call.name}.{call.overload}" == f"aten::{self._op}"
+        if call and same_op and equality.comparison and call.operands[0].shape not in equality.shapes:
+            return "the forward pass on the CPU does not make this call, so it was not compared"
+        return equality.why_not
+
     def own_doubt(self, trial: Analysis) -> str | None:
         """Returns what is still wrong or undecided in the place that the candidate answers for."""
         for other in trial.findings:
             in_module = other.op == WHOLE_GRAPH and not set(other.modules).isdisjoint(self._finding.modules)
             if (self._holds(other) and not other.info.only_alone) or (other.fails and in_module):
-                return _describe(other)
+                return f"there is still {_describe(other)}"
         return None
 
     def doubt(self, trial: Analysis) -> str | None:

@@ -159,11 +159,11 @@ class _Search:
         """Applies rule 4."""
         finding, before = self._seen[name]
         judge = Judge(finding, before, kept.candidate)
-        doubt = kept.equality.why_not or judge.doubt(self._latest) or ""
+        doubt = judge.not_compared(kept.equality) or judge.doubt(self._latest) or ""
         return Workaround(
             candidate=kept.candidate,
             code=digest((source_of(kept.candidate) or "").encode()),
-            equality=kept.equality,
+            equality=replace(kept.equality, shapes=()),
             doubt=one_line(doubt, _LONGEST_REASON),
             evidence=None if doubt else judge.evidence(self._latest),
             before=judge.cost(before),

@@ -84,8 +84,9 @@ class Trials:
 def _compare(build: ModelBuild) -> tuple[Equality, Iterable[Digest]]:
     session, spec, state = build.session, build.spec, build.state
     declare(spec.options.depends, state.read, session.store, spec.folder)
-    train = FRONT_ENDS[build.front_end].as_on_a_card and spec.options.backward
-    request = Compare(replace(spec, options=spec.options.shaping("export")), train)
+    request = Compare(
+        replace(spec, options=spec.options.shaping("export")), FRONT_ENDS[build.front_end].as_on_a_card
+    )
     worker, compared = session.servers.load(
         request, Compared, state, session.time_left, 2 * spec.options.load_timeout
     )

@@ -3,11 +3,13 @@
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from msgspec.structs import replace
 from torch.utils._pytree import tree_leaves
 
 from ttchop.errors import InputError
@@ -24,12 +26,12 @@ from ttchop.records.options import Options
 from ttchop.records.verdict import Comparison
 from ttchop.records.workaround import Equality
 from ttchop.targets.worker.compare import compare
+from ttchop_cache import digest
 
 _OF_A_MODEL = Tolerance(Options().pcc, None)
 # One op must be right to within its rounding: the largest error, by the bytes of the result's floats.
 _OF_AN_OP = {1: 0.25, 2: 0.02, 4: 1e-4, 8: 1e-9}
 _DEEPEST = 8  # calls of a rewrite within itself
-_applied: list[dict[str, Any]] = []  # a kernel is withdrawn when the object that registered it is collected
 
 
 def apply_workarounds(loaded: ModelAndInputs, sources: Sequence[str]) -> None:
@@ -41,9 +43,10 @@ def apply_workarounds(loaded: ModelAndInputs, sources: Sequence[str]) -> None:
 
 def _run(source: str) -> dict[str, Any]:
     """Returns the names that a workaround defines. It has no file, so its ops count as their caller's."""
-    _applied.append({"__name__": "workaround"})
-    exec(compile(source, "<workaround>", "exec"), _applied[-1])
-    return _applied[-1]
+    module = ModuleType(f"workaround_{digest(source.encode())}")
+    sys.modules[module.__name__] = module  # dynamo imports a function's module by its name
+    exec(compile(source, "<workaround>", "exec"), vars(module))
+    return vars(module)
 
 
 def compare_last_workaround(request: Compare) -> Equality:
@@ -56,7 +59,7 @@ def compare_last_workaround(request: Compare) -> Equality:
 
     def results(*sources: str) -> list[Any]:
         seed()
-        loaded, _ = load_named(request.spec, request.train)
+        loaded, _ = load_named(request.spec, request.as_on_a_card and request.spec.options.backward)
         apply_workarounds(loaded, [*earlier, *sources])
         with user_code("the model's forward pass"):
             return returned_tensors(loaded.forward_pass(HostCopies())())
@@ -67,15 +70,13 @@ def compare_last_workaround(request: Compare) -> Equality:
         if "rewrite" not in names:
             expected = results()
             return _equality([_compare(expected, results(last), _OF_A_MODEL)] if expected else [])
-        with _comparing_calls(
-            names["OP"], names["rewrite"], getattr(torch, names.get("USED", "float64"))
-        ) as calls:
-            # A model may make the call only under torch.compile.
-            for context in (nullcontext(), patch.object(torch.compiler, "_is_compiling_flag", True)):
-                with context:
-                    results()
-                if calls.made:
-                    break
+        if request.as_on_a_card:  # the model may take another branch under torch.compile
+            compiling = patch.object(torch.compiler, "_is_compiling_flag", True)
+            with suppress(InputError), compiling, _comparing_calls(names) as calls:
+                results()
+                return calls.equality()
+        with _comparing_calls(names) as calls:
+            results()
         return calls.equality()
     except InputError as error:
         if fault := error.__cause__ and fault_in(error.__cause__):
@@ -89,6 +90,7 @@ class _Calls:
     def __init__(self) -> None:
         self.made = 0
         self.comparisons: list[Comparison] = []
+        self.shapes: set[tuple[int, ...]] = set()
         self.viewed: list[tuple[Any, int]] = []  # each operand of which the op gave a view, and its version
 
     def equality(self) -> Equality:
@@ -96,15 +98,16 @@ class _Calls:
             return Equality(why_not="it does not take these operands", usable=False)
         if any(tensor._version != version for tensor, version in self.viewed):
             return Equality(why_not="the model writes through this view, which would be a copy", usable=False)
-        return _equality(self.comparisons)
+        return replace(_equality(self.comparisons), shapes=tuple(sorted(self.shapes)))
 
 
 @contextmanager
-def _comparing_calls(op: Any, rewrite: Any, used: Any) -> Iterator[_Calls]:
+def _comparing_calls(names: dict[str, Any]) -> Iterator[_Calls]:
     """Has each call of an op on the CPU made both ways. The model goes on with the original's result.
 
-    `used` is a dtype in which the rewrite computes, whose rounding is allowed for too.
+    `names` are those of a rewrite. If it computes in another dtype, that one's rounding is allowed for too.
     """
+    op, rewrite, used = names["OP"], names["rewrite"], getattr(torch, names.get("USED", "float64"))
     calls, original = _Calls(), torch.library.get_kernel(op, "AutogradCPU")
     within: list[bool] = []
 
@@ -123,6 +126,8 @@ def _comparing_calls(op: Any, rewrite: Any, used: Any) -> Iterator[_Calls]:
         calls.made += 1
         if found is not NotImplemented:
             calls.comparisons.append(_compare_call(tree_leaves(expected), tree_leaves(found), used))
+            operands = [tuple(one.shape) for one in tree_leaves((args, kwargs)) if torch.is_tensor(one)]
+            calls.shapes.update(operands[:1])
             calls.viewed += [(args[0], args[0]._version)] if op.is_view else []
         return expected
 
