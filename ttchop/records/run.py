@@ -233,6 +233,11 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return target_info(self.toolchain.target, bool(self.options.harness) or self.front_end_info.original)
 
     @property
+    def compile_only(self) -> bool:
+        """Whether a system descriptor stood in for the device. The harness can have one beside a card."""
+        return bool(self.options.system_desc) and not self.target_info.uses_cards
+
+    @property
     def tested(self) -> bool:
         """Whether every part that was asked for got a verdict: the root, or with --module some module."""
         asked = self.modules if self.options.module or self.front_end_info.original else self.modules[:1]

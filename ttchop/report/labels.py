@@ -64,10 +64,7 @@ def arch(analysis: Analysis) -> str:
 
 def mesh(analysis: Analysis) -> str:
     """Returns what the programs ran on, as in "mock, 1 chip"."""
-    target = analysis.target_info
-    if target.tenstorrent_code and analysis.options.system_desc:
-        return "system descriptor, no card"
-    return target.mesh
+    return "system descriptor, no card" if analysis.compile_only else analysis.target_info.mesh
 
 
 def device(analysis: Analysis) -> str:

@@ -155,7 +155,11 @@ def _describe_toolchain(analysis: Analysis) -> str:
     toolchain, target = analysis.toolchain, analysis.target_info
     if not target.tenstorrent_code:
         return f"{toolchain.front_end} on {target.label}"
-    text = f"{toolchain.front_end}, {toolchain.plugin}, {labels.arch(analysis)} {target.label}"
+    tools = f"{toolchain.front_end}, {toolchain.plugin}"
+    if analysis.compile_only:
+        chip = "a" if toolchain.arch == "unknown" else labels.arch(analysis)
+        return f"{tools}, {chip} system descriptor, on which nothing runs"
+    text = f"{tools}, {labels.arch(analysis)} {target.label}"
     if toolchain.stands_for:
         text += f"; at this depth it stands for the {toolchain.stands_for} target"
     elif analysis.options.target == "auto" and toolchain.target == WITHOUT_CARD:
