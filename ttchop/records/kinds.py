@@ -30,7 +30,6 @@ class KindInfo(NamedTuple):
     wrong_numbers: bool = False  # the program ran to its end
     lacks_memory: bool = False
     hangs: bool = False  # each try of it takes the whole time limit
-    in_kernels: bool = False  # at run time it can come from executing a kernel
     # The rest is for the retry policy (pools/retry.py).
     confirm: Literal["never", "if the worker was used", "always"] = "never"  # on a fresh worker
     harms: Literal["nothing", "the card", "the worker"] = (
@@ -43,8 +42,8 @@ KINDS: dict[Kind, KindInfo] = {
     "unsupported": KindInfo("compiled", harms="nothing", suspects_toolchain=True),
     "runtime_error": KindInfo("ran", confirm="if the worker was used", suspects_toolchain=True),
     "out_of_memory": KindInfo("fits", confirm="always", lacks_memory=True),
-    "crash": KindInfo("ran", in_kernels=True, confirm="always", suspects_toolchain=True),
-    "timeout": KindInfo("ran", hangs=True, in_kernels=True),
+    "crash": KindInfo("ran", confirm="always", suspects_toolchain=True),
+    "timeout": KindInfo("ran", hangs=True),
     "mismatch": KindInfo("matched", wrong_numbers=True, harms="the card"),
     "cpu_fallback": KindInfo(None, on_host=True),
     "trace_error": KindInfo(None, stops_export=True),
