@@ -131,7 +131,7 @@ class _ModelEntries:
 
     def drifted(self) -> Iterator[DiffEntry]:
         for drift in self._model.drifted:
-            level = "PyTorch → StableHLO" if drift.new.level == "export" else "StableHLO → device"
+            level = labels.LEVELS[drift.new.level]
             figures = ("old", _figures(drift.old)), ("new", _figures(drift.new))
             yield DiffEntry(f"{labels.op(drift.op)}, {level}", self._modules("new", [drift.module]), figures)
 

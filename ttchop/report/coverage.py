@@ -137,9 +137,7 @@ def _dtypes(program: Program) -> tuple[str, ...]:
 
 
 def _call_dtypes(call: AtenCall | None) -> tuple[str, ...]:
-    arguments = [*call.args, *call.kwargs.values()] if call else []
-    flat = [item for argument in arguments for item in (argument, *argument.items)]
-    return tuple(dict.fromkeys(_mlir_dtype(item.dtype) for item in flat if item.kind == "tensor"))
+    return tuple(dict.fromkeys(_mlir_dtype(one.dtype) for one in call.operands)) if call else ()
 
 
 def _mlir_dtype(dtype: str) -> str:

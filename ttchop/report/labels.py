@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ttchop.records.depths import Evidence, Stage
+from ttchop.records.depths import ComparisonLevel, Evidence, Stage
 from ttchop.records.kinds import Kind
 from ttchop.records.run import Analysis, Finding, KnownOutcome, ModelRun, Snippet, Status
 from ttchop.records.verdict import WHOLE_GRAPH, CallError, Comparison, Program, Test, Verdict
@@ -47,6 +47,7 @@ STAGES: dict[Stage, str] = {
     "compiled": "a compiled binary",
     "ran": "the end of its run",
 }
+LEVELS: dict[ComparisonLevel, str] = {"export": "PyTorch → StableHLO", "device": "StableHLO → device"}
 _ARCHES = {"blackhole": "Blackhole", "wormhole": "Wormhole B0", "cpu": "CPU"}
 
 
@@ -218,7 +219,6 @@ def exact_size(number: int) -> str:
 
 def numbers(comparison: Comparison) -> str:
     """Describes a comparison of numbers on one line."""
-    level = "PyTorch → StableHLO" if comparison.level == "export" else "StableHLO → device"
     parts = [
         "matched" if comparison.passed else "diverged",
         f"PCC {comparison.pcc:.6g}" if comparison.pcc is not None else "",
@@ -226,7 +226,7 @@ def numbers(comparison: Comparison) -> str:
         comparison.detail,
         f"weak evidence: {comparison.weak}" if comparison.weak else "",
     ]
-    return f"{level}: {', '.join(filter(None, parts))}"
+    return f"{LEVELS[comparison.level]}: {', '.join(filter(None, parts))}"
 
 
 def call_error(error: CallError) -> str:
@@ -247,9 +247,14 @@ def known(outcome: KnownOutcome) -> str:
     return f"{state}: {outcome.note}" if outcome.note else state
 
 
+def is_news(outcome: KnownOutcome) -> bool:
+    """Returns whether there is more to say of a known failure than that it still fails."""
+    return outcome.state != "fails" or bool(outcome.note)
+
+
 def needs_review(outcome: KnownOutcome) -> bool:
     """Returns whether a run shows that a known failure's entry no longer fits, or is too wide."""
-    return outcome.state in ("passes", "differs") or (outcome.state == "fails" and bool(outcome.note))
+    return is_news(outcome) and outcome.state != "not_tested"
 
 
 def known_pattern(outcome: KnownOutcome) -> str:

@@ -77,7 +77,7 @@ class SuiteView:
             if row.result != "BROKEN" and not (row.model.analysis and row.model.analysis.tested)
         ]
         self.changed: list[tuple[SuiteRow, KnownOutcome]] = [
-            (row, known) for row in rows for known in row.model.known if known.state != "fails" or known.note
+            (row, known) for row in rows for known in row.model.known if labels.is_news(known)
         ]
         self.toolchains = list(dict.fromkeys(row.toolchain for row in rows if row.toolchain))
         self.notes = _notes(rows)

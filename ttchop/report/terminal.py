@@ -118,7 +118,7 @@ def _details(model: ModelRun, most: int, folder: Path | None) -> list[str]:
         lines.append(one_line(outcome))
     lines += [f"Note: {one_line(note)}" for note in model.analysis.notes]
     for known in model.known:
-        if known.state != "fails" or known.note:
+        if labels.is_news(known):
             lines.append(one_line(f"Known failure {known.entry.ticket} {labels.known(known)}"))
     return [*lines, ""] if lines else []
 

@@ -77,6 +77,10 @@ class View:
     def first_test(self, finding: Finding) -> Test | None:
         return self.test(next(iter(finding.tests), None))
 
+    def reproduced_test(self, finding: Finding) -> Test | None:
+        """Returns the test that a finding's reproducer holds: its shrunk chain, or else its first."""
+        return self.test(finding.shrunk) or self.first_test(finding)
+
     def outcome_of(self, unit: UniqueModule, key: Key | None) -> tuple[ProgramOutcome, Finding | None]:
         """Returns how a program fared in a unique module, and the finding that it belongs to there.
 

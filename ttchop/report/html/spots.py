@@ -37,7 +37,7 @@ def op_spots(line: int, lowerings: dict[Dialect, Lowering | None]) -> dict[str, 
 
 def failing_spots(view: View, lowerings: Lowerings, finding: Finding) -> dict[str, Spot]:
     """Returns where a finding fails in each IR file of its reproducer, by name, from the StableHLO down."""
-    test = view.test(finding.shrunk) or view.first_test(finding)
+    test = view.reproduced_test(finding)
     if test is None or not view.blobs.data(test.program.text):
         return {}
     lowered = {dialect: lowerings.of_test(test, dialect) for dialect in DIALECTS}

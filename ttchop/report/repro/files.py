@@ -33,7 +33,7 @@ _NEEDS_TT_MLIR = (
 def repro_files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
     """Returns the files of a finding's reproducer, by path from its folder."""
     analysis = view.analysis
-    test = view.test(finding.shrunk) or view.first_test(finding)
+    test = view.reproduced_test(finding)
     # An op that is harmless in its module is replayed alone, where it fails in its own way.
     verdict = test.verdict if test and test.verdict.kind else None
     depth = (verdict and verdict.depth) or analysis.options.depth  # what fit found is replayed at fit
