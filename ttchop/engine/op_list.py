@@ -13,7 +13,7 @@ from ttchop.engine.notes import notes_of
 from ttchop.engine.session import Session
 from ttchop.engine.state import BuildState
 from ttchop.engine.verdict_cache import VerdictCache
-from ttchop.engine.visit import Visit
+from ttchop.engine.visit import UNKNOWN_STEP, Visit
 from ttchop.records.capture import Capture
 from ttchop.records.kinds import Kind
 from ttchop.records.options import ModelSpec
@@ -114,5 +114,5 @@ def _unique_ops(visits: list[Visit]) -> tuple[ListedOp, ...]:
             for op in graph.ops:
                 found.setdefault(op.program, []).extend(map(visit.origin, op.steps))
             if not graph.ops:  # only the harness can split TTIR, so the whole graph is the test
-                found.setdefault(graph.program, []).append(visit.origin(0))
+                found.setdefault(graph.program, []).append(visit.origin(UNKNOWN_STEP))
     return tuple(ListedOp(program, tuple(origins)) for program, origins in found.items())

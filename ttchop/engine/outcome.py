@@ -8,7 +8,7 @@ from ttchop.engine.settings import OutOfTimeError
 from ttchop.engine.state import BuildState
 from ttchop.errors import ToolError, describe_error, exit_code_of
 from ttchop.records.options import ModelSpec
-from ttchop.records.run import Analysis, KnownOutcome, ModelRun, Work
+from ttchop.records.run import INTERRUPTED, OUT_OF_TIME, Analysis, KnownOutcome, ModelRun, Work
 from ttchop_cache import Store
 
 
@@ -37,7 +37,7 @@ def outcome_of(session: Session, spec: ModelSpec, state: BuildState) -> Outcome:
     except Exception as error:
         if not (isinstance(error, OutOfTimeError) or session.interrupted):
             return Outcome(state, error=error)
-    why = "the build was interrupted" if session.interrupted else "the time budget ran out"
+    why = INTERRUPTED if session.interrupted else OUT_OF_TIME
     return Outcome(state, not_tested=f"{why} before it was loaded")
 
 

@@ -28,6 +28,7 @@ FAILING: tuple[Status, ...] = ("failed", "ir_export_failed")
 
 # Why parts of a model have no verdict.
 OUT_OF_TIME = "the time budget ran out"
+INTERRUPTED = "the build was interrupted"
 OVER_SIM_BUDGET = "the simulator's budget ran out"
 MACHINE_FAILED = "this machine failed during a test"
 
@@ -247,7 +248,7 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def why_incomplete(self) -> str:
         """Why the build did not do all that was asked, if it did not."""
         if self.unfinished and self.unfinished.interrupted:
-            return "the build was interrupted"
+            return INTERRUPTED
         if self.unfinished and self.unfinished.machine_failed:
             return MACHINE_FAILED
         return OUT_OF_TIME if not self.unfinished or self.unfinished.sim_seconds is None else OVER_SIM_BUDGET

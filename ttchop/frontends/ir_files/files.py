@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from ttchop.deps import files
 from ttchop.errors import InputError
 from ttchop.ir.text import BYTECODE_MAGIC, UnreadableError, check_limits
+from ttchop.records.front_ends import IR_FILES
 from ttchop.records.manifest import Manifest
 from ttchop.text import decode
 
@@ -78,7 +79,7 @@ def _made_from_ir(folder: str, names: list[str]) -> bool:
     if "run.json" not in names or "unique_modules.json" not in names:
         return False
     with open(os.path.join(folder, "unique_modules.json"), "rb") as file:
-        return b'"front_end": "ir"' in file.read(1024**2)
+        return f'"front_end": "{IR_FILES}"'.encode() in file.read(1024**2)
 
 
 def stage_of(folder: str, name: str) -> str | None:
