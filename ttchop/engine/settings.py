@@ -56,8 +56,8 @@ class Listener:
         """Gives an edited module's own verdict, ahead of the model's."""
 
     def line(self, text: str) -> None:
-        """Gives a line of the op log."""
+        """Gives a line of the op log, or says which model a cluster's node has built."""
 
 
 class OutOfTimeError(Exception):
-    """The time budget is spent, or the build was interrupted."""
+    """A budget of time is spent, or the build was interrupted."""

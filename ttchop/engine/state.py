@@ -19,9 +19,8 @@ class BuildState:
     log: WorkLog = field(default_factory=WorkLog)
     seconds: dict[str, float] = field(default_factory=dict)
     read: Manifest = field(default_factory=Manifest)
-    logged: Manifest = field(
-        default_factory=Manifest
-    )  # what trials read, or a worker that may have died untold
+    # What trials read, or a worker that may have died untold.
+    logged: Manifest = field(default_factory=Manifest)
     causes: list[str] = field(default_factory=list)  # why there was work to do
     used: set[tuple[str, Key]] = field(default_factory=set)  # the kind and key of each export and verdict
     faults: list[str] = field(default_factory=list)  # why the machine gave some tests no verdict
@@ -29,7 +28,7 @@ class BuildState:
     rechecked: int = 0
     differences: list[str] = field(default_factory=list)  # between hits and their rechecks
     reusable: bool = True  # False once a result may not stand for a later build
-    complete: bool = True  # False once the time budget has cut something short
+    complete: bool = True  # False once a budget or a fault has left something without a verdict
     has_first_pass: bool = False  # so an interruption leaves something to report
     server_lost: bool = False  # the fork server of its worker has died
     must_give_way: bool = False  # another thread sets it, to free this model's memory

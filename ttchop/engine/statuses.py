@@ -4,7 +4,7 @@ A call that the walk visited:
 
     its export failed                                  ir_export_failed
     it or a visit below has a failing observation      failed
-    the time budget ran out before a verdict           skipped
+    a budget or a fault left a test without a verdict  skipped
     it has no op, or no graph that gives evidence      inherited_success if its caller passed, else skipped
     otherwise                                          success, with the weakest evidence of its tests
 

@@ -24,7 +24,7 @@ Trace = frozenset[tuple[str, bytes]]
 
 @dataclass(eq=False)
 class TestedOp:
-    """One unique op of a graph, tested alone. Its verdict is None if the time budget ran out."""
+    """One unique op of a graph, tested alone. Its verdict is None after a spent budget or a fault."""
 
     __test__ = False  # not a class for pytest to collect
 
@@ -35,7 +35,7 @@ class TestedOp:
 
 @dataclass(eq=False)
 class TestedGraph:
-    """One graph of an export, tested op by op and then whole. Its verdict is None if the budget ran out."""
+    """One graph of an export, tested op by op and then whole. It may lack a verdict, as an op may."""
 
     __test__ = False
 

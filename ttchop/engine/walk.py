@@ -7,7 +7,7 @@
 4. The calls that a failed visit makes are visited next. A container has no code of its own, so the walk goes
    through it to its children. Calls below a visit that passed are not visited.
 5. With --all-modules every call is visited, containers too. With --root-only none below the start is.
-6. Once the time budget is spent, the walk keeps the verdicts that it has and goes no deeper.
+6. Once a budget or a fault has left a test with no verdict of any pass, the walk goes no deeper.
 7. A simulator takes the cheapest programs first. Where it cannot do a graph, or that would take more than is
    left of --sim-budget, the calls below are visited too, so that their ops still meet real activations.
 

@@ -55,7 +55,7 @@ class Origin(Struct, frozen=True, omit_defaults=True):
 class OpUse(Struct, frozen=True):
     """One unique op of a graph."""
 
-    test: Key | None  # a key of Analysis.tests; None if the time budget ran out first
+    test: Key | None  # a key of Analysis.tests; None if it got no verdict
     op: str
     origins: tuple[Origin, ...]  # one for each occurrence
     lines: tuple[int, ...]  # the same occurrences' lines in the graph's text, from 1
@@ -175,7 +175,7 @@ class Provenance(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Unfinished(Struct, frozen=True, omit_defaults=True):
     """How far a build had got when it was stopped. Programs that it had not yet found are not counted."""
 
-    interrupted: bool  # else the time budget ran out
+    interrupted: bool  # else a budget ran out, or the machine failed
     tested: int  # programs with a verdict at the depth that was asked for
     left: int
     machine_failed: bool = False  # it gave some tests no verdict, and ModelRun.error says why
@@ -219,7 +219,7 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     seconds: dict[str, float] = {}  # wall time by stage, of the build that did the work
     notes: tuple[str, ...] = ()  # limits of this result that its reader must know
     weightless: bool = False  # the model had no real values
-    complete: bool = True  # False if parts have no verdict at any depth, as the time budget ran out
+    complete: bool = True  # False if parts have no verdict at any depth. See `why_incomplete`
     unfinished: Unfinished | None = None  # with `complete`, what is left has its verdict of depth fit
     workarounds: WorkaroundSearch | None = None
 

@@ -1,4 +1,4 @@
-"""Parses, verifies and prints MLIR. Every use of jaxlib's MLIR context is here."""
+"""Parses, verifies and prints MLIR, and makes the process's one MLIR context."""
 
 import importlib
 import io
