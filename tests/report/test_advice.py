@@ -15,7 +15,7 @@ from ttchop.records.memory import Memory
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Provenance, Snippet, WorkaroundSearch
 from ttchop.records.verdict import Argument, AtenCall, Comparison, Divergence, Tensor
-from ttchop.records.workaround import Candidate, Cost, Equality, Rejection, Workaround
+from ttchop.records.workaround import Candidate, Cost, Rejection, Workaround
 from ttchop.report import terminal
 from ttchop.report.advice import advice_on
 from ttchop.report.json import run_json
@@ -54,7 +54,7 @@ def tried(analysis=None, candidate=SCAN, **fields):
         **{
             "candidate": candidate,
             "code": digest((source_of(candidate) or "").encode()),
-            "equality": Equality(Comparison("export", True, 1.0, 0.0)),
+            "comparison": Comparison("export", True, 1.0, 0.0),
             "evidence": "ran",
             "before": Cost(ops=1),
             "after": Cost(ops=34, op_bytes=2**14, peak_bytes=2**20),

@@ -77,6 +77,10 @@ OTHERS = {
     "passing": (net(GOOD), {}),
     "hidden": (module(f"x, ends:\ny = {GROUPED}\ny = y.cummax(0).values\nreturn y.lgamma()", **EXPERTS), {}),
     "two_at_once": (net(f"y = {BAD}\nreturn torch.fmax(y, x)"), {}),
+    "device_line": (
+        module(f"x:\ny = {BAD}\nif x.is_xla:\n    y = (-y).cummax(-1).values\nreturn y"),
+        COMPILE,
+    ),
     "device_branch": (module(f"x: {BAD} if x.is_xla else x[0].cummax(0).values"), COMPILE),
     "float32": (module("x: x", inputs="torch.randn(1, 16384)", load=HEAVY), COMPILE),
     "weightless": (net(BAD, load="model.to('meta')"), {}),
@@ -116,6 +120,7 @@ def test_each_failure_gets_a_verified_workaround(shared, suite, name):
     assert result["workarounds"] == {
         "complete": True,
         "passed": True,
+        "verified": True,
         "evidence": evidence,
         "failures_left": 0,
     }
@@ -157,6 +162,7 @@ def test_failures_behind_the_first_show_in_the_same_run(shared, suite):
     assert suite["hidden"]["workarounds"] == {
         "complete": True,
         "passed": False,
+        "verified": True,
         "evidence": None,
         "failures_left": 1,
     }
@@ -193,11 +199,16 @@ def test_two_failures_of_one_module_are_both_mended(suite):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("weightless", "no values to compare"), ("device_branch", "does not make this call")]
+    ("name", "reason"),
+    [
+        ("weightless", "no values to compare"),
+        ("device_branch", "does not make this call"),
+        ("device_line", "does not make this call"),
+    ],
 )
 def test_what_was_not_compared_is_not_verified(shared, suite, name, reason):
     (found,) = workarounds(suite[name])
-    assert not found["verified"]
+    assert not found["verified"] and not suite[name]["workarounds"]["verified"]
     assert reason in (shared.path / "first" / found["file"]).read_text().replace("\n# ", " ")
 
 
@@ -239,3 +250,18 @@ def test_a_spent_budget_keeps_the_result_and_the_next_build_goes_on(shared, suit
     assert "before the time budget ran out" in result["findings"][0]["advice"]["text"]
     result = shared.build("slow.py", flags=TRY)
     assert (work(result)[:2], workarounds(result)[0]["verified"]) == ((True, 1), True)
+
+
+def test_an_edit_during_the_search_is_not_credited_to_a_candidate(shared, suite):
+    """The model stands in for its author: it edits its own file when it is loaded to be compared."""
+    edit = """
+    if os.path.exists("loaded") or not open("loaded", "w"):
+        import pathlib
+        file = pathlib.Path(__file__)
+        file.write_text(file.read_text().replace("x.lg" + "amma()", "x.abs()"))
+    """
+    marker = str(shared.path / "loaded")
+    shared.write("racing.py", net("x.lgamma()", load=edit.replace('"loaded"', repr(marker))))
+    result = shared.build("racing.py", flags=TRY)
+    assert (workarounds(result), result["workarounds"]["passed"]) == ([None], False)
+    assert not result["workarounds"]["complete"]

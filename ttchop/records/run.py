@@ -266,6 +266,9 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def evidence(self) -> Evidence | None:
         return weakest([module.evidence for module in self.modules if module.evidence])
 
+    def first_test(self, finding: Finding) -> Test | None:
+        return self.tests.get(finding.tests[0]) if finding.tests else None
+
     def with_hidden(self) -> "Analysis":
         """Returns it as reports list it, with the failures that workarounds uncovered among its findings."""
         if not (search := self.workarounds) or not search.hidden:

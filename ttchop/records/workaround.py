@@ -21,7 +21,9 @@ class Equality(Struct, frozen=True, omit_defaults=True):
     comparison: Comparison | None = None
     why_not: str = ""  # why there is no comparison
     usable: bool = True  # False if the candidate cannot be applied, or raises
-    shapes: tuple[tuple[int, ...], ...] = ()  # for a rewrite, those of the compared calls' first operands
+    # Of a rewrite's compared calls: the shapes of their first operands, and each file:line that led to one.
+    shapes: tuple[tuple[int, ...], ...] = ()
+    sources: tuple[str, ...] = ()
 
 
 class Cost(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -37,9 +39,11 @@ class Workaround(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     candidate: Candidate
     code: Digest  # of the Python source that was tried
-    equality: Equality
+    comparison: Comparison | None = None  # with the original, in PyTorch
     doubt: str = ""  # why it is not verified
     evidence: Evidence | None = None  # that of its ops, if it is verified
+    ops_alone: bool = False  # they passed one by one, in a module that still fails
+    others: int = 0  # the workarounds that it was tested together with
     before: Cost
     after: Cost
 

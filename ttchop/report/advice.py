@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ttchop.records.kinds import Kind
 from ttchop.records.run import Analysis, Finding
 from ttchop.records.verdict import WHOLE_GRAPH
-from ttchop.report.owners import Owner, first_test, is_padding, owner_of, tracker
+from ttchop.report.owners import Owner, is_padding, owner_of, tracker
 from ttchop.report.workarounds import ShownWorkaround, shown_workaround, why_none
 from ttchop.workarounds.candidates import candidates, particular_candidates
 from ttchop.workarounds.methods import summary_of
@@ -152,7 +152,7 @@ def advice_on(finding: Finding, analysis: Analysis, tickets: Container[str] = ()
 
 
 def _hint(finding: Finding, analysis: Analysis) -> Hint:
-    test = first_test(finding, analysis)
+    test = analysis.first_test(finding)
     if finding.info.only_alone:
         return _BY_KIND[finding.kind]
     if test and (memory := test.verdict.memory) and memory.too_large:
@@ -179,7 +179,7 @@ def _steps(finding: Finding, analysis: Analysis, hint: Hint) -> list[str]:
 
 def _may_fit_in_bfloat16(finding: Finding, analysis: Analysis) -> bool:
     """Returns whether memory ran out in a model that is all float32, unless half is still too much."""
-    test = first_test(finding, analysis)
+    test = analysis.first_test(finding)
     memory = test and test.verdict.memory
     if not finding.info.lacks_memory or (memory and memory.bfloat16_bytes > memory.usable_bytes):
         return False

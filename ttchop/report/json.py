@@ -8,6 +8,7 @@ from ttchop.outdir.layout import WORKAROUND_FILE, model_folders, repro_folder
 from ttchop.records.run import Analysis, Finding, ModelRun, Run, Work, WorkaroundSearch
 from ttchop.report.advice import advice_on
 from ttchop.report.memory import model_memory
+from ttchop.report.workarounds import all_verified
 
 JSON_FORMAT = 1
 
@@ -93,6 +94,7 @@ def _search_json(search: WorkaroundSearch) -> dict[str, Any]:
     return {
         "complete": not search.stopped,
         "passed": search.evidence is not None,
+        "verified": all_verified(search),
         "evidence": search.evidence,
         "failures_left": search.failures_left,
     }

@@ -4,7 +4,7 @@ import re
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from ttchop.records.module_paths import ROOT, is_within
-from ttchop.records.run import FAILING, OUT_OF_TIME, Analysis, Finding, ModelRun, Module, Run
+from ttchop.records.run import FAILING, Analysis, Finding, ModelRun, Module, Run
 from ttchop.report import labels
 from ttchop.text import one_line, printable, some
 
@@ -62,7 +62,7 @@ def _add_results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
         case = _add_case(suite, model, "(all of the model)")
         _element(case, "error", model.error, message=one_line(model.error, 500))
     elif not analysis.tested:
-        reason = "nothing was tested" if analysis.complete else OUT_OF_TIME
+        reason = "nothing was tested" if analysis.complete else analysis.why_incomplete
         _element(_add_case(suite, model, "(all of the model)"), "skipped", message=reason)
     elif analysis.unfinished:
         _element(

@@ -18,7 +18,7 @@ _BY_CAUSE: dict[Cause, Owner] = {
 
 
 def owner_of(finding: Finding, analysis: Analysis) -> Owner:
-    test = first_test(finding, analysis)
+    test = analysis.first_test(finding)
     if test and test.verdict.too_large:
         return "tt-mlir" if is_padding(test) else "model"
     if test and test.verdict.divergence and finding.info.wrong_numbers:
@@ -32,10 +32,6 @@ def owner_of(finding: Finding, analysis: Analysis) -> Owner:
 def tracker(owner: Owner) -> str | None:
     """Returns the address at which to file an issue, or None for the model."""
     return None if owner == "model" else f"https://github.com/tenstorrent/{owner}/issues"
-
-
-def first_test(finding: Finding, analysis: Analysis) -> Test | None:
-    return analysis.tests.get(finding.tests[0]) if finding.tests else None
 
 
 def is_padding(test: Test) -> bool:

@@ -75,7 +75,7 @@ class View:
         return self.analysis.tests.get(key) if key else None
 
     def first_test(self, finding: Finding) -> Test | None:
-        return self.test(next(iter(finding.tests), None))
+        return self.analysis.first_test(finding)
 
     def reproduced_test(self, finding: Finding) -> Test | None:
         """Returns the test that a finding's reproducer holds: its shrunk chain, or else its first."""

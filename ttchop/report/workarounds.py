@@ -44,8 +44,8 @@ def shown_workaround(finding: Finding, analysis: Analysis) -> ShownWorkaround | 
         return None
     doubt = _doubt(found)
     proof = f"The failure is gone with it, but {doubt}." if doubt else _proof(found, analysis)
-    if others := len({one.code for one in search.found.values()} - {found.code}):
-        proof += f" It was tested together with {count(others, 'other workaround')} of this run."
+    if found.others:
+        proof += f" It was tested together with {count(found.others, 'other workaround')} of this run."
     limit = METHODS[found.candidate.method].limit
     return ShownWorkaround(summary_of(found.candidate), not doubt, proof, _cost(found), limit, code)
 
@@ -81,6 +81,10 @@ def rejections(finding: Finding, analysis: Analysis) -> list[tuple[str, str]]:
     return [(summary_of(one.candidate), one.reason) for one in rejected]
 
 
+def all_verified(search: WorkaroundSearch) -> bool:
+    return bool(search.found) and not any(map(_doubt, search.found.values()))
+
+
 def outcome(analysis: Analysis) -> str:
     """Says how the model fares with all its workarounds, or returns "" if none were looked for."""
     if not (search := analysis.workarounds):
@@ -112,11 +116,14 @@ def _comment(text: str) -> str:
 
 def _proof(found: Workaround, analysis: Analysis) -> str:
     equal = "It changes nothing in PyTorch."
-    if numbers := found.equality.comparison:
+    if numbers := found.comparison:
         error = f"to within {numbers.max_error:.2g} of the largest value" if numbers.max_error else "exactly"
         equal = f"In PyTorch, on the model's inputs, it equals the original {error}."
+        equal += f" That shows little, as {numbers.weak}." if numbers.weak else ""
+        equal += " Gradients were not compared." if analysis.options.backward else ""
     shown = labels.EVIDENCE[found.evidence] if found.evidence else ""
-    return f"{equal} It passed on {labels.device(analysis)} at depth {analysis.options.depth}: {shown}."
+    what = "Its module still fails, but each of its ops" if found.ops_alone else "It"
+    return f"{equal} {what} passed on {labels.device(analysis)} at depth {analysis.options.depth}: {shown}."
 
 
 def _cost(found: Workaround) -> str:

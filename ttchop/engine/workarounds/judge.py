@@ -44,11 +44,18 @@ class Judge:
 
     def not_compared(self, equality: Equality) -> str:
         """Returns why the comparison in PyTorch does not cover the call that failed, or "" if it does."""
-        call = self._finding.aten
-        same_op = call and call.operands and f"{call.name}.{call.overload}" == f"aten::{self._op}"
-        if call and same_op and equality.comparison and call.operands[0].shape not in equality.shapes:
+        if not equality.comparison:
+            return equality.why_not
+        finding, name = self._finding, f"aten::{self._op.partition('.')[0]}"
+        if finding.backward:
+            return "gradients are not compared"
+        operands = finding.aten.operands if finding.aten and finding.aten.name == name else []
+        # For one of its own layers, torch's line may be that of the class.
+        lines = {one.source for one in finding.origins if one.torch_op == name and one.source}
+        missed = {line for line in lines if not line.startswith("torch/")} - set(equality.sources)
+        if missed or (operands and operands[0].shape not in equality.shapes):
             return "the forward pass on the CPU does not make this call, so it was not compared"
-        return equality.why_not
+        return ""
 
     def own_doubt(self, trial: Analysis) -> str | None:
         """Returns what is still wrong or undecided in the place that the candidate answers for."""

@@ -5,7 +5,8 @@
 2. A candidate is kept if the failure is gone and it does no harm. One that leaves a doubt of its own is kept
    only if no later one does better.
 3. A failure that shows only now was hidden behind the others, and gets its turn too.
-4. At the end, each workaround is judged on the last analysis, which has them all.
+4. At the end, each workaround is judged on the last analysis, which has them all. If that leaves a doubt, or
+   has a later one that may have taken its place, its own trial judges it.
 
 None of this changes the model's own findings or statuses.
 """
@@ -19,10 +20,10 @@ from ttchop.engine.session import Session
 from ttchop.engine.settings import OutOfTimeError
 from ttchop.engine.state import BuildState
 from ttchop.engine.workarounds.judge import Judge
-from ttchop.engine.workarounds.trials import Trials
+from ttchop.engine.workarounds.trials import ModelEditedError, Trials
 from ttchop.errors import InputError, ToolError
 from ttchop.records.options import ModelSpec
-from ttchop.records.run import Analysis, Finding, WorkaroundSearch
+from ttchop.records.run import INTERRUPTED, OUT_OF_TIME, PASSING, Analysis, Finding, WorkaroundSearch
 from ttchop.records.workaround import Candidate, Equality, Rejection, Workaround
 from ttchop.text import one_line
 from ttchop.workarounds.candidates import candidates, particular_candidates
@@ -53,9 +54,11 @@ def search_workarounds(
             search.run()
     except KeyboardInterrupt:
         session.interrupt()
-        stopped = "the build was interrupted"
+        stopped = INTERRUPTED
     except OutOfTimeError:
-        stopped = "the build was interrupted" if session.interrupted else "the time budget ran out"
+        stopped = INTERRUPTED if session.interrupted else OUT_OF_TIME
+    except ModelEditedError:
+        stopped = "the model's files changed"
     except ToolError as error:
         stopped = f"this machine failed during a trial: {one_line(str(error), _LONGEST_REASON)}"
     return search.result(stopped)
@@ -92,10 +95,12 @@ class _Search:
             outcome = self._try(candidate, judge)
             if isinstance(outcome, str):
                 self._rejected[finding.id].append(Rejection(candidate, one_line(outcome, _LONGEST_REASON)))
-            elif not judge.own_doubt(outcome.trial):
-                return outcome
-            else:
+            elif judge.own_doubt(outcome.trial) or (
+                judge.not_compared(outcome.equality) and not self._latest.weightless
+            ):
                 doubtful = doubtful or outcome
+            else:
+                return outcome
         return doubtful
 
     def _try(self, candidate: Candidate, judge: Judge) -> _Kept | str:
@@ -117,6 +122,10 @@ class _Search:
             if stops_every_test(error):
                 raise
             return f"it could not be tried: {error}"
+        if any(
+            trial.provenance.files.get(name, was) != was for name, was in self._first.provenance.files.items()
+        ):
+            raise ModelEditedError
         return judge.harm(self._latest, trial) or _Kept(candidate, equality, trial)
 
     def _keep(self, kept: _Kept, finding: Finding) -> None:
@@ -159,13 +168,21 @@ class _Search:
         """Applies rule 4."""
         finding, before = self._seen[name]
         judge = Judge(finding, before, kept.candidate)
-        doubt = judge.not_compared(kept.equality) or judge.doubt(self._latest) or ""
+        later = self._applied[self._applied.index(kept.candidate) + 1 :]
+        replaced = any(
+            (one.op or one.method) == (kept.candidate.op or kept.candidate.method) for one in later
+        )
+        own = replaced or (judge.doubt(self._latest) and not judge.doubt(kept.trial))
+        trial = kept.trial if own else self._latest
+        doubt = judge.not_compared(kept.equality) or judge.doubt(trial) or ""
         return Workaround(
             candidate=kept.candidate,
             code=digest((source_of(kept.candidate) or "").encode()),
-            equality=replace(kept.equality, shapes=()),
+            comparison=kept.equality.comparison,
             doubt=one_line(doubt, _LONGEST_REASON),
-            evidence=None if doubt else judge.evidence(self._latest),
+            evidence=None if doubt else judge.evidence(trial),
+            ops_alone=any(one.path in finding.modules and one.status not in PASSING for one in trial.modules),
+            others=len(self._applied) - 1 - (len(later) if own else 0),
             before=judge.cost(before),
-            after=judge.cost(self._latest),
+            after=judge.cost(trial),
         )

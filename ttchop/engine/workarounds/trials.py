@@ -25,10 +25,14 @@ from ttchop_cache.digests import Digest
 T = TypeVar("T")
 
 
+class ModelEditedError(Exception):
+    """The model's code or data is no longer that of the analysis that the search began with."""
+
+
 class Trials:
     """Runs the trials of one model. Their work and what they read are added to that model's `state`.
 
-    A trial raises OutOfTimeError or ToolError if it did not get to its end.
+    A trial raises OutOfTimeError, ModelEditedError or ToolError if it did not get to its end.
     """
 
     def __init__(self, session: Session, spec: ModelSpec, state: BuildState) -> None:
@@ -64,8 +68,8 @@ class Trials:
                 raise ToolError("the model was stopped, as memory is short")
             with self._session.reporting_to(Listener()):  # what a trial finds may never be true of the model
                 made, blobs = make(build)
-            if edits := cache.save(made, blobs):
-                raise ToolError(f"during a trial, {edits[0]}")
+            if cache.save(made, blobs):
+                raise ModelEditedError
             return made
         finally:
             self._state.add_trial(state)

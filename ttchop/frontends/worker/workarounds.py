@@ -12,12 +12,13 @@ import torch
 from msgspec.structs import replace
 from torch.utils._pytree import tree_leaves
 
+from ttchop.deps.ownership import display
 from ttchop.errors import InputError
 from ttchop.frontends.messages import Compare
 from ttchop.frontends.worker.capture.blame import call_for_model, fault_in, raise_for_model
-from ttchop.frontends.worker.capture.generators import seed
 from ttchop.frontends.worker.capture.key_text import returned_tensors
 from ttchop.frontends.worker.capture.load import ModelAndInputs
+from ttchop.frontends.worker.capture.source import frames_from
 from ttchop.frontends.worker.capture.user_file import user_code
 from ttchop.frontends.worker.capture.weightless import HostCopies
 from ttchop.frontends.worker.recipes.choice import load_named
@@ -55,29 +56,28 @@ def compare_last_workaround(request: Compare) -> Equality:
     A rewrite of an op is compared call by call, on the operands that the model gives it.
     """
     *earlier, last = request.spec.workarounds
-    sys.argv = request.spec.files[:1] or [request.spec.subject]
 
     def results(*sources: str) -> list[Any]:
-        seed()
         loaded, _ = load_named(request.spec, request.as_on_a_card and request.spec.options.backward)
         apply_workarounds(loaded, [*earlier, *sources])
         with user_code("the model's forward pass"):
             return returned_tensors(loaded.forward_pass(HostCopies())())
 
-    try:
-        with user_code("loading a workaround"):
-            names = _run(last)
+    def equality(names: dict[str, Any]) -> Equality:
         if "rewrite" not in names:
             expected = results()
             return _equality([_compare(expected, results(last), _OF_A_MODEL)] if expected else [])
-        if request.as_on_a_card:  # the model may take another branch under torch.compile
-            compiling = patch.object(torch.compiler, "_is_compiling_flag", True)
-            with suppress(InputError), compiling, _comparing_calls(names) as calls:
-                results()
-                return calls.equality()
-        with _comparing_calls(names) as calls:
+        with _comparing_calls(names, request.spec.folder) as calls:
             results()
         return calls.equality()
+
+    try:
+        with user_code("loading a workaround"):
+            names = _run(last)
+        if request.as_on_a_card:  # the model may take another branch under torch.compile
+            with suppress(InputError), patch.object(torch.compiler, "_is_compiling_flag", True):
+                return equality(names)
+        return equality(names)
     except InputError as error:
         if fault := error.__cause__ and fault_in(error.__cause__):
             raise fault from None
@@ -91,6 +91,7 @@ class _Calls:
         self.made = 0
         self.comparisons: list[Comparison] = []
         self.shapes: set[tuple[int, ...]] = set()
+        self.sources: set[str] = set()
         self.viewed: list[tuple[Any, int]] = []  # each operand of which the op gave a view, and its version
 
     def equality(self) -> Equality:
@@ -98,11 +99,15 @@ class _Calls:
             return Equality(why_not="it does not take these operands", usable=False)
         if any(tensor._version != version for tensor, version in self.viewed):
             return Equality(why_not="the model writes through this view, which would be a copy", usable=False)
-        return replace(_equality(self.comparisons), shapes=tuple(sorted(self.shapes)))
+        return replace(
+            _equality(self.comparisons),
+            shapes=tuple(sorted(self.shapes)),
+            sources=tuple(sorted(self.sources)),
+        )
 
 
 @contextmanager
-def _comparing_calls(names: dict[str, Any]) -> Iterator[_Calls]:
+def _comparing_calls(names: dict[str, Any], folder: str) -> Iterator[_Calls]:
     """Has each call of an op on the CPU made both ways. The model goes on with the original's result.
 
     `names` are those of a rewrite. If it computes in another dtype, that one's rounding is allowed for too.
@@ -128,6 +133,8 @@ def _comparing_calls(names: dict[str, Any]) -> Iterator[_Calls]:
             calls.comparisons.append(_compare_call(tree_leaves(expected), tree_leaves(found), used))
             operands = [tuple(one.shape) for one in tree_leaves((args, kwargs)) if torch.is_tensor(one)]
             calls.shapes.update(operands[:1])
+            stack = frames_from(sys._getframe())
+            calls.sources.update(f"{display(one.f_code.co_filename, folder)}:{one.f_lineno}" for one in stack)
             calls.viewed += [(args[0], args[0]._version)] if op.is_view else []
         return expected
 

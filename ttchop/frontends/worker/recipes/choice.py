@@ -1,7 +1,9 @@
 """Loads the model that a spec names, by the recipe for its kind."""
 
+import sys
 from contextlib import ExitStack
 
+from ttchop.frontends.worker.capture.generators import seed
 from ttchop.frontends.worker.capture.load import ModelAndInputs, load_model_and_inputs
 from ttchop.frontends.worker.recipes.functions import functions_recipe
 from ttchop.frontends.worker.recipes.hub import hub_recipe, naming_packages
@@ -14,6 +16,8 @@ from ttchop.records.options import ModelSpec
 
 def load_named(spec: ModelSpec, train: bool = False) -> tuple[ModelAndInputs, Recipe]:
     """Returns the model with its inputs, and its recipe. `train` asks for training mode."""
+    sys.argv = spec.files[:1] or [spec.subject]  # a file that parses its arguments must not find ours
+    seed()
     with ExitStack() as advice:
         if spec.hub_model:
             advice.enter_context(naming_packages())
