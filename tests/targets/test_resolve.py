@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from ttchop.errors import InputError, ToolError
 from ttchop.records.options import Options
 from ttchop.targets.cards import visible_cards
 from ttchop.targets.environment import after_loading, before_loading
+from ttchop.targets.fingerprint import files_digest
 from ttchop.targets.resolve import resolve
 
 SUMMARY = "commit=95c1c1ce, tt-mlir-commit=19c86fca, tt-metal-commit=0a1b2c3d, build-type=release"
@@ -66,17 +68,60 @@ def test_the_official_plugin_gets_its_loaders_variables(wheel, target, tmp_path)
         after_loading(found, tmp_path, environ)
 
 
-def test_a_rebuilt_library_beside_the_plugin_changes_the_key(target, tmp_path):
-    library = tmp_path / "libTTMLIRCompiler.so"
-    ldd = tmp_path / "ldd"
-    ldd.write_text(f"#!/bin/sh\necho 'libc.so.6 => /lib/libc.so.6 (0x1)'; echo 'x.so => {library} (0x2)'\n")
-    ldd.chmod(0o755)
+@pytest.fixture
+def link(tmp_path):
+    """Makes the `ldd` in `tmp_path` list these libraries, beside one of the system's."""
+
+    def against(*libraries):
+        lines = (f"echo '{path.name} => {path} (0x1)'" for path in (Path("/lib/libc.so.6"), *libraries))
+        (tmp_path / "ldd").write_text("\n".join(["#!/bin/sh", *lines]))
+        (tmp_path / "ldd").chmod(0o755)
+
+    return against
+
+
+def test_a_rebuilt_library_beside_the_plugin_changes_the_key(target, link, tmp_path):
+    environ, library = {"PATH": str(tmp_path)}, tmp_path / "libTTMLIRCompiler.so"
     library.write_text("old")
-    before = target({"PATH": str(tmp_path)}).parts
-    ldd.unlink()  # the list is kept
-    library.write_text("new")
-    after = target({"PATH": str(tmp_path)}).parts
+    link(library)
+    before = target(environ).parts
+    link()
+    assert target(environ).parts == before  # the list is kept
+    library.write_text("rebuilt")
+    link(library)
+    after = target(environ).parts
     assert {name for name in before if before[name] != after[name]} == {"libraries"}
+
+
+def test_a_library_that_a_rebuilt_one_brings_in_is_in_the_key(target, link, tmp_path):
+    environ, compiler, added = {"PATH": str(tmp_path)}, tmp_path / "compiler.so", tmp_path / "added.so"
+    compiler.write_text("old")
+    link(compiler)
+    target(environ)
+    compiler.write_text("it needs the other")
+    added.write_text("old")
+    link(compiler, added)
+    before = target(environ).parts
+    added.write_text("rebuilt")
+    assert target(environ).parts != before
+
+
+def test_a_library_that_is_put_earlier_on_the_search_path_changes_the_key(target, link, tmp_path):
+    (first := tmp_path / "first").mkdir()
+    environ = {"PATH": str(tmp_path), "LD_LIBRARY_PATH": f"{first}:/nowhere"}
+    (tmp_path / "compiler.so").write_text("released")
+    link(tmp_path / "compiler.so")
+    before = target(environ).parts
+    (first / "compiler.so").write_text("patched")
+    link(first / "compiler.so")
+    assert target(environ).parts != before
+
+
+def test_files_with_one_content_have_one_digest_in_any_order(store, tmp_path):
+    paths = [tmp_path / "libcompiler.so", tmp_path / "libcompiler.so.22"]
+    for path in paths:
+        path.write_text("the same")
+    assert files_digest(paths, store) == files_digest(paths[::-1], store)
 
 
 def test_auto_takes_a_card_if_there_is_one(machine, target):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ttchop.deps.files import content_digest
+from ttchop.deps.files import content_digest, listing, stamp
 from ttchop.deps.installed import Distribution, distribution, package_file
 from ttchop.deps.variables import variable_parts
 from ttchop.targets.kernel_sources import kernel_parts
@@ -60,7 +60,10 @@ def plugin_parts(plugin: str, store: Store, environ: Mapping[str, str]) -> dict[
 
 def files_digest(paths: Iterable[str | Path], store: Store) -> str:
     """Returns a digest of the files' names and contents, which is the same wherever they lie."""
-    return key_of({content_digest(str(path), store): os.path.basename(path) for path in paths})
+    names: dict[str, set[str]] = {}
+    for path in paths:  # a link to a library has the same content under another name
+        names.setdefault(content_digest(str(path), store), set()).add(os.path.basename(path))
+    return key_of({content: "/".join(sorted(found)) for content, found in names.items()})
 
 
 def with_libraries(paths: Iterable[Path], store: Store, environ: Mapping[str, str]) -> set[str]:
@@ -89,19 +92,26 @@ def _linked(library: str, store: Store, environ: Mapping[str, str]) -> list[str]
     """Returns the libraries that `library` links against, less the system's.
 
     Tenstorrent's compiler and runtime are such libraries, and can be rebuilt while the plugin stays the same.
+    The list is remembered until one of them changes, or the entries of a folder in LD_LIBRARY_PATH do.
     """
-    search = environ.get("LD_LIBRARY_PATH", "")
-    key = key_of({"linked by": library, "content": content_digest(library, store), "search": search})
-    known = store.get("file", key, share=False)
-    if known is not None and all(map(os.path.isfile, paths := os.fsdecode(known).splitlines())):
-        return paths
+    folders = filter(None, environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    search = "\n".join(f"{folder} {listing(folder)}" for folder in map(os.path.abspath, folders))
+    key = key_of({"libraries of": library, "content": content_digest(library, store), "search": search})
+    if (known := store.get("file", key, share=False)) is not None:
+        paths = [line.partition(" ")[2] for line in os.fsdecode(known).splitlines()]
+        if _with_stamps(paths) == known:
+            return paths
     import subprocess
 
     try:
-        listing = os.fsdecode(subprocess.run(["ldd", library], capture_output=True, env=environ).stdout)
+        output = os.fsdecode(subprocess.run(["ldd", library], capture_output=True, env=environ).stdout)
     except OSError:
         return []
-    paths = [path for path in _LINKED.findall(listing) if not path.startswith(_SYSTEM_LIBRARIES)]
-    if "=> not found" not in listing:
-        store.put("file", key, os.fsencode("\n".join(paths)), share=False)
+    paths = [path for path in _LINKED.findall(output) if not path.startswith(_SYSTEM_LIBRARIES)]
+    if "=> not found" not in output:
+        store.put("file", key, _with_stamps(paths), share=False)
     return paths
+
+
+def _with_stamps(paths: list[str]) -> bytes:
+    return os.fsencode("\n".join(f"{stamp(path)} {path}" for path in paths))
