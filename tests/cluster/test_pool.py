@@ -197,7 +197,7 @@ def test_a_machine_without_a_card_tests_on_those_of_a_node(lab, store, tmp_path)
     (machine.root / "sitecustomize.py").write_text(ON_THE_FAKE_MACHINE)
     lab.start("cards", 3, [machine.root], STAND_IN_MACHINE=str(machine.root))
     target = resolve_on_cluster(Options(plugin=str(machine.plugin)), lab.address, store)
-    assert (target.name, target.parts["board"], target.parts["firmware"]) == ("device", "p150a", "19.1.0.0")
+    assert (target.name, target.parts["board"], target.parts["firmware"]) == ("device", "p150", "19.1.0.0")
     machine.switch("busy")
     busy = job(elementwise("abs", "4x8xf32"), tolerance=Tolerance(0.99, None))
     with contextlib.closing(open_pool(target, Machine(ray=lab.address), store, True)) as pool:

@@ -139,14 +139,16 @@ def test_cards_of_two_kinds_need_a_choice(machine, target):
     machine.add_card(0, SECOND)
     with pytest.raises(InputError, match="cards of one kind"):
         target()
-    assert target(arch="blackhole").parts["board"] == "p150a"
+    assert target(arch="blackhole").parts["board"] == "p150"
     assert [target({"TT_VISIBLE_DEVICES": name}).arch for name in ("0", SECOND)] == ["wormhole", "blackhole"]
 
 
 def test_boards_that_differ_in_cooling_are_one_kind(machine, target):
     machine.add_card(0, FIRST, board="p150b")
     machine.add_card(1, SECOND, board="p150a")
-    assert target().parts["board"] == "p150a, p150b"
+    assert target().parts["board"] == "p150"
+    # A cluster's nodes each resolve one card, and must agree.
+    assert target({"TT_VISIBLE_DEVICES": FIRST}) == target({"TT_VISIBLE_DEVICES": SECOND}) == target()
 
 
 def test_visible_devices_are_read_as_the_driver_reads_them(machine, target):
@@ -161,7 +163,7 @@ def test_visible_devices_are_read_as_the_driver_reads_them(machine, target):
 
 def test_a_p300_without_its_mesh_says_so(machine, target, tmp_path):
     machine.add_card(0, FIRST, board="p300a")
-    with pytest.raises(ToolError, match=r"one chip of a p300a.*p150_mesh_graph_descriptor"):
+    with pytest.raises(ToolError, match=r"one chip of a p300 .*p150_mesh_graph_descriptor"):
         after_loading(target(), tmp_path, {})
 
 

@@ -52,7 +52,7 @@ def on_cards(target: Target, options: Options, environ: Mapping[str, str], alter
         listed = ", ".join(f"{card} is {card.arch} {card.board}" for card in cards)
         raise InputError(f"a build needs cards of one kind, but {listed}. Choose with --devices or --arch.")
     parts = {
-        "board": ", ".join(sorted({card.board for card in cards})),
+        "board": family_of(cards[0].board),
         "firmware": ", ".join(sorted({card.firmware for card in cards})),
         "driver": driver_version(),
     }
