@@ -83,6 +83,13 @@ def test_a_folder_that_lost_its_manifest_is_still_ours(out, tmp_path, left):
     assert contents(write(out, run_of(passing()))) == contents(write(tmp_path / "new", run_of(passing())))
 
 
+@pytest.mark.parametrize("name", ["workaround.py", "repro_ttnn.npz", "plugin_script.txt"])
+def test_each_file_of_a_reproducer_is_ours_without_the_manifest(out, name):
+    (out / ISSUE).with_name(name).write_text("from an earlier build")
+    (out / "ttchop_manifest.json").unlink()
+    assert not (write(out, run_of(passing())) / "repro").exists()
+
+
 def test_the_users_files_stay(out):
     mine = ["notes.txt", "module_irs/mod_005_suspect/irs/ttir_mine.mlir", "repro/unsupported-cbrt/fix.patch"]
     for name in mine:

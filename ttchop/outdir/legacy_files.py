@@ -21,7 +21,7 @@ _ORIGINAL = re.compile(
 _OURS = re.compile(
     r"blobs\.zip|module_irs/mod_\d+\w*/aten\.txt"
     r"|repro/[^/]+/(case\.json|(stablehlo(_unmarked)?|ttir|ttnn)\.mlir|repro_(torch|ttnn)\.py|ttmlir-opt\.sh"
-    r"|issue\.md|toolchain\.log)"
+    r"|issue\.md|toolchain\.log|workaround\.py|repro_ttnn\.npz|plugin_script\.txt)"
 )
 
 
