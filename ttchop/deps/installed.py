@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from typing import NamedTuple
 
 INSTALL_COMMAND = f"{sys.executable} -m pip install 'ttchop[standalone]'"
@@ -14,14 +15,18 @@ class Distribution(NamedTuple):
     info: str  # its .dist-info folder
 
 
+def python_path(environ: Mapping[str, str] = os.environ) -> list[str]:
+    """Returns the folders of PYTHONPATH as absolute paths, which hold in any working folder."""
+    return [os.path.abspath(path) for path in environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+
+
 def search_path() -> list[str]:
     """Returns the folders in which a worker looks for packages.
 
     A worker starts without the script's folder, which is the first entry of this process's `sys.path`.
     """
     first = 0 if sys.flags.safe_path else 1
-    extra = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    return [os.path.abspath(path) for path in dict.fromkeys([*extra, *sys.path[first:]])]
+    return [os.path.abspath(path) for path in dict.fromkeys([*python_path(), *sys.path[first:]])]
 
 
 def distribution(name: str, folders: list[str] | None = None) -> Distribution | None:

@@ -10,7 +10,9 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from ttchop.deps.installed import python_path
 from ttchop.doctor import Check
+from ttchop.outdir.layout import MODULES_FILE, PAGE_FILE, SUMMARY_FILE
 from ttchop.records.depths import Evidence
 from ttchop.records.options import Options, flag_of
 from ttchop.records.targets import Machine, Target
@@ -34,7 +36,7 @@ def get_inputs():
     return torch.randn(32, 32)
 """
 _LAST_LINE = 7  # the line of _MODEL that holds {last}
-_REPORTS = ("unique_modules.json", "summary.md", "analysis_report.html")
+_REPORTS = (MODULES_FILE, SUMMARY_FILE, PAGE_FILE)
 _REMEDY = "please report this, with the output of `ttchop doctor --self-test --json`"
 
 
@@ -72,12 +74,11 @@ class _Steps:
         self._evidence = evidence  # that which a pass should have
         # Only compiled kernels are shared with the user's store, so nothing else is reused or left behind.
         kernels = os.path.expanduser(os.environ.get("TTCHOP_KERNEL_DIR", "")) or store.root / "kernels"
-        paths = (os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path)
         self._environ = os.environ | {
             "TTCHOP_CACHE_DIR": str(folder / "store"),
             "TTCHOP_KERNEL_DIR": os.path.abspath(kernels),
             "TTCHOP_REMOTE_CACHE": "",
-            "PYTHONPATH": os.pathsep.join(paths),
+            "PYTHONPATH": os.pathsep.join(python_path()),
         }
         (folder / "sound.py").write_text(_MODEL.format(last="x + x"))
         (folder / "faulty.py").write_text(_MODEL.format(last="x.cummax(-1).values"))

@@ -37,10 +37,10 @@ class LocalPool:
     def __init__(self, target: Target, machine: Machine, store: Store, runs: bool) -> None:
         cards = _card_of_each_slot(target, machine, runs)
         self._target = target
-        self._opened = opened = backend_of(target.info).opened_by_plugin(target)
+        self._backend = backend_of(target.info)
+        self._opened = opened = self._backend.opened_by_plugin(target)
         self._runs = runs
         self._residence = machine.residence
-        self._backend = backend_of(target.info)
         self._resets = CardResets(machine.reset_command)
         with contextlib.ExitStack() as stack:
             self._folder = folder = stack.enter_context(store.scratch())

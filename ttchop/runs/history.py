@@ -9,6 +9,7 @@ from ttchop.records.run import Run
 from ttchop.runs.codec import decode_run, encode_run
 from ttchop.runs.index import RunSummary, encode_summary, list_runs
 from ttchop.runs.opened import OpenRun
+from ttchop.text import count
 from ttchop_cache import Store, StoreError
 
 _TAG = r"[A-Za-z0-9][A-Za-z0-9._+-]{0,99}"
@@ -103,8 +104,8 @@ def _latest_id(ref: str, summaries: list[RunSummary], subject: str | None, model
     if not own:
         raise InputError(f"there is no {ref}: {subject} has no runs. The newest are:{_run_list(summaries)}")
     if back >= len(own):
-        count = "1 run" if len(own) == 1 else f"{len(own)} runs"
-        raise InputError(f"there is no {ref}: {own[0].subject} has only {count}:{_run_list(own)}")
+        runs = count(len(own), "run")
+        raise InputError(f"there is no {ref}: {own[0].subject} has only {runs}:{_run_list(own)}")
     return own[back].id
 
 

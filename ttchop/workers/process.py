@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from ttchop.deps.installed import python_path
 from ttchop.deps.variables import without_commands_own
 from ttchop.workers import descendants
 from ttchop.workers.channel import Channel
@@ -71,8 +72,7 @@ class Launch(NamedTuple):
     def of(cls, worker_module: str, setup: object, env: Mapping[str, str]) -> Self:
         """Returns the launch for a command's variables. It runs elsewhere, so paths are made absolute."""
         own = without_commands_own(env)
-        python_path = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
-        own["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, python_path))
+        own["PYTHONPATH"] = os.pathsep.join(python_path(env))
         if libraries := env.get("LD_LIBRARY_PATH"):
             own["LD_LIBRARY_PATH"] = os.pathsep.join(map(os.path.abspath, libraries.split(os.pathsep)))
         return cls(worker_module, setup, own)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from ttchop.deps.installed import search_path
+from ttchop.deps.installed import python_path, search_path
 from ttchop.errors import InputError
 
 TEST_FILE = "tests/op_by_op/op_by_op_test.py"
@@ -16,10 +16,9 @@ _CODE = ("*.py", "*.so", "*/*.so")
 
 def environment(checkout: str, environ: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables that the checkout's `venv/activate` sets, so that the harness runs without it."""
-    inherited = [os.path.abspath(path) for path in environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     programs = [os.path.join(checkout, _BUILD, "bin"), environ.get("PATH", os.defpath)]
     return {
-        "PYTHONPATH": os.pathsep.join(_import_path(checkout) + inherited),
+        "PYTHONPATH": os.pathsep.join(_import_path(checkout) + python_path(environ)),
         "PATH": os.pathsep.join(programs),
     }
 

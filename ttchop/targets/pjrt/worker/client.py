@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,6 +72,12 @@ class Host(Device):
     def evaluate(self, text: str, inputs: Sequence[Array]) -> list[Array]:
         """Compiles and runs a program, and returns its results."""
         return self.run(self.compile(text, {}), inputs, fetch=True)
+
+
+@cache
+def host() -> Host:
+    """Returns this process's CPU backend, which is opened when it is first needed."""
+    return Host()
 
 
 def open_device() -> Device:

@@ -4,7 +4,6 @@ import importlib
 import os
 import time
 import traceback
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,6 @@ from ttchop.workers.channel import Channel
 
 _setup: PjrtSetup
 _target: Target
-_host = cache(client.Host)
 
 
 class _RefusedError(Exception):
@@ -62,7 +60,7 @@ def serve_device(channel: Channel, opening: OpenDevice) -> None:
             del os.environ[name]
         else:
             os.environ[name] = value
-    device = client.open_device() if _target.plugin else _host()
+    device = client.open_device() if _target.plugin else client.host()
     # libtt refuses constants and products of float64, which Tenstorrent's compiler would narrow itself.
     device.narrows_floats = is_libtt(_target)
     channel.send(device.arch)
@@ -122,7 +120,7 @@ def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finish
         results,
         sample,
         device=device if info.tenstorrent_code else None,
-        reference=lambda text, values: _host().evaluate(text, values),
+        reference=lambda text, values: client.host().evaluate(text, values),
         so_far=lambda partial: channel.send(SoFar(partial)),
         values=Path(request.folder, VALUES_FILE) if ttnn else None,
     )

@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from ttchop.ir.translate import UntranslatableError
@@ -26,8 +26,6 @@ from ttchop.targets.worker.numbers import compare_levels
 from ttchop.workers.channel import Channel
 
 __all__ = ["dependencies", "prepare", "serve"]
-
-_host = cache(client.Host)
 
 
 def serve(channel: Channel) -> None:
@@ -75,7 +73,7 @@ def _simulate(request: Simulate, runtime: Runtime, channel: Channel) -> Simulate
         errors.add(call, arrays)
     results, ran = _as_results(runtime.results(script), job), time.perf_counter()
     compared, wanted = compare_levels(
-        job, inputs, results, sample, True, _host().evaluate, lambda so_far: channel.send(SoFar(so_far))
+        job, inputs, results, sample, True, client.host().evaluate, lambda so_far: channel.send(SoFar(so_far))
     )
     channel.send(SoFar(compared))
     divergence = errors.wrong_call if sample and compared.levels and not job.program.random else None
