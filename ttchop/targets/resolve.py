@@ -42,8 +42,8 @@ def for_depth(
     return mock_of(target, options, store, environ)
 
 
-def has_card(environ: Mapping[str, str] = os.environ) -> bool:
-    return bool(visible_cards(environ))
+def has_card() -> bool:
+    return bool(visible_cards(os.environ))
 
 
 def _owners_of_given_options(options: Options) -> dict[str, str]:

@@ -4,7 +4,7 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 
 from msgspec.structs import replace
@@ -31,14 +31,7 @@ class RayPool:
     thread passes both to the scheduler, which no other thread touches.
     """
 
-    def __init__(
-        self,
-        target: Target,
-        machine: Machine,
-        store: Store,
-        runs: bool,
-        warn: Callable[[str], None] = notices.warn,
-    ) -> None:
+    def __init__(self, target: Target, machine: Machine, store: Store, runs: bool) -> None:
         assert machine.ray is not None
         if machine.devices:
             raise InputError(
@@ -46,7 +39,7 @@ class RayPool:
             )
         self._local_arguments = (target, replace(machine, ray=None, jobs=None), store)
         self._connection = ClusterConnection(machine.ray, store)
-        self._scheduler = ClusterScheduler(self._connection.send, warn, time.monotonic)
+        self._scheduler = ClusterScheduler(self._connection.send, notices.warn, time.monotonic)
         # A text in the inbox is the reason why the pool has ended.
         self._inbox: queue.SimpleQueue[QueuedJob | Event | str] = queue.SimpleQueue()
         self._lock = threading.Lock()
