@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from ttchop.ir.worker.input_values import zeros
+from ttchop.records.depths import DEPTHS
 from ttchop.records.job import Job
 from ttchop.records.targets import Target
 from ttchop.targets import environment
@@ -22,6 +23,6 @@ os.environ.update(environment.before_loading(target, Path(kernels)), JAX_PLATFOR
 plugin.load(target, Path(kernels))
 device = client.open_device()
 executable = device.compile(job.text, {})
-if job.depth == "run":
+if DEPTHS[job.depth].runs:
     device.run(executable, zeros(job.program.inputs), fetch=False)
 os._exit(0)

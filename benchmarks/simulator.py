@@ -14,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop.runs.codec import decode_run
 from ttchop.targets.sim.cost import estimate
 from ttchop_cache import Store
@@ -43,9 +44,9 @@ def measure(model):
         with_kernels, _ = build(model, folder, "--no-cache")
         run = decode_run(Path(folder, "out/run.json").read_bytes(), "run.json")
         tests = run.models[0].analysis.tests.values()
-        graph = next(test.verdict for test in tests if test.program.op == "graph")
+        graph = next(test.verdict for test in tests if test.program.op == WHOLE_GRAPH)
         estimated = estimate(store.get_blob(graph.ttnn).decode())
-    ops = [test.verdict for test in tests if test.program.op != "graph"]
+    ops = [test.verdict for test in tests if test.program.op != WHOLE_GRAPH]
     matched = [one.numbers for one in ops if one.evidence == "matched"]
     return {
         "Unique ops that match": f"{len(matched)} of {len(ops)}",

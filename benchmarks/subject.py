@@ -22,6 +22,7 @@ from ttchop.records.depths import Depth
 from ttchop.records.job import Job
 from ttchop.records.options import Options
 from ttchop.records.run import Analysis
+from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop.runs.codec import decode_run
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store
@@ -138,7 +139,7 @@ class Subject:
 
     def originals_method(self, depth: Depth, exporting: float, chance: random.Random) -> float:
         """After a build at this depth: one export, and a process for each op, of which some are sampled."""
-        tests = [test for test in self.analysis().tests.values() if test.program.op != "graph"]
+        tests = [test for test in self.analysis().tests.values() if test.program.op != WHOLE_GRAPH]
         with Store(self.store) as store:
             target = resolve(Options(target="mock"), store)
             kernels = next(
