@@ -20,7 +20,7 @@ from ttchop.records.run import Run
 from ttchop.runs.folders import open_folder
 
 _HERE = Path(__file__).parent
-_ARCH = "blackhole"  # the only chip that the mock card opens
+_ARCH = "blackhole"
 # A card runs the whole model and computes on the host what it must, so the rest would only take time.
 _OPTIONS = {"target": "mock", "depth": "fit", "root_only": True, "allow_fallback": True, "shrink_budget": 0}
 

@@ -32,7 +32,7 @@ _BYTES_PER_JOB = 4 * 1024**3
 
 
 class LocalPool:
-    """A Pool with one fork server for the target, and a thread for each job slot."""
+    """A Pool with the target's fork servers, and a thread for each job slot."""
 
     def __init__(self, target: Target, machine: Machine, store: Store, runs: bool) -> None:
         cards = _card_of_each_slot(target, machine, runs)

@@ -8,6 +8,7 @@ A failure counts only if nothing but the program can have caused it.
     a kind that a broken toolchain gives       tests the canary, and raises TargetError if that fails too
     new compile options                        compiles the canary with them, or raises InputError
     a kind that can harm the worker            replaces the worker
+    a whole graph's run, or very many jobs     replaces the worker
     a kind that can harm the card              tests the canary on the card
     a canary that fails on a card              resets the card, if it is shown to be stuck and not in use
     a failure while any card was being reset   tries again

@@ -8,7 +8,7 @@ from ttchop.workers.fork_server import ForkServer
 
 
 class Servers:
-    """Gives each worker that builds kernels a server from which no other such worker was forked.
+    """Gives each worker that builds kernels a server that no other such worker has at that time.
 
     The runtime writes a kernel under a temporary name, which has a number that it drew when it was loaded.
     Two workers of one server would use the same names in the kernel cache, and spoil each other's kernels.

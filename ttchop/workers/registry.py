@@ -7,6 +7,8 @@ Each resident has a home there, with these files:
     ready   its size in memory, once its imports are done
     loaded  the manifest of those imports
     log     its output
+    claim   locked by the command whose worker builds kernels. It is empty once that has been given back
+    note-*  what commands have noted for as long as it lasts
 """
 
 import fcntl

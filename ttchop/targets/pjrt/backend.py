@@ -31,11 +31,10 @@ class PjrtBackend(Backend):
         from ttchop.workers.fork_server import ForkServer
 
         target, residence = setup.target, setup.residence
+        runs = setup.runs or bool(residence)  # one resident serves all depths
         return ForkServer(
             self.worker,
-            PjrtSetup(
-                target, str(setup.kernels), setup.runs or bool(residence)
-            ),  # one resident for all depths
+            PjrtSetup(target, str(setup.kernels), runs),
             setup.folder,
             {**setup.environ, **_JAX_ON_THE_HOST, **_WITHOUT_MAKE},
             cwd=setup.folder,

@@ -31,9 +31,8 @@ class TaskDriver:
         self._channel = channel
         self._request = request
         self._changed = threading.Condition()
-        self._waiting: dict[int, set[str]] = {
-            task: set() for task in range(len(request.tasks))
-        }  # its refusers
+        # Each task that waits, with the nodes that have refused it.
+        self._waiting: dict[int, set[str]] = {task: set() for task in range(len(request.tasks))}
         self._running = 0
         self._cards: Counter[str] = Counter()  # those that work or may yet, by node
         self._actors: list[Any] = []
