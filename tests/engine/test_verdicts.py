@@ -6,7 +6,6 @@ from tests.engine.project import BAD, failures, net
 
 pytestmark = pytest.mark.slow
 
-ONES = "torch.ones({}, dtype=torch.{}, device=x.device)"
 # name -> model, and each kind of finding with words that its message must hold
 CASES = {
     "sound": (net("-x"), {}),

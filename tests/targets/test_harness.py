@@ -186,13 +186,23 @@ def test_a_checkout_that_is_not_built_gives_no_verdict(checkout, compiling):
         compiling(job(ADD))
 
 
-@pytest.mark.parametrize("built", [INFRA, f"{BUILD}/python_packages/_ttmlir_runtime.cpython-312-x86_64.so"])
+@pytest.mark.parametrize(
+    "built",
+    [
+        INFRA,
+        f"{BUILD}/python_packages/_ttmlir_runtime.cpython-312-x86_64.so",
+        f"{BUILD}/python_packages/ttmlir/dialects/deep/ops.py",
+        "tests/conftest.py",
+        "tests/infra/connectors/device.py",
+    ],
+)
 def test_the_key_follows_the_build(machine, checkout, store, built):
     machine.add_card(0, FIRST)
     options = Options(harness=str(checkout))
     before = resolve(options, store, {})
     assert (before.name, before.system_desc, before.info.compares_numbers) == ("device", None, False)
     assert resolve(options, store, {"SYSTEM_DESC_PATH": str(checkout / "chip.ttsys")}) == before
+    (checkout / built).parent.mkdir(parents=True, exist_ok=True)
     (checkout / built).write_text("# rebuilt")
     assert resolve(options, store, {}).parts["harness"] != before.parts["harness"]
 

@@ -11,7 +11,9 @@ TEST_FILE = "tests/op_by_op/op_by_op_test.py"
 _BUILD = "third_party/tt-mlir/src/tt-mlir/build"
 _PACKAGES = ("op_by_op_infra", "ttmlir")
 _RUNTIME = "_ttmlir_runtime*.so"
-_CODE = ("*.py", "*.so", "*/*.so")
+_CODE = ("**/*.py", "*/*.py", "**/*.so", "*/*.so")  # ** follows no link to a folder, and a build makes some
+# What pytest loads besides the test's own folder.
+_AROUND = ("pytest.ini", "conftest.py", "tests/*.py", "tests/infra/**/*.py")
 
 
 def environment(checkout: str, environ: Mapping[str, str]) -> dict[str, str]:
@@ -28,12 +30,14 @@ def code(checkout: str) -> list[Path]:
     test = Path(checkout, TEST_FILE)
     if not test.is_file():
         raise InputError(f"--harness needs a checkout of tt-xla, but {test} is missing")
-    files = list(test.parent.glob("*.py"))
+    files = [*test.parent.glob("*.py"), *(path for one in _AROUND for path in Path(checkout).glob(one))]
     folders = _import_path(checkout) + search_path()
     for name in _PACKAGES:
         if package := next(filter(Path.is_dir, (Path(folder, name) for folder in folders)), None):
             files += [path for pattern in _CODE for path in package.glob(pattern) if path.is_file()]
-    return files + next(filter(None, (list(Path(folder).glob(_RUNTIME)) for folder in folders)), [])
+    return list(dict.fromkeys(files)) + next(
+        filter(None, (list(Path(folder).glob(_RUNTIME)) for folder in folders)), []
+    )
 
 
 def _import_path(checkout: str) -> list[str]:
