@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -71,7 +71,7 @@ class Finding:
     source: str | None  # file:line
     message: str
     repro: str | None  # a folder within the output folder
-    advice: Advice | None = None  # None in a Diff
+    advice: Advice | None = field(default=None, compare=False)  # a Diff's findings have none, yet are equal
     behind: tuple[str, ...] = ()  # it shows only with the workarounds of these findings
 
 

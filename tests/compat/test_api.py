@@ -74,6 +74,8 @@ def test_build_load_and_diff(space, tmp_path):
     assert not (space.path / "Net").exists()
     assert api.load_run() == again
 
+    assert (finding.advice.owner, finding.advice.workaround) == ("tt-mlir", None)
+
     # The folder of `good` has been written over, and still it means the run that it was.
     for old in (good, "good", "latest~2", space.path / "copy"):
         found = api.diff(old, bad)
