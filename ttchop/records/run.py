@@ -16,7 +16,7 @@ from ttchop.records.kinds import KINDS, Kind, KindInfo
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.options import KnownFailure, Options
 from ttchop.records.targets import TargetInfo, target_info
-from ttchop.records.verdict import AtenCall, Comparison, Test
+from ttchop.records.verdict import AtenCall, Comparison, Test, Verdict
 from ttchop.records.workaround import Rejection, Workaround
 from ttchop_cache.digests import Digest, Key
 
@@ -137,6 +137,11 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def info(self) -> KindInfo:
         """Its kind's row in the table."""
         return KINDS[self.kind]
+
+    @property
+    def export_differs(self) -> bool:
+        """Whether the numbers went wrong from PyTorch to StableHLO, before the compiler saw the graph."""
+        return self.numbers is not None and self.numbers.level == "export"
 
 
 class Untested(Struct, frozen=True):
@@ -265,6 +270,9 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def evidence(self) -> Evidence | None:
         return weakest([module.evidence for module in self.modules if module.evidence])
+
+    def verdict(self, key: Key | None) -> Verdict | None:
+        return self.tests[key].verdict if key in self.tests else None
 
     def first_test(self, finding: Finding) -> Test | None:
         return self.tests.get(finding.tests[0]) if finding.tests else None

@@ -139,7 +139,8 @@ def advice_on(finding: Finding, analysis: Analysis, tickets: Container[str] = ()
 
     `analysis` must hold the finding's tests, as `Analysis.with_hidden` does.
     """
-    hint, owner = _hint(finding, analysis), owner_of(finding, analysis)
+    owner = owner_of(finding, analysis)
+    hint = _hint(finding, analysis, owner)
     workaround = shown_workaround(finding, analysis)
     meaning = hint.meaning
     if finding.op == WHOLE_GRAPH and finding.fails and owner != "model":
@@ -151,15 +152,15 @@ def advice_on(finding: Finding, analysis: Analysis, tickets: Container[str] = ()
     return Advice(meaning, tuple(filter(None, steps)), owner, address, workaround)
 
 
-def _hint(finding: Finding, analysis: Analysis) -> Hint:
+def _hint(finding: Finding, analysis: Analysis, owner: Owner) -> Hint:
     test = analysis.first_test(finding)
     if finding.info.only_alone:
         return _BY_KIND[finding.kind]
     if test and (memory := test.verdict.memory) and memory.too_large:
         return _PADDED if is_padding(test) else _LARGE_TENSOR if memory.one_op_too_large else _LARGE_GRAPH
-    if finding.numbers and finding.numbers.level == "export":
+    if finding.export_differs:
         return _EXPORT_DIFFERS
-    if owner_of(finding, analysis) == "model":
+    if owner == "model":
         return _UNREADABLE_IR
     matching = (hint for words, hint in _BY_MESSAGE.items() if re.search(words, finding.message))
     return next(matching, _BY_KIND[finding.kind])

@@ -6,7 +6,7 @@ import msgspec
 
 from ttchop.outdir.layout import WORKAROUND_FILE, model_folders, repro_folder
 from ttchop.records.run import Analysis, Finding, ModelRun, Run, Work, WorkaroundSearch
-from ttchop.report.advice import advice_on
+from ttchop.report.advice import Advice, advice_on
 from ttchop.report.memory import model_memory
 from ttchop.report.workarounds import all_verified
 
@@ -75,19 +75,23 @@ def _memory_json(analysis: Analysis) -> dict[str, Any] | None:
 def _findings_json(analysis: Analysis, tickets: dict[str, str], prefix: str) -> list[dict[str, Any]]:
     listed = []
     for finding in analysis.findings:
-        fields, advice, workaround = (
-            finding_json(finding, prefix),
-            advice_on(finding, analysis, tickets),
-            None,
-        )
-        if found := advice.workaround:
-            file = f"{fields['repro']}/{WORKAROUND_FILE}"
-            workaround = {"summary": found.summary, "file": file, "verified": found.verified}
-        fields |= {"ticket": tickets.get(finding.id), "behind": list(finding.behind)}
+        fields = finding_json(finding, prefix)
+        advice = _advice_json(advice_on(finding, analysis, tickets), fields["repro"])
         listed.append(
-            fields | {"advice": {"text": advice.text, "owner": advice.owner, "workaround": workaround}}
+            fields | {"ticket": tickets.get(finding.id), "behind": list(finding.behind), "advice": advice}
         )
     return listed
+
+
+def _advice_json(advice: Advice, repro: str) -> dict[str, Any]:
+    workaround = None
+    if found := advice.workaround:
+        workaround = {
+            "summary": found.summary,
+            "file": f"{repro}/{WORKAROUND_FILE}",
+            "verified": found.verified,
+        }
+    return {"text": advice.text, "owner": advice.owner, "workaround": workaround}
 
 
 def _search_json(search: WorkaroundSearch) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def owner_of(finding: Finding, analysis: Analysis) -> Owner:
         return "tt-mlir" if is_padding(test) else "model"
     if test and test.verdict.divergence and finding.info.wrong_numbers:
         return _BY_CAUSE[test.verdict.divergence.cause]
-    if finding.op is None or (finding.numbers and finding.numbers.level == "export"):
+    if finding.op is None or finding.export_differs:
         front_end = analysis.front_end_info
         return "tt-xla" if front_end.from_pytorch or front_end.original else "model"
     return "tt-metal" if finding.stage and got_through_compiler(finding.stage) else "tt-mlir"

@@ -8,8 +8,8 @@ from ttchop.records.workaround import Cost, Workaround
 from ttchop.report import labels
 from ttchop.text import count, one_line
 from ttchop.workarounds.methods import METHODS, summary_of
-from ttchop.workarounds.source import source_of
-from ttchop_cache import digest, format_size
+from ttchop.workarounds.source import source_digest, source_of
+from ttchop_cache import format_size
 
 _OTHER_CODE = "it was tried with the code of another release of ttchop"
 _USE = """\
@@ -105,9 +105,7 @@ def outcome(analysis: Analysis) -> str:
 
 def _doubt(found: Workaround) -> str:
     """Returns why a workaround is not verified, or "". Its code is written anew, so it may differ."""
-    return found.doubt or (
-        "" if digest((source_of(found.candidate) or "").encode()) == found.code else _OTHER_CODE
-    )
+    return found.doubt or ("" if source_digest(found.candidate) == found.code else _OTHER_CODE)
 
 
 def _comment(text: str) -> str:

@@ -17,8 +17,6 @@ from typing import NamedTuple
 from ttchop.records.depths import Evidence, reaches, weakest
 from ttchop.records.module_paths import ModulePath, is_within
 from ttchop.records.run import PASSING, Analysis, Finding, Module, ModuleGraph, OpUse, UniqueModule, Untested
-from ttchop.records.verdict import Verdict
-from ttchop_cache.digests import Key
 
 # Tells whether a finding or an untested call was in a module in the run that had the failure too.
 WasThere = Callable[[Finding | Untested, ModulePath], bool]
@@ -136,13 +134,13 @@ class ModuleCoverage:
         if passed and reaches(module.evidence, required.evidence):
             return None
         # Another op may fail the module, or hold its evidence down, while these tests passed in full.
-        wholes = [self._verdict(graph.test) for graph in graphs]
+        wholes = [self.analysis.verdict(graph.test) for graph in graphs]
         if required.whole_graph:
             verdicts = wholes
             if not passed and (not wholes or any(verdict and verdict.kind for verdict in wholes)):
                 return "another failure hides it"
         else:
-            verdicts = [self._verdict(use.test) for graph in graphs for use in required.uses(graph)]
+            verdicts = [self.analysis.verdict(use.test) for graph in graphs for use in required.uses(graph)]
             verdicts = [one for one in verdicts if not (one and one.kind)]  # `_doubts` has weighed the others
             verdicts += [whole for graph, whole in zip(graphs, wholes, strict=True) if not graph.ops]
         if not verdicts and not passed:
@@ -152,10 +150,6 @@ class ModuleCoverage:
         if evidence is None:
             return "it was not tested itself"
         return None if reaches(evidence, required.evidence) else why_weak(evidence, required.evidence)
-
-    def _verdict(self, key: Key | None) -> Verdict | None:
-        test = self.analysis.tests.get(key) if key else None
-        return test.verdict if test else None
 
 
 def _in_the_way(finding: Finding) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ttchop.records.run import Analysis, Finding
 from ttchop.records.verdict import WHOLE_GRAPH, Argument
 from ttchop.records.workaround import Candidate
-from ttchop.workarounds.methods import METHODS
+from ttchop.workarounds.methods import METHODS, torch_op_of
 
 # The dtypes in which to try an op, by that of an operand.
 _NARROWER = {"float32": ("bfloat16",)}
@@ -44,7 +44,7 @@ def particular_candidates(finding: Finding, analysis: Analysis) -> Iterator[Cand
     names = {finding.torch_op, finding.aten and finding.aten.name}
     operands = finding.aten.operands if finding.aten else []
     for name, method in METHODS.items():
-        ops = [op for op in method.ops if f"aten::{op.partition('.')[0]}" in names]
+        ops = [op for op in method.ops if torch_op_of(op) in names]
         if finding.info.lacks_memory or not method.for_memory:
             yield from (Candidate(name, op, one) for op in ops for one in _settings(name, operands))
 
@@ -71,9 +71,8 @@ def _switches(finding: Finding, analysis: Analysis) -> Iterator[Candidate]:
 
 def _for_any_op(finding: Finding) -> Iterator[Candidate]:
     call = finding.aten
-    if (
-        not call or not call.name.startswith("aten::") or call.name.endswith("_")
-    ):  # that writes to its operand
+    # An op whose name ends in an underscore writes to its operand.
+    if not call or not call.name.startswith("aten::") or call.name.endswith("_"):
         return
     op = f"{call.name.removeprefix('aten::')}.{call.overload or 'default'}"
     yield Candidate("decomposition", op)
@@ -85,8 +84,7 @@ def _for_any_op(finding: Finding) -> Iterator[Candidate]:
 
 def _compile_options(finding: Finding, analysis: Analysis) -> Iterator[Candidate]:
     """Yields the build's compile options with one change each, unless the fault comes before the compiler."""
-    of_export = finding.numbers is not None and finding.numbers.level == "export"
-    if finding.op is None or of_export or not analysis.target_info.tenstorrent_code:
+    if finding.op is None or finding.export_differs or not analysis.target_info.tenstorrent_code:
         return
     given = analysis.options.compile_options
     level = {"optimization_level": "1" if given.get("optimization_level", "0") == "0" else "0"}

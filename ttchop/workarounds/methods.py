@@ -70,10 +70,15 @@ METHODS = {
 }
 
 
+def torch_op_of(op: str) -> str:
+    """Returns an overload such as cummax.default as a finding names it: aten::cummax."""
+    return f"aten::{op.partition('.')[0]}"
+
+
 def summary_of(candidate: Candidate) -> str:
     """Describes a candidate in a few words. A saved run may have one that this release lacks."""
     options = " ".join(f"--option {name}={value}" for name, value in candidate.settings.items())
-    fields = {"op": f"aten::{candidate.op.partition('.')[0]}", "options": options}
+    fields = {"op": torch_op_of(candidate.op), "options": options}
     try:
         return METHODS[candidate.method].summary.format_map(candidate.settings | fields)
     except KeyError:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ttchop.records.workaround import Candidate
 from ttchop.workarounds.methods import METHODS
+from ttchop_cache.digests import Digest, digest
 
 _OP = re.compile(r"_?[a-z]\w*\.[A-Za-z]\w*", re.ASCII)
 _WORD = re.compile(r"[a-z]\w*", re.ASCII)
@@ -55,6 +56,11 @@ def source_of(candidate: Candidate) -> str | None:
     if "\nimport torch\n" not in code:
         code = _IMPORTS.sub(lambda found: f"{found[0].rstrip()}\n\nimport torch\n\n\n", code)
     return code + _REGISTER.format(op=candidate.op)
+
+
+def source_digest(candidate: Candidate) -> Digest:
+    """Returns what identifies a candidate's code, as this release writes it."""
+    return digest((source_of(candidate) or "").encode())
 
 
 def _with_constant(code: str, name: str, value: object) -> str:

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from ttchop.records.depths import DEPTHS, Evidence, reaches, weakest
 from ttchop.records.module_paths import is_within
 from ttchop.records.run import PASSING, Analysis, Finding, ModuleGraph, Origin
-from ttchop.records.verdict import WHOLE_GRAPH, Verdict
+from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop.records.workaround import Candidate, Cost, Equality
 from ttchop.runs.cross_run import CrossRunCoverage
 from ttchop.runs.evidence import ModuleCoverage, why_weak
-from ttchop.workarounds.methods import METHODS
+from ttchop.workarounds.methods import METHODS, torch_op_of
 from ttchop_cache.digests import Key
 
 
@@ -29,10 +29,10 @@ class Judge:
         self._by_line = METHODS[candidate.method].changes == "an op"
         self._lines = {(origin.module, origin.source) for origin in finding.origins}
 
-    def harm(self, without: Analysis, trial: Analysis) -> str | None:
-        """Returns why the candidate is of no use, given the trials without it and with it."""
-        known = {one.id for one in without.findings if one.fails}
-        passed = {module.path for module in without.modules if module.status in PASSING}
+    def harm(self, trial: Analysis) -> str | None:
+        """Returns why the candidate is of no use, or None if it does no harm."""
+        known = {one.id for one in self._before.findings if one.fails}
+        passed = {module.path for module in self._before.modules if module.status in PASSING}
         for other in (one for one in trial.findings if one.fails):
             if other.id == self._finding.id:
                 return "it fails as before"
@@ -46,7 +46,7 @@ class Judge:
         """Returns why the comparison in PyTorch does not cover the call that failed, or "" if it does."""
         if not equality.comparison:
             return equality.why_not
-        finding, name = self._finding, f"aten::{self._op.partition('.')[0]}"
+        finding, name = self._finding, torch_op_of(self._op)
         if finding.backward:
             return "gradients are not compared"
         operands = finding.aten.operands if finding.aten and finding.aten.name == name else []
@@ -92,7 +92,7 @@ class Judge:
                 found.append(module.evidence)
             else:
                 verdicts = [
-                    _verdict(trial, key) for graph in coverage.graphs_of(path) for key in self._ops(graph)
+                    trial.verdict(key) for graph in coverage.graphs_of(path) for key in self._ops(graph)
                 ]
                 found += [one.evidence if one and not one.kind else None for one in verdicts] or [None]
         return weakest(list(filter(None, found))) if all(found) else None
@@ -103,7 +103,7 @@ class Judge:
         graphs = ModuleCoverage(analysis).graphs_of(first)
         ops = sum((self._ops(graph, first) for graph in graphs), Counter())
         accounts = [
-            [one.memory for key in keys if (one := _verdict(analysis, key)) and one.memory]
+            [one.memory for key in keys if (one := analysis.verdict(key)) and one.memory]
             for keys in (ops, [graph.test for unit in analysis.units for graph in unit.graphs])
         ]
         whole = analysis.modules[0].status in PASSING or self._finding.modules[0] == analysis.modules[0].path
@@ -129,10 +129,6 @@ class Judge:
         if self._by_line:
             return (origin.module, origin.source) in self._lines
         return any(is_within(origin.module, path) for path in self._finding.modules)
-
-
-def _verdict(analysis: Analysis, key: Key | None) -> Verdict | None:
-    return analysis.tests[key].verdict if key in analysis.tests else None
 
 
 def _describe(finding: Finding) -> str:

@@ -28,8 +28,7 @@ from ttchop.records.workaround import Candidate, Equality, Rejection, Workaround
 from ttchop.text import one_line
 from ttchop.workarounds.candidates import candidates, particular_candidates
 from ttchop.workarounds.methods import METHODS, summary_of
-from ttchop.workarounds.source import source_of
-from ttchop_cache import digest
+from ttchop.workarounds.source import source_digest, source_of
 
 _LONGEST_REASON = 300
 _NO_VALUES = Equality(why_not="the model has no weights, so there are no values to compare")
@@ -126,7 +125,7 @@ class _Search:
             trial.provenance.files.get(name, was) != was for name, was in self._first.provenance.files.items()
         ):
             raise ModelEditedError
-        return judge.harm(self._latest, trial) or _Kept(candidate, equality, trial)
+        return judge.harm(trial) or _Kept(candidate, equality, trial)
 
     def _keep(self, kept: _Kept, finding: Finding) -> None:
         """Applies a candidate from now on, and credits it with each failure that it has mended."""
@@ -177,7 +176,7 @@ class _Search:
         doubt = judge.not_compared(kept.equality) or judge.doubt(trial) or ""
         return Workaround(
             candidate=kept.candidate,
-            code=digest((source_of(kept.candidate) or "").encode()),
+            code=source_digest(kept.candidate),
             comparison=kept.equality.comparison,
             doubt=one_line(doubt, _LONGEST_REASON),
             evidence=None if doubt else judge.evidence(trial),

@@ -57,8 +57,7 @@ def ir_place(view: View, lowerings: Lowerings, finding: Finding) -> Place | None
     if not spots:
         return _aten_place(view, finding)
     marked = [name for name, spot in spots.items() if spot.lines]
-    in_export = finding.numbers and finding.numbers.level == "export"  # before the compiler saw it
-    file = marked[-1] if marked and not in_export else PROGRAM_FILE
+    file = marked[-1] if marked and not finding.export_differs else PROGRAM_FILE
     return {"finding": finding.id, "file": file}
 
 

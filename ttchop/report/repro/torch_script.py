@@ -79,11 +79,7 @@ def torch_script(analysis: Analysis, finding: Finding, call: AtenCall, program: 
     output_bytes = sum(map(byte_size, program.outputs)) if program else 0
     front_end = analysis.front_end_info
     backend = front_end.backend_for_call(finding.info.stops_export)
-    before_plugin = (
-        finding.info.on_host
-        or finding.info.stops_export
-        or (finding.numbers is not None and finding.numbers.level == "export")
-    )
+    before_plugin = finding.info.on_host or finding.info.stops_export or finding.export_differs
     compile_options = {} if before_plugin else analysis.options.compile_options
     return render_template(
         _TEMPLATE,
