@@ -103,7 +103,12 @@ OWNERS = {
         "tt-mlir",
         "numbers differ",
     ),
-    "only together": (case("runtime_error", op="graph"), "tt-metal", "pass one by one"),
+    "only together": (case("runtime_error", op="graph", tests=("stem",)), "tt-metal", "pass one by one"),
+    "a dynamic size": (
+        case("unsupported", message="TT_FATAL: Dynamic dimensions not supported"),
+        "tt-mlir",
+        "torch.where",
+    ),
     "undecided": (case("inconclusive"), "tt-metal", "nothing to report"),
 }
 
@@ -134,6 +139,14 @@ def test_every_kind_has_advice_in_every_output(tmp_path, kind):
 @pytest.mark.parametrize(("half", "advised"), [(20, True), (40, False)])
 def test_bfloat16_is_advised_only_where_it_could_fit(half, advised):
     assert ("--dtype bfloat16" in advice(case("out_of_memory", account(80, 1, half))).text) == advised
+
+
+@pytest.mark.parametrize("abs_test", [{}, {"abs": tested("abs", kind="inconclusive")}])
+def test_ops_are_said_to_pass_alone_only_if_each_did(abs_test):
+    """The cpu target tests no op alone, and any target may leave one undecided."""
+    analysis = case("runtime_error", op="graph", tests=("stem",))
+    tests = {key: test for key, test in analysis.tests.items() if key != "abs"} | abs_test
+    assert "one by one" not in advice(replace(analysis, tests=tests)).text
 
 
 def test_a_failure_with_a_ticket_is_not_to_be_reported_again():

@@ -54,7 +54,7 @@ _BY_KIND: dict[Kind, Hint] = {
     ),
     "crash": Hint(
         "The toolchain died on this, which is its fault whatever the input.",
-        "Write the line with other ops, or try --option optimization_level=0.",
+        "Write the line with other ops, or try another --option optimization_level.",
     ),
     "timeout": Hint(
         "There was no answer within the time limit, so it is either slow or hung.",
@@ -143,7 +143,7 @@ def advice_on(finding: Finding, analysis: Analysis, tickets: Container[str] = ()
     hint = _hint(finding, analysis, owner)
     workaround = shown_workaround(finding, analysis)
     meaning = hint.meaning
-    if finding.op == WHOLE_GRAPH and finding.fails and owner != "model":
+    if finding.fails and owner != "model" and _ops_pass_alone(finding, analysis):
         meaning += f" {_ONLY_TOGETHER}"
     if finding.behind:
         meaning += f" It was hidden behind {', '.join(finding.behind)}, and shows only with workarounds."
@@ -162,8 +162,15 @@ def _hint(finding: Finding, analysis: Analysis, owner: Owner) -> Hint:
         return _EXPORT_DIFFERS
     if owner == "model":
         return _UNREADABLE_IR
-    matching = (hint for words, hint in _BY_MESSAGE.items() if re.search(words, finding.message))
+    matching = (hint for words, hint in _BY_MESSAGE.items() if re.search(words, finding.message, re.I))
     return next(matching, _BY_KIND[finding.kind])
+
+
+def _ops_pass_alone(finding: Finding, analysis: Analysis) -> bool:
+    """Returns whether a whole graph failed, and each of its ops was tested alone and passed."""
+    graphs = [graph for unit in analysis.units for graph in unit.graphs if graph.test in finding.tests]
+    verdicts = [analysis.verdict(use.test) for graph in graphs for use in graph.ops]
+    return finding.op == WHOLE_GRAPH and bool(verdicts) and all(one and not one.kind for one in verdicts)
 
 
 def _steps(finding: Finding, analysis: Analysis, hint: Hint) -> list[str]:
