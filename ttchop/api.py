@@ -29,6 +29,7 @@ __all__ = [
     "Run",
     "ToolError",
     "TtchopError",
+    "Undecided",
     "Work",
     "Workaround",
     "build",
@@ -87,11 +88,21 @@ class Work:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Undecided:
+    """Why a model in which nothing failed has not passed."""
+
+    required: Evidence | None
+    reasons: tuple[str, ...]
+    next: tuple[str, ...]  # what to do about it
+
+
+@dataclass(frozen=True, kw_only=True)
 class Run:
     """The result of one build of one model."""
 
     id: str
     passed: bool
+    undecided: Undecided | None = None
     evidence: Evidence | None  # the weakest of its passes
     complete: bool
     modules: dict[str, records.Status]  # by path, for every module
@@ -110,6 +121,7 @@ class Diff:
     changed: tuple[Finding, ...]
     added: tuple[str, ...]  # module paths
     removed: tuple[str, ...]
+    undecided: tuple[str, ...] = ()  # why the new run cannot show that nothing else regressed
 
 
 @contextmanager
@@ -188,7 +200,8 @@ def diff(old: Run | _Path, new: Run | _Path, *, cache_dir: _Path | None = None) 
     from ttchop.runs.refs import opened_runs
 
     with opened_runs([_ref_of(old), _ref_of(new)], _absolute(cache_dir), None) as (before, after):
-        return msgspec.convert(as_json(compare(before, after)), Diff)
+        found = as_json(compare(before, after))
+    return msgspec.convert(found | {"undecided": [one["reason"] for one in found["undecided"]]}, Diff)
 
 
 def _spec(model: _Path | None, inputs: _Path | None, ir: Sequence[_Path]) -> ModelSpec:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ttchop.engine.session import Session
 from ttchop.engine.state import BuildState
 from ttchop.engine.suite import build_models, subject_of
-from ttchop.errors import InputError, ToolError, TtchopError, describe_error
+from ttchop.errors import UNDECIDED_EXIT_CODE, InputError, ToolError, TtchopError, describe_error
 from ttchop.outdir.layout import model_folders
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Run
@@ -88,7 +88,9 @@ def build_run(session: Session, plan: Plan, states: list[BuildState] | None = No
 
 
 def exit_code(run: Run) -> int:
-    """Returns a run's exit code. A broken model outranks a failing one, and a spent budget is no failure."""
+    """Returns a run's exit code. A broken model outranks a failing one, and that an undecided one."""
+    if run.undecided:
+        return UNDECIDED_EXIT_CODE
     return max(model.exit_code or int(bool(model.blocking)) for model in run.models)
 
 

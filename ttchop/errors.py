@@ -10,6 +10,9 @@ _MACHINE_ERRNOS = (
 )
 
 
+UNDECIDED_EXIT_CODE = 4  # nothing failed, and the evidence falls short of a pass
+
+
 class TtchopError(Exception):
     """A failure whose message is complete: it is shown without a traceback."""
 

@@ -5,11 +5,12 @@ import re
 import signal
 import sys
 
-from ttchop.errors import InputError, ToolError, describe_error, exit_code_of
+from ttchop.errors import UNDECIDED_EXIT_CODE, InputError, ToolError, describe_error, exit_code_of
 
 __all__ = ["main"]
 
 _SKIP_THIS_COMMIT = 125  # the exit code that tells `git bisect run` so
+_NO_ANSWER = (InputError.exit_code, ToolError.exit_code, UNDECIDED_EXIT_CODE)
 
 
 def main() -> None:
@@ -23,10 +24,10 @@ def main() -> None:
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     code = _run(_with_recheck_value(words))
-    if code in (InputError.exit_code, ToolError.exit_code) and words[:1] == ["build"] and "--bisect" in words:
+    if code in _NO_ANSWER and words[:1] == ["build"] and "--bisect" in words:
         code = _SKIP_THIS_COMMIT
     gc.freeze()  # spares the collections at exit
-    sys.exit(0 if original and code == 1 else code)
+    sys.exit(0 if original and code in (1, UNDECIDED_EXIT_CODE) else code)
 
 
 def _with_recheck_value(words: list[str]) -> list[str]:

@@ -19,7 +19,7 @@ from ttchop.config.specs import is_model_folder, model_spec, with_options
 from ttchop.config.store import open_store
 from ttchop.config.toml import Config, config_here
 from ttchop.engine.settings import Settings
-from ttchop.errors import InputError, ToolError
+from ttchop.errors import UNDECIDED_EXIT_CODE, InputError, ToolError
 from ttchop.records.options import CONFIG_FILE, HUB_PREFIX, ModelSpec
 from ttchop.records.targets import Machine
 from ttchop.text import count, nearest, one_line
@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 def build(flags: BuildFlags) -> None:
     """Test a model's ops on Tenstorrent's toolchain, doing again only what changed.
 
-    Exits 0 if nothing failed, 1 if the model has failures, 2 for bad input, and 3 if the tool or the
-    toolchain could not do the job.
+    Exits 0 if the model passed, 1 if it has failures, 2 for bad input, 3 if the tool or the toolchain
+    could not do the job, and 4 if nothing failed but the evidence is too weak for a pass.
 
     \b
     Examples:
@@ -51,9 +51,8 @@ def build(flags: BuildFlags) -> None:
     """
     plan, settings = plan_build(flags)
     with open_store_of(flags) as store, open_session(store, settings) as (session, progress):
-        built, code = build_once(flags, plan, session, progress, [])
-    unfinished = any(not (model.analysis and model.analysis.finished) for model in built.run.models)
-    sys.exit(ToolError.exit_code if flags.bisect and unfinished and not code else code)
+        code = build_once(flags, plan, session, progress, [])
+    sys.exit(code)
 
 
 # Planning
@@ -154,8 +153,8 @@ def open_session(store: Store, settings: Settings) -> Iterator[tuple[Session, Pr
 
 def build_once(
     flags: BuildFlags, plan: Plan, session: Session, progress: Progress, states: list[BuildState]
-) -> tuple[Built, int]:
-    """Builds the plan, writes and prints what the flags ask for, and returns the result and the exit code.
+) -> int:
+    """Builds the plan, writes and prints what the flags ask for, and returns the exit code.
 
     Each model's state is added to `states` as the build goes, so the caller has it after an error too.
     """
@@ -179,15 +178,15 @@ def build_once(
         from ttchop.diff import compare
 
         diff = compare(baseline, OpenRun(built.run, session.store.get_blob))
-        if code <= 1:  # an error outranks the diff
-            code = 1 if diff.regressed else 0
+        if not any(model.exit_code for model in built.run.models):  # an error outranks the diff
+            code = diff.exit_code or (UNDECIDED_EXIT_CODE if flags.bisect and built.run.undecided else 0)
     _print_result(flags, built, diff)
     if session.interrupted:
         raise KeyboardInterrupt
     if built.error:
         raise built.error
     found_wrong_hit = any(state.differences for state in states)
-    return built, ToolError.exit_code if found_wrong_hit else code
+    return ToolError.exit_code if found_wrong_hit else code
 
 
 def _open_baseline(ref: str, plan: Plan, session: Session) -> OpenRun:

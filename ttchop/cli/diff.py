@@ -52,7 +52,8 @@ def diff(
 ) -> None:
     """Say what regressed and what was fixed between two runs, and name the cause.
 
-    Exits 1 only if something regressed. It needs neither the model nor torch.
+    Exits 1 if something regressed, and else 4 if a model has become undecided. It needs neither the model
+    nor torch.
 
     \b
     Examples:
@@ -87,7 +88,7 @@ def diff(
         else:
             reports = {"old": find_report(runs[0]), "new": find_report(runs[1])}
     _print(found, DiffFormat.json if json else form, everything, reports, folder)
-    raise typer.Exit(1 if found.regressed else 0)
+    raise typer.Exit(found.exit_code)
 
 
 def _print(

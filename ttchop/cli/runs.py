@@ -81,7 +81,7 @@ def _row(summary: "RunSummary", tags: list[str]) -> list[str]:
     problems = [
         count(summary.failures, "failure") if summary.failures else "",
         count(summary.known, "known failure") if summary.known else "",
-        f"{count(summary.untested, 'model')} not fully tested" if summary.untested else "",
+        f"{count(summary.untested, 'model')} undecided" if summary.untested else "",
     ]
     result = f"passed ({summary.evidence})" if summary.passed else "damaged"
     return [

@@ -10,6 +10,7 @@ import pytest
 
 from ttchop.engine.op_list import Gap, ListedOp
 from ttchop.outdir.layout import safe_name
+from ttchop.records.depths import Evidence
 from ttchop.records.run import Origin
 from ttchop.records.verdict import Test
 from ttchop.report.optest import op_properties, op_property
@@ -17,11 +18,15 @@ from ttchop.text import some
 from ttchop_cache import digest
 from ttchop_cache.digests import Digest
 
+# It ends the reason of a skip that keeps the run from passing. Under xdist, little else comes back of a test.
+UNDECIDED_MARK = " (so the run is undecided)"
+
 
 class OpSource(Protocol):
     """What an op's test needs of the pytest run."""
 
     flags: Namespace
+    required: Evidence | None
 
     def test(self, op: ListedOp) -> Test:
         """Returns the op with its verdict."""
@@ -75,6 +80,9 @@ class OpItem(_Item):
         self._record(test, started)
         if self._run.flags.debug_print:
             print(self._run.blob_text(test.program.text), self._run.blob_text(verdict.log), sep="\n")
+        if verdict.falls_short_of(self._run.required):
+            why = verdict.message or f"its evidence is {verdict.evidence}"
+            pytest.skip(f"{verdict.kind or 'undecided'}: {why}{UNDECIDED_MARK}")
         if verdict.info and not verdict.info.decided:
             pytest.skip(f"{verdict.kind}: {verdict.message}")
         if verdict.kind:

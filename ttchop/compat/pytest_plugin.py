@@ -20,6 +20,7 @@ _FLAGS = {
     "--inputs-path": ("FILE.py[::FUNCTION]", "its inputs (default: get_inputs beside the model)"),
     "--target": ("NAME", "{targets} (default: {default_target})"),
     "--depth": ("DEPTH", "{depths} (default: {default_depth})"),
+    "--require": ("EVIDENCE", "the evidence that an op needs (default: all that the depth and target give)"),
     "--system-desc": ("FILE", "compile for this system descriptor"),
     "--harness": ("CHECKOUT", "test through this checkout of tt-xla"),
 }

@@ -10,18 +10,19 @@ import pytest
 from msgspec.structs import replace
 
 from ttchop.compat.harness_files import choose_files
-from ttchop.compat.pytest_items import GapItem, NothingItem, OpCollector, OpItem
+from ttchop.compat.pytest_items import UNDECIDED_MARK, GapItem, NothingItem, OpCollector, OpItem
 from ttchop.config.specs import model_spec, with_options
 from ttchop.config.store import open_store
 from ttchop.engine.op_list import Gap, ListedOp, OpTests
 from ttchop.engine.session import Session
-from ttchop.errors import InputError, TtchopError
-from ttchop.records.depths import DEPTHS, skips_kernels
+from ttchop.errors import UNDECIDED_EXIT_CODE, InputError, TtchopError
+from ttchop.records.depths import DEPTHS, Evidence, skips_kernels
 from ttchop.records.kinds import KINDS
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Origin
 from ttchop.records.targets import target_info
 from ttchop.records.verdict import WHOLE_GRAPH, Test
+from ttchop.text import count
 from ttchop_cache import StoreError
 from ttchop_cache.digests import Digest
 
@@ -49,6 +50,8 @@ class OpRun:
         self._tests: OpTests | None = None  # None if no file matches
         self._unasked: list[ListedOp] = []
         self._chosen: list[ListedOp] = []
+        self.required: Evidence | None = None
+        self._undecided = 0
         config.add_cleanup(self._stack.close)
 
     def pytest_collection(self, session: pytest.Session) -> bool:
@@ -85,6 +88,7 @@ class OpRun:
         session = self._stack.enter_context(Session(store))
         self._store, self._folder_of_sources = store, spec.folder
         self._tests = OpTests(session, spec)
+        self.required = spec.options.required_on(self._tests.target.info)
         self._chosen = [op for op in self._tests.listed.ops if self._wanted(op.program.op)]
 
     def _spec(self) -> ModelSpec | None:
@@ -111,6 +115,7 @@ class OpRun:
         changes = {
             "target": flags.target or "auto",
             "depth": "compile" if flags.compile_only else flags.depth or spec.options.depth,
+            "require": flags.require,
             "system_desc": flags.system_desc,
             "harness": flags.harness,
         }
@@ -152,7 +157,19 @@ class OpRun:
         assert self._tests
         return self._files.get(self.file_of(origin) or "", self._tests.listed.model_class)
 
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._undecided += report.skipped and UNDECIDED_MARK in str(report.longrepr)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._undecided and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = UNDECIDED_EXIT_CODE
+
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._undecided:
+            terminalreporter.write_line(
+                f"ttchop: UNDECIDED: the evidence is too weak for {count(self._undecided, 'op')}."
+                " -rs says why, and --require lowers the demand."
+            )
         if self._tests is None:
             return
         work, target = self._tests.work, self._tests.target

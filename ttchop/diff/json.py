@@ -43,6 +43,7 @@ def as_json(diff: Diff) -> Json:
         "unchanged": sum(len(model.unchanged) for model in diff.models),
         "still_failing": entries(lambda model: (_change(change, model) for change in model.unchanged)),
         "untested": entries(_untested),
+        "undecided": entries(lambda model: ({"reason": reason} for reason in model.undecided)),
         "drifted": entries(lambda model: plain(model.drifted)),
         "added": paths(
             lambda model: _not_in([*model.added, *model.moved.values()], model.removed, model.moved)

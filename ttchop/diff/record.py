@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
+from ttchop.errors import UNDECIDED_EXIT_CODE
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.run import Finding, KnownOutcome, Run
 from ttchop.records.verdict import Comparison
@@ -77,6 +78,7 @@ class ModelDiff(Struct, kw_only=True):
     known: list[Change] = []  # ticketed failures that the old run could not have shown
     unchanged: list[Change] = []  # findings that fail in both
     untested: list[Untested] = []
+    undecided: list[str] = []  # why the new run lacks the evidence to say that nothing else regressed
     drifted: list[Drift] = []
     added: list[ModulePath] = []
     removed: list[ModulePath] = []
@@ -115,6 +117,14 @@ class Diff(Struct, frozen=True, kw_only=True):
     @property
     def regressed(self) -> list[Change]:
         return [change for model in self.models for change in model.regressed]
+
+    @property
+    def undecided(self) -> list[ModelDiff]:
+        return [model for model in self.models if model.undecided]
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.regressed else UNDECIDED_EXIT_CODE if self.undecided else 0
 
     @property
     def notes(self) -> list[str]:

@@ -41,6 +41,7 @@ def sections(diff: Diff) -> list[DiffSection]:
 
     found = [
         listed("regressed", "Regressed", "bad", "failure", _ModelEntries.regressed),
+        listed("undecided", "Undecided", "warn", "reason", _ModelEntries.undecided),
         listed("changed", "Fails differently", "warn", "failure", _ModelEntries.changed),
         listed("still_failing", "Still failing", "warn", "failure", _ModelEntries.still_failing),
         listed("known", "New known failures", "plain", "failure", _ModelEntries.known),
@@ -56,8 +57,8 @@ def sections(diff: Diff) -> list[DiffSection]:
         background("added", "Added", "module", _ModelEntries.added),
         background("removed", "Removed", "module", _ModelEntries.removed),
         background("moved", "Moved or renamed", "module", _ModelEntries.moved),
-        background("ops_added", "Ops that came", "op", _ModelEntries.ops_added),
-        background("ops_removed", "Ops that went", "op", _ModelEntries.ops_removed),
+        background("ops_added", "Added ops", "op", _ModelEntries.ops_added),
+        background("ops_removed", "Removed ops", "op", _ModelEntries.ops_removed),
     ]
     return [section for section in found if section.entries]
 
@@ -103,6 +104,9 @@ class _ModelEntries:
                 yield self._failure(change.finding, "new", note=_NEW_MODEL_NOTE)._replace(new_model=True)
             else:
                 yield self._change(change)
+
+    def undecided(self) -> Iterator[DiffEntry]:
+        return (DiffEntry(reason, self._whole("new")) for reason in self._model.undecided)
 
     def changed(self) -> Iterator[DiffEntry]:
         return map(self._change, self._model.changed)

@@ -25,7 +25,7 @@ def headline(diff: Diff, shown: list[DiffSection]) -> str:
     """Returns the count of regressions, as in "2 regressions in 1 of 5 models", and what new models add."""
     entries = [entry for section in shown if section.key == "regressed" for entry in section.entries]
     if not entries:
-        return "No regressions"
+        return "Undecided: no regression was seen" if diff.undecided else "No regressions"
     text = count(len(entries), "regression")
     if not diff.suite:
         return text
@@ -43,7 +43,7 @@ def tone(diff: Diff) -> Tone:
     if diff.regressed:
         return "bad"
     left = (model.changed or model.unchanged or model.known or model.untested for model in diff.models)
-    return "warn" if any(left) else "good"
+    return "warn" if diff.undecided or any(left) else "good"
 
 
 def _cause_line(diff: Diff) -> str:

@@ -90,7 +90,7 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
         complete=state.complete,
         unfinished=_unfinished(build, verdicts, tests),
     )
-    if analysis.complete and not analysis.tested and not found:
+    if analysis.complete and not analysis.evidence and not found:
         if tests and not build.target.info.tenstorrent_code:
             raise InputError(
                 "there was nothing to compare: the model's results are random, or it returns none"

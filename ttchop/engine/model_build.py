@@ -8,6 +8,7 @@ from ttchop.engine.session import Session
 from ttchop.engine.state import BuildState
 from ttchop.errors import InputError
 from ttchop.frontends.choice import choose
+from ttchop.records.depths import reaches
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import HUB_CONFIG, OPTIONS, ModelSpec, Options, flag_of
 from ttchop.records.targets import Target, target_info
@@ -30,6 +31,20 @@ def start_build(session: Session, spec: ModelSpec, state: BuildState) -> ModelBu
     _check_options(spec)
     target = session.target(spec.options)
     return ModelBuild(session, spec, target, choose(spec, target), state)
+
+
+def check_required(options: Options, target: Target) -> None:
+    """Raises InputError if --require asks for evidence that the depth and the target could never give."""
+    strongest = target.info.strongest_evidence(options.depth)
+    if options.require and not reaches(strongest, options.require):
+        needs = (
+            "--depth run on a card or the simulator" if options.require == "matched" else "a greater --depth"
+        )
+        needs = needs if target.info.tenstorrent_code else "another target"
+        raise InputError(
+            f"--require {options.require} cannot be met: depth {options.depth} on the {target.name} target"
+            f" gives `{strongest}` at most. It needs {needs}."
+        )
 
 
 def _check_files(spec: ModelSpec, state: BuildState) -> None:

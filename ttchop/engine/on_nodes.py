@@ -39,9 +39,7 @@ class _Wanted(NamedTuple):
 
 def build_on_nodes(session: Session, specs: Sequence[ModelSpec], states: Sequence[BuildState]) -> None:
     """Stores each model that a node could build, and gives its state the work that the node did."""
-    wanted = [
-        one for number, spec in enumerate(specs) if (one := _wanted(session, number, spec.without_search()))
-    ]
+    wanted = [one for number, spec in enumerate(specs) if (one := _wanted(session, number, spec.as_built()))]
     if not wanted:
         return
     session.listener.model(None, 1, len(specs))

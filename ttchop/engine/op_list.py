@@ -8,7 +8,7 @@ from ttchop.engine.build_cache import BuildCache
 from ttchop.engine.export_cache import ExportCache
 from ttchop.engine.findings import observations_of, unexplained
 from ttchop.engine.loading import captured_model
-from ttchop.engine.model_build import ModelBuild, start_build
+from ttchop.engine.model_build import ModelBuild, check_required, start_build
 from ttchop.engine.notes import notes_of
 from ttchop.engine.session import Session
 from ttchop.engine.state import BuildState
@@ -50,7 +50,8 @@ class OpTests:
     """Lists a model's ops, and tests those that the caller picks, through the same caches as a build."""
 
     def __init__(self, session: Session, spec: ModelSpec) -> None:
-        build = start_build(session, spec, BuildState())
+        build = start_build(session, spec.as_built(), BuildState())
+        check_required(spec.options, build.target)
         self.spec, self.target, self._state = spec, build.target, build.state
         session.store.fetch_withdrawals()
         self._verdicts = VerdictCache(session, build.target, spec.options, build.state)

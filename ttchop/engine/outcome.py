@@ -9,6 +9,7 @@ from ttchop.engine.state import BuildState
 from ttchop.errors import ToolError, describe_error, exit_code_of
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import INTERRUPTED, OUT_OF_TIME, Analysis, KnownOutcome, ModelRun, Work
+from ttchop.targets.resolve import likely_target
 from ttchop_cache import Store
 
 
@@ -70,4 +71,5 @@ def model_run(spec: ModelSpec, outcome: Outcome, work: Work, store: Store | None
         error=error,
         exit_code=exit_code,
         load_timed_out=state.load_timed_out,
+        required=None if analysis else spec.options.required_on(likely_target(spec.options)),
     )

@@ -31,8 +31,7 @@ from ttchop.records.depths import Evidence, weakest
 from ttchop.records.kinds import is_failure
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.options import Options
-from ttchop.records.run import FAILING, OUT_OF_TIME, PASSING, Status
-from ttchop.records.verdict import Verdict
+from ttchop.records.run import FAILING, NO_EVIDENCE, OUT_OF_TIME, PASSING, Status
 
 
 class Standing(NamedTuple):
@@ -49,7 +48,7 @@ _EXPORT_FAILED = Standing("ir_export_failed")
 _NEVER_CALLED = Standing("skipped", note="the forward pass never calls it", idle=True)
 _NO_OPS = Standing("skipped", note="it runs no op on the device", idle=True)
 _UNTESTED = Standing("skipped", note="none of its ops is in a tested graph", idle=True)
-_NO_EVIDENCE = Standing("skipped", note="this target cannot test it")
+_NO_EVIDENCE = Standing("skipped", note=NO_EVIDENCE)
 _ROOT_ONLY = Standing("skipped", note="--root-only")
 _OUTSIDE = Standing("skipped", note="it lies outside --module")
 # Only the time budget keeps the walk from a call, unless it is a container's, whose path does not take this.
@@ -149,15 +148,7 @@ def _evidence_of(visit: Visit) -> Evidence | None:
         if is_failure(graph.kind) or (graph.kind and not graph.evidence):
             return None
     verdicts = (verdict for tested in visit.graphs for verdict in tested.verdicts if verdict)
-    return weakest([evidence for verdict in verdicts if (evidence := _evidence_in(verdict))])
-
-
-def _evidence_in(verdict: Verdict) -> Evidence | None:
-    if is_failure(verdict.kind):
-        return None
-    if verdict.kind:  # an inconclusive op holds its module down to what its graph must have shown at least
-        return verdict.evidence or "compiled"
-    return verdict.evidence
+    return weakest([evidence for verdict in verdicts if (evidence := verdict.least_evidence)])
 
 
 def _of_container(children: list[Standing]) -> Standing:

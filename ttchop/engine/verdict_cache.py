@@ -26,7 +26,7 @@ from ttchop.records.job import Job, Result, Tolerance
 from ttchop.records.options import Options
 from ttchop.records.packing import unpack_entry
 from ttchop.records.targets import GRAPH_TIMEOUT, Target
-from ttchop.records.verdict import WHOLE_GRAPH, Program, Test, Verdict, byte_size
+from ttchop.records.verdict import WHOLE_GRAPH, Program, Test, Verdict, host_bytes
 from ttchop.targets.sim.cost import estimate
 from ttchop_cache import key_of
 from ttchop_cache.digests import Key
@@ -165,7 +165,7 @@ class VerdictCache:
         self._state.reusable &= result.reusable
         self._count(pending, verdict)
         if pending.skip_run_reason and verdict.kind is None:
-            size = sum(map(byte_size, pending.program.inputs))
+            size = host_bytes(pending.program, self.target.info.compares_numbers)
             verdict = replace(
                 verdict, kind="inconclusive", message=pending.skip_run_reason, bytes_wanted=size
             )
@@ -208,11 +208,11 @@ class VerdictCache:
         return None
 
     def _skip_run_reason(self, program: Program) -> str:
-        """Returns why the host cannot make the tensors to run a program, or "" if it can."""
-        held = [*program.inputs, *(program.outputs if self.target.info.compares_numbers else ())]
+        """Returns why the host cannot make the tensors to run a program, or "". A card has no budget."""
         if any(size < 0 for tensor in program.inputs for size in tensor.shape):
             return "it was compiled and not run, as an input has a dynamic size"
-        if (size := sum(map(byte_size, held))) > self._options.host_budget:
+        size = host_bytes(program, self.target.info.compares_numbers)
+        if size > self._options.host_budget and not self.target.info.uses_cards:
             limit = f"the host budget of {self._options.host_budget} B"
             return f"it was compiled and not run: its tensors take {size} B, beyond {limit}"
         return ""

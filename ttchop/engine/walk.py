@@ -4,12 +4,13 @@
 2. To visit a call is to export it, test each unique op of each of its graphs, and test each graph whole.
 3. A visit fails if its export failed, if an op fell back to the host without --allow-fallback, or if a test
    failed and not only alone (`Visit.fails_only_alone`).
-4. The calls that a failed visit makes are visited next. A container has no code of its own, so the walk goes
+4. The calls that a visit makes are visited next if it failed, or if one of its graphs is undecided: it has
+   less evidence than the depth and the target can give. A container has no code of its own, so the walk goes
    through it to its children. Calls below a visit that passed are not visited.
 5. With --all-modules every call is visited, containers too. With --root-only none below the start is.
 6. Once a budget or a fault has left a test with no verdict of any pass, the walk goes no deeper.
-7. A simulator takes the cheapest programs first. Where it cannot do a graph, or that would take more than is
-   left of --sim-budget, the calls below are visited too, so that their ops still meet real activations.
+7. A simulator takes the cheapest programs first. Where a graph would take more than is left of --sim-budget,
+   the calls below are visited too, so that their ops still meet real activations.
 
 At depth run the whole walk is made twice, first at depth fit (engine/passes.py).
 """
@@ -139,18 +140,20 @@ class Walk:
 
     def _goes_below(self, visit: Visit) -> bool:
         """Applies rules 4, 5 and 7."""
-        if self._options.all_modules or self._failed(visit):
-            return True
-        if (
-            not self._target.simulates
-            or not self._target.compares_at(self._depth)
-            or self._capture.weightless
-        ):
-            return False
-        left, spent = self._verdicts.left, self._verdicts.sim_budget.is_spent
-        return any(
-            not spent if tested.key in left else _is_undecided(tested.verdict) for tested in visit.graphs
+        return (
+            self._options.all_modules or self._failed(visit) or any(map(self._lacks_evidence, visit.graphs))
         )
+
+    def _lacks_evidence(self, tested: TestedGraph) -> bool:
+        """Returns whether a graph has less evidence than the calls below it could still get."""
+        if tested.verdict is None or is_failure(tested.verdict.kind):
+            return False
+        compares = self._target.compares_at(self._depth) and not self._capture.weightless
+        if tested.key in self._verdicts.left:  # it has the first pass's verdict
+            may_go_on = compares and self._target.simulates and not self._verdicts.sim_budget.is_spent
+            return may_go_on or not _fits(tested.verdict)
+        possible = self._target.strongest_evidence(self._depth) if compares else DEPTHS[self._depth].evidence
+        return not reaches(tested.verdict.evidence, possible)
 
     def _failed(self, visit: Visit) -> bool:
         """Applies rule 3."""

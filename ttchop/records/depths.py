@@ -4,7 +4,8 @@ from typing import Literal, NamedTuple, get_args
 
 # What a pass shows. `export_matched` involves no Tenstorrent code, so it is not ranked against the others.
 Evidence = Literal["compiled", "fits", "ran", "matched", "export_matched"]
-EVIDENCE_ORDER: tuple[Evidence, ...] = ("compiled", "fits", "ran", "matched")
+RankedEvidence = Literal["compiled", "fits", "ran", "matched"]
+EVIDENCE_ORDER: tuple[Evidence, ...] = get_args(RankedEvidence)
 
 # The last step that a program completed.
 Stage = Literal["stablehlo", "ttir", "ttnn", "compiled", "ran"]

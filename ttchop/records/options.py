@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, NamedTuple, get_origin
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ttchop.records.depths import Depth
+from ttchop.records.depths import Depth, Evidence, RankedEvidence
 from ttchop.records.front_ends import FrontEndName
 from ttchop.records.kinds import Kind
-from ttchop.records.targets import GRAPH_TIMEOUT, OP_TIMEOUT, TargetName
+from ttchop.records.targets import GRAPH_TIMEOUT, OP_TIMEOUT, TargetInfo, TargetName
 
 CONFIG_FILE = "ttchop.toml"
 HUB_PREFIX = "hf:"  # of a transformers model, before its name on the Hugging Face hub or its folder
@@ -20,13 +20,14 @@ HUB_CONFIG = "config.json"
 Arch = Literal["blackhole", "wormhole"]
 Phase = Literal["prefill", "decode"]
 
-# What an option shapes. All but those of the search are in the build key.
+# What an option shapes. All but the last two are in the build key.
 #   export: a module's export. The model's worker gets only these, which the module key has whole.
 #   target: which target judges. Its backend turns them into Target.parts, which the test key has whole.
 #   test:   how one program is tested. They reach the target in a Job, which the test key has whole.
 #   build:  which exports and tests are asked for, and what is made of their results.
 #   search: what is tried once the model has its result, which is that of a build without them.
-Shapes = Literal["export", "target", "test", "build", "search"]
+#   result: how the finished result is judged.
+Shapes = Literal["export", "target", "test", "build", "search", "result"]
 
 
 class Range(NamedTuple):
@@ -118,6 +119,10 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
         Option("target", "What judges. auto is a card if there is one, else the mock card.", selector=True),
     ] = "auto"
     depth: Annotated[Depth, Option("test", "How far each test goes. fit builds no kernels.")] = "run"
+    require: Annotated[
+        RankedEvidence | None,
+        Option("result", "The evidence that a pass needs. Default: all that the depth and target can give."),
+    ] = None
     arch: Annotated[Arch | None, Option("target", "The chip.", selector=True)] = None
     plugin: Annotated[
         str | None,
@@ -191,6 +196,10 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
         float, Option("search", "For all of a model's trials of workarounds.", "SECONDS", range=Range(0))
     ] = 600.0
 
+    def required_on(self, target: TargetInfo) -> Evidence:
+        """Returns the evidence that a model needs to pass on a target."""
+        return self.require or target.strongest_evidence(self.depth)
+
     def shaping(self, *steps: Shapes) -> "Options":
         """Returns these options with each that shapes none of `steps` back at its default."""
         return Options(**{name: getattr(self, name) for name, one in OPTIONS.items() if one.shapes in steps})
@@ -245,8 +254,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     known: tuple[KnownFailure, ...] = ()
     workarounds: tuple[str, ...] = ()  # in a trial: the Python source of each, to apply to the loaded model
 
-    def without_search(self) -> "ModelSpec":
-        """Returns the spec whose result the search for workarounds starts from."""
+    def as_built(self) -> "ModelSpec":
+        """Returns the spec without the options that only come into play once the model has its result."""
         return replace(self, options=self.options.shaping("export", "target", "test", "build"))
 
     @property

@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ttchop.records.depths import Evidence, Stage, weakest
+from ttchop.records.depths import Evidence, Stage, reaches, weakest
 from ttchop.records.front_ends import FrontEndInfo, front_end_info
 from ttchop.records.kinds import KINDS, Kind, KindInfo
 from ttchop.records.module_paths import ModulePath
@@ -31,6 +31,7 @@ OUT_OF_TIME = "the time budget ran out"
 INTERRUPTED = "the build was interrupted"
 OVER_SIM_BUDGET = "the simulator's budget ran out"
 MACHINE_FAILED = "this machine failed during a test"
+NO_EVIDENCE = "this target cannot test it"
 
 
 class Toolchain(Struct, frozen=True, kw_only=True):
@@ -264,8 +265,25 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.complete and self.unfinished is None
 
     @property
+    def required(self) -> Evidence | None:
+        """The evidence that a pass needs. The original ttchop knew no such demand."""
+        return None if self.front_end_info.original else self.options.required_on(self.target_info)
+
+    @property
+    def decided(self) -> bool:
+        """Whether all of the model that does not fail has the evidence that is required."""
+        shown: list[Evidence | None] = [
+            module.evidence for module in self.modules if module.evidence or module.note == NO_EVIDENCE
+        ]
+        # These two count also in a module that fails, whose failure may be a known one.
+        undecided = (key for finding in self.findings if not finding.info.decided for key in finding.tests)
+        shown += [self.tests[key].verdict.least_evidence for key in undecided if key in self.tests]
+        shown += ["fits"] if self.unfinished else []
+        return self.tested and all(reaches(evidence, self.required) for evidence in shown)
+
+    @property
     def passed(self) -> bool:
-        return self.tested and not any(finding.fails for finding in self.findings)
+        return self.decided and not any(finding.fails for finding in self.findings)
 
     @property
     def evidence(self) -> Evidence | None:
@@ -329,6 +347,7 @@ class ModelRun(Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: str | None = None
     exit_code: int = 0  # with `error`: 2 for bad input, 3 for the tool, 0 if the build did not get to it
     load_timed_out: float | None = None  # with `error`: the limit that the load ran into, in seconds
+    required: Evidence | None = None  # with no analysis: what a pass would have needed
 
     @property
     def tickets(self) -> dict[str, str]:
@@ -344,8 +363,18 @@ class ModelRun(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return [finding for finding in findings if finding.fails and finding.id not in excused]
 
     @property
+    def decided(self) -> bool:
+        """Whether all of the model that does not fail has the evidence that is required."""
+        return self.analysis is not None and self.analysis.decided
+
+    @property
     def passed(self) -> bool:
-        return self.analysis is not None and self.analysis.tested and not self.blocking
+        return self.decided and not self.blocking
+
+    @property
+    def undecided(self) -> bool:
+        """Whether it neither passed, failed nor ended in an error."""
+        return not (self.decided or self.blocking or self.exit_code)
 
 
 class Git(Struct, frozen=True):
@@ -370,6 +399,11 @@ class Run(Struct, frozen=True, kw_only=True):
     @property
     def passed(self) -> bool:
         return all(model.passed for model in self.models)
+
+    @property
+    def undecided(self) -> bool:
+        """Whether undecided models are all that keeps it from passing."""
+        return not self.passed and all(model.passed or model.undecided for model in self.models)
 
     @property
     def evidence(self) -> Evidence | None:

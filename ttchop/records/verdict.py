@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ttchop.records.depths import ComparisonLevel, Depth, Evidence, Stage, got_through_compiler
+from ttchop.records.depths import ComparisonLevel, Depth, Evidence, Stage, got_through_compiler, reaches
 from ttchop.records.kinds import KINDS, Kind, KindInfo, is_failure
 from ttchop.records.memory import Memory
 from ttchop_cache.digests import Digest
@@ -115,6 +115,11 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return KINDS[self.kind] if self.kind else None
 
     @property
+    def least_evidence(self) -> Evidence | None:
+        """What it shows. A program that is inconclusive in a graph that compiled has at least compiled."""
+        return None if is_failure(self.kind) else self.evidence or ("compiled" if self.kind else None)
+
+    @property
     def too_large(self) -> bool:
         """Whether its memory account alone failed it, so that it was never run."""
         return self.memory is not None and self.memory.too_large
@@ -123,6 +128,10 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def shown_at(self) -> Depth | None:
         """The least depth that is known to show this failure."""
         return "compile" if self.too_large or not got_through_compiler(self.stage) else self.depth
+
+    def falls_short_of(self, required: Evidence | None) -> bool:
+        """Returns whether it is no failure, and yet shows less than is required."""
+        return not is_failure(self.kind) and not reaches(self.least_evidence, required)
 
     def blobs(self) -> list[Digest]:
         return [
@@ -170,6 +179,11 @@ def byte_size(tensor: Tensor) -> int:
     bits = re.search(r"\d+", tensor.dtype)
     each = max(1, int(bits[0]) // 8 if bits else 0) * (2 if tensor.dtype.startswith("complex") else 1)
     return abs(math.prod(tensor.shape)) * each
+
+
+def host_bytes(program: Program, compared: bool) -> int:
+    """Returns the size of the tensors that the host holds to run a program, and to compare its results."""
+    return sum(map(byte_size, [*program.inputs, *(program.outputs if compared else ())]))
 
 
 def own_ops_note(verdicts: Iterable[Verdict]) -> str:

@@ -5,7 +5,9 @@ from typing import Any
 import msgspec
 
 from ttchop.outdir.layout import WORKAROUND_FILE, model_folders, repro_folder
+from ttchop.records.depths import weakest
 from ttchop.records.run import Analysis, Finding, ModelRun, Run, Work, WorkaroundSearch
+from ttchop.report import undecided
 from ttchop.report.advice import Advice, advice_on
 from ttchop.report.memory import model_memory
 from ttchop.report.workarounds import all_verified
@@ -42,6 +44,7 @@ def run_json(run: Run) -> dict[str, Any]:
         "format": JSON_FORMAT,
         "run": run.id,
         "passed": run.passed,
+        "undecided": _suite_undecided(models) if run.undecided else None,
         "evidence": run.evidence,
         "complete": all(own["complete"] for own in models.values()),
         "work": work | {"captured": bool(work["captured"])},
@@ -63,6 +66,24 @@ def run_json(run: Run) -> dict[str, Any]:
 def qualified(model: str, path: str) -> str:
     """Returns a module's path within a suite."""
     return f"{model}/{path}"
+
+
+def _undecided_json(model: ModelRun) -> dict[str, Any]:
+    return {
+        "required": model.analysis.required if model.analysis else model.required,
+        "reasons": undecided.reasons(model),
+        "next": undecided.next_steps(model),
+    }
+
+
+def _suite_undecided(models: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Merges the models' own objects. Each line begins with its model's name."""
+    own = {name: model["undecided"] for name, model in models.items() if model["undecided"]}
+    lines = {
+        field: [f"{name}: {line}" for name, one in own.items() for line in one[field]]
+        for field in ("reasons", "next")
+    }
+    return {"required": weakest([one["required"] for one in own.values()])} | lines
 
 
 def _memory_json(analysis: Analysis) -> dict[str, Any] | None:
@@ -110,6 +131,7 @@ def _model_json(run: Run, model: ModelRun, prefix: str) -> dict[str, Any]:
         "format": JSON_FORMAT,
         "run": run.id,
         "passed": model.passed,
+        "undecided": _undecided_json(model) if model.undecided else None,
         "evidence": analysis.evidence if analysis else None,
         "complete": analysis is not None and analysis.finished,
         "unfinished": msgspec.to_builtins(analysis.unfinished) if analysis else None,

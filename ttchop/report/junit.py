@@ -3,9 +3,10 @@
 import re
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from ttchop.records.depths import Evidence, reaches
 from ttchop.records.module_paths import ROOT, is_within
 from ttchop.records.run import FAILING, Analysis, Finding, ModelRun, Module, Run
-from ttchop.report import labels
+from ttchop.report import labels, undecided
 from ttchop.text import one_line, printable, some
 
 __all__ = ["junit_xml"]
@@ -27,9 +28,7 @@ def junit_xml(run: Run) -> bytes:
         if model.analysis:
             _add_results(suite, model, model.analysis)
         else:
-            reason = model.error or "not tested"
-            outcome = "error" if model.exit_code else "skipped"
-            _element(_add_case(suite, model, ROOT), outcome, reason, message=one_line(reason, 500))
+            _add_error(_add_case(suite, model, ROOT), model)
         _set_counts(suite)
     _set_counts(root)
     indent(root)
@@ -55,16 +54,11 @@ def _add_results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
     failing = [path for path, found in owned.items() if any(finding.fails for finding in found)]
     tickets = model.tickets
     for module in analysis.modules:
-        _add_outcome(
-            _add_case(suite, model, module.path), module, owned.get(module.path, []), failing, tickets
-        )
-    if model.error:
-        case = _add_case(suite, model, "(all of the model)")
-        _element(case, "error", model.error, message=one_line(model.error, 500))
-    elif not analysis.tested:
-        reason = "nothing was tested" if analysis.complete else analysis.why_incomplete
-        _element(_add_case(suite, model, "(all of the model)"), "skipped", message=reason)
-    elif analysis.unfinished:
+        case = _add_case(suite, model, module.path)
+        _add_outcome(case, module, owned.get(module.path, []), failing, tickets, analysis.required)
+    if model.error or model.undecided:
+        _add_error(_add_case(suite, model, "(all of the model)"), model)
+    elif not analysis.finished:
         _element(
             _add_case(suite, model, "(all of the model)"), "skipped", message=labels.unfinished(analysis)
         )
@@ -74,8 +68,22 @@ def _add_results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
             _element(case, "skipped", message=f"{known.entry.ticket} {labels.known(known)}")
 
 
+def _add_error(case: Element, model: ModelRun) -> None:
+    """Adds a model's error, or why it is undecided. To skip that would leave a CI job green."""
+    if model.undecided:
+        message = one_line(f"undecided: {' '.join(undecided.reasons(model))}", 500)
+        _element(case, "error", "\n".join(undecided.lines(model)), type="undecided", message=message)
+    else:
+        _element(case, "error", model.error or "", message=one_line(model.error or "", 500))
+
+
 def _add_outcome(
-    case: Element, module: Module, found: list[Finding], failing: list[str], excused: dict[str, str]
+    case: Element,
+    module: Module,
+    found: list[Finding],
+    failing: list[str],
+    excused: dict[str, str],
+    required: Evidence | None,
 ) -> None:
     """Adds a module's outcome to its test case.
 
@@ -95,6 +103,9 @@ def _add_outcome(
         _element(case, "skipped", message=f"blocked by {some(below, 3) or 'another module'}")
     elif module.status == "skipped":
         _element(case, "skipped", message=module.note or "not tested")
+    elif not reaches(module.evidence, required):
+        message = f"undecided: the evidence is {module.evidence}, and a pass needs {required}"
+        _element(case, "skipped", _describe(found), message=message)
     else:
         evidence = f"evidence: {module.evidence or 'none'}"
         _element(case, "system-out", "\n\n".join(filter(None, [evidence, _describe(found)])))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ttchop.records.depths import ComparisonLevel, Evidence, Stage
+from ttchop.records.depths import ComparisonLevel, Evidence, Stage, reaches
 from ttchop.records.kinds import Kind
 from ttchop.records.run import Analysis, Finding, KnownOutcome, ModelRun, Snippet, Status
 from ttchop.records.verdict import WHOLE_GRAPH, CallError, Comparison, Program, Test, Verdict
@@ -13,7 +13,7 @@ from ttchop.text import count, some
 from ttchop_cache import format_size
 
 # What a model's result can be, the worst first.
-RESULTS = ("BROKEN", "FAILED", "INCOMPLETE", "NOT TESTED", "KNOWN FAILURES", "PASSED")
+RESULTS = ("BROKEN", "FAILED", "UNDECIDED", "KNOWN FAILURES", "PASSED")
 STATUSES: dict[Status, str] = {
     "failed": "Failed",
     "ir_export_failed": "IR Export Failed",
@@ -82,12 +82,10 @@ def duration(seconds: float) -> str:
 
 def result(model: ModelRun) -> str:
     """Returns a model's result in a word or two."""
-    if model.analysis is None:
-        return "BROKEN" if model.exit_code else "NOT TESTED"
     if model.blocking:
         return "FAILED"
-    if not model.analysis.tested:
-        return "NOT TESTED" if model.analysis.complete else "INCOMPLETE"
+    if model.analysis is None or not model.decided:
+        return "BROKEN" if model.exit_code else "UNDECIDED"
     return "PASSED" if model.analysis.passed else "KNOWN FAILURES"
 
 
@@ -135,8 +133,13 @@ def _explain_verdicts(model: ModelRun, analysis: Analysis) -> str:
     if blocking := model.blocking:
         modules = {path for finding in blocking for path in finding.modules}
         return count(len(blocking), "failure") + (f" in {count(len(modules), 'module')}." if modules else ".")
-    if not analysis.tested:
-        return "Nothing was tested, so nothing passed."
+    if not analysis.decided:
+        nothing = "Nothing new failed" if any(one.fails for one in analysis.findings) else "Nothing failed"
+        shown = (
+            f"the evidence is `{analysis.evidence}`" if analysis.tested else "it has no evidence as a whole"
+        )
+        lacks = "parts of it lack evidence" if reaches(analysis.evidence, analysis.required) else shown
+        return f"{nothing}, but {lacks}, and a pass needs `{analysis.required}`."
     if not analysis.passed:
         return "The model still fails, but every failure is a known one with a ticket."
     return f"Evidence: {analysis.evidence} ({EVIDENCE[analysis.evidence]})." if analysis.evidence else ""

@@ -6,7 +6,7 @@ from ttchop.outdir import layout
 from ttchop.records.cause import normalize_message
 from ttchop.records.kinds import Kind
 from ttchop.records.run import Finding, KnownOutcome, ModelRun
-from ttchop.report import labels
+from ttchop.report import labels, undecided
 from ttchop.report.html.bundle import render_page
 from ttchop.report.markdown import bullets, cell, code, document, fence, link, table
 from ttchop.text import some
@@ -44,7 +44,9 @@ class SuiteRow(Struct, frozen=True):
     @property
     def explanation(self) -> str:
         analysis = self.model.analysis
-        return labels.explain_result(self.model, analysis) if analysis else self.model.error or "No result."
+        if analysis is None:
+            return self.model.error or "No result."
+        return " ".join([labels.explain_result(self.model, analysis), *undecided.lines(self.model)])
 
 
 class Blocker(Struct):
@@ -65,17 +67,9 @@ class SuiteView:
         rows = [SuiteRow(folder, model, labels.result(model)) for folder, model in models.items()]
         self.rows = sorted(rows, key=lambda row: labels.RESULTS.index(row.result))
         self.tally = f"{labels.tally(list(models.values()))}."
-        self.result = self.rows[0].result
-        if self.result == "BROKEN":
-            self.result = "FAILED"
-        elif self.result == "NOT TESTED" and self.rows[-1].result != self.result:
-            self.result = "INCOMPLETE"
+        self.result = "FAILED" if self.rows[0].result == "BROKEN" else self.rows[0].result
         self.broken = [row for row in rows if row.result == "BROKEN"]
-        self.untested = [
-            row
-            for row in rows
-            if row.result != "BROKEN" and not (row.model.analysis and row.model.analysis.tested)
-        ]
+        self.undecided = [row for row in rows if row.result == "UNDECIDED"]
         self.changed: list[tuple[SuiteRow, KnownOutcome]] = [
             (row, known) for row in rows for known in row.model.known if labels.is_news(known)
         ]
@@ -160,15 +154,15 @@ def _summary(suite: SuiteView) -> bytes:
         blocks.append("## Broken Models")
         for row in suite.broken:
             blocks += [f"### {cell(row.model.name)}", fence(row.model.error or "No result.", "text")]
-    if suite.untested:
+    if suite.undecided:
         blocks += [
-            "## Not Tested",
-            bullets([f"{_model_link(row)}: {cell(row.explanation)}" for row in suite.untested]),
+            "## Undecided",
+            bullets([f"{_model_link(row)}: {cell(row.explanation)}" for row in suite.undecided]),
         ]
     left = [
         f"{_model_link(row)}: {cell(labels.unfinished(analysis))}"
         for row in suite.rows
-        if (analysis := row.model.analysis) and analysis.tested and not analysis.finished
+        if (analysis := row.model.analysis) and row.result != "UNDECIDED" and not analysis.finished
     ]
     if left:
         blocks += ["## Left for the Next Build", bullets(left)]

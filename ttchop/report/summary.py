@@ -5,7 +5,7 @@ from collections import Counter
 from ttchop.outdir import layout
 from ttchop.records.module_paths import ROOT, ModulePath
 from ttchop.records.run import FAILING, Finding, ModelRun, Module
-from ttchop.report import labels, workarounds
+from ttchop.report import labels, undecided, workarounds
 from ttchop.report.advice import advice_on
 from ttchop.report.markdown import bullets, cell, code, document, fence, link, plain, table
 from ttchop.report.memory import describe, model_memory
@@ -35,6 +35,7 @@ def summary(view: View) -> bytes:
         f"**Target:** {cell(toolchain.target)} | **Depth:** {analysis.options.depth}",
         f"## Status: {labels.result(view.model)}",
         labels.explain_result(view.model, analysis),
+        bullets(list(map(cell, undecided.lines(view.model)))),
         f"**Memory:** {cell(describe(memory))}" if (memory := model_memory(analysis)) else "",
         cell(workarounds.outcome(analysis)),
         _status_table(view),

@@ -8,7 +8,7 @@ from pathlib import Path
 from ttchop.outdir import layout
 from ttchop.records.run import Analysis, Finding, ModelRun, Run
 from ttchop.records.targets import WITHOUT_CARD
-from ttchop.report import labels, workarounds
+from ttchop.report import labels, undecided, workarounds
 from ttchop.report.advice import Advice, advice_on
 from ttchop.report.memory import describe, model_memory
 from ttchop.text import columns, count, one_line, printable, some
@@ -120,6 +120,7 @@ def _details(model: ModelRun, most: int, folder: Path | None) -> list[str]:
     for known in model.known:
         if labels.is_news(known):
             lines.append(one_line(f"Known failure {known.entry.ticket} {labels.known(known)}"))
+    lines += map(one_line, undecided.lines(model))
     return [*lines, ""] if lines else []
 
 

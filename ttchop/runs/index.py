@@ -18,7 +18,7 @@ class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
     passed: bool = False
     failures: int = 0  # findings that fail the run
     known: int = 0  # failing findings that a ticket excuses
-    untested: int = 0  # models with no result, or only part of one
+    untested: int = 0  # models with no result, or with too little evidence
     evidence: Evidence | None = None
     targets: tuple[str, ...] = ()
     plugins: tuple[str, ...] = ()
@@ -38,7 +38,7 @@ def summarize(run: Run) -> RunSummary:
         passed=run.passed,
         failures=failures,
         known=sum(finding.fails for analysis in analyses for finding in analysis.findings) - failures,
-        untested=len(run.models) - sum(analysis.tested for analysis in analyses),
+        untested=sum(not model.decided for model in run.models),
         evidence=run.evidence,
         targets=tuple(dict.fromkeys(analysis.toolchain.target for analysis in analyses)),
         plugins=tuple(dict.fromkeys(analysis.toolchain.plugin for analysis in analyses)),

@@ -7,7 +7,7 @@ from ttchop.errors import InputError
 from ttchop.records.compile_options import RESERVED, meant_by
 from ttchop.records.depths import skips_kernels
 from ttchop.records.options import OPTIONS, Options, flag_of
-from ttchop.records.targets import TARGETS, WITH_CARD, WITHOUT_CARD, Target, target_info
+from ttchop.records.targets import TARGETS, WITH_CARD, WITHOUT_CARD, Target, TargetInfo, target_info
 from ttchop.targets.backend import backend_of
 from ttchop.targets.cards import visible_cards
 from ttchop_cache import Store
@@ -40,6 +40,13 @@ def for_depth(
     from ttchop.targets.mock import mock_of
 
     return mock_of(target, options, store, environ)
+
+
+def likely_target(options: Options) -> TargetInfo:
+    """Returns the row of the target that the options ask for, without looking for its files."""
+    owners = _owners_of_given_options(options)
+    name = _automatic(options, owners, {}) if options.target == "auto" else options.target
+    return target_info(name, bool(options.harness))
 
 
 def has_card() -> bool:

@@ -143,7 +143,7 @@ class _Search:
 
     def result(self, stopped: str) -> WorkaroundSearch:
         hidden = [(finding, analysis) for finding, analysis in self._seen.values() if finding.behind]
-        last = self._latest if self._applied else None
+        last = replace(self._latest, options=self._first.options) if self._applied else None  # for --require
         return WorkaroundSearch(
             found={name: self._judged(name, kept) for name, kept in self._kept.items()},
             rejected={name: tuple(all_tried) for name, all_tried in self._rejected.items()},

@@ -9,7 +9,7 @@ from ttchop.outdir import layout
 from ttchop.records.depths import STAGE_ORDER
 from ttchop.records.run import Finding
 from ttchop.records.verdict import WHOLE_GRAPH, Test
-from ttchop.report import labels, workarounds
+from ttchop.report import labels, undecided, workarounds
 from ttchop.report.advice import advice_on
 from ttchop.report.html.bundle import render_page
 from ttchop.report.html.memory_chart import memory_chart
@@ -47,6 +47,7 @@ def page(view: View, written: dict[str, bytes], version: str, in_suite: bool) ->
         version=version,
         command=shlex.join(analysis.command),
         result=labels.result(view.model),
+        undecided=undecided.lines(view.model),
         statuses={status: statuses[status] for status in labels.STATUSES if statuses[status]},
         stages={stage: seconds for stage, seconds in analysis.seconds.items() if seconds > 0},
         slowest=slowest,
