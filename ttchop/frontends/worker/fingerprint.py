@@ -17,12 +17,12 @@ from typing import Any
 import torch
 import xxhash
 from torch import nn
-from torch._dynamo import trace_rules
 
 from ttchop.deps.ownership import owner
 from ttchop.frontends.worker.capture.key_text import class_name, tensor_bytes, tensor_type
 from ttchop.frontends.worker.capture.reachable import PLAIN, PLAIN_TYPES, own_dict, slots_of
 from ttchop.frontends.worker.capture.source import Sources
+from ttchop.frontends.worker.patches import marked_callables
 
 _BY_REPR = (*PLAIN, slice, torch.device, torch.memory_format, os.PathLike)
 # These lead to the state of the process, which is not the model's and differs from run to run.
@@ -31,13 +31,7 @@ _PROCESS_STATE = (
     type(vars(abc.ABC)["_abc_impl"]),
 )
 _OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
-# The functions that the model has told dynamo not to read, by id.
-_DYNAMO_RULES = {
-    "allowed": trace_rules._allowed_callable_ids(),
-    "disallowed": trace_rules._disallowed_callable_ids(),
-    "substituted": trace_rules._polyfilled_function_ids(),
-    "nonstrict": trace_rules._nonstrict_trace_callable_ids(),
-}
+_DYNAMO_RULES = marked_callables()
 _MODULE_PLUMBING = frozenset(vars(nn.Module()))
 
 

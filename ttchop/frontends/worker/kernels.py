@@ -11,13 +11,10 @@ from contextlib import nullcontext
 from functools import wraps
 from typing import Any
 
-import torch
-from torch import _decomp
-from torch._ops import OperatorBase
-
 from ttchop.deps.ownership import owner
 from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.tree import ExecutedCode, collecting_code
+from ttchop.frontends.worker.patches import Torch
 
 EXECUTED: ExecutedCode = {}  # what they ran while nothing else was collecting
 PYTHON_KERNELS: set[str] = set()  # those that torch.library does not list
@@ -43,22 +40,22 @@ def _is_torchs(function: Any) -> bool:
     return code is not None and owner(code.co_filename) not in ("user", "library")
 
 
-def _impl(library: Any, op_name: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
-    return call_for_model(_real_impl, library, op_name, _observed(fn), *args, **kwargs)
+def _impl(add: Any, library: Any, op_name: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+    return call_for_model(add, library, op_name, _observed(fn), *args, **kwargs)
 
 
-def _py_impl(op: Any, key: Any) -> Callable[[Any], Any]:
+def _py_impl(add: Any, op: Any, key: Any) -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
-        call_for_model(_real_py_impl(op, key), _observed(function, f"{op} {key}"))
+        call_for_model(add(op, key), _observed(function, f"{op} {key}"))
         return function
 
     return register
 
 
-def _add_decomposition(registry: Any, op: Any, function: Any) -> None:
-    call_for_model(_real_add, registry, op, _observed(function, f"{op} decomposition"))
+def _add_decomposition(add: Any, registry: Any, op: Any, function: Any) -> None:
+    call_for_model(add, registry, op, _observed(function, f"{op} decomposition"))
 
 
-_real_impl, torch.library.Library.impl = torch.library.Library.impl, _impl
-_real_py_impl, OperatorBase.py_impl = OperatorBase.py_impl, _py_impl
-_real_add, _decomp._add_op_to_registry = _decomp._add_op_to_registry, _add_decomposition
+Torch.ADD_KERNEL.wrap(_impl)
+Torch.ADD_PYTHON_KERNEL.wrap(_py_impl)
+Torch.ADD_DECOMPOSITION.wrap(_add_decomposition)

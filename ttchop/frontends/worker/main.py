@@ -32,6 +32,9 @@ def prepare(channel: Channel) -> None:
     _recorder = Recorder(channel.receive(dict[str, str]), os.getcwd())
     _recorder.install()  # first, as what torch reads while it loads counts too
     tempfile.tempdir = os.getcwd()  # torch makes a folder on import, and removes it only at a normal exit
+    from ttchop.frontends.worker import patches
+
+    patches.check(patches.Torch, patches.Xla)
     importlib.import_module("ttchop.frontends.worker.model")
     from ttchop.frontends.worker.preload import Preloader
     from ttchop.frontends.worker.settings import settings_state

@@ -5,7 +5,7 @@ Tenstorrent's torch-xla would open the device for that call, and stock torch-xla
 
 from collections.abc import Mapping
 
-import torch_xla
+from ttchop.frontends.worker.patches import Xla
 
 SET_BY_MODEL: dict[str, str] = {}
 
@@ -15,4 +15,5 @@ def _keep(options: Mapping[object, object]) -> None:
     SET_BY_MODEL.update({str(name): str(value) for name, value in options.items()})
 
 
-torch_xla.set_custom_compile_options = torch_xla._XLAC._set_custom_compile_options = _keep
+Xla.SET_OPTIONS.set(_keep)
+Xla.SET_NATIVE_OPTIONS.set(_keep)

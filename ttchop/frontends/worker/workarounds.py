@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from msgspec.structs import replace
@@ -21,6 +20,7 @@ from ttchop.frontends.worker.capture.load import ModelAndInputs
 from ttchop.frontends.worker.capture.source import frames_from
 from ttchop.frontends.worker.capture.user_file import user_code
 from ttchop.frontends.worker.capture.weightless import HostCopies
+from ttchop.frontends.worker.patches import Torch
 from ttchop.frontends.worker.recipes.choice import load_named
 from ttchop.records.job import Tolerance
 from ttchop.records.options import Options
@@ -75,7 +75,7 @@ def compare_last_workaround(request: Compare) -> Equality:
         with user_code("loading a workaround"):
             names = _run(last)
         if request.as_on_a_card:  # the model may take another branch under torch.compile
-            with suppress(InputError), patch.object(torch.compiler, "_is_compiling_flag", True):
+            with suppress(InputError), Torch.IS_COMPILING.replaced(True):
                 return equality(names)
         return equality(names)
     except InputError as error:

@@ -12,6 +12,7 @@ from ttchop.frontends.dynamo.worker.backend import compile_graph
 from ttchop.frontends.dynamo.worker.decompositions import decomposition_table
 from ttchop.frontends.dynamo.worker.eager import EAGER_REWRITES
 from ttchop.frontends.dynamo.worker.multiply import multiply
+from ttchop.frontends.worker.patches import Dynamo
 from ttchop.frontends.worker.trace.compiled import CompiledExport
 
 
@@ -29,8 +30,8 @@ class DynamoExport(CompiledExport):
         torch._dynamo.reset()
 
     def _prepare_backend(self) -> Callable[..., Any]:
-        torch._dynamo.config.inline_inbuilt_nn_modules = False  # the passes match torch's layers by type
-        torch._functorch.config.recompute_views = True
+        Dynamo.INLINE_LAYERS.set(False)  # the passes match torch's layers by type
+        Dynamo.RECOMPUTE_VIEWS.set(True)
         return partial(compile_graph, training=self._plan.training)
 
 

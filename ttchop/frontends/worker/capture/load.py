@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -19,6 +18,7 @@ from ttchop.frontends.worker.capture.reachable import Reachable, tensors_in
 from ttchop.frontends.worker.capture.source import as_outermost
 from ttchop.frontends.worker.capture.user_file import name_of, user_code
 from ttchop.frontends.worker.capture.weightless import HostCopies
+from ttchop.frontends.worker.patches import Torch
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
 
@@ -59,7 +59,7 @@ def eager() -> Iterator[None]:
     try:
         with (
             torch.compiler.set_stance("force_eager"),
-            patch.object(torch.autograd, "_engine_run_backward", _backward_in_this_thread),
+            Torch.RUN_BACKWARD.replaced(_backward_in_this_thread),
         ):
             yield
     finally:

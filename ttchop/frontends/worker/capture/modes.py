@@ -1,8 +1,6 @@
 """A dispatch mode that also sees the ATen calls inside `torch.cond`, `while_loop` and flex attention."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.patches import mode_hidden_from
 
-_ASKS_FOR_MODE = "_get_current_dispatch_mode"
 # Views aside, these ATen ops only make room for values, fill it with one number, copy it or read it.
 _NOT_COMPUTING = re.compile(
     r"aten::((new_)?(empty|zeros|ones|full)(_like|_strided|_permuted)?|scalar_tensor|(fill|zero|copy|resize)_?"
@@ -36,7 +34,7 @@ class OpMode(TorchDispatchMode):  # type: ignore[misc]
         on_xla = any(getattr(leaf, "is_xla", False) for leaf in tree_leaves((args, kwargs)))
         keys = torch._C.DispatchKey
         kernel = func.py_kernels[resolve_key(func, keys.XLA if on_xla else keys.CPU)]
-        with self, _mode_hidden_from(kernel):
+        with self, mode_hidden_from(kernel):
             return call_for_model(kernel, *args, **kwargs or {})
 
 
@@ -46,20 +44,3 @@ def computes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return kwargs.get("dtype") not in (None, args[0].dtype)
     views = func.is_view or torch.Tag.view_copy in func.tags or torch.Tag.inplace_view in func.tags
     return not views and not _NOT_COMPUTING.fullmatch(func._schema.name)
-
-
-@contextmanager
-def _mode_hidden_from(kernel: Any) -> Iterator[None]:
-    """Makes a higher-order op's kernel see no dispatch mode.
-
-    Some of these kernels assert that no mode is on, though they work as well under one.
-    """
-    names = getattr(kernel, "__globals__", {})
-    before = names.get(_ASKS_FOR_MODE)
-    if before:
-        names[_ASKS_FOR_MODE] = lambda: None
-    try:
-        yield
-    finally:
-        if before:
-            names[_ASKS_FOR_MODE] = before

@@ -13,6 +13,7 @@ from torch import nn
 
 from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.key_text import listed_attributes
+from ttchop.frontends.worker.patches import Torch
 from ttchop.records.capture import TreeNode
 from ttchop.records.module_paths import ROOT, ModulePath, is_within
 
@@ -106,7 +107,7 @@ class ModuleTree:
 
         call_impl = tracked(nn.Module._call_impl, own_call=False)
         modules = self.modules.values()
-        self._patches = [patch.object(nn.Module, "_call_impl", call_impl)]
+        self._patches = [Torch.MODULE_CALL.replaced(call_impl)]
         for kind in filter(_has_own_call, dict.fromkeys(map(type, modules))):
             self._patches.append(patch.object(kind, "__call__", tracked(kind.__call__, own_call=True)))
         # `Module.compile` has bound torch's own `_call_impl`.

@@ -2,28 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._dynamo import guards, pgo, symbolic_convert
-from torch._inductor.compiler_bisector import CompilerBisector
 
 from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.tree import collecting_code
+from ttchop.frontends.worker.patches import Bridge, Dynamo, check, prepare_dynamo
 from ttchop.frontends.worker.trace.dynamo import CompiledTracer
 from ttchop.frontends.worker.trace.lazy import LazyExport
 
-# FX makes a hidden progress bar for each graph. It starts a thread, and its code would count as the model's.
-torch.fx.interpreter.tqdm = lambda **settings: SimpleNamespace(update=lambda steps: None)
-# These serve dynamo's logs, profiles and debugging tools. They take time, or read files that the export would
-# then depend on.
-symbolic_convert.get_funcname = pgo._hash_containing_file = lambda *place: ""
-guards.profile_guard_manager = lambda *guarded: 0.0
-CompilerBisector.get_backend = lambda: None
-# From torch 2.11, a graph's first call would run under one more dispatch mode, which raises if $CI is set.
-if hasattr(torch._functorch.config, "check_custom_op_aliasing"):
-    torch._functorch.config.check_custom_op_aliasing = False
+check(Dynamo, Bridge)
+prepare_dynamo()
 
 
 class CompiledExport(LazyExport):

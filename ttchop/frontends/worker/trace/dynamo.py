@@ -14,16 +14,14 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch._dynamo import trace_rules
-from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import BackendCompilerFailed
-from torch._dynamo.variables import UserFunctionVariable
 from torch.utils._pytree import tree_leaves
 from torch_xla.core import dynamo_bridge
 
 from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.source import calling_position, frames_from, raising_position
 from ttchop.frontends.worker.capture.tree import ExecutedCode, ModuleTree
+from ttchop.frontends.worker.patches import Bridge, inline_in_callers
 from ttchop.frontends.worker.trace.fx_origins import NodeOrigins
 from ttchop.frontends.worker.trace.graph_breaks import DynamoBreaks
 from ttchop.frontends.worker.trace.origins import OriginTable, TraceOrigin
@@ -68,10 +66,8 @@ class CompiledTracer(Tracer):
         translation = Translation(tree, executed, self.account, self._running_module, self._record_error)
         self._nodes = NodeOrigins(translation, self._record_error)
         self.dynamo_breaks = DynamoBreaks(translation, self._running_module, self.add_break)
-        dynamo_bridge.extract_compiled_graph = self._instead_of_bridge
-        read_as_model = _CompiledFunctionMode.__torch_function__
-        trace_rules.get_torch_obj_rule_map()[read_as_model] = UserFunctionVariable
-        skip_code(read_as_model.__code__)  # it is read as part of its caller, and is no graph of its own
+        Bridge.COMPILE_GRAPH.set(self._instead_of_bridge)
+        inline_in_callers(_CompiledFunctionMode.__torch_function__)
 
     @contextmanager
     def tracing(self) -> Iterator[None]:

@@ -7,8 +7,9 @@ import torch
 
 from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.modes import computes
+from ttchop.frontends.worker.patches import Dynamo
 from ttchop.frontends.worker.trace.origins import TraceOrigin, aten_name, rebased
-from ttchop.frontends.worker.trace.translation import NODE_NUMBER, ORIGINAL_CALL, Translation, wrap
+from ttchop.frontends.worker.trace.translation import NODE_NUMBER, ORIGINAL_CALL, Translation
 
 
 class NodeOrigins:
@@ -25,8 +26,8 @@ class NodeOrigins:
         self._ran: set[int] = set()  # dynamo's nodes of which some ATen node has run, by number
         self._removed: dict[int, str] = {}  # those of which one was removed, each with its ATen op
         self._by_sequence: dict[int, int] = {}  # autograd's number of an op -> that of dynamo's node
-        wrap(torch.fx.Graph, "erase_node", self._erase)
-        wrap(torch.fx.Interpreter, "run_node", self._run_node)
+        Dynamo.ERASE_NODE.wrap(self._erase)
+        Dynamo.INTERPRET_NODE.wrap(self._run_node)
 
     def running(self, node: Any, caller: TraceOrigin) -> TraceOrigin:
         """Returns the origin of a node that is about to run, in a graph that `caller` called."""

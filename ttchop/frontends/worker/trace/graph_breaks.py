@@ -7,19 +7,19 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-from torch._dynamo import convert_frame
-from torch._dynamo.exc import RecompileLimitExceeded, SkipFrame, Unsupported
-from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.exc import SkipFrame, Unsupported
 
 from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.patches import Dynamo
 from ttchop.frontends.worker.trace.origins import TraceOrigin, rebased
-from ttchop.frontends.worker.trace.translation import Translation, wrap
+from ttchop.frontends.worker.trace.translation import Translation
 from ttchop.records.module_paths import ModulePath
 
 Break = tuple[str, TraceOrigin]  # a reason, and where
 
 _BRANCH = "Data-dependent branching"  # dynamo's words for it where it raises
 _TOO_MANY = "Dynamo reached its limit of recompilations, and compiles this function no more"
+_LIMIT = re.compile(r"\w+_limit reached|Dynamo \w+ limit exceeded")  # in torch 2.9, and in 2.11
 _SUBJECT = re.compile(r"Explanation: [^\n`]*`([\w.]+)`")
 
 
@@ -38,10 +38,10 @@ class DynamoBreaks:
         self._refusals: list[tuple[Unsupported, TraceOrigin]] = []  # in the function being translated
         self._found: Break | None = None
         self._by_code: dict[int, tuple[CodeType, ModulePath, Break]] = {}  # with the module it was found in
-        wrap(Unsupported, "__init__", self._on_refusal)
-        wrap(SkipFrame, "__init__", self._on_skip)
-        wrap(OutputGraph, "compile_subgraph", self._on_graph_end)
-        wrap(convert_frame, "_compile", self._compile)
+        Dynamo.REFUSE.wrap(self._on_refusal)
+        Dynamo.TRANSLATE.wrap(self._translate)
+        Dynamo.END_GRAPH.wrap(self._on_graph_end)
+        Dynamo.COMPILE_FRAME.wrap(self._compile)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -64,11 +64,9 @@ class DynamoBreaks:
         self._refusals, self._found = [], None
         try:
             result = call_for_model(compile_frame, code, *args, **kwargs)
-        except RecompileLimitExceeded:
-            self._keep(code, (_TOO_MANY, TraceOrigin(self._running(), (code, 0))))
-            raise
         except Unsupported as error:
-            self._keep(code, self._refusal(error.msg))
+            at_limit = _TOO_MANY, TraceOrigin(self._running(), (code, 0))
+            self._keep(code, at_limit if _LIMIT.match(error.msg) else self._refusal(error.msg))
             raise
         self._keep(result.guarded_code.code if result.guarded_code else code, self._found)
         return result
@@ -81,12 +79,15 @@ class DynamoBreaks:
         make(error, *args, **kwargs)
         self._refusals.append((error, self._translation.origin()))
 
-    def _on_skip(self, make: Callable[..., None], error: Any, message: str = "") -> None:
-        make(error, message)
-        if "graph break" in message:  # else the function makes no call
-            handled = sys.exception()
-            branch = _BRANCH, self._translation.origin()
-            self._found = self._refusal(handled.msg) if isinstance(handled, Unsupported) else branch
+    def _translate(self, translate: Callable[[Any], None], translator: Any) -> None:
+        try:
+            call_for_model(translate, translator)
+        except SkipFrame as skip:
+            if "graph break" in str(skip):  # else the function makes no call
+                cause = skip.__context__
+                branch = _BRANCH, self._translation.origin_of_error
+                self._found = self._refusal(cause.msg) if isinstance(cause, Unsupported) else branch
+            raise
 
     def _on_graph_end(self, end: Callable[..., Any], *args: Any, reason: Any, **kwargs: Any) -> Any:
         if reason.reason.startswith("generic_jump"):

@@ -26,6 +26,7 @@ from ttchop.frontends.worker.capture.reachable import tensors_in
 from ttchop.frontends.worker.capture.source import Sources, as_outermost, file_and_line
 from ttchop.frontends.worker.capture.tree import ExecutedCode, collecting_code
 from ttchop.frontends.worker.capture.weightless import ASSUMED_NOTE
+from ttchop.frontends.worker.patches import Xla
 from ttchop.frontends.worker.replay import LiveCall
 from ttchop.frontends.worker.serving import ExportDevice
 from ttchop.frontends.worker.trace import account
@@ -54,7 +55,7 @@ from ttchop_cache.digests import Digest
 _LONGEST_MESSAGE = 1000
 
 # Importing torch-xla puts a GRU of its own into torch, and that one cannot run on the CPU.
-nn.GRU = getattr(nn.GRU, "_orig", nn.GRU)
+Xla.GRU.set(getattr(nn.GRU, "_orig", nn.GRU))
 
 
 class CpuCall(Struct, frozen=True):
@@ -141,7 +142,8 @@ class LazyExport:
         gc.freeze()  # so that collecting the trace's garbage costs no more than the trace
         _XLAC._set_xla_all_numbers_special_scalars(True)  # as Tenstorrent's loader does
         _XLAC._set_allow_execution(False)
-        _XLAC._xla_step_marker = _XLAC._xla_sync_multi = lambda *args, **kwargs: None  # for torch_xla.sync()
+        for name in (Xla.STEP_MARKER, Xla.SYNC):  # for torch_xla.sync()
+            name.set(lambda *args, **kwargs: None)
         tracer, backward = self._tracer, self._plan.backward
         last: list[tuple[TracedGraph, list[Packed | None]]] = []
         error = None

@@ -10,18 +10,14 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame, trace_rules, utils
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
-from torch._dynamo.output_graph import SubgraphTracer
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import functions, nn_module
-from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 
 from ttchop.deps.ownership import owner
 from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.source import CodePosition
 from ttchop.frontends.worker.capture.tree import ExecutedCode, ModuleTree, collecting_code
+from ttchop.frontends.worker.patches import Dynamo
 from ttchop.frontends.worker.trace.account import CallAccount
 from ttchop.frontends.worker.trace.origins import TraceOrigin, function_call
 from ttchop.records.module_paths import ModulePath
@@ -31,12 +27,6 @@ NODE_NUMBER = "ttchop node"
 ORIGINAL_CALL = "ttchop call"  # set by a pass that replaces the call
 
 _COMPILE_CHECKS = frozenset({"is_compiling", "is_dynamo_compiling"})
-
-
-def wrap(holder: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replaces a function or method by `wrapper`, which gets the real one as its first argument."""
-    real = getattr(holder, name)
-    setattr(holder, name, lambda *args, **kwargs: wrapper(real, *args, **kwargs))
 
 
 class Translation:
@@ -54,6 +44,7 @@ class Translation:
         on_error: Callable[[BaseException, TraceOrigin], None],
     ) -> None:
         self.origins: list[tuple[ModulePath, TraceOrigin]] = []  # by node number, after the running module
+        self.origin_of_error = TraceOrigin(ModulePath(""), None)  # of the latest that ended a translation
         self._tree = tree
         self._executed = executed
         self._account = account
@@ -61,18 +52,17 @@ class Translation:
         self._on_error = on_error
         self._outermost = ModulePath("")  # the running module, while a frame is translated
         self._stack: list[Any] = []  # the translators and the paths of the modules that dynamo has entered
-        # Dynamo must not read our hooks: it would break the graph where the model's own code does not.
-        trace_rules.add("ttchop")
         read_variable: Any = type(os.environ).__getitem__
         read_variable._torchdynamo_inline = inspect.unwrap(read_variable)
         self._read_variable = inspect.unwrap(read_variable).__code__
-        wrap(convert_frame, "_compile", self._compile)
-        wrap(InstructionTranslatorBase, "run", self._translate)
-        wrap(nn_module, "record_nn_module_stack", self._entering)
-        wrap(SubgraphTracer, "create_node", self._create_node)
-        wrap(utils, "run_node", self._run_node)
-        wrap(functions, "invoke_and_store_as_constant", self._run_for_real)
-        wrap(BackwardCFunction, "apply", self._run_for_real)  # AOTAutograd runs it as it traces a gradient
+        self._real_texts = Dynamo.TENSOR_REPR.get(), Dynamo.TENSOR_FORMAT.get()
+        Dynamo.COMPILE_FRAME.wrap(self._compile)
+        Dynamo.TRANSLATE.wrap(self._translate)
+        Dynamo.ENTER_MODULE.wrap(self._entering)
+        Dynamo.CREATE_NODE.wrap(self._create_node)
+        Dynamo.RUN_FAKE_NODE.wrap(self._run_node)
+        Dynamo.RUN_FOR_CONSTANT.wrap(self._run_for_real)
+        Dynamo.RUN_CUSTOM_BACKWARD.wrap(self._run_for_real)  # AOTAutograd runs it as it traces a gradient
 
     def origin(self) -> TraceOrigin:
         """Returns the module and line that dynamo is at, by the rule of `calling_position`."""
@@ -105,7 +95,8 @@ class Translation:
         return next(paths, self._outermost)
 
     def _compile(self, compile_frame: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with collecting_code(None):  # what dynamo itself runs is no part of the model
+        # What dynamo itself runs is no part of the model. That includes printing the tensors that it guards.
+        with collecting_code(None), _tensors_as_text(*map(_without_values, self._real_texts)):
             self._outermost = self._running()
             return call_for_model(compile_frame, *args, **kwargs)
 
@@ -122,7 +113,8 @@ class Translation:
             call_for_model(translate, translator)
         except TorchDynamoException as error:
             if not isinstance(error, BackendCompilerFailed):
-                self._on_error(error, self.origin())
+                self.origin_of_error = self.origin()
+                self._on_error(error, self.origin_of_error)
             raise
         finally:
             self._stack.pop()
@@ -159,7 +151,7 @@ class Translation:
             raise
 
     def _run_for_real(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._collecting():
+        with _tensors_as_text(*self._real_texts), self._collecting():
             return call_for_model(run, *args, **kwargs)
 
     @contextmanager
@@ -180,6 +172,23 @@ def is_model_code(file: str) -> bool:
     """Returns whether a file is the user's or a library's, and not part of the toolchain."""
     # tt_torch is in every stack, and when it is built from source, its files look like the user's.
     return owner(file) in ("user", "library") and not file.startswith("<") and "/tt_torch/" not in file
+
+
+@contextmanager
+def _tensors_as_text(by_repr: Callable[..., str], by_format: Callable[..., str]) -> Iterator[None]:
+    with Dynamo.TENSOR_REPR.replaced(by_repr), Dynamo.TENSOR_FORMAT.replaced(by_format):
+        yield
+
+
+def _without_values(to_text: Callable[..., str]) -> Callable[..., str]:
+    """Returns a method like `to_text`, but with a fixed text for a tensor that it would copy to the host."""
+
+    def method(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            on_host = tensor.is_cpu
+        return call_for_model(to_text, tensor, *args, **kwargs) if on_host else "tensor(...)"
+
+    return method
 
 
 def _is_native(value: Any) -> bool:
