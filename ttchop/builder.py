@@ -49,8 +49,8 @@ def build_run(session: Session, plan: Plan, states: list[BuildState] | None = No
     """Builds the plan's models, saves the run and writes its output.
 
     If a lone model raises, nothing is saved. An error that comes with a saved run is in the result.
-    An interruption while kernels are built still gives a run, and
-    the caller must then look at `session.interrupted`.
+    An interruption while kernels are built, or after one of a suite's models, still gives a run, and the
+    caller must then look at `session.interrupted`.
     `states` is filled as the build goes, for a caller that needs it also after an error.
     """
     store, states = session.store, [] if states is None else states
@@ -60,18 +60,29 @@ def build_run(session: Session, plan: Plan, states: list[BuildState] | None = No
     if plan.write_output:
         check_folder(folder or Path(_PLAIN_FOLDER))
 
+    saved: list[str] = []
+
+    def save(run: Run, tags: Sequence[str] = ()) -> None:
+        """Saves a run in place of this build's earlier one, so that a kill loses one model at most."""
+        save_run(store, run, tags)
+        while saved:
+            store.remove_run(saved.pop())
+        saved.append(run.id)
+
     def write_so_far(run: Run, done: int) -> None:
-        """Shows a suite's latest model. One that was reused whole leaves the folder for the end."""
+        """Saves and shows a suite's latest model. One that was reused whole leaves that for the end."""
         written = None
-        if folder and plan.write_output and run.models[done - 1].work.captured:
-            with suppress(Exception):  # the last write reports it, once the run is saved
-                write_models(run, store.get_blob, folder, done)
-                written = folder / model_folders(run)[done - 1]
+        with suppress(Exception):  # the last save or write reports it
+            if run.models[done - 1].work.captured:
+                save(run)
+                if folder and plan.write_output:
+                    write_models(run, store.get_blob, folder, done)
+                    written = folder / model_folders(run)[done - 1]
         session.listener.model_done(run.models[done - 1], written)
 
     with store.in_use():
         run = build_models(session, plan.specs, plan.config, states, write_so_far)
-        save_run(store, run, plan.tags)
+        save(run, plan.tags)
         store.push_run(run.id)
         error: TtchopError | None = None
         if not run.suite and (fault := run.models[0].error) and run.models[0].exit_code:

@@ -160,6 +160,12 @@ class Store:
             self._local.lease.pin([RUN + run_id, *listed])
             self._local.runs.save(run_id, data, listed, label)
 
+    def remove_run(self, run_id: str) -> None:
+        """Removes a run that another has taken the place of, unless it was tagged meanwhile."""
+        if run_id not in self.tags().values():
+            with as_store_error(self.root):
+                self._local.runs.remove(run_id)
+
     def load_run(self, run_id: str) -> bytes | None:
         """Returns a run's data, or None if there is none. Damage raises StoreError: no build repairs it."""
         with as_store_error(self.root):

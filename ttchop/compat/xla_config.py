@@ -120,7 +120,7 @@ class _TextLoader(yaml.SafeLoader):
     """Reads each plain value as text, so that a reason such as `no` or `1.10` stays as it was written."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call, unused-ignore]
         is_typed = kind is yaml.ScalarNode and not tag.endswith((":null", ":merge"))
         return self.DEFAULT_SCALAR_TAG if is_typed else tag
 

@@ -4,40 +4,44 @@ The walk starts at the root, whose graph takes longest. It then finds these expo
 caches, and nothing else of this step enters the result.
 """
 
-from collections.abc import Iterator
-
 from ttchop.engine.explain import part_digests
 from ttchop.engine.findings import observations_of, unexplained
 from ttchop.engine.visit import Visit
 from ttchop.engine.walk import starting_calls
 from ttchop.records.capture import FUNCTION_PART, Capture
-from ttchop.records.depths import weakest
+from ttchop.records.depths import Evidence, reaches, weakest
 from ttchop.records.kinds import is_failure
 from ttchop.records.options import Options
 from ttchop.records.packing import unpack
+from ttchop_cache.digests import Key
 
 _MOST_EDITED = 5  # the walk's own answer should not wait long for them
+_MOST_KEYS = 8  # a module that is called in more ways is left to the walk
 _OWN_PARTS = ("class", "attributes", "weights")
 
 
-def edited_calls(before: bytes, capture: Capture, options: Options) -> list[int]:
-    """Returns the calls below the walk's start whose own code or state has changed, the deepest first.
+def edited_modules(before: bytes, capture: Capture, options: Options) -> list[list[int]]:
+    """Returns the modules below the walk's start whose own code or state has changed, the deepest first.
 
-    `before` is what `explain.module_digests` gave for the last build. Calls with one key count once.
+    Each is given as one call for each of its keys, and modules with the same keys count once. `before` is
+    what `explain.module_digests` gave for the last build.
     """
     old = unpack(before, dict[str, dict[str, str]])
     now = {key: part_digests(group.parts) for key, group in capture.groups.items()}
     containers = {node.path for node in capture.nodes if node.container}
     depths = dict.fromkeys(starting_calls(capture, options.module), 0)
-    first_calls: dict[str, int] = {}  # `before` has only these
-    edited: dict[str, int] = {}  # by key
+    calls: dict[str, dict[Key, int]] = {}  # by path
     for index, call in enumerate(capture.calls):  # callers come first
-        is_first = first_calls.setdefault(call.path, index) == index
         if call.caller is not None and call.caller in depths:
             depths[index] = depths[call.caller] + 1
-            if is_first and call.path not in containers and _is_edited(old.get(call.path), now[call.key]):
-                edited.setdefault(call.key, index)
-    return sorted(edited.values(), key=lambda index: -depths[index])[:_MOST_EDITED]
+        calls.setdefault(call.path, {}).setdefault(call.key, index)
+    edited: dict[frozenset[Key], list[int]] = {}
+    for path, by_key in calls.items():
+        key, first = next(iter(by_key.items()))  # `before` has only this one
+        wanted = depths.get(first) and path not in containers and len(by_key) <= _MOST_KEYS
+        if wanted and _is_edited(old.get(path), now[key]):
+            edited.setdefault(frozenset(by_key), list(by_key.values()))
+    return sorted(edited.values(), key=lambda indexes: -depths[indexes[0]])[:_MOST_EDITED]
 
 
 def _is_edited(old: dict[str, str] | None, now: dict[str, str]) -> bool:
@@ -50,18 +54,16 @@ def _is_edited(old: dict[str, str] | None, now: dict[str, str]) -> bool:
     return "aten" in differing and differing.isdisjoint(("inputs", "children"))  # as by a changed constant
 
 
-def verdict_lines(visits: list[Visit], allow_fallback: bool) -> Iterator[str]:
-    """Yields a line for each edited module that has all its verdicts."""
-    for visit in visits:
-        verdicts = [verdict for tested in visit.graphs for verdict in tested.verdicts]
-        if all(verdicts):
-            yield f"edited {visit.call.path}, alone: {_outcome(visit, allow_fallback)}"
-
-
-def _outcome(visit: Visit, allow_fallback: bool) -> str:
-    kinds = dict.fromkeys(one.kind for one in unexplained(observations_of([visit])))
+def outcome_alone(visits: list[Visit], allow_fallback: bool, required: Evidence) -> str | None:
+    """Returns what the visits of a module's calls show together, or None if a test lacks its verdict."""
+    graphs = [tested for visit in visits for tested in visit.graphs]
+    if not all(verdict for tested in graphs for verdict in tested.verdicts):
+        return None
+    kinds = dict.fromkeys(one.kind for one in unexplained(observations_of(visits)))
     if failures := [kind for kind in kinds if is_failure(kind, allow_fallback)]:
         return f"failed ({', '.join(failures)})"
-    shown = [tested.verdict.evidence if tested.verdict else None for tested in visit.graphs]
+    shown = [tested.verdict.evidence if tested.verdict else None for tested in graphs]
     evidence = weakest(list(filter(None, shown))) if all(shown) else None
-    return f"passed ({evidence})" if evidence else "nothing was shown"
+    if evidence is None:
+        return "nothing was shown"
+    return f"{'passed' if reaches(evidence, required) else 'undecided'} ({evidence})"

@@ -10,7 +10,6 @@ from ttchop.errors import ToolError, describe_error, exit_code_of
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import INTERRUPTED, OUT_OF_TIME, Analysis, KnownOutcome, ModelRun, Work
 from ttchop.targets.resolve import likely_target
-from ttchop_cache import Store
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def same_target(first: ModelSpec, second: ModelSpec) -> bool:
     return one.shaping("target") == other.shaping("target") and one.depth == other.depth
 
 
-def model_run(spec: ModelSpec, outcome: Outcome, work: Work, store: Store | None = None) -> ModelRun:
+def model_run(spec: ModelSpec, outcome: Outcome, work: Work) -> ModelRun:
     """Returns a model's result, with its findings held against its known failures."""
     state, analysis, error, exit_code = outcome.state, outcome.analysis, outcome.not_tested, 0
     if outcome.error:
@@ -59,9 +58,9 @@ def model_run(spec: ModelSpec, outcome: Outcome, work: Work, store: Store | None
         (analysis, error), exit_code = with_faults(analysis, state.faults), ToolError.exit_code
     known: tuple[KnownOutcome, ...] = ()
     if spec.known:
-        from ttchop.runs.first_matches import judge_known
+        from ttchop.runs.known import match_known
 
-        known = judge_known(analysis, spec, store if analysis else None)
+        known = match_known(analysis, spec.known)
     return ModelRun(
         name=spec.name or (analysis.model_class if analysis else "model"),
         analysis=analysis,

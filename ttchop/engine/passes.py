@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ttchop.engine.early_findings import EarlyFindings
-from ttchop.engine.edited import edited_calls, verdict_lines
+from ttchop.engine.edited import edited_modules, outcome_alone
 from ttchop.engine.export_cache import ExportCache
 from ttchop.engine.findings import observations_of, unexplained
 from ttchop.engine.loading import CapturedModel
@@ -79,11 +79,13 @@ class Passes:
         self._early.where = "" if target == build.target else _ON_THE_MOCK
         verdicts = VerdictCache(session, target, replace(options, depth=depth), state, logs=False)
         with suppress(ToolError):  # if it matters, the walk meets it again
-            for index in edited_calls(before, model.capture, options):
-                session.listener.stage(f"testing the edited {model.capture.calls[index].path}")
-                visits = Walk(build, model.capture, exports, verdicts, self._early).visit_alone(index)
-                for line in verdict_lines(visits, options.allow_fallback):
-                    session.listener.edited(line + self._early.where)
+            for calls in edited_modules(before, model.capture, options):
+                path = model.capture.calls[calls[0]].path
+                session.listener.stage(f"testing the edited {path}")
+                visits = Walk(build, model.capture, exports, verdicts, self._early).visit_alone(calls)
+                outcome = outcome_alone(visits, options.allow_fallback, target.info.strongest_evidence(depth))
+                if outcome and len(visits) == len(calls):
+                    session.listener.edited(f"edited {path}, alone: {outcome}{self._early.where}")
         self._early.where = ""
         return exports.missed
 

@@ -13,7 +13,7 @@ from ttchop.engine.session import Session
 from ttchop.engine.state import BuildState
 from ttchop.errors import TargetError
 from ttchop.records.options import ModelSpec
-from ttchop.records.run import Git, ModelRun, Run, Work
+from ttchop.records.run import INTERRUPTED, Git, ModelRun, Run, Work
 from ttchop.text import escape_bytes
 
 _GIT_TIMEOUT = 60.0
@@ -36,20 +36,24 @@ def build_models(
 
     In a suite, which has a `config`, a model's error is that model's result. A lone model's is raised, and so
     is that of a target which leaves a suite with nothing to build. After each of a suite's models but the
-    last, `so_far` gets the run as it stands and the number of models that are done.
+    last, `so_far` gets the run as it stands and the number of models that are done. A suite that is
+    interrupted gives the run of the models that have a result, if there are any.
     """
     session.start_run()
     git_status = _start_git_status(str(config.parent) if config else specs[0].folder)
-    store = session.store if session.settings.use_cache else None
     models: list[ModelRun] = []
     not_tested: dict[int, str] = {}  # why, by the model's index
+    analysed: dict[int, Outcome] = {}  # also those that have ended ahead of their turn
     waiting = [model_run(spec, Outcome(BuildState(), not_tested=_NOT_YET), Work()) for spec in specs[1:]]
 
     def build(index: int, state: BuildState) -> Outcome:
         if index in not_tested:
             return Outcome(state)
         session.listener.model(specs[index].name, index + 1, len(specs))
-        return outcome_of(session, specs[index], state)
+        outcome = outcome_of(session, specs[index], state)
+        if outcome.analysis and not session.interrupted:
+            analysed[index] = outcome
+        return outcome
 
     try:
         first_states = [BuildState() for _ in specs]
@@ -70,9 +74,18 @@ def build_models(
                         raise outcome.error
                 if outcome.error and config is None:
                     raise outcome.error
-                models.append(model_run(spec, outcome, outcome.state.log.count(session.work.counted), store))
+                models.append(model_run(spec, outcome, outcome.state.log.count(session.work.counted)))
                 if index not in not_tested and (rest := waiting[index:]):
                     so_far(_run(specs, config, [*models, *rest], None), index + 1)
+    except KeyboardInterrupt:
+        if config is None or not analysed:
+            raise
+        session.interrupt()
+        del states[len(models) :]
+        for index in range(len(models), len(specs)):
+            outcome = analysed.get(index) or Outcome(BuildState(), not_tested=f"{INTERRUPTED} before its end")
+            states.append(outcome.state)
+            models.append(model_run(specs[index], outcome, outcome.state.log.count(session.work.counted)))
     finally:
         git = _read_git_status(git_status)
     return _run(specs, config, models, git)

@@ -75,9 +75,9 @@ class Walk:
             level = [(index, visit) for visit in opened for index in self._calls_below(visit.index)]
         return visits
 
-    def visit_alone(self, index: int) -> list[Visit]:
-        """Visits one call and nothing below it. There is no visit if the time has run out."""
-        return self._visit_level([(index, None)])
+    def visit_alone(self, calls: list[int]) -> list[Visit]:
+        """Visits these calls and nothing below them. Some are left out if the time runs out."""
+        return self._visit_level([(index, None) for index in calls])
 
     def _visit_level(self, level: list[_Waiting]) -> list[Visit]:
         """Visits calls side by side, so that the toolchain tests one module while the next is exported."""

@@ -39,7 +39,7 @@ def reasons(model: ModelRun) -> list[str]:
         )
     if len(groups) > _MOST_REASONS:
         found.append(f"{len(groups) - _MOST_REASONS:,} more are among the findings.")
-    return found or [f"Parts of the model were not shown to reach `{analysis.required}`."]
+    return found or ["Parts of the model were not tested."]
 
 
 def next_steps(model: ModelRun) -> list[str]:

@@ -1,10 +1,11 @@
 """Matches known failures with findings: which findings a ticket excuses, and which tickets no longer fit.
 
-An entry is a pattern, and a later failure may match it by chance. So an entry stands for the causes that it
-matched at first, and excuses no other.
+An entry is a pattern, and a later failure may match it by chance. So it excuses one cause, and none if it
+matches several. Only the entries and the run count, so that every store gives the same answer.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+import json
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -15,43 +16,39 @@ from ttchop.records.module_paths import ROOT, ModulePath, is_within
 from ttchop.records.options import KnownFailure
 from ttchop.records.run import Analysis, Finding, KnownOutcome, ModelRun
 from ttchop.records.verdict import WHOLE_GRAPH
-from ttchop.runs.cross_run import CrossRunCoverage, evidence_against
 from ttchop.runs.evidence import ModuleCoverage, Requirement
-from ttchop.text import some
 
-_MOST_NAMED = 3
-_FirstCauses = Mapping[KnownFailure, set[object]]
+_MOST_NAMED = 5
+_LONGEST_QUOTE = 60
 
 
-def match_known(
-    analysis: Analysis | None,
-    entries: Sequence[KnownFailure],
-    firsts: Mapping[KnownFailure, Analysis] | None = None,
-) -> tuple[KnownOutcome, ...]:
-    """Returns what became of each entry, in order. `firsts` has the result in which each first matched.
+def match_known(analysis: Analysis | None, entries: Sequence[KnownFailure]) -> tuple[KnownOutcome, ...]:
+    """Returns what became of each entry, in order.
 
     A finding is excused only if entries cover every module that it shows in, so a known failure that spreads
     fails the run.
     """
     if analysis is None or not entries:
         return tuple(KnownOutcome(entry, "not_tested") for entry in entries)
-    firsts = firsts or {}
-    causes = {entry: _causes(entry, first.findings) for entry, first in firsts.items()}
     failing = [finding for finding in analysis.findings if finding.fails]
-    excusing = {finding.id: _excusing(finding, entries, causes) for finding in failing}
+    covering = {finding.id: _covering(finding, entries) for finding in failing}
+    covered = {entry: [one for one in failing if entry in covering[one.id]] for entry in entries}
+    too_wide = {entry for entry in entries if len(_causes(entry, covered[entry])) > 1}
+    excused = {name for name, its in covering.items() if its and too_wide.isdisjoint(its)}
     coverage = ModuleCoverage(analysis)
     outcomes = []
     for entry in entries:
-        own = [finding for finding in failing if entry in excusing[finding.id]]
-        other = [one for one in failing if not excusing[one.id] and _in_same_place(entry, one)]
-        note = _note(entry, own, [one for one in matching(entry, other) if _is_new(entry, one, causes)])
-        if own:
-            outcomes.append(KnownOutcome(entry, "fails", tuple(finding.id for finding in own), note))
+        own = [one for one in covered[entry] if one.id in excused]
+        other = [one for one in failing if one.id not in excused and _in_same_place(entry, one)]
+        if entry in too_wide:
+            outcomes.append(KnownOutcome(entry, "differs", _ids(covered[entry]), _too_wide(covered[entry])))
+        elif own:
+            outcomes.append(KnownOutcome(entry, "fails", _ids(own), _names_no_cause(entry, own[0])))
         elif other:
-            outcomes.append(KnownOutcome(entry, "differs", tuple(finding.id for finding in other), note))
-        elif any(not _is_new(entry, finding, causes) for finding in matching(entry, failing)):
+            outcomes.append(KnownOutcome(entry, "differs", _ids(other)))
+        elif matching(entry, failing):
             outcomes.append(KnownOutcome(entry, "fails", note="narrower entries cover all that it matches"))
-        elif reason := _why_not_shown_gone(entry, coverage, firsts.get(entry)):
+        elif reason := _why_not_shown_gone(entry, coverage):
             outcomes.append(KnownOutcome(entry, "not_tested", note=reason))
         else:
             outcomes.append(KnownOutcome(entry, "passes"))
@@ -78,13 +75,18 @@ def tickets_since(old: ModelRun, new: ModelRun) -> dict[str, str]:
         for known in reversed(new.known)
         if known.state == "fails"
         for name in known.findings
-        if name in findings and not _is_new(known.entry, findings[name], causes)
+        if name in findings
+        and (not causes.get(known.entry) or _cause(known.entry, findings[name]) in causes[known.entry])
     }
 
 
-def _excusing(finding: Finding, entries: Sequence[KnownFailure], causes: _FirstCauses) -> set[KnownFailure]:
+def _ids(findings: Iterable[Finding]) -> tuple[str, ...]:
+    return tuple(finding.id for finding in findings)
+
+
+def _covering(finding: Finding, entries: Sequence[KnownFailure]) -> set[KnownFailure]:
     """Returns the narrowest entries that match a finding in each of its modules, or none if one has none."""
-    fitting = [one for one in entries if _matches_cause(one, finding) and not _is_new(one, finding, causes)]
+    fitting = [one for one in entries if _matches_cause(one, finding)]
     chosen = set()
     for path in finding.modules or (ROOT,):
         here = [entry for entry in fitting if _matches_module(entry, path)]
@@ -103,7 +105,7 @@ def _narrowness(entry: KnownFailure) -> tuple[bool, ...]:
 def _cause(entry: KnownFailure, finding: Finding) -> object:
     """Returns what identifies a finding's cause. Where the entry gives a message, the rest of it may vary."""
     message = entry.message or normalize_message(finding.message)
-    return finding.kind, finding.op, finding.torch_op, finding.backward, message
+    return finding.kind, finding.op, finding.torch_op, message
 
 
 def _causes(entry: KnownFailure, findings: Iterable[Finding]) -> set[object]:
@@ -111,24 +113,25 @@ def _causes(entry: KnownFailure, findings: Iterable[Finding]) -> set[object]:
     return {_cause(entry, finding) for finding in matching(entry, findings)}
 
 
-def _is_new(entry: KnownFailure, finding: Finding, causes: _FirstCauses) -> bool:
-    """Returns whether the entry stands for other causes than this finding's."""
-    first = causes.get(entry)
-    return _cause(entry, finding) not in first if first else False
+def _too_wide(findings: list[Finding]) -> str:
+    keys = list(dict.fromkeys(map(_keys_for, findings)))
+    apart = "" if len(keys) == len(findings) else ", with a message to tell them apart"
+    listed = "; ".join(keys[:_MOST_NAMED])
+    return f"it matches several causes, so it excuses none. Give each an entry of its own ({listed}){apart}"
 
 
-def _note(entry: KnownFailure, own: list[Finding], new: list[Finding]) -> str:
-    """Names the `new` causes that an entry matches and does not excuse, or its `own` if they are several."""
+def _names_no_cause(entry: KnownFailure, finding: Finding) -> str:
+    """Says what an entry excuses, if it would as well excuse any other failure in that one's place."""
+    if entry.op or entry.message:
+        return ""
+    return f"it names no cause, and would excuse another in its place. Give it {_keys_for(finding)}"
 
-    def named(findings: list[Finding]) -> str:
-        names = [f"{one.kind} in {one.torch_op or one.op or 'the export'}" for one in findings]
-        return some(names, _MOST_NAMED)
 
-    if new:
-        return f"it was listed for another cause than {named(new)}, which needs an entry of its own"
-    if (causes := len(_causes(entry, own))) > 1:
-        return f"it covers {causes} different causes ({named(own)}). Give each an entry of its own"
-    return ""
+def _keys_for(finding: Finding) -> str:
+    """Returns the keys of an entry that stands for this finding's cause."""
+    op = finding.torch_op or finding.op
+    cause = f'op = "{op}"' if op else f"message = {json.dumps(finding.message[:_LONGEST_QUOTE])}"
+    return f'kind = "{finding.kind}" and {cause}'
 
 
 def _matches_cause(entry: KnownFailure, finding: Finding) -> bool:
@@ -177,7 +180,7 @@ def _in_same_place(entry: KnownFailure, finding: Finding) -> bool:
     return entry.op is None or _matches_op(entry.op, finding)
 
 
-def _why_not_shown_gone(entry: KnownFailure, coverage: ModuleCoverage, first: Analysis | None) -> str | None:
+def _why_not_shown_gone(entry: KnownFailure, coverage: ModuleCoverage) -> str | None:
     """Explains why the run could not have shown the entry's failure, or returns None if it could have."""
     analysis = coverage.analysis
     paths = {path for path in coverage.modules if _matches_module(entry, path)}
@@ -187,26 +190,7 @@ def _why_not_shown_gone(entry: KnownFailure, coverage: ModuleCoverage, first: An
         if any(is_within(path, failed) for path in paths):
             return f"the export of {failed} fails"
     tops = [module.path for module in analysis.modules if module.path in paths and module.parent not in paths]
-    reasons = (
-        _why_not_as_at_first(entry, path, coverage, first) if first else _why_not_any(entry, path, coverage)
-        for path in tops
-    )
-    return next(filter(None, reasons), None)
-
-
-def _why_not_as_at_first(
-    entry: KnownFailure, path: ModulePath, coverage: ModuleCoverage, first: Analysis
-) -> str | None:
-    """Explains why a module could not have shown the failures that the entry matched at first."""
-    cross_run = CrossRunCoverage(coverage.analysis, first, {})
-    for finding in matching(entry, first.findings):
-        whole = any(first.tests[key].program.op == WHOLE_GRAPH for key in finding.tests if key in first.tests)
-        required = _requirement(entry, path, coverage, evidence_against(finding, first), whole)
-        if reason := coverage.why_not_covered(path, required) or cross_run.why_built_otherwise(
-            finding, required
-        ):
-            return reason
-    return None
+    return next(filter(None, (_why_not_any(entry, path, coverage) for path in tops)), None)
 
 
 def _why_not_any(entry: KnownFailure, path: ModulePath, coverage: ModuleCoverage) -> str | None:
