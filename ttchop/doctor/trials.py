@@ -22,6 +22,8 @@ from ttchop.workers.process import describe_exit, tail
 from ttchop_cache import Store, StoreError, format_size
 
 _EXPORT = """
+from ttchop.frontends.worker.startup import load_exporter
+load_exporter({exporter!r})
 import torch, torch_xla, torch_xla.core.xla_model as xm
 assert "stablehlo.tanh" in xm.get_stablehlo([torch.ones(2).to("xla").tanh()])
 """
@@ -46,7 +48,10 @@ def try_store(store: Store) -> Check:
 
 def try_export(front_end: str) -> Check:
     """Checks, in a process of its own, that torch-xla exports one op and that the front end loads."""
-    script, shown = _EXPORT, "torch-xla exports StableHLO"
+    script, shown = (
+        _EXPORT.format(exporter=front_end_named(front_end).exporter),
+        "torch-xla exports StableHLO",
+    )
     if trial := front_end_named(front_end).trial:
         script += trial
         shown += f", and the front end {front_end} loads"

@@ -44,7 +44,7 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
     options = spec.options
     judged_by = _toolchain(build)
     session.listener.stage("loading the model")
-    session.servers.start(spec)
+    session.servers.start(spec, front_end_named(build.front_end).exporter)
     passes = Passes(build)  # the plugin loads while torch does
     with captured_model(build) as model:
         missed_ahead = passes.test_edited(model, before) if before else []

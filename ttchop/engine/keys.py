@@ -16,7 +16,7 @@ from ttchop.deps import files
 from ttchop.deps.variables import EXPORT_PREFIXES, variable_parts
 from ttchop.frontends.choice import front_end_named, worker_module
 from ttchop.own_code import code_digest
-from ttchop.records.front_ends import DEFAULT_FRONT_END, FRONT_ENDS
+from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.options import ModelSpec
 from ttchop.records.targets import Target
 from ttchop.targets.backend import backend_of
@@ -45,9 +45,7 @@ class BuildParts(msgspec.Struct, frozen=True):
 
 def export_code(spec: ModelSpec, front_end: str) -> list[str]:
     """Returns the modules that, with all that they import, can shape an export."""
-    # The server of every PyTorch model warms the default front end up.
-    used = dict.fromkeys([front_end] if spec.ir else [front_end, DEFAULT_FRONT_END])
-    named = [module for name in used for module in (FRONT_ENDS[name].module, front_end_named(name).exporter)]
+    named = FRONT_ENDS[front_end].module, front_end_named(front_end).exporter
     return ["ttchop.frontends.toolchain", _SERVER, worker_module(spec), *filter(None, named)]
 
 

@@ -13,7 +13,7 @@ from ttchop.engine.model_workers import ModelWorker
 from ttchop.engine.state import BuildState
 from ttchop.errors import ToolError
 from ttchop.frontends.choice import worker_module
-from ttchop.frontends.messages import Compare, ImportAhead, Load, ModelWorkerSetup
+from ttchop.frontends.messages import Compare, ImportAhead, Load, ModelServerSetup, ModelWorkerSetup
 from ttchop.frontends.toolchain import worker_environment
 from ttchop.records.options import HUB_PREFIX, ModelSpec
 from ttchop.records.packing import pack
@@ -29,7 +29,7 @@ _NO_ANSWER = (WorkerDiedError, EOFError, OSError, ToolError)
 
 
 class ModelServers:
-    """Keeps the fork servers that have torch imported, which models share. Several threads may use it.
+    """Keeps the fork servers that have torch imported, one for each front end. Several threads may use it.
 
     A resident also gets an extension for each model whose file imports other libraries at its top
     (frontends/worker/preload.py). If an extension fails in any way, the model does without it.
@@ -42,30 +42,29 @@ class ModelServers:
         self._downloading = downloading
         self._scratch = scratch
         self._residence = residence
-        self._running: dict[str, ForkServer] = {}  # by worker module
+        self._running: dict[str, ForkServer] = {}  # by exporter
         self._started = 0
         self._lock = threading.Lock()
         self._closed = False
 
-    def start(self, spec: ModelSpec) -> ForkServer:
+    def start(self, spec: ModelSpec, exporter: str) -> ForkServer:
         """Returns a model's server, which is started unless it runs. Its imports go on in the background."""
-        module = worker_module(spec)
         with self._lock:
             if self._closed:
                 raise ToolError("the workers were stopped")
-            if module in self._running and not self._running[module].alive:
-                self._running.pop(module).close()
-            if module not in self._running:
+            if exporter in self._running and not self._running[exporter].alive:
+                self._running.pop(exporter).close()
+            if exporter not in self._running:
                 self._started += 1
-                self._running[module] = ForkServer(
-                    module,
-                    without_commands_own(os.environ),
+                self._running[exporter] = ForkServer(
+                    worker_module(spec),
+                    ModelServerSetup(without_commands_own(os.environ), exporter),
                     self._scratch / f"model-{self._started}",
                     worker_environment(),
                     residence=self._residence,
                     holds="the reader of IR files" if spec.ir else "torch and torch-xla",
                 )
-            return self._running[module]
+            return self._running[exporter]
 
     def load(
         self,
@@ -79,7 +78,7 @@ class ModelServers:
         with ExitStack() as stack:
             log = stack.enter_context(closing(AccessLog.create()))
             with state.timing("start"):
-                start = _Start(self.start(request.spec), self._scratch, log, limit)
+                start = _Start(self.start(request.spec, request.exporter), self._scratch, log, limit)
                 process = start.worker(request.spec, stack)
             worker = ModelWorker(
                 process, log, self._scratch, stack.pop_all(), state, time_left, self._downloading

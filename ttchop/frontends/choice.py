@@ -27,5 +27,5 @@ def front_end_named(name: str) -> FrontEnd:
 
 
 def worker_module(spec: ModelSpec) -> str:
-    """Returns the module of the fork server that loads a model. All front ends for PyTorch share one."""
+    """Returns the module of the fork server that loads a model."""
     return "ttchop.frontends.ir_files.worker" if spec.ir else "ttchop.frontends.worker.main"

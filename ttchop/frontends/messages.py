@@ -11,6 +11,13 @@ from ttchop.records.workaround import Equality
 from ttchop_cache.digests import Digest
 
 
+class ModelServerSetup(Struct):
+    """A server's first message."""
+
+    environ: dict[str, str]  # the command's, less those that belong to one command
+    exporter: str  # see Load
+
+
 class ModelWorkerSetup(Struct):
     """A worker's first message.
 
@@ -49,6 +56,7 @@ class Compare(Struct, tag=True):
     """Asks a new worker to compare the spec's last workaround with the original. The answer is Compared."""
 
     spec: ModelSpec
+    exporter: str  # see Load
     as_on_a_card: bool  # see FrontEndInfo
 
 

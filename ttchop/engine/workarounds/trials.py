@@ -12,6 +12,7 @@ from ttchop.engine.session import Session
 from ttchop.engine.settings import Listener, OutOfTimeError
 from ttchop.engine.state import BuildState
 from ttchop.errors import ToolError
+from ttchop.frontends.choice import front_end_named
 from ttchop.frontends.messages import Compare, Compared
 from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.options import ModelSpec
@@ -89,7 +90,9 @@ def _compare(build: ModelBuild) -> tuple[Equality, Iterable[Digest]]:
     session, spec, state = build.session, build.spec, build.state
     declare(spec.options.depends, state.read, session.store, spec.folder)
     request = Compare(
-        replace(spec, options=spec.options.shaping("export")), FRONT_ENDS[build.front_end].as_on_a_card
+        replace(spec, options=spec.options.shaping("export")),
+        front_end_named(build.front_end).exporter,
+        FRONT_ENDS[build.front_end].as_on_a_card,
     )
     worker, compared = session.servers.load(
         request, Compared, state, session.time_left, 2 * spec.options.load_timeout

@@ -44,7 +44,7 @@ _LONGEST_LINE = 400
 
 
 def prepare(channel: Channel) -> None:
-    channel.receive(dict[str, str])
+    channel.receive(messages.ModelServerSetup)
     mlir.context()
 
 

@@ -1,6 +1,5 @@
 """The worker module for PyTorch models: a worker captures its model once, then exports call after call."""
 
-import importlib
 import os
 import sys
 import tempfile
@@ -11,9 +10,8 @@ from msgspec.structs import replace
 
 from ttchop.deps.access_log import AccessLog
 from ttchop.deps.worker.recorder import Recorder
-from ttchop.frontends.choice import front_end_named
-from ttchop.frontends.messages import ImportAhead, ModelWorkerSetup
-from ttchop.records.front_ends import DEFAULT_FRONT_END
+from ttchop.frontends.messages import ImportAhead, ModelServerSetup, ModelWorkerSetup
+from ttchop.frontends.worker.startup import load_exporter
 from ttchop.records.manifest import Manifest
 from ttchop.records.packing import unpack
 from ttchop.workers.channel import Channel
@@ -27,21 +25,19 @@ _preloader: "Preloader"
 
 
 def prepare(channel: Channel) -> None:
-    """Starts recording dependencies, and imports torch and torch-xla. It is sent the command's variables."""
+    """Starts recording dependencies, and imports torch, torch-xla and the front end that it is sent."""
     global _recorder, _own_modules, _preloader
-    _recorder = Recorder(channel.receive(dict[str, str]), os.getcwd())
+    setup: ModelServerSetup = channel.receive(ModelServerSetup)
+    _recorder = Recorder(setup.environ, os.getcwd())
     _recorder.install()  # first, as what torch reads while it loads counts too
     tempfile.tempdir = os.getcwd()  # torch makes a folder on import, and removes it only at a normal exit
-    from ttchop.frontends.worker import patches
-
-    patches.check(patches.Torch, patches.Xla)
-    importlib.import_module("ttchop.frontends.worker.model")
+    exporter = load_exporter(setup.exporter)
     from ttchop.frontends.worker.preload import Preloader
     from ttchop.frontends.worker.settings import settings_state
     from ttchop.ir.worker import mlir
 
     # These fill caches, which each export would otherwise fill anew.
-    importlib.import_module(front_end_named(DEFAULT_FRONT_END).exporter).EXPORTER.warm_up()
+    exporter.warm_up()
     mlir.context()
     settings_state()
     tempfile.tempdir = None

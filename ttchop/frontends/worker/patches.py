@@ -15,7 +15,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._dynamo import trace_rules
 
 from ttchop.errors import ToolError
 
@@ -81,6 +80,8 @@ class Torch(Name):
     ADD_PYTHON_KERNEL = "torch._ops:OperatorBase.py_impl", "self k"
     ADD_DECOMPOSITION = "torch._decomp:_add_op_to_registry", "registry op fn"
     IS_COMPILING = "torch.compiler:_is_compiling_flag"
+    PROGRESS_BAR = "torch.fx.interpreter:tqdm"
+    RULE_TABLES = "torch._dynamo.trace_rules"
     ID_SET = "torch._dynamo.trace_rules:FunctionIdSet"
 
 
@@ -120,7 +121,6 @@ class Dynamo(Name):
     START_STREAMS = "torch._dynamo.variables.streams:SymbolicStreamState.__init__", "self", True
     HAS_ACCELERATOR = "torch.accelerator:is_available", ""
 
-    PROGRESS_BAR = "torch.fx.interpreter:tqdm"
     FUNCTION_NAME = "torch._dynamo.symbolic_convert:get_funcname", "filename lineno"
     HASH_FILE = "torch._dynamo.pgo:_hash_containing_file", "filepath"
     PROFILE_GUARDS = "torch._dynamo.guards:profile_guard_manager"
@@ -152,19 +152,25 @@ def unknown_release(differences: list[str]) -> ToolError:
     """Returns the error for a torch or torch-xla that differs in these ways from those that ttchop knows."""
     xla = sys.modules.get("torch_xla")
     installed = f"torch {torch.__version__}" + (f" with torch-xla {xla.__version__}" if xla else "")
-    lines = "".join(f"  {one}\n" for one in differences)
     return ToolError(
-        f"ttchop does not know {installed}:\n{lines}It knows torch {' and '.join(KNOWN_RELEASES)}."
-        " Install one of those with the torch-xla that is built for it, or upgrade ttchop."
+        f"ttchop does not know {installed}: {'; '.join(differences)}."
+        f" It knows torch {' and '.join(KNOWN_RELEASES)}. Upgrade ttchop, or install one of those releases"
+        " with the torch-xla that is built for it."
     )
 
 
+def prepare_torch() -> None:
+    """Checks the names that every front end needs, and takes away FX's hidden progress bar."""
+    check(Torch, Xla)
+    # It starts a thread, and its code would count as the model's.
+    Torch.PROGRESS_BAR.set(lambda **settings: SimpleNamespace(update=lambda steps: None))
+
+
 def prepare_dynamo() -> None:
-    """Turns off what dynamo, FX and AOTAutograd do besides compiling, and keeps dynamo out of ttchop."""
+    """Checks dynamo's names, turns off what it does besides compiling, and keeps it out of ttchop's code."""
+    check(Dynamo, Bridge)
     # Dynamo must not read our hooks: it would break the graph where the model's own code does not.
     Dynamo.SKIP_PACKAGE.get()("ttchop")
-    # FX makes a hidden progress bar for each graph. Its thread's code would count as the model's.
-    Dynamo.PROGRESS_BAR.set(lambda **settings: SimpleNamespace(update=lambda steps: None))
     # These serve logs, profiles and debugging. They take time, or read files that the export would depend on.
     Dynamo.FUNCTION_NAME.set(lambda filename, lineno: "")
     Dynamo.HASH_FILE.set(lambda filepath: "")
@@ -195,7 +201,7 @@ def marked_callables() -> dict[str, set[int]]:
     """
     return {
         name: ids()
-        for name, ids in sorted(vars(trace_rules).items())
+        for name, ids in sorted(vars(Torch.RULE_TABLES.get()).items())
         if isinstance(ids, Torch.ID_SET.get()) and not name.startswith(("_builtin_", "_numpy_"))
     }
 

@@ -4,12 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import detect_fake_mode
-from torch.utils._pytree import tree_map_only
-from torch_xla.core import dynamo_bridge
 
 from ttchop.frontends.dynamo.worker import aten_passes, rewrites
 from ttchop.frontends.dynamo.worker.batched_matmul import bmm_to_einsum
@@ -17,9 +14,20 @@ from ttchop.frontends.dynamo.worker.composites import insert_composites
 from ttchop.frontends.dynamo.worker.decompositions import decomposition_table
 from ttchop.frontends.dynamo.worker.rms_norm import fuse_rms_norms
 from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.patches import Dynamo
 
 
-def compile_graph(module: Any, examples: list[Any], training: bool = False) -> Any:
+def backend(run: Callable[..., Any], training: bool) -> Callable[..., Any]:
+    """Sets dynamo up as Tenstorrent's plugin does, and returns the backend.
+
+    `run` is called with each finished graph and its arguments.
+    """
+    Dynamo.INLINE_LAYERS.set(False)  # the passes match torch's layers by type
+    Dynamo.RECOMPUTE_VIEWS.set(True)
+    return partial(_compile_graph, run, training)
+
+
+def _compile_graph(run: Callable[..., Any], training: bool, module: Any, examples: list[Any]) -> Any:
     """Rewrites a graph from dynamo, and returns the function that AOTAutograd makes of it."""
     rewrites.clamp_slice_keys(module)
     rewrites.pools_to_means(module)
@@ -31,14 +39,14 @@ def compile_graph(module: Any, examples: list[Any], training: bool = False) -> A
     if fake_mode := detect_fake_mode(examples):
         fake_mode.allow_non_fake_inputs = True  # for the tensors that the model makes from literals
     trace = aot_autograd(
-        fw_compiler=_compile_aten_graph,
+        fw_compiler=partial(_compile_aten_graph, run),
         decompositions=decomposition_table(),
         partition_fn=min_cut_rematerialization_partition,
     )
     return call_for_model(trace, module, examples)
 
 
-def _compile_aten_graph(module: Any, examples: list[Any]) -> Callable[..., Any]:
+def _compile_aten_graph(run: Callable[..., Any], module: Any, examples: list[Any]) -> Callable[..., Any]:
     """Rewrites a forward or backward graph from AOTAutograd, and returns the function that runs it."""
     aten_passes.clamp_slices(module.graph)
     bmm_to_einsum(module.graph)
@@ -47,17 +55,4 @@ def _compile_aten_graph(module: Any, examples: list[Any]) -> Callable[..., Any]:
     aten_passes.drop_bookkeeping(module.graph)
     module.graph.eliminate_dead_code()
     module.recompile()
-    return make_boxed_func(partial(_run, module))  # type: ignore[no-any-return]
-
-
-def _run(module: Any, *arguments: Any) -> Any:
-    """Moves a graph's constants and arguments to the device, and hands it to torch-xla's bridge."""
-    for node in module.graph.find_nodes(op="get_attr"):
-        if isinstance(constant := getattr(module, node.target, None), torch.Tensor):
-            setattr(module, node.target, _on_device(constant))
-    arguments = tree_map_only(torch.Tensor, _on_device, arguments)
-    return call_for_model(dynamo_bridge.extract_compiled_graph(module, arguments), *arguments)
-
-
-def _on_device(tensor: Any) -> Any:
-    return call_for_model(tensor.to, "xla") if tensor.is_cpu else tensor
+    return make_boxed_func(partial(run, module))  # type: ignore[no-any-return]

@@ -1,18 +1,18 @@
 """Exports through torch.compile with our backend."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.compilers import nop
+import torch_xla
+from torch.utils._pytree import tree_map_only
+from torch_xla.core import dynamo_bridge
 
-from ttchop.frontends.dynamo.worker.backend import compile_graph
+from ttchop.frontends.dynamo.worker.backend import backend
 from ttchop.frontends.dynamo.worker.decompositions import decomposition_table
 from ttchop.frontends.dynamo.worker.eager import EAGER_REWRITES
 from ttchop.frontends.dynamo.worker.multiply import multiply
-from ttchop.frontends.worker.patches import Dynamo
+from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.trace.compiled import CompiledExport
 
 
@@ -23,16 +23,24 @@ class DynamoExport(CompiledExport):
 
     @classmethod
     def warm_up(cls) -> None:
-        """Compiles a small module on the CPU and forgets it, so that no export pays for its caches."""
-        backend = aot_autograd(fw_compiler=nop, decompositions=decomposition_table())
-        with torch.no_grad():
-            torch.compile(torch.nn.Softsign(), backend=backend)(torch.zeros(2))
-        torch._dynamo.reset()
+        decomposition_table()
+        super().warm_up()
 
     def _prepare_backend(self) -> Callable[..., Any]:
-        Dynamo.INLINE_LAYERS.set(False)  # the passes match torch's layers by type
-        Dynamo.RECOMPUTE_VIEWS.set(True)
-        return partial(compile_graph, training=self._plan.training)
+        return backend(_run, self._plan.training)
 
 
 EXPORTER = DynamoExport
+
+
+def _run(module: Any, *arguments: Any) -> Any:
+    """Moves a graph's constants and arguments to the device, and hands it to torch-xla's bridge."""
+    for node in module.graph.find_nodes(op="get_attr"):
+        if isinstance(constant := getattr(module, node.target, None), torch.Tensor):
+            setattr(module, node.target, _on_device(constant))
+    arguments = tree_map_only(torch.Tensor, _on_device, arguments)
+    return call_for_model(dynamo_bridge.extract_compiled_graph(module, arguments), *arguments)
+
+
+def _on_device(tensor: Any) -> Any:
+    return call_for_model(tensor.to, torch_xla.device()) if tensor.is_cpu else tensor

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from ttchop.frontends.worker.capture.blame import call_for_model
-from ttchop.frontends.worker.trace.placeholders import custom_call
 from ttchop.ir.worker.outlining import Edge
 
 _ids = itertools.count()
@@ -15,7 +14,11 @@ _ids = itertools.count()
 
 @torch.library.custom_op("ttchop::composite_edge", mutates_args=())  # type: ignore[untyped-decorator]
 def _edge(x: torch.Tensor, name: str, marker: str) -> torch.Tensor:
-    return custom_call(marker, [x], x) if x.is_xla else x.clone()
+    if not x.is_xla:
+        return x.clone()
+    from ttchop.frontends.worker.trace.placeholders import custom_call  # here, as it needs torch-xla
+
+    return custom_call(marker, [x], x)
 
 
 _edge.register_fake(lambda x, name, marker: torch.empty_like(x))

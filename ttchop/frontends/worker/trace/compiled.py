@@ -5,14 +5,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.compilers import nop
 
 from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.tree import collecting_code
-from ttchop.frontends.worker.patches import Bridge, Dynamo, check, prepare_dynamo
+from ttchop.frontends.worker.patches import prepare_dynamo
 from ttchop.frontends.worker.trace.dynamo import CompiledTracer
 from ttchop.frontends.worker.trace.lazy import LazyExport
 
-check(Dynamo, Bridge)
 prepare_dynamo()
 
 
@@ -20,6 +21,13 @@ class CompiledExport(LazyExport):
     """An export through torch.compile. A subclass gives the backend, which must end in torch-xla's bridge."""
 
     _tracer: CompiledTracer
+
+    @classmethod
+    def warm_up(cls) -> None:
+        """Compiles a small module on the CPU, and forgets it."""
+        with torch.no_grad():
+            torch.compile(torch.nn.Softsign(), backend=aot_autograd(fw_compiler=nop))(torch.zeros(2))
+        torch._dynamo.reset()
 
     def _prepare_backend(self) -> Callable[..., Any]:
         """Sets the process up for the backend, and returns it."""

@@ -92,7 +92,7 @@ class LazyExport:
     After `run`, `blobs` has the programs' texts, `executed` the code that ran, and `tensors` what was read.
 
     A front end names this class or a subclass as EXPORTER in its worker's module. A subclass may override
-    `rewrites`, and the methods from `load_backend` to `_callable_for`.
+    `rewrites`, and the methods from `warm_up` to `_callable_for`.
     """
 
     rewrites: ClassVar[Mapping[Any, Callable[..., Any]]] = {}  # see Tracer.rewrites
@@ -110,6 +110,10 @@ class LazyExport:
             self._tracer.around_op = partial(self._in_journal, Path(plan.journal))
         self._graphs: list[SplitGraph] = []
         self.tensors = CallTensors(call, self._placeholders, self._tracer)
+
+    @classmethod
+    def warm_up(cls) -> None:
+        """Fills the caches that each export would otherwise fill anew. It is called once, in the server."""
 
     @classmethod
     def load_backend(cls) -> None:

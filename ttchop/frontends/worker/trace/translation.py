@@ -7,7 +7,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
@@ -18,9 +18,11 @@ from ttchop.frontends.worker.capture.blame import call_for_model
 from ttchop.frontends.worker.capture.source import CodePosition
 from ttchop.frontends.worker.capture.tree import ExecutedCode, ModuleTree, collecting_code
 from ttchop.frontends.worker.patches import Dynamo
-from ttchop.frontends.worker.trace.account import CallAccount
 from ttchop.frontends.worker.trace.origins import TraceOrigin, function_call
 from ttchop.records.module_paths import ModulePath
+
+if TYPE_CHECKING:  # it needs torch-xla
+    from ttchop.frontends.worker.trace.account import CallAccount
 
 # Keys in a node's meta["custom"], which AOTAutograd copies to the nodes that it makes of that node.
 NODE_NUMBER = "ttchop node"
@@ -39,7 +41,7 @@ class Translation:
         self,
         tree: ModuleTree,
         executed: ExecutedCode,
-        account: CallAccount,
+        account: "CallAccount",
         running: Callable[[], ModulePath],
         on_error: Callable[[BaseException, TraceOrigin], None],
     ) -> None:
