@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
+from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from ttchop.deps.ownership import owner
@@ -182,15 +183,11 @@ def _tensors_as_text(by_repr: Callable[..., str], by_format: Callable[..., str])
         yield
 
 
-def _without_values(to_text: Callable[..., str]) -> Callable[..., str]:
-    """Returns a method like `to_text`, but with a fixed text for a tensor that it would copy to the host."""
-
-    def method(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction():
-            on_host = tensor.is_cpu
-        return call_for_model(to_text, tensor, *args, **kwargs) if on_host else "tensor(...)"
-
-    return method
+def _without_values(to_text: Callable[..., str]) -> Callable[..., Any]:
+    """Returns a method like `to_text` that reads no values, as that would execute the graph so far."""
+    return lambda tensor, *args, **kwargs: (
+        call_for_model(to_text, tensor, *args, **kwargs) if isinstance(tensor, FakeTensor) else "tensor(...)"
+    )
 
 
 def _is_native(value: Any) -> bool:
