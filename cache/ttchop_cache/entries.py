@@ -28,6 +28,12 @@ def entry_name(kind: str, key: Key) -> str:
     return f"{kind}/{key if is_digest(key) else digest(key.encode('utf-8', 'surrogatepass'))}"
 
 
+def kind_and_key(name: str) -> tuple[str, Key]:
+    """Returns a kind and a key for which `entry_name` gives this name."""
+    kind, _, key = name.partition("/")
+    return kind, Key(key)
+
+
 def encode(entry: CacheEntry) -> bytes:
     heading = f"{entry.name} {'shared' if entry.shared else 'private'}"
     return wrap(f"{heading} {entry.revision}" if entry.revision else heading, entry.blobs, entry.value)

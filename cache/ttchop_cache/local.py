@@ -82,6 +82,11 @@ class Local:
                 self.index.touch(row.key)
         return entry
 
+    def any_entry(self, name: str) -> CacheEntry | None:
+        """Returns an entry even if it is withdrawn. Its blobs are not checked."""
+        row = self.index.get(ENTRY + name)
+        return entries.decode(name, row.value) if row else None
+
     def entries(self) -> Iterator[tuple[str, float, CacheEntry | None]]:
         """Yields each entry's name, last use and content (None if it is damaged). Blobs are not checked."""
         return ((row.key, row.used, entries.decode(row.key, row.value)) for row in self.index.rows(ENTRY))

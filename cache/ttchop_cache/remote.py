@@ -1,11 +1,12 @@
 """Downloads from a shared cache and uploads to it.
 
 In both directions, blobs go before the entry or run that names them, and all that arrives is checked. An
-object never changes, with three exceptions: a tag moves, a damaged object is replaced by an intact one, and
-a withdrawn entry by one of a later revision.
+object never changes, with four exceptions: a tag moves, a damaged object is replaced by an intact one, a
+withdrawn entry by one of a later revision, and the gate's copy of an entry or a run by the whole of it.
 """
 
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -16,7 +17,9 @@ from ttchop_cache import entries, runs
 from ttchop_cache.bucket import Bucket, advice, locate
 from ttchop_cache.digests import Digest, digest
 from ttchop_cache.entries import CacheEntry
+from ttchop_cache.envelope import blob_list
 from ttchop_cache.errors import StoreError
+from ttchop_cache.gate import Copy, Gate
 from ttchop_cache.leases import batches
 from ttchop_cache.local import SENT, SENT_FOR, Local
 from ttchop_cache.remote_io import RemoteDownError, TransferQueue
@@ -39,9 +42,9 @@ def _blob_path(name: Digest) -> str:
     return f"blobs/{name[:2]}/{name}"
 
 
-def _sent_name(entry: CacheEntry) -> str:
+def _sent_name(entry: CacheEntry, whole: bool = False) -> str:
     """Returns the name under which an entry's upload is recorded. Each revision must be sent."""
-    return f"entries/{entry.name}.{entry.revision}" if entry.revision else f"entries/{entry.name}"
+    return f"{'whole' if whole else 'entries'}/{entry.name}.{entry.revision}"
 
 
 class Remote:
@@ -50,7 +53,10 @@ class Remote:
     Methods that wait raise RemoteDownError, so call them under `optional` or `required`.
     """
 
-    def __init__(self, address: str, local: Local, *, read_only: bool) -> None:
+    def __init__(
+        self, address: str, local: Local, gate: Callable[[], Gate] | None, *, read_only: bool
+    ) -> None:
+        self._gate = gate
         self.address = locate(address)
         self._read_only = read_only
         self._local = local
@@ -59,6 +65,7 @@ class Remote:
         self._sink = Bucket(self.address, self._uploads, writable=not read_only)
         self._sent_prefix = f"{SENT}{digest(self.address.encode(errors='surrogateescape'))[:12]}/"
         self._damaged: set[str] = set()  # remote objects that could not be used, for uploads to replace
+        self._sending: dict[str, Future[None]] = {}  # the latest upload of each entry, by name
         self._transferred: set[str] = set()
         self._missing_blobs: set[Digest] = set()
         self._warned = self._warned_read_only = False
@@ -132,11 +139,19 @@ class Remote:
         return entry if entry and not self._local.is_withdrawn(entry) else None
 
     def fetch_withdrawals(self) -> None:
-        """Withdraws from the local store all that the remote lists as withdrawn. It takes one request."""
+        """Withdraws from the local store all that the remote lists as withdrawn. It takes one request.
+
+        Withdrawals that were made here while the remote was out of reach are sent now, with their mends.
+        """
         file_names = self._downloads.call(partial(self._source.names, "withdrawn"))
         # Sorted, so that the latest of a name's withdrawals counts.
         if listed := dict(sorted(filter(None, map(entries.withdrawal_of, file_names)))):
             self._local.withdraw(listed)
+        for name, revision in () if self._read_only else self._local.revisions().items():
+            if revision > listed.get(name, 0) and (entry := self._local.any_entry(name)) and entry.shared:
+                self.send_withdrawal(name, revision)
+                if not self._local.is_withdrawn(entry):
+                    self.send_entry(entry, fresh=True)
 
     def _fetch_blobs(self, blobs: tuple[Digest, ...]) -> bool:
         """Downloads the blobs that the local store lacks. Returns whether it has all of them now."""
@@ -203,30 +218,58 @@ class Remote:
 
     # Uploads. They return at once; `flush` waits for them.
 
-    def send_entry(self, entry: CacheEntry, *, fresh: bool) -> None:
-        """Uploads an entry and its blobs.
+    def send_entry(self, entry: CacheEntry, *, fresh: bool, whole: bool = False) -> None:
+        """Uploads the gate's copy of an entry, or with `whole` the entry itself, and its blobs.
 
         Without `fresh` it was a local hit, which the remote may lack. It is then skipped if it is recorded
         as sent.
         """
         if self._read_only or self._uploads.down or self._downloads.down or not entry.shared:
             return
-        if not fresh and self._was_sent(_sent_name(entry)):
+        sent_name = _sent_name(entry, whole)
+        if not fresh and self._was_sent(sent_name):
             return
         if entry.revision:  # the remote may have been out of reach when it was withdrawn
             self.send_withdrawal(entry.name, entry.revision)
-        blobs = self._send_blobs(entry.blobs)
+        copy = self._copy_of_entry(entry)
+        if (leaving := entry if whole else copy) is None:
+            return
+        blobs, earlier = self._send_blobs(leaving.blobs), self._sending.get(entry.name)
 
         def stays(theirs: bytes) -> bool:
             existing = entries.decode(entry.name, theirs)
-            return existing is not None and existing.revision >= entry.revision
+            return existing is not None and existing.revision >= entry.revision and existing != copy
 
         def send() -> None:
+            if earlier:  # its copy may be on the way
+                earlier.result()
             if all(job.result() for job in blobs):
-                self._send_record(f"entries/{entry.name}", entries.encode(entry), stays)
-                self._record_sent([_sent_name(entry)])
+                self._send_record(f"entries/{entry.name}", entries.encode(leaving), stays)
+                self._record_sent([sent_name])
 
-        self._uploads.submit(send)
+        self._sending[entry.name] = self._uploads.submit(send)
+
+    def _copy_of_entry(self, entry: CacheEntry) -> CacheEntry | None:
+        if self._gate is None:
+            return entry
+        copy = self._gate().entry(entries.kind_and_key(entry.name)[0], entry.value, self._local.get_blob)
+        return entry._replace(value=copy.data, blobs=self._blobs_of(copy)) if copy else None
+
+    def _copy_of_run(self, run: SavedRun) -> SavedRun | None:
+        if self._gate is None:
+            return run
+        copy = self._gate().run(zlib.decompress(run.compressed), self._local.get_blob)
+        if copy is None:
+            return None
+        return SavedRun(
+            run.info._replace(label=copy.label), self._blobs_of(copy), zlib.compress(copy.data, 1)
+        )
+
+    def _blobs_of(self, copy: Copy) -> tuple[Digest, ...]:
+        """Stores the blobs that the gate made for a copy, and returns all that it names."""
+        for data in copy.made:
+            self._local.put_blob(data)
+        return blob_list(copy.blobs)
 
     def send_withdrawal(self, name: str, revision: int) -> None:
         """Tells the remote's other users of a withdrawal, or warns that they cannot be told."""
@@ -240,18 +283,25 @@ class Remote:
                 "wrong. This store will not use them again. To mend it, do the same with write access."
             )
 
-    def send_run(self, run: SavedRun, tags: dict[str, Tag]) -> None:
-        """Uploads a run, the blobs of it that are still here, and those tags that are newer here."""
+    def send_run(self, run: SavedRun, tags: dict[str, Tag], whole: bool) -> bool:
+        """Uploads a run, the blobs of it that are still here, and those tags that are newer here.
+
+        Without `whole`, it is the gate's copy that goes. Returns whether an upload has started.
+        """
         if self._read_only or self._uploads.down or self._downloads.down:
-            return
-        blobs = self._send_blobs(run.blobs)
+            return False
+        copy = self._copy_of_run(run)
+        if (leaving := run if whole else copy) is None:
+            return False
+        blobs = self._send_blobs(leaving.blobs)
+
+        def stays(theirs: bytes) -> bool:
+            return runs.decode_run(run.info.id, theirs) not in (None, copy)
 
         def send() -> None:
             for job in blobs:
                 job.result()
-            self._send_record(
-                f"runs/{run.info.id}", runs.encode_run(run), partial(runs.decode_run, run.info.id)
-            )
+            self._send_record(f"runs/{run.info.id}", runs.encode_run(leaving), stays)
             for name, ours in tags.items():
                 theirs = self._read_tag(self._sink, name)
                 if theirs is None or ours.set_at > theirs.set_at:
@@ -259,6 +309,7 @@ class Remote:
                     self._transferred.add(name)
 
         self._uploads.submit(send)
+        return True
 
     def _send_blobs(self, blobs: tuple[Digest, ...]) -> list[Future[bool]]:
         """Starts uploading blobs in batches. Each future says whether all of its batch were here to send."""
@@ -283,7 +334,7 @@ class Remote:
 
         return [self._uploads.submit(partial(send, batch)) for batch in batches(blobs, _BLOBS_PER_JOB)]
 
-    def _send_record(self, path: str, data: bytes, stays: Callable[[bytes], object]) -> None:
+    def _send_record(self, path: str, data: bytes, stays: Callable[[bytes], bool]) -> None:
         """Uploads an entry or a run, unless the remote has one there of which `stays` is true."""
         existing = self._sink.get(path)
         replace = existing is not None and existing != data and (path in self._damaged or not stays(existing))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from ttchop_cache import files, folders, layout, notices, usage
 from ttchop_cache.digests import Digest, Key
-from ttchop_cache.entries import CacheEntry, entry_name
+from ttchop_cache.entries import CacheEntry, entry_name, kind_and_key
 from ttchop_cache.envelope import blob_list
 from ttchop_cache.errors import StoreError, as_store_error
 from ttchop_cache.leases import gc_lock
@@ -18,6 +18,7 @@ from ttchop_cache.runs import RunInfo, SavedRun
 
 # These load when they are first used: a build that changes nothing needs none of them.
 if TYPE_CHECKING:
+    from ttchop_cache.gate import Gate
     from ttchop_cache.gc import Collected
     from ttchop_cache.remote import Remote, Transferred
     from ttchop_cache.scan import Stats
@@ -41,10 +42,12 @@ class Store:
         max_size: int = usage.DEFAULT_MAX_SIZE,
         kernel_dir: str | os.PathLike[str] | None = None,
         warn: Callable[[str], None] = notices.warn,
+        gate: "Callable[[], Gate] | None" = None,
     ) -> None:
         """Opens the store at `root`, and makes it if need be.
 
         `read_only` applies to the shared cache alone. A malformed `remote` address raises ValueError.
+        `gate` gives the gate for uploads when one is first due. Without it, all is uploaded as it is.
         """
         self.root = Path(os.path.abspath(root))
         self.max_size = max_size
@@ -55,7 +58,7 @@ class Store:
         if remote:
             from ttchop_cache import remote as sharing
 
-            self._remote = sharing.Remote(remote, self._local, read_only=read_only)
+            self._remote = sharing.Remote(remote, self._local, gate, read_only=read_only)
         with as_store_error(self.root):
             layout.prepare(str(self.root), warn)
 
@@ -107,6 +110,12 @@ class Store:
         self._note_use(entry)
         return entry.value
 
+    def values(self, kind: str) -> list[bytes]:
+        """Returns all local values of a kind, withdrawn ones too. It reads the whole index."""
+        with as_store_error(self.root):
+            found = self._local.entries()
+            return [entry.value for name, _, entry in found if entry and name.startswith(f"{kind}/")]
+
     # Withdrawals. The first value under a key stays in a shared cache, unless it is withdrawn.
 
     def withdraw(self, kind: str, key: Key, *, share: bool = True) -> None:
@@ -124,7 +133,7 @@ class Store:
                 self._remote.send_withdrawal(name, revision)
 
     def fetch_withdrawals(self) -> None:
-        """Takes over the withdrawals that others have sent to the shared cache, if there is one."""
+        """Takes over the withdrawals in the shared cache, if there is one, and sends those that it lacks."""
         if self._remote:
             with as_store_error(self.root), self._remote.optional():
                 self._remote.fetch_withdrawals()
@@ -251,11 +260,21 @@ class Store:
 
     # The shared cache
 
-    def push_run(self, run_id: str) -> None:
-        """Uploads a run with its blobs and tags in the background, if there is a writable shared cache."""
+    def push_run(self, run_id: str, *, whole: bool = False) -> None:
+        """Uploads a run with its blobs and tags in the background, if there is a writable shared cache.
+
+        Here and below, `whole` has things go as they are, past the gate.
+        """
         if self._remote and not self.read_only:
             with as_store_error(self.root):
-                self._send_run(self._remote, run_id)
+                self._send_run(self._remote, run_id, whole)
+
+    def push_entries(self, wanted: Iterable[tuple[str, Key]], *, whole: bool = False) -> None:
+        """Uploads the entries of these kinds and keys in the background, if they may be missing there."""
+        if self._remote and not self.read_only:
+            with as_store_error(self.root):
+                for entry in filter(None, (self._local.get_entry(entry_name(*one)) for one in wanted)):
+                    self._remote.send_entry(entry, fresh=False, whole=whole)
 
     def fetch_run(self, ref: str) -> str | None:
         """Updates a tag or a run from the shared cache. Returns the run's id, or None if that fails."""
@@ -269,25 +288,26 @@ class Store:
         with remote.required():
             return remote.tags()
 
-    def push(self, run_ids: Sequence[str] | None = None) -> "Transferred":
-        """Uploads these runs, or else every shareable entry and every run. Waits, and raises on a fault."""
+    def push(
+        self,
+        run_ids: Sequence[str] | None = None,
+        entries: Iterable[tuple[str, Key]] = (),
+        *,
+        whole: bool = False,
+    ) -> "Transferred":
+        """Uploads these runs and entries, or with no ids all there are. Waits, and raises on a fault."""
         remote = self._require_remote()
         if self.read_only:
             raise StoreError(f"the shared cache {remote.address} is read-only here")
         with self.in_use(), as_store_error(self.root), remote.required():
             if run_ids is None:
                 run_ids = [run.id for run in self.runs() if self._local.runs.get(run.id)]
-                for _, _, entry in self._local.entries():
-                    if entry and not self._local.is_withdrawn(entry):
-                        remote.send_entry(entry, fresh=True)
-                    elif entry and entry.shared:
-                        remote.send_withdrawal(entry.name, self._local.revision(entry.name))
-            for run_id in run_ids:
-                self._send_run(remote, run_id)
+                entries = [kind_and_key(name) for name, _, entry in self._local.entries() if entry]
+            remote.fetch_withdrawals()
+            self.push_entries(entries, whole=whole)
+            sent = [run_id for run_id in run_ids if self._send_run(remote, run_id, whole)]
             remote.flush()
-            return remote.transferred(
-                run_ids, {tag: run for tag, run in self.tags().items() if run in run_ids}
-            )
+            return remote.transferred(sent, {tag: run for tag, run in self.tags().items() if run in sent})
 
     def fetch(self, refs: Sequence[str] | None = None) -> "Transferred":
         """Downloads these tags or runs, or else every tag, and takes over the withdrawals.
@@ -302,9 +322,9 @@ class Store:
                 found.values(), {tag: run for tag, run in self.tags().items() if tag in found}
             )
 
-    def _send_run(self, remote: "Remote", run_id: str) -> None:
+    def _send_run(self, remote: "Remote", run_id: str, whole: bool) -> bool:
         tags = {name: tag for name, tag in self._local.runs.tags().items() if tag.run_id == run_id}
-        remote.send_run(self._require_run(run_id), tags)
+        return remote.send_run(self._require_run(run_id), tags, whole)
 
     def _require_remote(self) -> "Remote":
         if self._remote is None:
