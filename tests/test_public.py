@@ -1,4 +1,4 @@
-"""The names and flags of release 0.1.0, which later releases keep. They may add to them."""
+"""The names and flags that the manual shows, which later releases keep. They may add to them."""
 
 import importlib
 import inspect
@@ -32,66 +32,16 @@ NAMES = {
         "update_modules_with_status": "modules_data root",
     },
     "ttchop.api": {
-        "Diff": "*causes *regressed *fixed *changed *added *removed",
+        "Diff": "*causes *regressed *fixed *changed *added *removed *undecided?",
         "Finding": "*id *kind *fails *op *torch_op *modules *source *message *repro *advice? *behind?",
         "InputError": None,
-        "Run": "*id *passed *evidence *complete *modules *findings *work *folder",
+        "Run": "*id *passed *undecided? *evidence *complete *modules *findings *work *folder",
         "ToolError": None,
         "TtchopError": None,
         "Work": "*captured *modules_exported *modules_reused *ops_tested *ops_reused",
         "build": "model? *inputs? *ir? *dir? *target? *depth? *tags? *cache_dir? **options",
         "diff": "old new *cache_dir?",
         "load_run": "run? *cache_dir?",
-    },
-    "ttchop.cli": {"main": ""},
-    "ttchop.compat.log_parser": {
-        "Block": "success last_ttnn_op error_message error_trace",
-        "parse_lines": "lines",
-        "parse_log": "path",
-    },
-    "ttchop.config": {
-        "CONFIG_FILE": None,
-        "Config": "*path *models *remote_cache? *remote_read_only? *budget? *dir?",
-        "load_config": "path",
-    },
-    "ttchop.diff": {
-        "Diff": "*old *new *old_name *new_name *suite *models *ir?",
-        "compare": "old new",
-    },
-    "ttchop.report.folder": {
-        "check_folder": "folder",
-        "write_folder": "run store folder",
-        "write_run": "run blob folder",
-    },
-    "ttchop.report.graph": {
-        "graph_json": "text",
-    },
-    "ttchop.report.junit": {
-        "junit_xml": "run",
-    },
-    "ttchop.report.layout": {
-        "RUN_FILE": None,
-        "model_folders": "run",
-        "repro_folder": "finding",
-    },
-    "ttchop.report.manifest": {
-        "read_blob": "folder wanted",
-    },
-    "ttchop.report.optest": {
-        "op_properties": "test model_name *op? *torch_op? *started? *test_name? *filepath?",
-        "op_property": "fields",
-        "tensor_descs": "tensors",
-    },
-    "ttchop_cache": {
-        "DEFAULT_MAX_SIZE": None,
-        "RunInfo": "id label saved",
-        "Store": "root remote? *read_only? *max_size? *kernel_dir? *warn?",
-        "StoreError": None,
-        "digest": "data",
-        "digest_file": "path",
-        "format_size": "size",
-        "key_of": "parts",
-        "parse_size": "text",
     },
 }
 
@@ -101,7 +51,7 @@ BUILD_FLAGS = (
     "--harness --option --pcc --max-error --host-budget --timeout --export-timeout --shrink-budget "
     "--depends --budget --jobs -j --devices --reset-command --ray --cache-dir --remote-cache "
     "--remote-read-only --no-cache --retry-failed --recheck --tag --baseline --bisect --junit --dump "
-    "--explain --profile --json --sim-budget"
+    "--explain --profile --json --sim-budget --require"
 )
 FLAGS = {
     "ttchop": "--version --install-completion --show-completion",

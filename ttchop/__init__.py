@@ -5,7 +5,7 @@ The names here are those of the original ttchop. New code should use `ttchop.api
 PYTEST_DONT_REWRITE: else pytest warns when a program imports this package and then starts it.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ModuleNode",

@@ -21,8 +21,8 @@ def space(tmp_path, monkeypatch):
 
 
 def test_the_public_names():
-    names = "Advice Diff Finding InputError Run ToolError TtchopError Work Workaround build diff load_run"
-    assert " ".join(api.__all__) == names
+    classes = "Advice Diff Finding InputError Run ToolError TtchopError Undecided Work Workaround"
+    assert " ".join(api.__all__) == f"{classes} build diff load_run"
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_the_tree_hangs_each_module_under_its_closest_ancestor(name):
 @pytest.mark.parametrize(
     ("status", "metadata", "words", "evidence"),
     [
-        (None, {}, "NOT TESTED", False),
+        (None, {}, "UNDECIDED", False),
         ("failed", {}, "FAILED", False),
         ("success", {}, "PASSED", True),
         ("success", {"front_end": "torch-xla", "target": "mock"}, "PASSED", False),

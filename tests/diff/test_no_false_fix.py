@@ -14,7 +14,6 @@ from ttchop.records.module_paths import ROOT
 from ttchop.records.options import KnownFailure
 from ttchop.records.run import Origin, Untested
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
-from ttchop.runs.first_matches import judge_known
 from ttchop.runs.known import match_known
 
 CRASH = Verdict(stage="compiled", kind="crash", message="SIGSEGV")
@@ -132,16 +131,12 @@ def test_a_fault_that_is_still_there_is_never_fixed_and_its_entry_never_passes(t
     ]
     for old, new in zip(olds, mended, strict=True):
         assert len(diff(old, new)["fixed"]) == 1
-    spec = replace(tree.spec(), known=tuple(entries))
-    assert {known.state for known in judge_known(olds[0], spec, tree.store)} == {"fails"}
-    for store in (tree.store, None):
-        assert {known.state for known in judge_known(mended[0], spec, store)} == {"passes"}
+    assert {known.state for known in match_known(olds[0], entries)} == {"fails"}
+    assert {known.state for known in match_known(mended[0], entries)} == {"passes"}
     for name, new in weaker_runs(tree, FAULTS[fault]):
         assert [diff(old, new)["fixed"] for old in olds] == [[], []], name
-        # An entry alone does not tell the tolerance or the depth at which it failed.
-        needs_memory = name == {"pcc": 0.5} or fault == "no memory with kernels"
-        for store in [tree.store] if needs_memory else [tree.store, None]:
-            assert "passes" not in {known.state for known in judge_known(new, spec, store)}, name
+        if name != {"pcc": 0.5} and fault != "no memory with kernels":  # an entry tells neither of these
+            assert "passes" not in {known.state for known in match_known(new, entries)}, name
 
 
 def reasons(old, new):

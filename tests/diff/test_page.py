@@ -99,7 +99,7 @@ def test_ops_are_folded_until_asked_for_and_hold_no_untouched_module(visit):
     page = visit([records.passing()], [records.analysis_of(units, tests, new.findings)])
     assert [op["module"] for op in ttchop("diff", "--json").json()["ops_added"]] == ["stem", "block.suspect"]
     expect(page.locator("#ops_added")).to_be_hidden()
-    page.click("nav >> text=Ops that came")
+    page.click("nav >> text=Added ops")
     expect(page.locator("#ops_added li")).to_be_in_viewport()
     expect(page.locator("#ops_added h3")).to_have_text(["block.suspect"])
 

@@ -31,7 +31,7 @@ def read(store, form):
 
 def test_what_regressed_and_what_still_fails_come_first(read):
     text = read(*nights())
-    titles = ["Regressed 2", "Still failing 1", "Fixed 1", "What changed 3", "Added 4", "Ops that came 1"]
+    titles = ["Regressed 2", "Still failing 1", "Fixed 1", "What changed 3", "Added 4", "Added ops 1"]
     assert sorted(titles, key=text.index) == titles
     assert "Not enough space" in text.partition("Still failing")[2].partition("Fixed")[0]
 
@@ -87,7 +87,7 @@ def test_ops_are_folded(read, form):
     text = ttchop("diff", "--format", form).out
     if form == "text":
         assert "from aten::cbrt" not in text
-        assert "Ops that came (1 op)\n  in edited/block.suspect: `ttchop diff --all` lists them" in text
+        assert "Added ops (1 op)\n  in edited/block.suspect: `ttchop diff --all` lists them" in text
         assert "from aten::cbrt" in ttchop("diff", "--all").out
     else:
-        assert re.search(r"<details>\s*<summary>(<h2>)?Ops that came", text)
+        assert re.search(r"<details>\s*<summary>(<h2>)?Added ops", text)

@@ -111,9 +111,11 @@ class ScriptedSession(Session):
     def servers(self):
         return RecordedWorker(self._script)
 
-    def target(self, options):
+    def target(self, options, variables=None):
         parts = {"plugin": self._script.plugin, "simulator": "scripted"}
+        parts |= {f"${name}": str(value) for name, value in (variables or {}).items()}
         target = Target(name=options.target, arch="blackhole", plugin=None, label="scripted", parts=parts)
+        target = replace(target, variables=variables or {})
         if target.info.has_mock and skips_kernels(options.depth):
             return replace(target, name="mock", stands_for=target.name)
         return target
@@ -155,7 +157,7 @@ class RecordedWorker:
         self._script = script
         self._recorded = script.recorded
 
-    def start(self, spec):
+    def start(self, spec, exporter):
         pass
 
     def close(self, told_all):

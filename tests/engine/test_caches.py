@@ -191,7 +191,7 @@ def test_recheck_reports_what_came_out_otherwise(built):
 
 
 def test_a_run_that_is_skipped_shares_the_verdict_of_compiling(tree):
-    tree.build(depth="compile")
+    tree.build(depth="compile", all_modules=True)
     analysis = tree.build(host_budget=1)
     assert (tree.work, {finding[0] for finding in found(analysis)}) == (CAPTURE_ONLY, {"inconclusive"})
     assert tree.build(depth="compile", timeout=1.0).findings == ()

@@ -64,7 +64,7 @@ def test_a_build_that_stops_among_the_kernels_is_whole_at_fits_and_goes_on(tree,
     else:
         tree.time_is_up = lambda: len(tree.jobs) == 9
     analysis = tree.build()
-    assert (analysis.passed, analysis.evidence, analysis.finished) == (True, "fits", False)
+    assert (analysis.passed, analysis.evidence, analysis.finished) == (False, "fits", False)
     assert analysis.unfinished == Unfinished(interrupted, tested=2, left=5)
     tree.rules, tree.time_is_up = [], lambda: False
     assert (tree.build().evidence, passes(tree)) == ("ran", [("mock", "run")] * 5)

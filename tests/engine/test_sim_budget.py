@@ -43,7 +43,7 @@ def test_the_cheapest_go_first_and_a_second_build_simulates_nothing(costly):
 def test_what_is_left_keeps_its_evidence_says_so_and_is_done_by_the_next_build(costly):
     analysis = costly.build(target="sim", sim_budget=0)
     assert (analysis.passed, analysis.evidence, analysis.finished, simulated(costly)) == (
-        True,
+        False,
         "fits",
         False,
         [],

@@ -87,8 +87,8 @@ def test_what_lies_outside_module_is_skipped_though_it_holds_the_failure(tree):
 def test_a_pass_has_the_weakest_evidence_of_its_tests(tree, options, rules, evidence):
     tree.rules = rules
     analysis = tree.build(**options)
-    assert analysis.passed
-    assert {one.evidence for one in analysis.modules if one.status in PASSING} == {evidence}
+    assert (analysis.evidence, analysis.modules[0].evidence) == (evidence, evidence)
+    assert analysis.passed == (evidence == analysis.required)
 
 
 def test_a_graph_that_gives_no_evidence_is_no_pass(tree):
@@ -127,7 +127,8 @@ def test_whatever_fails_the_statuses_agree_with_the_findings(tree, seed):
         one.path for one in analysis.modules if any(is_within(path, one.path) for path in owners)
     }
     assert all(bool(one.evidence) == (one.status in PASSING) for one in analysis.modules)
-    assert analysis.passed == (not owners)
+    undecided = any(finding.kind == "inconclusive" for finding in analysis.findings)
+    assert (analysis.passed, analysis.decided) == (not owners and not undecided, not undecided)
     tree.edit()
     for again in (tree.build(**options), tree.build(Settings(use_cache=False), **options)):
         assert (again.modules, again.units, again.findings) == (

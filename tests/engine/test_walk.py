@@ -94,7 +94,9 @@ def test_a_fallback_leads_down_unless_it_is_allowed(script_of, allowed, wanted):
 def test_a_graph_is_only_compiled_if_one_of_its_ops_cannot_be_run(tree):
     tree.rules = [alone("sine", UNDECIDED)]
     analysis = tree.build()
-    assert [job.program.op for job in tree.jobs if job.depth == "compile"] == [WHOLE_GRAPH]
+    assert [job.program.op for job in tree.jobs if job.depth == "compile"] == [
+        WHOLE_GRAPH
+    ] * 3  # down to wave
     assert found(analysis) == [("inconclusive", "sine", "layers.0.wave", "layers.1.wave")]
 
 

@@ -77,8 +77,8 @@ NOTHING = passing(modules=tuple(replace(one, status="skipped", evidence=None) fo
     ("result", "status", "sentence"),
     [
         (model(passing()), "PASSED", "its numbers were not checked"),
-        (model(passing(complete=False)), "INCOMPLETE", "The time budget ran out"),
-        (model(NOTHING), "NOT TESTED", "Nothing was tested"),
+        (model(passing(complete=False)), "UNDECIDED", "The time budget ran out"),
+        (model(NOTHING), "UNDECIDED", "Nothing was tested"),
         (model(failing(), known=EXCUSED), "KNOWN FAILURES", "The model still fails"),
         (model(None, error="no such file", exit_code=2), "BROKEN", "no such file"),
     ],
@@ -109,7 +109,7 @@ def test_a_suite_ranks_ops_by_the_models_that_they_block(tmp_path):
     assert [row[:3] for row in models] == [
         ["broken", "BROKEN", ""],
         ["both", "FAILED", ""],
-        ["late", "NOT TESTED", ""],
+        ["late", "UNDECIDED", ""],
         ["excused", "KNOWN FAILURES", ""],
         ["fine", "PASSED", "ran"],
     ]
@@ -117,7 +117,7 @@ def test_a_suite_ranks_ops_by_the_models_that_they_block(tmp_path):
 
 
 def test_a_suite_with_an_untested_model_does_not_pass(tmp_path):
-    assert "## Status: INCOMPLETE" in summary(tmp_path, passing(), model(None, "late"))
+    assert "## Status: UNDECIDED" in summary(tmp_path, passing(), model(None, "late"))
 
 
 def test_hostile_text_adds_no_markup(tmp_path):

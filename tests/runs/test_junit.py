@@ -46,7 +46,7 @@ def test_known_failures_are_skipped_with_their_ticket():
 
 def test_a_broken_model_is_an_error_and_one_that_was_not_reached_is_no_pass():
     broken, late = model(None, "a", error="no file", exit_code=2), model(None, "b", error="no time")
-    assert outcomes(broken, late, model(passing(complete=False), "c"))[0] == [5, 0, 1, 2]
+    assert outcomes(broken, late, model(passing(complete=False), "c"))[0] == [5, 0, 3, 0]
 
 
 def test_any_text_gives_well_formed_xml():

@@ -7,13 +7,11 @@ from msgspec.structs import replace
 
 from tests.report.records import model, run_of, tested
 from tests.runs.samples import CBRT, MEMORY, TICKET, net, save, ttchop
-from ttchop.records.options import KnownFailure, ModelSpec, Options
+from ttchop.records.options import KnownFailure, Options
 from ttchop.report import terminal
 from ttchop.report.junit import junit_xml
 from ttchop.report.suite import SuiteView, suite_files
-from ttchop.runs.first_matches import judge_known
 from ttchop.runs.known import match_known
-from ttchop_cache import Store
 
 OTHER_TICKET = "https://example.com/issues/8"
 WIDE = KnownFailure(ticket=TICKET, module="b")
@@ -25,70 +23,51 @@ def failing(*findings, **fields):
     )
 
 
-@pytest.fixture
-def build(tmp_path):
-    """Gives the ModelRun of an analysis with these entries. Every call uses one store."""
-    with Store(tmp_path / "known") as store:
-
-        def judged(analysis, *entries, name="net"):
-            spec = ModelSpec(name=name, model="/model.py::load_model", known=entries)
-            return model(analysis, name, known=judge_known(analysis, spec, store))
-
-        yield judged
+def build(analysis, *entries):
+    return model(analysis, "net", known=match_known(analysis, entries))
 
 
-def test_a_second_cause_fails_the_run_until_it_has_an_entry(build):
+def test_an_entry_that_matches_two_causes_excuses_neither_and_says_what_to_write():
     assert build(failing(CBRT), WIDE).passed
-    for _ in range(2):
-        both = build(failing(CBRT, MEMORY), WIDE)
-        assert (both.passed, both.tickets) == (False, {CBRT.id: TICKET})
-    said = "still fails: it was listed for another cause than out_of_memory in aten::mm"
-    assert said in terminal.render(run_of(both), None, colour=False)
-    listed = build(failing(CBRT, MEMORY), WIDE, KnownFailure(ticket=OTHER_TICKET, op="mm"))
-    assert (listed.passed, listed.tickets) == (True, {CBRT.id: TICKET, MEMORY.id: OTHER_TICKET})
-    assert [known.note for known in listed.known] == ["", ""]
+    both = build(failing(CBRT, MEMORY), WIDE)
+    assert (both.passed, both.tickets, both.known[0].state) == (False, {}, "differs")
+    run = run_of(both, suite=True)
+    keys = 'kind = "unsupported" and op = "aten::cbrt"; kind = "out_of_memory" and op = "aten::mm"'
+    assert f"it excuses none. Give each an entry of its own ({keys})" in terminal.render(
+        run, None, colour=False
+    )
+    for data in (*suite_files({"net": both}).values(), junit_xml(run)):
+        assert b"it matches several causes" in data
+    followed = build(
+        failing(CBRT, MEMORY),
+        KnownFailure(ticket=TICKET, kind="unsupported", op="aten::cbrt"),
+        KnownFailure(ticket=OTHER_TICKET, kind="out_of_memory", op="aten::mm"),
+    )
+    assert (followed.passed, followed.tickets) == (True, {CBRT.id: TICKET, MEMORY.id: OTHER_TICKET})
+    assert [known.note for known in followed.known] == ["", ""]
 
 
-@pytest.mark.parametrize("other", [{"kind": "crash"}, {"message": "no such layout"}, {"backward": True}])
-def test_another_cause_in_its_place_takes_no_ticket(build, other):
-    entry = KnownFailure(ticket=TICKET, op="cbrt")
-    build(failing(CBRT), entry)
-    changed = build(failing(replace(CBRT, **other)), entry)
-    assert (changed.passed, changed.tickets, changed.known[0].state) == (False, {}, "differs")
-    assert build(failing(replace(CBRT, **other)), entry, name="another").passed
+@pytest.mark.parametrize("other", [{"kind": "crash"}, {"message": "no such layout"}])
+def test_a_second_cause_in_the_same_op_takes_no_ticket(other):
+    second = replace(CBRT, id="second", **other)
+    assert not build(failing(CBRT, second), KnownFailure(ticket=TICKET, op="cbrt")).passed
 
 
-def test_sizes_may_change_and_so_may_what_the_entrys_message_leaves_out(build):
+def test_an_entry_that_names_no_cause_says_which_it_excuses():
+    said = terminal.render(run_of(build(failing(MEMORY), WIDE)), None, colour=False)
+    assert 'would excuse another in its place. Give it kind = "out_of_memory" and op = "aten::mm"' in said
+
+
+def test_sizes_may_differ_within_a_cause_and_so_may_what_the_entrys_message_leaves_out():
     worded = KnownFailure(ticket=TICKET, message="Not enough space")
     larger, reworded = (MEMORY.message.replace("4096", "8192"), "Not enough space in any bank")
     for entry, message in ((WIDE, larger), (worded, reworded)):
-        build(failing(MEMORY), entry)
-        assert build(failing(replace(MEMORY, message=message)), entry).passed
+        assert build(failing(MEMORY, replace(MEMORY, id="second", message=message)), entry).passed
 
 
-def test_an_entry_that_has_always_had_several_causes_works_and_is_called_out(build):
-    for _ in range(2):
-        run = run_of(build(failing(CBRT, MEMORY), WIDE), suite=True)
-        assert run.passed
-    said = "it covers 2 different causes (unsupported in aten::cbrt, out_of_memory in aten::mm)"
-    pages = suite_files({"net": run.models[0]}).values()
-    for text in (
-        terminal.render(run, None, colour=False),
-        *(data.decode() for data in (*pages, junit_xml(run))),
-    ):
-        assert said in text.replace("\\", "")
-
-
-def test_the_narrowest_entry_gives_the_ticket(build):
+def test_the_narrowest_entry_gives_the_ticket():
     narrow = KnownFailure(ticket=OTHER_TICKET, kind="unsupported", op="cbrt")
     assert build(failing(CBRT, MEMORY), WIDE, narrow).tickets == {CBRT.id: OTHER_TICKET, MEMORY.id: TICKET}
-
-
-def test_an_entry_without_a_kind_is_judged_by_the_failure_that_it_matched(build):
-    mended = net({"a": "A", "b": "B"}, "compiled", options=Options(depth="compile"))
-    assert build(mended, WIDE).known[0].state == "not_tested"
-    build(failing(CBRT), WIDE)
-    assert build(mended, WIDE).known[0].state == "passes"
 
 
 @pytest.fixture
@@ -113,7 +92,7 @@ def test_in_a_diff_a_new_cause_is_a_regression_without_the_ticket(diff):
     found = done.json()
     assert (done.code, found["known"]) == (1, [])
     assert [(one["id"], one["ticket"]) for one in found["regressed"]] == [(MEMORY.id, None)]
-    assert [(one["id"], one["ticket"]) for one in found["still_failing"]] == [(CBRT.id, TICKET)]
+    assert [(one["id"], one["ticket"]) for one in found["still_failing"]] == [(CBRT.id, None)]
     (changed,) = diff(failing(CBRT), failing(MEMORY), "--json").json()["changed"]
     assert (changed["id"], changed["ticket"]) == (MEMORY.id, None)
 
@@ -127,7 +106,7 @@ def test_a_diff_names_the_known_failures_that_still_fail_and_counts_no_pass(diff
     assert "1 passed" not in done.out
 
 
-def test_no_heading_says_passed(build):
+def test_no_heading_says_passed():
     run = run_of(build(failing(CBRT), WIDE), model(net({"a": "A"}), "fine"))
     assert terminal.render(run, None, colour=False).endswith(
         "KNOWN FAILURES  2 models: 1 with known failures, 1 passed."

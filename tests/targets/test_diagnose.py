@@ -2,8 +2,30 @@
 
 import pytest
 
-from tests.compat.test_log_parser import assertion, diagnostic
 from ttchop.targets.diagnose import diagnose, machine_fault
+
+STAMP = "2026-01-01 00:00:00.000"
+
+
+def assertion(message, tag="TT_FATAL"):
+    return [
+        f"{STAMP} | critical |          Always | {tag}: {message} (assert.hpp:104)",
+        f"{STAMP} (  17.450s) [        B69C7B80]                utils.h:62     ERR| Exception:",
+        f"{{{tag} @ /src/op.cpp:488: false",
+        "info:",
+        message,
+        "backtrace:",
+        " --- libtt_metal.so(+0x3afafd1)",
+        "}",
+    ]
+
+
+def diagnostic(message):
+    return [
+        f'loc("scatter.42"): error: {message}',
+        f"{STAMP} (  10.597s) [929626C0] module_builder.cc:1007 ERR| Failed to convert from SHLO to TTIR",
+    ]
+
 
 CODE = "INTERNAL: Error code: 13"
 

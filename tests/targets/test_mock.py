@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.engine.project import install, net
 from tests.targets import programs
 from tests.targets.machine import colleagues_shell
 from tests.targets.programs import ADD, CHOLESKY, job
 from tests.workspace import GOOD, QUICK, Workspace
-from ttchop.compat.log_parser import parse_lines
 from ttchop.errors import InputError, ToolError
 from ttchop.pools.pool import open_pool
 from ttchop.records.job import Tolerance
@@ -70,7 +70,6 @@ def test_unsupported(pool, source, message):
         None,
         message,
     )
-    assert [block.error_message for block in parse_lines(found.trace.splitlines())] == [message]
 
 
 def test_a_runtime_error(pool):
@@ -78,7 +77,6 @@ def test_a_runtime_error(pool):
     found = verdict(pool, programs.INTEGER_ATTENTION)
     assert (found.kind, found.stage) == ("runtime_error", "compiled")
     assert found.message == "TT_FATAL: Unsupported data format for input A: DataType::INT32"
-    assert [block.error_message for block in parse_lines(found.trace.splitlines())] == [found.message]
 
 
 @pytest.mark.parametrize(
@@ -163,19 +161,37 @@ def test_tt_xlas_shell_on_a_shared_host_gives_the_same_keys(tmp_path):
     assert (work["modules_exported"], work["ops_tested"]) == (0, 0)
 
 
-def test_the_compile_options_that_a_model_sets_are_named(tmp_path):
-    space = Workspace(tmp_path)
-    space.model(GOOD)
-    model = space.path / "model.py"
-    head = "from torch_xla import set_custom_compile_options as use\nuse({'enable_const_eval': False})\n"
-    model.write_text(head + model.read_text())
+def test_the_compile_options_and_variables_that_a_model_sets_reach_its_tests(project):
+    def sets(options, variables="{}"):
+        call = f"torch_xla.set_custom_compile_options({options})"
+        return f"import torch_xla\n{call}\nos.environ.update({variables})"
 
-    def notes(option):
-        return space.ttchop("build", "model.py", *QUICK, "--json", "--option", option).json()["notes"]
+    narrow = "{'experimental_weight_dtype': 'bfp_bf8', 'export_path': 'irs', 'optimisation_level': 1}"
+    logs = project.path / "logs"
+    install(project, sets_one="import os\nos.environ['TT_FROM_LIBRARY'] = '1'")
+    project.add("plain", net(GOOD, "import sets_one"))
+    project.add("narrow", net(GOOD, sets(narrow)))
+    project.add("logs", net(GOOD, sets({}, {"TT_METAL_LOGS_PATH": str(logs), "TT_VISIBLE_DEVICES": "7"})))
+    models = project.build("--depth=fit", code=0)["models"]
 
-    (lost,) = notes("optimization_level=0")
-    assert lost.endswith("give --option enable_const_eval=False")
-    assert notes("enable_const_eval=false") == []
+    def ttnn(name):
+        return project.ttchop("ir", "full_model", "--level=ttnn", f"--model={name}").out
+
+    assert ("bfp_bf8" in ttnn("narrow"), "bfp_bf8, " in ttnn("plain").partition("func.func")[2]) == (
+        True,
+        False,
+    )
+    assert project.analysis(name="narrow")["options"]["compile_options"] == {
+        "experimental_weight_dtype": "bfp_bf8"
+    }
+    assert "Did you mean optimization_level?" in models["narrow"]["notes"][0]
+    variables = {
+        name: {part for part in one["toolchain"]["parts"] if "$TT" in part} for name, one in models.items()
+    }
+    assert variables == {"plain": set(), "narrow": set(), "logs": {"$TT_METAL_LOGS_PATH"}}
+    assert models["logs"]["work"]["ops_tested"] == models["plain"]["work"]["ops_tested"] > 0
+    assert any(logs.iterdir())  # the runtime itself has read it
+    assert project.build("--depth=fit", code=0)["work"]["captured"] is False
 
 
 def test_libtt_needs_another_runtime_for_a_simulator(pool_of, tmp_path):

@@ -195,5 +195,5 @@ def test_a_models_file_may_set_compile_options_and_the_backends_variables(tmp_pa
             "os.environ['TT_XLA_PLAIN_GELU'] = '1'\n"
         )
     (note,) = build(space, "--front-end=tt", "--root-only", *QUICK)["notes"]
-    assert note.endswith("give --option optimization_level=0")
+    assert note.endswith("which a replay needs too: TT_XLA_PLAIN_GELU.")
     assert "tenstorrent.gelu" not in space.ttchop("ir", "full_model", "--level=stablehlo").out

@@ -1,5 +1,6 @@
 """Environment variables: which are in the keys, and which a worker or a server must not inherit."""
 
+import os
 from collections.abc import Mapping
 
 from ttchop.deps.files import variable
@@ -43,6 +44,11 @@ def belongs_to_command(name: str) -> bool:
 def without_commands_own(environ: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables that commands can share, sorted, as shells hand them on in any order."""
     return {name: environ[name] for name in sorted(environ) if not belongs_to_command(name)}
+
+
+def changed_environ(changes: Mapping[str, str | None]) -> dict[str, str]:
+    """Returns this process's environment with these changes. None unsets a variable."""
+    return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
 
 
 def is_withheld(name: str) -> bool:

@@ -12,6 +12,7 @@ from ttchop.deps.files import content_digest
 from ttchop.deps.ownership import display
 from ttchop.engine import findings
 from ttchop.engine.graph_breaks import graph_breaks
+from ttchop.engine.isolated import is_lowered_away
 from ttchop.engine.loading import CapturedModel, captured_model
 from ttchop.engine.model_build import ModelBuild
 from ttchop.engine.module_records import module_records
@@ -42,11 +43,13 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
     """
     session, spec, state = build.session, build.spec, build.state
     options = spec.options
-    judged_by = _toolchain(build)
+    _toolchain(build)  # a missing package is named before anything starts
     session.listener.stage("loading the model")
     session.servers.start(spec, front_end_named(build.front_end).exporter)
     passes = Passes(build)  # the plugin loads while torch does
     with captured_model(build) as model:
+        if model.build is not build:
+            build, options, passes = model.build, model.build.spec.options, Passes(model.build)
         missed_ahead = passes.test_edited(model, before) if before else []
         visits, verdicts, quoted = passes.run(model)
         tests = dict(verdicts.tests)  # before shrinking adds its tries
@@ -57,6 +60,8 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
                 session.listener.stage(f"shrinking the graph of {finding.modules[0]}")
                 if key := shrink(first, model.worker, verdicts, session.store, options.shrink_budget):
                     finding, tests[key] = replace(finding, shrunk=key), verdicts.tests[key]
+            if finding.info.only_alone:
+                finding = replace(finding, lowered_away=is_lowered_away(finding, visits, session.store))
             found.append(finding)
 
     sources = (origin.source for one in found for origin in one.origins[:_MOST_QUOTED])
@@ -71,7 +76,7 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
         hostname=socket.gethostname(),
         system=_system(),
         options=options,
-        toolchain=judged_by,
+        toolchain=_toolchain(build),
         provenance=_provenance(build, model),
         modules=modules,
         units=units,
@@ -83,7 +88,7 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
         seconds=dict(state.seconds),
         notes=(
             *backend_of(build.target.info).notes(build.target),
-            *notes_of(spec, capture, visits),
+            *notes_of(build, capture, visits),
             *FRONT_ENDS[build.front_end].notes,
         ),
         weightless=capture.weightless,

@@ -10,6 +10,7 @@ from ttchop.deps.declared import declare
 from ttchop.engine import keys
 from ttchop.engine.export_cache import ExportCache
 from ttchop.engine.model_build import ModelBuild
+from ttchop.engine.model_settings import with_settings
 from ttchop.engine.model_workers import ModelWorker
 from ttchop.errors import InputError
 from ttchop.frontends.choice import front_end_named
@@ -22,6 +23,7 @@ from ttchop.records.front_ends import FRONT_ENDS
 class CapturedModel:
     """A model whose forward pass has been captured, with the worker that still holds it."""
 
+    build: ModelBuild  # with the compile options and the variables that the model sets
     worker: ModelWorker
     capture: Capture
     exports: ExportCache
@@ -55,7 +57,9 @@ def captured_model(build: ModelBuild) -> Iterator[CapturedModel]:
             )
         for aten_calls in {group.aten for group in capture.groups.values() if group.aten}:
             session.store.put_blob(aten_calls)
-        yield CapturedModel(worker, capture, ExportCache(build, worker, capture), declared)
+        build = with_settings(build, capture.settings)
+        with session.testing(build.target):
+            yield CapturedModel(build, worker, capture, ExportCache(build, worker, capture), declared)
         told_all = state.reusable
     finally:
         worker.close(told_all)

@@ -1,16 +1,18 @@
 """The notes on a result's limits, which every report shows."""
 
+from ttchop.engine.model_build import ModelBuild
 from ttchop.engine.visit import TestedGraph, Visit
 from ttchop.records.capture import Capture
 from ttchop.records.compile_options import option_notes
-from ttchop.records.options import ModelSpec
 from ttchop.records.verdict import own_ops_note
 from ttchop_cache import format_size
 
 
-def notes_of(spec: ModelSpec, capture: Capture, visits: list[Visit]) -> tuple[str, ...]:
+def notes_of(build: ModelBuild, capture: Capture, visits: list[Visit]) -> tuple[str, ...]:
     """Returns what the options, the capture, the exports and the verdicts give cause for, each note once."""
-    notes = list(option_notes(spec.options.compile_options, capture.compile_options))
+    notes = list(option_notes(build.spec.options.compile_options, capture.settings.compile_options))
+    if names := ", ".join(build.target.variables):
+        notes.append(f"The tests got the variables that the model sets, which a replay needs too: {names}.")
     notes += [*capture.notes, *(note for visit in visits for note in visit.export.notes)]
     verdicts = [one for visit in visits for tested in visit.graphs for one in tested.verdicts if one]
     notes += [own_ops_note(verdicts), *(_weights_note(visit) for visit in visits if visit.above is None)]

@@ -9,12 +9,13 @@ from ttchop.engine.export_cache import ExportCache
 from ttchop.engine.findings import observations_of, unexplained
 from ttchop.engine.loading import captured_model
 from ttchop.engine.model_build import ModelBuild, check_required, start_build
+from ttchop.engine.model_settings import with_settings
 from ttchop.engine.notes import notes_of
 from ttchop.engine.session import Session
 from ttchop.engine.state import BuildState
 from ttchop.engine.verdict_cache import VerdictCache
 from ttchop.engine.visit import UNKNOWN_STEP, Visit
-from ttchop.records.capture import Capture
+from ttchop.records.capture import Capture, ModelSettings
 from ttchop.records.kinds import Kind
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Origin, Work
@@ -44,6 +45,7 @@ class OpList(Struct, frozen=True):
     ops: tuple[ListedOp, ...]
     gaps: tuple[Gap, ...]
     notes: tuple[str, ...]
+    settings: ModelSettings
 
 
 class OpTests:
@@ -52,10 +54,11 @@ class OpTests:
     def __init__(self, session: Session, spec: ModelSpec) -> None:
         build = start_build(session, spec.as_built(), BuildState())
         check_required(spec.options, build.target)
-        self.spec, self.target, self._state = spec, build.target, build.state
         session.store.fetch_withdrawals()
-        self._verdicts = VerdictCache(session, build.target, spec.options, build.state)
         self.listed = _list_ops(build)
+        build = with_settings(build, self.listed.settings)
+        self.spec, self.target, self._state = build.spec, build.target, build.state
+        self._verdicts = VerdictCache(session, build.target, build.spec.options, build.state)
 
     @property
     def work(self) -> Work:
@@ -92,7 +95,8 @@ def _list_ops(build: ModelBuild) -> OpList:
         model_class=model.capture.nodes[0].class_name,
         ops=_unique_ops(visits),
         gaps=tuple(dict.fromkeys(gaps)),
-        notes=notes_of(build.spec, model.capture, visits),
+        notes=notes_of(model.build, model.capture, visits),
+        settings=model.capture.settings,
     )
     cache.save(listed, [op.program.text for op in listed.ops])
     return listed

@@ -54,8 +54,8 @@ class Passes:
                 self._first = VerdictCache(
                     session, mock, first, build.state, next_target=build.target, faults=faults
                 )
-                session.pool(mock, runs=True)
-        session.pool(build.target, DEPTHS[options.depth].runs)
+                session.warm_up(mock, runs=True)
+        session.warm_up(build.target, DEPTHS[options.depth].runs)
 
     def test_edited(self, model: CapturedModel, before: bytes) -> list[int]:
         """Tests the edited modules at the first pass's depth, and tells the listener (engine/edited.py).

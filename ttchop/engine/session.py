@@ -1,6 +1,5 @@
 """What the models of a run share: the store, the workers and the clock."""
 
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -11,9 +10,10 @@ from typing import TYPE_CHECKING, Self
 import msgspec
 from msgspec.structs import replace
 
-from ttchop.engine.settings import Listener, OutOfTimeError, Settings
+from ttchop.deps.variables import changed_environ
+from ttchop.engine.settings import POLL_SECONDS, Listener, OutOfTimeError, Settings
 from ttchop.engine.work_log import RunWork
-from ttchop.errors import ToolError
+from ttchop.errors import InputError, ToolError
 from ttchop.records.options import Options
 from ttchop.records.targets import Target
 from ttchop.targets.cards import with_only
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from ttchop.engine.model_servers import ModelServers
     from ttchop.pools.pool import Pool
     from ttchop.records.job import Job, Result
+
+Variables = dict[str, str | None]
 
 
 class Session:
@@ -54,6 +56,8 @@ class Session:
         self._deadline: float | None = None
         # By whether the target executes kernels: the target, whether its pool can run programs, and the pool.
         self._pools: dict[bool, tuple[Target, bool, Pool]] = {}
+        self._testing: list[Variables] = []  # those of each model that is being tested, which are all equal
+        self._turn = threading.Condition(self._lock)
         self._unusable_mocks: list[Target] = []
         self._servers: ModelServers | None = None
         self._scratch: Path | None = None
@@ -127,11 +131,17 @@ class Session:
                 )
             return self._servers
 
-    def target(self, options: Options) -> Target:
-        """Returns the target that the options ask for, on this machine or on the cluster."""
-        address = self.settings.machine.ray
+    def target(self, options: Options, variables: Variables | None = None) -> Target:
+        """Returns the target that the options and a model's variables ask for, here or on the cluster."""
+        address, variables = self.settings.machine.ray, variables or {}
         if address is None:
-            return resolve(options, self.store, with_only(self.settings.machine.devices, os.environ))
+            environ = with_only(self.settings.machine.devices, changed_environ(variables))
+            return replace(resolve(options, self.store, environ), variables=variables)
+        if variables:
+            raise InputError(
+                f"the model sets {', '.join(variables)}, which --ray cannot pass on to the nodes. Set the"
+                " same in this shell and in those that start the nodes."
+            )
         from ttchop.pools.ray.target import resolve_on_cluster
 
         name = msgspec.msgpack.encode(options)
@@ -149,7 +159,7 @@ class Session:
             return target if target.info.tenstorrent_code and not target.info.executes_kernels else None
         if self.settings.machine.ray is None:
             with suppress(ToolError):  # its chip has no mock
-                if (mock := self.target(options)) not in self._unusable_mocks:
+                if (mock := self.target(options, target.variables)) not in self._unusable_mocks:
                     return mock
         return None
 
@@ -177,6 +187,30 @@ class Session:
                     machine = replace(machine, devices=())
                 self._pools[kind] = target, runs, open_pool(target, machine, self.store, runs)
             return self._pools[kind][2]
+
+    def warm_up(self, target: Target, runs: bool) -> None:
+        """Opens a pool ahead of its use, unless that would close one that a model is being tested in."""
+        with self._lock:
+            if self._may_test(target.variables):
+                self.pool(target, runs)
+
+    @contextmanager
+    def testing(self, target: Target) -> Iterator[None]:
+        """Holds a model's turn at the pools, which only models that set the same variables can share."""
+        with self._turn:
+            while not self._may_test(target.variables):
+                self.time_left()
+                self._turn.wait(POLL_SECONDS)
+            self._testing.append(target.variables)
+        try:
+            yield
+        finally:
+            with self._turn:
+                self._testing.remove(target.variables)
+                self._turn.notify_all()
+
+    def _may_test(self, variables: Variables) -> bool:
+        return all(other == variables for other in self._testing)
 
     def submit(self, target: Target, runs: bool, job: "Job") -> "Future[Result]":
         """Gives a job to the target's pool, which no other thread can close meanwhile."""

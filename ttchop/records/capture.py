@@ -1,6 +1,6 @@
 """What one forward pass on the CPU showed of a model: its modules, their calls and the key of each."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ttchop.records.manifest import Manifest
 from ttchop.records.module_paths import ModulePath
@@ -40,6 +40,13 @@ class Group(Struct, frozen=True):
     aten: bytes = b""  # the listing whose digest is the part "aten"
 
 
+class ModelSettings(Struct):
+    """What a model's code sets for Tenstorrent's stack, as it loads or in its forward pass."""
+
+    compile_options: dict[str, str] = {}
+    variables: dict[str, str | None] = {}  # None if it unsets one
+
+
 class Capture(Struct, frozen=True, kw_only=True):
     """A loaded model, as its worker describes it to the build."""
 
@@ -50,5 +57,5 @@ class Capture(Struct, frozen=True, kw_only=True):
     provenance: Provenance = Provenance()
     large_files: tuple[str, ...] = ()  # the model's files whose digests the command adds to `provenance`
     weightless: bool = False  # it has no real values
-    compile_options: dict[str, str] = {}  # those that its code sets, which no test gets
+    settings: ModelSettings = field(default_factory=ModelSettings)
     notes: tuple[str, ...] = ()

@@ -43,8 +43,17 @@ def meant_by(name: str, likeness: float = _TYPO) -> str | None:
     return known.get(nearest(_plain(name), known, likeness) or "")
 
 
+def usable_options(set_by_model: Mapping[str, str]) -> dict[str, str]:
+    """Returns those of a model's own options that shape what is compiled, and that a plugin takes."""
+    return {
+        name: value
+        for name, value in set_by_model.items()
+        if name not in (*RESERVED, *_OF_OUTPUT) and not meant_by(name)
+    }
+
+
 def option_notes(given: Mapping[str, str], set_by_model: Mapping[str, str]) -> Iterator[str]:
-    """Yields a note on each given option that may have done nothing, and on the model's own that none got."""
+    """Yields a note on each option that the tests were given, or that the model sets, that may do nothing."""
     for name in given:
         if name not in _KNOWN:
             near = meant_by(name, 0.6)
@@ -52,18 +61,9 @@ def option_notes(given: Mapping[str, str], set_by_model: Mapping[str, str]) -> I
                 f"ttchop knows no compile option {name}, and a plugin that lacks it ignores it."
                 + (f" Did you mean {near}?" if near else "")
             )
-    lost = [
-        f"{name}={value}"
-        for name, value in set_by_model.items()
-        if name not in (*RESERVED, *_OF_OUTPUT)
-        and not meant_by(name)
-        and given.get(name, "").lower() != value.lower()
-    ]
-    if lost:
-        from shlex import quote
-
-        flags = " ".join(f"--option {quote(pair)}" for pair in lost)
-        yield f"The model's code sets compile options that its tests did not get. To use them, give {flags}"
+    for name in set_by_model:
+        if near := meant_by(name):
+            yield f"The model sets the compile option {name}, which does nothing. Did you mean {near}?"
 
 
 def _plain(name: str) -> str:

@@ -132,6 +132,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     aten: AtenCall | None = None
     ttnn_script: Digest | None = None  # only in runs of the first release: from the plugin's generator
     numbers: Comparison | None = None
+    lowered_away: bool | None = None  # if it fails only alone: whether the TTNN around it lacks the op
     behind: tuple[str, ...] = ()  # it shows only with the workarounds of these findings
 
     @property

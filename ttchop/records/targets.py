@@ -112,6 +112,7 @@ class Target(Struct, frozen=True, kw_only=True):
     harness: str | None = None
     stands_for: str | None = None  # the target that was asked for, if this is the mock of its chip
     board: str | None = None  # the board that the mock imitates, if it is not the chip's usual one
+    variables: dict[str, str | None] = {}  # what the model's code changes of the environment; None unsets
 
     @property
     def info(self) -> TargetInfo:

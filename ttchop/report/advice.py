@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ttchop.records.kinds import Kind
 from ttchop.records.run import Analysis, Finding
-from ttchop.records.verdict import WHOLE_GRAPH
+from ttchop.records.verdict import WHOLE_GRAPH, Test
 from ttchop.report.owners import Owner, is_padding, owner_of, tracker
 from ttchop.report.workarounds import ShownWorkaround, shown_workaround, why_none
 from ttchop.workarounds.candidates import candidates, particular_candidates
@@ -76,10 +76,27 @@ _BY_KIND: dict[Kind, Hint] = {
         "This target gave no verdict on it, so there is nothing to report.", "Test it on a card."
     ),
     "isolated_only": Hint(
-        "The op fails alone, but the compiler fuses or folds it in the module's graph.",
-        "It needs no change, unless an edit takes its neighbours away.",
+        "The op fails alone. The graph around it gets past that point, and does not show what became of it.",
+        "Expect the failure if its neighbours, its shapes or its values change.",
     ),
 }
+_LOWERED_AWAY = Hint(
+    "The op fails alone, and the lowered graph around it has no op of its own for it: it is fused or folded.",
+    "It needs no change, unless an edit takes its neighbours away.",
+)
+_STILL_THERE = Hint(
+    "The op fails alone, and is still in the lowered graph around it, which gets past that point.",
+    _BY_KIND["isolated_only"].step,
+)
+_STILL_WRONG = Hint(
+    "The op gives wrong numbers on seeded values, and is still in the lowered graph around it. That graph"
+    " matches on the inputs that were tested, and may not on others.",
+    "Test the model on inputs like those that it will get, or write the line with other ops.",
+)
+_STILL_SLOW = Hint(
+    "The op took too long alone, and is still in the lowered graph around it, which has a longer time limit.",
+    "Expect the model to be slow here, or write the line with other ops.",
+)
 # By words of the toolchain's own message. The first that matches counts.
 _BY_MESSAGE = {
     r"not linked in this libtt build": Hint(
@@ -155,7 +172,7 @@ def advice_on(finding: Finding, analysis: Analysis, tickets: Container[str] = ()
 def _hint(finding: Finding, analysis: Analysis, owner: Owner) -> Hint:
     test = analysis.first_test(finding)
     if finding.info.only_alone:
-        return _BY_KIND[finding.kind]
+        return _isolated_hint(finding, test)
     if test and (memory := test.verdict.memory) and memory.too_large:
         return _PADDED if is_padding(test) else _LARGE_TENSOR if memory.one_op_too_large else _LARGE_GRAPH
     if finding.export_differs:
@@ -164,6 +181,22 @@ def _hint(finding: Finding, analysis: Analysis, owner: Owner) -> Hint:
         return _UNREADABLE_IR
     matching = (hint for words, hint in _BY_MESSAGE.items() if re.search(words, finding.message, re.I))
     return next(matching, _BY_KIND[finding.kind])
+
+
+def _isolated_hint(finding: Finding, test: Test | None) -> Hint:
+    """Returns the hint on an op that fails only alone, by what the lowered graph shows of it."""
+    if finding.lowered_away is None:
+        return _BY_KIND[finding.kind]
+    if finding.lowered_away:
+        return _LOWERED_AWAY
+    alone = test and test.verdict.info
+    return (
+        _STILL_WRONG
+        if alone and alone.wrong_numbers
+        else _STILL_SLOW
+        if alone and alone.hangs
+        else _STILL_THERE
+    )
 
 
 def _ops_pass_alone(finding: Finding, analysis: Analysis) -> bool:

@@ -21,8 +21,6 @@ from ttchop.runs.opened import BlobReader
 from ttchop_cache.digests import Digest, Key, digest
 from ttchop_cache.notices import warn
 
-__all__ = ["check_folder", "write_folder", "write_run"]
-
 _BAD_PATH_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 

@@ -11,8 +11,6 @@ from ttchop.records.run import Run
 from ttchop.text import one_line
 from ttchop_cache import Store
 
-__all__ = ["graph_json"]
-
 
 def graph_json(text: str) -> dict[str, Any]:
     """Returns the op graph of MLIR text or of a list of ATen calls, as {"format", "nodes", "edges"}."""

@@ -9,8 +9,6 @@ from ttchop.records.run import FAILING, Analysis, Finding, ModelRun, Module, Run
 from ttchop.report import labels, undecided
 from ttchop.text import one_line, printable, some
 
-__all__ = ["junit_xml"]
-
 # The characters that `printable` lets through and XML 1.0 cannot hold.
 _NOT_XML = re.compile("[\ud800-\udfff\ufffe\uffff]")
 _LONGEST_TRACE = 8000

@@ -5,8 +5,6 @@ from datetime import datetime, timedelta
 
 from ttchop.records.verdict import Tensor, Test
 
-__all__ = ["op_properties", "op_property", "tensor_descs"]
-
 
 def tensor_descs(tensors: Iterable[Tensor]) -> str:
     """Returns tensors as the harness prints a list of its `TensorDesc`."""

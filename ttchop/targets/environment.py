@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from ttchop.deps.variables import RUNTIME_ROOT, is_withheld
+from ttchop.deps.variables import RUNTIME_ROOT, changed_environ, is_withheld
 from ttchop.records.targets import Target
 from ttchop.targets.backend import backend_of
 
@@ -21,7 +21,9 @@ def runtime_beside(plugin: str) -> str | None:
 
 def before_loading(target: Target, kernels: Path) -> dict[str, str]:
     """Returns the whole environment for a process that is to load the toolchain."""
-    environ = {name: value for name, value in os.environ.items() if not is_withheld(name)}
+    environ = {
+        name: value for name, value in changed_environ(target.variables).items() if not is_withheld(name)
+    }
     environ[KERNEL_CACHE] = str(kernels / "cache")
     environ["TT_METAL_INSPECTOR_RPC"] = "0"  # or the runtime listens on a port
     if target.plugin and (runtime := runtime_beside(target.plugin)):

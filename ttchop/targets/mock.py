@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, get_args
 from msgspec.structs import replace
 
 from ttchop.deps.files import tree_digest
-from ttchop.deps.variables import MOCK_DESCRIPTOR, RUNTIME_ROOT
+from ttchop.deps.variables import MOCK_DESCRIPTOR, RUNTIME_ROOT, changed_environ
 from ttchop.errors import InputError, TargetError
 from ttchop.records.depths import DEPTHS
 from ttchop.records.options import Arch, Options
@@ -54,7 +54,7 @@ class MockBackend(PjrtBackend):
     def variables(self, target: Target) -> dict[str, str]:
         if target.system_desc:
             return {"TT_COMPILE_ONLY_SYSTEM_DESC": target.system_desc}
-        return users_cluster(os.environ)
+        return users_cluster(changed_environ(target.variables))
 
     def late_variables(self, target: Target, environ: Mapping[str, str]) -> dict[str, str]:
         """Names the runtime's own descriptor of the chip, unless the user has named another."""

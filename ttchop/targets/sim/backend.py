@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, get_args
 from msgspec.structs import replace
 
 from ttchop.deps.files import content_digest
-from ttchop.deps.variables import SIMULATOR
+from ttchop.deps.variables import SIMULATOR, changed_environ
 from ttchop.errors import InputError, TargetError
 from ttchop.records.options import Arch, Options
 from ttchop.records.targets import WITHOUT_CARD, Target
@@ -69,7 +69,7 @@ class SimulatorBackend(PjrtBackend):
 
     def variables(self, target: Target) -> dict[str, str]:
         assert target.simulator
-        return users_cluster(os.environ) | {
+        return users_cluster(changed_environ(target.variables)) | {
             SIMULATOR: target.simulator,
             "TT_METAL_SIMULATOR_HOME": os.path.dirname(target.simulator),
             "TT_METAL_SLOW_DISPATCH_MODE": "1",
