@@ -3,6 +3,7 @@
 import pytest
 
 from tests.gates import wait_for
+from tests.ir.test_memory import function, tensor, ttnn
 from tests.stand_ins.gates.hang_timer import timed_from
 from tests.targets.machine import FIRST, SECOND
 from tests.targets.programs import elementwise, job
@@ -305,3 +306,23 @@ def test_a_build_on_a_card_has_its_first_pass_on_the_mock_if_that_opens(machine,
     assert (done.json()["evidence"], done.json()["work"]["ops_tested"]) == ("matched", 1)
     assert machine.journal("run") == [("run", "none")] * has_mock + [("run", FIRST)]
     assert ("Going on without a first pass on the mock card" in done.err) != has_mock
+
+
+def test_a_card_runs_what_the_account_calls_too_large_and_its_answer_stands(machine, cards_of):
+    (machine.root / "ttnn").write_text(ttnn(function("main", [tensor("tile")] * 1000, "return")))
+    pool = cards_of()
+    passed = pool.submit(GOOD).result().verdict
+    assert (passed.evidence, passed.memory.too_large, passed.too_large) == ("matched", True, False)
+    refused = pool.submit(REFUSED).result().verdict
+    assert (refused.kind, refused.too_large) == ("runtime_error", False)
+    machine.switch("full")
+    full = pool.submit(GOOD).result().verdict
+    assert (full.kind, full.too_large, full.bytes_wanted) == ("out_of_memory", True, 4096)
+
+
+def test_ttnn_that_cannot_be_counted_is_a_fault_and_no_verdict(machine, cards_of):
+    (machine.root / "ttnn").write_text(ttnn(function("main", ["tensor<32x32xmxfp4, #new>"], "return")))
+    with pytest.raises(
+        ToolError, match=r"does not know the type tensor<32x32xmxfp4, #new> .* fault of ttchop"
+    ):
+        cards_of().submit(GOOD).result()

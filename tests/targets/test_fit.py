@@ -55,8 +55,11 @@ def lasting_objects():
     }
 
 
-def outer_products(count, columns):
-    """A program that holds `count` results of 131072 rows at once, and then asks for `columns` more."""
+def outer_products(count, columns, weight=0):
+    """A program that holds `count` results of 131072 rows at once, and then asks for `columns` more.
+
+    With `weight`, it first multiplies by a weight of that many rows and columns.
+    """
     big, last = "131072x8192xf32", f"131072x{columns}xf32"
     arguments = ["131072x1xf32", *["1x8192xf32"] * count, f"1x{columns}xf32"]
     types = [*[big] * count, last]
@@ -65,6 +68,16 @@ def outer_products(count, columns):
         f" : (tensor<131072x1xf32>, tensor<{arguments[n + 1]}>) -> tensor<{one}>"
         for n, one in enumerate(types)
     ]
+    if weight:
+        row, square = f"tensor<32x{weight}xbf16>", f"tensor<{weight}x{weight}xbf16>"
+        role = '{mhlo.frontend_attributes = {ttcore.argument_type = "parameter", ttir.name = "w"}}'
+        lines[:0] = [
+            f"%w = stablehlo.custom_call @tt.mark_argument(%a{count + 3}) {role} : ({square}) -> {square}",
+            f"%r{count + 1} = stablehlo.dot_general %a{count + 2}, %w, contracting_dims = [1] x [0]"
+            f" : ({row}, {square}) -> {row}",
+        ]
+        arguments += [row[7:-1], square[7:-1]]
+        types.append(row[7:-1])
     signature = ", ".join(f"%a{n}: tensor<{one}>" for n, one in enumerate(arguments))
     results = ", ".join(f"tensor<{one}>" for one in types)
     values = ", ".join(f"%r{n}" for n in range(len(types)))
@@ -158,7 +171,7 @@ def test_just_under_the_limit_the_account_and_the_allocator_both_pass(pool):
 
 
 @slow
-def test_just_over_the_limit_the_account_fails_what_the_allocator_would(pool, pool_of, monkeypatch):
+def test_just_over_the_limit_the_account_fails_what_the_allocator_would(pool):
     source = outer_products(7, 7936)
     verdict = pool.submit(job(source, depth="compile")).result().verdict
     assert (verdict.kind, verdict.too_large, verdict.memory.dram_bytes) == (
@@ -172,15 +185,37 @@ def test_just_over_the_limit_the_account_fails_what_the_allocator_would(pool, po
         f"In bfloat16 it would need {verdict.memory.peak_bytes / 2 / GIB:.2f} GiB."
     )
 
+
+@slow
+def test_the_allocator_has_what_the_account_counts_also_in_block_floats(pool_of, monkeypatch):
+    region = "10000000"
+    monkeypatch.setenv("TT_RUNTIME_TRACE_REGION_SIZE", region)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("stand_ins") / "no_account"), os.pathsep)
-    result = fit(pool_of(target="mock", jobs=1), source)
-    assert (result.verdict.kind, result.verdict.memory) == ("out_of_memory", None)
-    bank, allocated = re.search(r"bank size is (\d+) B \(allocated: (\d+) B", result.verdict.message).groups()
-    assert 8 * int(bank) == verdict.memory.usable_bytes
-    needed = 8 * int(allocated) + result.verdict.bytes_wanted
-    assert (
-        0 <= needed - account_of(result.blobs[result.verdict.ttnn].decode()).memory.peak_bytes < 8 * 1024**2
+    pool, uncounted = pool_of(target="mock", jobs=1), set()
+    for dtype, each in {"": 2, "bfp_bf8": 17 / 16, "bfp_bf4": 9 / 16}.items():
+        options = {"experimental_weight_dtype": dtype} if dtype else {}
+        result = fit(pool, outer_products(7, 7936, weight=2048), compile_options=options)
+        verdict = result.verdict
+        assert (verdict.kind, verdict.memory) == ("out_of_memory", None)
+        memory = account_of(result.blobs[verdict.ttnn].decode(), int(region)).memory
+        assert memory.weights_bytes == 2048 * 2048 * each
+        bank, allocated = re.search(r"bank size is (\d+) B \(allocated: (\d+) B", verdict.message).groups()
+        assert 8 * int(bank) == memory.usable_bytes
+        uncounted.add(8 * int(allocated) + verdict.bytes_wanted - memory.peak_bytes)
+    assert 0 <= min(uncounted) <= max(uncounted) < 8 * 1024**2
+    assert max(uncounted) - min(uncounted) < 32 * 1024  # the exponents alone take 256 KiB
+
+
+@slow
+def test_the_account_follows_a_traced_graph_into_its_functions(pool):
+    source = outer_products(4, 8192)
+    plain = pool.submit(job(source, depth="compile")).result().verdict
+    traced = (
+        pool.submit(job(source, depth="compile", compile_options={"enable_trace": "true"})).result().verdict
     )
+    assert (plain.kind, plain.memory.peak_bytes // GIB) == (None, 20)
+    # The five results have slots, and one more is held until it is copied to its own.
+    assert traced.memory.peak_bytes // GIB >= 24
 
 
 @slow

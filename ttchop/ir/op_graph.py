@@ -1,18 +1,13 @@
 """Reads IR text as a graph of ops, without jaxlib: printed MLIR, and ttchop's list of ATen calls."""
 
-import re
 from collections.abc import Collection, Iterator
 
 import msgspec
 from msgspec import Struct
 
+from ttchop.ir.statements import Statement, functions_in, statement_on
+
 GRAPH_FORMAT = 1
-_STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
-_VALUE = re.compile(r"%[\w.$-]+")
-_FUNCTION = re.compile(r'\s*func\.func\s+(?:\w+\s+)?@("[^"]*"|[\w.$-]+)')
-_ARGUMENT = re.compile(r"(%[\w.$-]+): ([\w.!]+(?:<(?:[^<>]|<[^<>]*>)*>)?)")
-_STATEMENT = re.compile(r'\s*(?:(%[\w.$:%, -]*?) = )?"?(return\b|call\b|[A-Za-z_]\w*\.[\w.]+)')
-_CALLEE = re.compile(r"@([\w.$-]+)")
 
 
 class OpNode(Struct, kw_only=True):
@@ -79,51 +74,35 @@ def _statements(text: str) -> Iterator[tuple[OpNode, list[str]]]:
 
     A text without a function is a list of ATen calls, one on each line.
     """
-    lines = text.split("\n")
-    is_aten = not any(map(_FUNCTION.match, lines))
-    function, depth = "", 0
-    pending: tuple[OpNode, list[str]] | None = None
-    for number, line in enumerate(lines, 1):
-        code = _STRING.sub('""', line).partition("//")[0]
-        change = 0 if is_aten else code.count("{") - code.count("}")
-        if not is_aten and depth <= 0:
-            if header := _FUNCTION.match(line):
-                function, depth = header[1].strip('"'), change
-                yield from ((_input(function, number, *found), []) for found in _ARGUMENT.findall(code))
-            continue
-        start = _STATEMENT.match(line) if is_aten or depth == 1 else None
-        depth += change
-        if pending and (start or is_aten or depth <= 0):
-            yield pending
-            pending = None
-        if start:
-            results = _VALUE.findall(start[1] or "")
-            code = code.partition(" = ")[2] if results else code
-            symbol = None if is_aten else _CALLEE.search(code)
-            node = OpNode(
-                id="",
-                op=start[2],
-                function=function,
-                line=number,
-                last_line=number,
-                results=results,
-                type=_result_type(code) if results else "",
-                symbol=symbol[1] if symbol else None,
-            )
-            pending = node, _VALUE.findall(code)
-        elif pending:
-            node, operands = pending
-            node.last_line = number
-            operands += [value for value in dict.fromkeys(_VALUE.findall(code)) if value not in operands]
-            if depth == 1 and node.results:
-                node.type = _result_type(code) or node.type
-    if pending:
-        yield pending
+    functions = functions_in(text)
+    for function in functions:
+        yield from (
+            (_input(function.name, function.line, one.name, one.type), []) for one in function.arguments
+        )
+        yield from (_node(function.name, statement) for statement in function.statements)
+    if not functions:
+        calls = (statement_on(line, number) for number, line in enumerate(text.split("\n"), 1))
+        yield from (_node("", call) for call in calls if call)
 
 
-def _result_type(code: str) -> str:
-    _, colon, types = code.partition(" loc(")[0].rpartition(" : ")
-    return types.rpartition(" -> ")[2].strip() if colon and "}" not in types else ""
+def _node(function: str, statement: Statement) -> tuple[OpNode, list[str]]:
+    node = OpNode(
+        id="",
+        op=statement.op,
+        function=function,
+        line=statement.line,
+        last_line=statement.last_line,
+        results=list(dict.fromkeys(_groups(statement.results))),
+        type=statement.type,
+        symbol=statement.symbols[0] if function and statement.symbols else None,
+    )
+    operands = _groups(statement.operands)
+    return node, operands + [one for one in dict.fromkeys(_groups(statement.mentions)) if one not in operands]
+
+
+def _groups(values: list[str]) -> list[str]:
+    """Returns the values with %5 for %5#1, as a node has one name for all the results of such a group."""
+    return [value.partition("#")[0] for value in values]
 
 
 def part_of(graph: OpGraph, lines: Collection[int]) -> OpGraph:

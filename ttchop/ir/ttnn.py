@@ -1,30 +1,52 @@
-"""Reads printed TTNN IR: the chip, each function's statements, and where each tensor lies."""
+"""Reads printed TTNN IR: the chip, each function's ops, and how each tensor is stored.
+
+It fails closed. A type, a line or a value that it does not know raises UnreadableTtnnError, as leaving it
+out would make a graph look smaller than it is.
+"""
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from ttchop.ir import statements
+from ttchop.ir.statements import Argument, Statement, every_statement, types_in
+
+CACHED = "ttcore.load_cached"
+CALLS = ("call", "func.call", CACHED)  # their results are those of the function
+RETURNS = ("return", "func.return")
+_ALIAS = re.compile(r"^(#\w+) = (#ttnn\..*)$", re.M)
+_SIZES = r"(?:\d{1,20}x)*"
+_TENSOR = re.compile(rf"tensor<({_SIZES})(?:!ttcore\.tile<[^<>]*>|\w+), (#.*)>")
 _LAYOUT = re.compile(
-    r"^(#\w+) = #ttnn\.ttnn_layout<.*?<([\dx]+)>, "
-    r"memref<((?:\d+x)*)(?:!ttcore\.tile<(\d+)x(\d+), (\w+)>|(\w+)), #(\w+)>(.*)",
-    re.M,
+    rf"#ttnn\.ttnn_layout<.*?<({_SIZES}\d{{1,20}})>, (?:mesh = .*?, )?memref<({_SIZES})"
+    r"(?:!ttcore\.tile<(\d{1,4})x(\d{1,4}), (\w+)>|(\w+)), #(?:(\w+)|ttnn\.buffer_type<(\w+)>)>(?:, )?(.*)>"
 )
-_TENSOR = re.compile(r"tensor<((?:\d+x)*)[^,]+, (#\w+)>")
-_FUNCTION = re.compile(r"( *)func\.func (?:\w+ )?@([\w.$-]+)\((.*) \{$")
-_ARGUMENT = re.compile(r"(%\w+): ([^%]*)")
-_STATEMENT = re.compile(r'(?:(%[\w%:, ]+) = )?"?([\w.]+)"?(.*)')
-_VALUE = re.compile(r"%\w+(?:#\d+)?")
+# Values that stand for something of the runtime's, and hold no data in DRAM.
+_HANDLES = ("!ttnn.device", "!ttnn.global_semaphore", "tensor<ui32, #ttnn.trace_id>")
+_SPACES = ("dram", "l1", "l1_small", "system_memory")
+_ELEMENT_BYTES = {
+    "i1": 1,
+    "bf16": 2,
+    **{f"f{bits}": bits // 8 for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": bits // 8 for kind in ("i", "si", "u", "ui") for bits in (8, 16, 32, 64)},
+    # A block float has one exponent byte for each 16 values.
+    **{f"bfp_{kind}{bits}": bits / 8 + 1 / 16 for kind in ("f", "bf") for bits in (2, 4, 8)},
+}
 _WEIGHT = re.compile(r"argument_type<(?:parameter|constant)>")
-# A block float has one exponent byte for each 16 values.
-_BLOCK_FLOAT = re.compile(r"bfp_b?f(\d)")
+_CHIP = ("num_dram_channels", "dram_channel_size", "dram_unreserved_base", "noc_dram_address_align_bytes")
+
+
+class UnreadableTtnnError(Exception):
+    """TTNN with something that ttchop does not know. The message names that, as in "the type T on line 7"."""
 
 
 class Chip(NamedTuple):
     """The chip's DRAM, from the system descriptor in the IR."""
 
-    dram_bytes: int
-    usable_bytes: int
+    banks: int
+    bank_bytes: int
+    reserved_bytes: int  # of each bank
     alignment: int
 
 
@@ -35,11 +57,11 @@ class Layout(NamedTuple):
     columns: int
     dtype: str
     tiled: bool
-    space: str  # dram, l1 or system_memory
+    space: str  # one of _SPACES
 
     def size(self, alignment: int = 1, dtype: str | None = None) -> int:
         """Returns its bytes, or those that it would take as another dtype. Each plain row is aligned."""
-        row = self.columns * _element_bytes(dtype or self.dtype)
+        row = self.columns * element_bytes(dtype or self.dtype)
         return round(self.rows * (row if self.tiled else math.ceil(row / alignment) * alignment))
 
 
@@ -52,98 +74,135 @@ class TtnnTensor(NamedTuple):
     placement: str = ""  # how it is spread over banks or cores, as the IR says it
 
     @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def data_bytes(self) -> int:
         """Its bytes without padding."""
-        return round(math.prod(self.shape) * _element_bytes(self.layout.dtype))
+        return round(self.elements * element_bytes(self.layout.dtype))
 
     def __str__(self) -> str:
         return "x".join([*map(str, self.shape), self.layout.dtype])
 
 
-class Statement(NamedTuple):
-    """One op of a function. Results that are no tensors are left out."""
-
-    line: int
-    op: str
-    operands: list[str]
-    results: dict[str, TtnnTensor]
-    text: str  # all that follows the op's name
-    names: list[str]  # of all its results
+# Values by name. None is a handle, such as the device.
+Values = dict[str, TtnnTensor | None]
 
 
 class Function(NamedTuple):
-    """A function, without the ops inside other ops' regions."""
+    """A function whose every value has a known type, and is defined before it is used."""
 
-    arguments: dict[str, TtnnTensor | None]
+    arguments: Values
     weights: set[str]  # the arguments that are parameters or constants
-    statements: list[Statement]
+    statements: list[Statement]  # the last is its return
+    results: dict[int, Values]  # of each op, by its line
+    region_arguments: dict[int, Values]  # likewise
 
 
-def chip_in(text: str) -> Chip | None:
-    """Returns the chip that the IR was compiled for, or None if it does not say."""
-    names = ("num_dram_channels", "dram_channel_size", "dram_unreserved_base", "noc_dram_address_align_bytes")
-    numbers = [int(found[1]) for name in names if (found := re.search(rf"\b{name} = (\d+)", text))]
-    if len(numbers) < len(names):
-        return None
-    channels, each, reserved, alignment = numbers
-    return Chip(channels * each, channels * (each - reserved), alignment)
+class Ttnn:
+    """One text of TTNN. A function is checked when it is asked for, as those for the host are not TTNN."""
 
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._aliases = dict(_ALIAS.findall(text))
+        self._types: dict[str, TtnnTensor | None] = dict.fromkeys(_HANDLES)
+        self._functions: dict[str, statements.Function] = {}
+        for function in statements.functions_in(text):
+            # A function for the host is declared beside `main`, and has its body in another module.
+            if function.name not in self._functions or not function.statements:
+                self._functions[function.name] = function
 
-def functions_in(text: str) -> dict[str, Function]:
-    """Returns the functions that have a body, by name."""
-    layouts = {found[1]: _laid_out(found) for found in _LAYOUT.finditer(text)}
-    functions: dict[str, Function] = {}
-    body: list[Statement] | None = None
-    indent = 0
-    for number, line in enumerate(text.split("\n"), 1):
-        depth = len(line) - len(line.lstrip(" "))
-        if header := _FUNCTION.match(line):
-            declared = _ARGUMENT.findall(header[3])
-            arguments = {name: _tensor(_TENSOR.match(rest), layouts) for name, rest in declared}
-            body, indent = [], depth + 2
-            weights = {name for name, rest in declared if _WEIGHT.search(rest)}
-            functions[header[2]] = Function(arguments, weights, body)
-        elif depth < indent:
-            body = None
-        elif body is not None and depth == indent and (found := _STATEMENT.match(line, depth)):
-            defined, op, rest = found.groups("")
-            names = list(_result_names(defined))
-            types = (_tensor(one, layouts) for one in _TENSOR.finditer(rest.rpartition(") -> ")[2]))
-            results = {name: one for name, one in zip(names, types, strict=False) if one}
-            body.append(Statement(number, op, _VALUE.findall(rest), results, rest, names))
-    return functions
+    def chip(self) -> Chip:
+        """Returns the chip that it was compiled for."""
+        numbers = []
+        for name in _CHIP:
+            if not (found := re.search(rf"\b{name} = (\d{{1,20}})\b", self._text)):
+                raise UnreadableTtnnError(f"a system descriptor without {name}")
+            numbers.append(int(found[1]))
+        return Chip(*numbers)
+
+    def callees(self, statement: Statement) -> list[str]:
+        """Returns the functions that an op runs, but for the host's, and kernels, which see no tensor."""
+        named = [self._functions[name] for name in statement.symbols if name in self._functions]
+        if not named and statement.op in CALLS:
+            raise UnreadableTtnnError(f"a call of no known function on line {statement.line}")
+        return [
+            one.name for one in named if one.statements and (statement.op in CALLS or "tensor<" in one.header)
+        ]
+
+    def function(self, name: str) -> Function:
+        found = self._functions.get(name)
+        if found is None:
+            raise UnreadableTtnnError(f"TTNN IR without a function {name}")
+        if found.stray_lines:
+            raise UnreadableTtnnError(f"the statement on line {found.stray_lines[0]}")
+        if not found.statements or found.statements[-1].op not in RETURNS:
+            raise UnreadableTtnnError(f"a function that does not return, on line {found.line}")
+        arguments = self._declared(found.arguments, found.line)
+        weights = {one.name for one in found.arguments if _WEIGHT.search(one.attributes)}
+        function = Function(arguments, weights, found.statements, {}, {})
+        known = set(arguments)
+        for statement in sorted(every_statement(found.statements), key=lambda one: one.line):
+            if missing := set(statement.operands) - known:
+                raise UnreadableTtnnError(
+                    f"the operand {min(missing)} of {statement.op} on line {statement.line}"
+                )
+            function.results[statement.line] = self._results(statement)
+            function.region_arguments[statement.line] = self._declared(statement.arguments, statement.line)
+            known.update(statement.results, function.region_arguments[statement.line])
+        return function
+
+    def _declared(self, arguments: Iterable[Argument], line: int) -> Values:
+        return {one.name: self._type(one.type, line) for one in arguments}
+
+    def _results(self, statement: Statement) -> Values:
+        types = types_in(statement.type)
+        if len(types) != len(statement.results):
+            raise UnreadableTtnnError(f"the types of the results of {statement.op} on line {statement.line}")
+        return {
+            name: self._type(one, statement.line) for name, one in zip(statement.results, types, strict=True)
+        }
+
+    def _type(self, printed: str, line: int) -> TtnnTensor | None:
+        if printed not in self._types:
+            tensor = _TENSOR.fullmatch(printed)
+            layout = self._aliases.get(tensor[2], tensor[2]) if tensor else ""
+            found = tensor and _tensor(_sizes(tensor[1]), layout)
+            if not found:
+                which = f", whose layout is {layout:.300}" if tensor and layout != tensor[2] else ""
+                raise UnreadableTtnnError(f"the type {printed:.200} on line {line}{which}")
+            self._types[printed] = found
+        return self._types[printed]
 
 
 def ops_in(text: str) -> set[str]:
     """Returns the names of the TTNN ops that the IR uses anywhere, as in "add"."""
-    return set(re.findall(r'^ *(?:%[\w%:, ]+ = )?"?ttnn\.(\w+)', text, re.M))
+    used = (
+        one.op for function in statements.functions_in(text) for one in every_statement(function.statements)
+    )
+    return {op.removeprefix("ttnn.") for op in used if op.startswith("ttnn.")}
 
 
-def _laid_out(found: re.Match[str]) -> TtnnTensor:
-    """Returns a tensor with the layout that an alias stands for, and no shape yet."""
-    _, grid, shard, tile_rows, tile_columns, tile_dtype, dtype, space, rest = found.groups("")
+def element_bytes(dtype: str) -> float:
+    """Returns the bytes of one value of a dtype, as TTNN names it."""
+    return _ELEMENT_BYTES[dtype]
+
+
+def _tensor(shape: tuple[int, ...], printed_layout: str) -> TtnnTensor | None:
+    """Returns a tensor with this layout, or None if some part of that is not known."""
+    found = _LAYOUT.fullmatch(printed_layout)
+    if found is None:
+        return None
+    grid, shard, tile_rows, tile_columns, tile_dtype, dtype, space, inline_space, placement = found.groups("")
     *outer, inner = _sizes(shard) or (1,)
     rows, columns = math.prod(outer) * int(tile_rows or 1), inner * int(tile_columns or 1)
-    layout = Layout(math.prod(_sizes(grid)) * rows, columns, tile_dtype or dtype, bool(tile_dtype), space)
-    return TtnnTensor((), layout, (rows, columns), rest.removeprefix(", ").removesuffix(">"))
-
-
-def _tensor(found: re.Match[str] | None, layouts: dict[str, TtnnTensor]) -> TtnnTensor | None:
-    return layouts[found[2]]._replace(shape=_sizes(found[1])) if found and found[2] in layouts else None
+    layout = Layout(
+        math.prod(_sizes(grid)) * rows, columns, tile_dtype or dtype, bool(tile_dtype), space or inline_space
+    )
+    known = layout.dtype in _ELEMENT_BYTES and layout.space in _SPACES
+    return TtnnTensor(shape, layout, (rows, columns), placement) if known else None
 
 
 def _sizes(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)))
-
-
-def _result_names(text: str) -> Iterator[str]:
-    """Yields the names by which later ops use these results: %5:2 gives %5#0 and %5#1."""
-    for name, number in re.findall(r"(%\w+)(?::(\d+))?", text):
-        yield from (f"{name}#{index}" for index in range(int(number))) if number else [name]
-
-
-def _element_bytes(dtype: str) -> float:
-    if block := _BLOCK_FLOAT.fullmatch(dtype):
-        return int(block[1]) / 8 + 1 / 16
-    bits = re.search(r"\d+", dtype)
-    return max(1, int(bits[0]) // 8) if bits else 1

@@ -80,7 +80,7 @@ class JobSlot:
         worker_was_used = self._worker_is_used()
         result = self._try_twice(job)
         first = result.verdict
-        if first.too_large:  # arithmetic on the compiler's output, which nothing on the device can sway
+        if first.too_large:  # the account explains it, and nothing on the device can sway that
             return result
         if first.info and (
             first.info.confirm == "always" or (first.info.confirm != "never" and worker_was_used)
@@ -116,7 +116,7 @@ class JobSlot:
         except MachineFaultError:
             self._runner.stop_worker()
             raise
-        kind = None if result.verdict.too_large else result.verdict.info
+        kind = None if result.verdict.too_large and not self.lock else result.verdict.info  # a card ran it
         harmed = not result.reusable or (kind is not None and kind.harms == "the worker")
         ran_a_graph = job.program.op == WHOLE_GRAPH and DEPTHS[job.depth].runs
         if harmed or ran_a_graph or self._runner.jobs_in_worker >= _JOBS_PER_WORKER:

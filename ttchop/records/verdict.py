@@ -121,8 +121,8 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def too_large(self) -> bool:
-        """Whether its memory account alone failed it, so that it was never run."""
-        return self.memory is not None and self.memory.too_large
+        """Whether it lacked memory, as its account says it must. Only a card runs such a program."""
+        return bool(self.memory and self.memory.too_large and self.info and self.info.lacks_memory)
 
     @property
     def shown_at(self) -> Depth | None:

@@ -90,7 +90,9 @@ def _memory_json(analysis: Analysis) -> dict[str, Any] | None:
     found = model_memory(analysis)
     if found is None:
         return None
-    return msgspec.structs.asdict(found.memory) | {"module": found.module, "whole": found.whole}
+    totals = msgspec.structs.asdict(found.memory)
+    del totals["arguments"], totals["earlier_bytes"]
+    return totals | {"module": found.module, "whole": found.whole}
 
 
 def _findings_json(analysis: Analysis, tickets: dict[str, str], prefix: str) -> list[dict[str, Any]]:

@@ -8,6 +8,8 @@ from ttchop.records.run import Analysis, ModuleGraph
 from ttchop.records.verdict import Verdict
 from ttchop_cache import format_size
 
+_NOTABLE_BYTES = 2**20
+
 
 class ModelMemory(NamedTuple):
     """The account of a model's largest graph."""
@@ -44,6 +46,8 @@ def describe(found: ModelMemory) -> str:
     text = f"{format_size(memory.weights_bytes)} of weights"
     if memory.host_weights_bytes:
         text += f" (and {format_size(memory.host_weights_bytes)} that stay on the host)"
+    if memory.constants_bytes >= _NOTABLE_BYTES:
+        text += f", {format_size(memory.constants_bytes)} of constants and padding"
     text += (
         f", a peak of {format_size(memory.peak_bytes)}; the chip has {format_size(memory.dram_bytes)} of DRAM"
     )

@@ -5,12 +5,12 @@ import re
 from typing import Any, NamedTuple
 
 from ttchop.ir.locations import lowered_lines
+from ttchop.ir.statements import Statement
 from ttchop.ir.translate import UntranslatableError
 from ttchop.ir.translate.attributes import parse_attributes
-from ttchop.ir.ttnn import Function, Statement, TtnnTensor, functions_in
+from ttchop.ir.ttnn import Function, Ttnn, TtnnTensor, UnreadableTtnnError, Values
 
 _GENERIC = re.compile(r"\([%\w#, ]*\)(?: <\{(.*?)\}>)?(?: \{(.*?)\})? : \(")
-_CACHED = re.compile(r"\(@([\w.$-]+), \[[%\w#, ]*\]\) : \(")
 _CHIP = re.compile(r"arch = <(blackhole|wormhole)\w*>, grid = (\d{1,3})x(\d{1,3})", re.ASCII)
 _TILE = re.compile(r"!ttcore\.tile<(\d+x\d+)")
 _ONE_CHIP = re.compile(r"mesh_shape = #ttnn<mesh_shape 1x1>")
@@ -48,24 +48,31 @@ class Graph(NamedTuple):
 
 def read_graph(text: str) -> Graph:
     """Returns the graph of the function `main`. Raises UntranslatableError."""
-    functions, chip = functions_in(text), _CHIP.search(text)
-    if "main" not in functions or chip is None:
-        raise UntranslatableError("TTNN IR without a function main or a system descriptor")
+    try:
+        return _read_graph(text)
+    except UnreadableTtnnError as error:
+        raise UntranslatableError(str(error)) from None
+
+
+def _read_graph(text: str) -> Graph:
+    ttnn, chip = Ttnn(text), _CHIP.search(text)
+    main = ttnn.function("main")
+    if chip is None:
+        raise UntranslatableError("TTNN IR without a system descriptor")
     if other := set(_TILE.findall(text)) - {"32x32"}:
         raise UntranslatableError(f"tiles of {min(other):.20}")
-    types = functions["main"].arguments.values()
-    arguments = [Value(f"arg{number}", _known(one)) for number, one in enumerate(types)]
-    reader = _Reader(functions, text)
-    results = reader.read(functions["main"], arguments, on_weights=False)
+    arguments = [Value(f"arg{number}", _known(one)) for number, one in enumerate(main.arguments.values())]
+    reader = _Reader(ttnn, text)
+    results = reader.read(main, arguments, on_weights=False)
     return Graph(arguments, _with_sources(reader.calls), results, chip[1], (int(chip[3]), int(chip[2])))
 
 
 class _Reader:
     """Collects the calls of a function and of those that it loads."""
 
-    def __init__(self, functions: dict[str, Function], text: str) -> None:
+    def __init__(self, ttnn: Ttnn, text: str) -> None:
         self.calls: list[Call] = []
-        self._functions = functions
+        self._ttnn = ttnn
         self._numbers = itertools.count()
         sources = sorted(lowered_lines(text).items(), reverse=True)
         self._source_lines = {
@@ -82,10 +89,10 @@ class _Reader:
             if statement.op == "ttnn.get_device":
                 if not _ONE_CHIP.search(statement.text):
                     raise UntranslatableError("a mesh of several chips")
-                known |= dict.fromkeys(statement.names)
+                known |= dict.fromkeys(statement.results)
                 continue
-            if missing := set(statement.operands) - known.keys():
-                raise UntranslatableError(f"the operand {min(missing)} of {statement.op}")
+            if statement.statements:
+                raise UntranslatableError(f"the op {statement.op}")
             operands = [value for name in statement.operands if (value := known[name])]
             if statement.op == "return":
                 return operands
@@ -94,20 +101,22 @@ class _Reader:
             elif statement.op == "ttnn.deallocate" and not owned.issuperset(operands):
                 continue
             else:
-                results = self._add(statement, operands, on_weights)
+                results = self._add(statement, operands, function.results[statement.line], on_weights)
                 owned.update(results)
-            if len(results) != len(statement.names):
+            if len(results) != len(statement.results):
                 raise UntranslatableError(f"the type of a result of {statement.op}")
-            known |= zip(statement.names, results, strict=True)
+            known |= zip(statement.results, results, strict=True)
         raise UntranslatableError("a function that does not return")
 
     def _load(self, statement: Statement, operands: list[Value]) -> list[Value]:
-        found = _CACHED.match(statement.text)
-        if not found or found[1] not in self._functions:
+        callees = self._ttnn.callees(statement)
+        if len(callees) != 1:
             raise UntranslatableError("this form of ttcore.load_cached")
-        return self.read(self._functions[found[1]], operands, on_weights=True)
+        return self.read(self._ttnn.function(callees[0]), operands, on_weights=True)
 
-    def _add(self, statement: Statement, operands: list[Value], on_weights: bool) -> list[Value]:
+    def _add(
+        self, statement: Statement, operands: list[Value], types: Values, on_weights: bool
+    ) -> list[Value]:
         dialect, _, op = statement.op.partition(".")
         found = _GENERIC.match(statement.text)
         if dialect != "ttnn" or not found:
@@ -115,7 +124,7 @@ class _Reader:
         attributes = parse_attributes(", ".join(filter(None, found.groups())))
         if attributes.items:
             raise UntranslatableError(f"an attribute of {statement.op} that has no value")
-        results = [Value(f"v{next(self._numbers)}", one) for one in statement.results.values()]
+        results = [Value(f"v{next(self._numbers)}", one) for one in types.values() if one]
         line = statement.line
         self.calls.append(
             Call(op, operands, results, attributes.fields, line, self._source_lines.get(line), on_weights)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ttchop.ir.memory import Buffer, Step, account_of
+from ttchop.ir.ttnn import UnreadableTtnnError
 from ttchop.records.run import Origin
 from ttchop.report.html.ttnn_origins import ttnn_origins
 from ttchop.report.memory import ModelMemory, describe, model_memory
@@ -40,13 +41,16 @@ class MemoryChart(NamedTuple):
 
 
 def memory_chart(view: View) -> MemoryChart | None:
-    """Returns the chart of the model's account. If its TTNN is lost, that has no bars and no tensors."""
+    """Returns the chart of the model's account. If its TTNN is lost or unreadable, that has only totals."""
     found = model_memory(view.analysis)
     if found is None:
         return None
     ttnn = view.blobs.text(found.verdict.ttnn) or ""
-    account = account_of(ttnn)
-    steps, buffers = (account.steps, account.buffers) if account else ([], [])
+    try:
+        _, steps, buffers = account_of(ttnn)
+    except UnreadableTtnnError:  # a saved run opens, whichever release made it
+        steps, buffers = [], []
+    steps = [step._replace(used=step.used + found.memory.earlier_bytes) for step in steps]
     origins = ttnn_origins(found.graph, ttnn)
 
     each = len(steps) // _MOST_BARS + 1
@@ -55,7 +59,8 @@ def memory_chart(view: View) -> MemoryChart | None:
     for buffer in buffers:
         origin = origins.get(buffer.line)
         alike.setdefault((buffer.tensor, buffer.made_by, origin and origin.source), []).append(buffer)
-    peak, usable = found.memory.peak_bytes, found.memory.usable_bytes
+    # An earlier release may have counted less than the steps show.
+    peak, usable = max([found.memory.peak_bytes, *(step.used for step in steps)]), found.memory.usable_bytes
     return MemoryChart(
         found=found,
         summary=describe(found),

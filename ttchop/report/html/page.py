@@ -73,6 +73,6 @@ def _track(finding: Finding, test: Test | None) -> list[tuple[str, str]]:
         return [(_STEPS[-1], "stopped")]
     done = STAGE_ORDER.index(finding.stage) + 1 if finding.stage else 0
     steps = _STEPS[:-1]
-    if test and test.verdict.too_large:  # the account failed it, and it was never run
+    if test and test.verdict.too_large:
         steps.insert(done, "Memory")
     return [(name, "done" if n < done else "stopped" if n == done else "") for n, name in enumerate(steps)]

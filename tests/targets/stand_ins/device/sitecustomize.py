@@ -61,6 +61,8 @@ def misbehave(text):
         fatal("Failed to write kernel.elf: No space left on device")
     if "stablehlo.ceil" in text:
         fatal("Activation tensor must have batch size 1. got 2204")
+    if on("full") and "stablehlo.negate" in text:
+        fatal("Out of Memory: Not enough space to allocate 4096 B DRAM buffer across 8 banks")
     if "stablehlo.sqrt" in text:  # passes, and leaves the card broken
         wedged.touch()
     while "stablehlo.abs" in text and on("busy"):
@@ -80,6 +82,7 @@ def check_mesh():
 def install():
     import ml_dtypes
 
+    from ttchop.ir import memory
     from ttchop.targets.environment import after_loading
     from ttchop.targets.pjrt.worker import client, plugin
 
@@ -127,6 +130,12 @@ def install():
         if target.info.uses_cards:  # its mock has no descriptor to find
             os.environ.update(after_loading(target, kernels, os.environ))
 
+    def account_of(ttnn, trace_bytes):
+        """A CPU makes no TTNN, so it has an account only if a test gives it some."""
+        given = MACHINE / "ttnn"
+        return real_account_of(given.read_text()) if given.exists() else None
+
+    real_account_of, memory.account_of = memory.account_of, account_of
     client.Host.evaluate = evaluate
     client.open_device = open_device
     plugin.load = load

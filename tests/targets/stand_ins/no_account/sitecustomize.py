@@ -5,4 +5,4 @@ import sys
 if "ttchop.targets.pjrt.worker.main" in sys.orig_argv:
     from ttchop.ir import memory
 
-    memory.account_of = lambda ttnn: None
+    memory.account_of = lambda ttnn, trace_bytes: None

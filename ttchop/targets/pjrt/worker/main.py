@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ttchop.deps import files
-from ttchop.ir.memory import account_of
+from ttchop.ir.memory import account_of, trace_region
 from ttchop.ir.translate.frame import VALUES_FILE
+from ttchop.ir.ttnn import UnreadableTtnnError
 from ttchop.ir.worker import input_values
 from ttchop.records.depths import DEPTHS
 from ttchop.records.manifest import Manifest
@@ -23,6 +24,10 @@ from ttchop.targets.worker.numbers import check_numbers
 from ttchop.targets.worker.saved_values import sample_of
 from ttchop.workers.channel import Channel
 
+_UNCOUNTED = (
+    "ttchop cannot count the program's memory, as it does not know {}. This is a fault of ttchop, and says"
+    " nothing about the model. Use a release of ttchop that knows this plugin, or report this message."
+)
 _setup: PjrtSetup
 _target: Target
 
@@ -73,6 +78,8 @@ def serve_device(channel: Channel, opening: OpenDevice) -> None:
                 channel.send(_run_job(task, device, channel))
             except _RefusedError as error:
                 channel.send(Finished(error=str(error)))
+            except UnreadableTtnnError as error:
+                channel.send(Broken(_UNCOUNTED.format(error)))
             except Exception:
                 channel.send(Broken(traceback.format_exc()))
     finally:
@@ -88,15 +95,15 @@ def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finish
     executable = _call_plugin(device.compile, job.text, options)
     compiled = Compiled(time.perf_counter() - started)
     ttnn = stage_file(Path(request.folder), "ttnn").decode(errors="replace")
-    if account := account_of(ttnn):
+    info, runs = _target.info, DEPTHS[job.depth].runs
+    if info.tenstorrent_code and (account := account_of(ttnn, trace_region(os.environ))):
         compiled.memory = account.memory
-        if account.memory.too_large:
+        if account.memory.too_large and not (runs and info.uses_cards):  # a card answers for itself
             compiled.refusal = verdict_of_account(job.program, account, ttnn)
     channel.send(compiled)
-    if compiled.refusal or not DEPTHS[job.depth].runs:
+    if compiled.refusal or not runs:
         return Finished()
 
-    info = _target.info
     sample = sample_of(job)
     if sample:
         inputs = [packed.array() for packed in sample.inputs]
