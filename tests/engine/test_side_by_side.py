@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from tests.engine.project import BAD, GOOD, net
 from tests.engine.scripted import REFUSED, holding
 from tests.gates import wait_for
-from ttchop.engine import side_by_side
 from ttchop.engine.outcome import Outcome
 from ttchop.engine.session import Session
 from ttchop.engine.settings import Listener, OutOfTimeError, Settings
@@ -22,6 +21,7 @@ from ttchop.engine.suite import build_models
 from ttchop.errors import InputError, ToolError
 from ttchop.records.options import ModelSpec, Options
 from ttchop.records.targets import Machine
+from ttchop.workers import memory
 from ttchop_cache import Store
 
 
@@ -60,7 +60,8 @@ def suite(tmp_path, monkeypatch):
     with Store(tmp_path / "store") as store:
         made = Suite(store)
         made.memory_left = 1.0
-        monkeypatch.setattr(side_by_side, "_has_room", lambda share: made.memory_left > share)
+        monkeypatch.setattr(memory, "total_bytes", lambda: 10 * 1024**3)
+        monkeypatch.setattr(memory, "available_bytes", lambda: made.memory_left * 10 * 1024**3)
         yield made
 
 
@@ -86,26 +87,9 @@ def test_the_same_model_or_another_target_waits_for_its_turn(suite, other):
 
 
 def test_no_other_starts_while_memory_is_short(suite):
-    suite.memory_left = 0.2
+    suite.memory_left = 0.35  # enough for one, which has not taken its share yet
     suite.build([lambda state: threading.Event().wait(0.3), nothing])
     assert suite.starts == [(0, []), (1, [])]
-
-
-def test_the_latest_gives_way_when_memory_runs_out_and_is_built_again_alone(suite):
-    def hungry(state):
-        if len(suite.starts) <= 2:
-            wait_for(lambda: len(suite.starts) == 2)
-            suite.memory_left = 0.05
-            wait_for(lambda: state.must_give_way)
-            suite.memory_left = 1.0
-            raise ToolError("stopped")
-
-    def first(state):
-        wait_for(lambda: len(suite.starts) == 2 and suite.running == {0})
-        assert not state.must_give_way
-
-    assert suite.build([first, hungry, nothing]) == list("012")
-    assert suite.starts[2:] == [(1, []), (2, [])]
 
 
 @pytest.mark.parametrize(("error", "tries"), [(ToolError("killed"), 2), (InputError("killed"), 1)])
@@ -115,7 +99,7 @@ def test_a_fault_of_the_machine_in_company_is_tried_once_more(suite, error, trie
         raise error
 
     assert suite.build([suite.until_started(2), fails]) == ["0", "killed"]
-    assert [index for index, _ in suite.starts].count(1) == tries
+    assert suite.starts[2:] == [(1, [])] * (tries - 1)
 
 
 @pytest.mark.parametrize("has_first_pass", [False, True])

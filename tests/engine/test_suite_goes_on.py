@@ -96,13 +96,18 @@ def test_a_pool_that_only_compiles_is_replaced_for_a_model_that_runs(tree, monke
 
 @pytest.mark.slow
 def test_a_load_that_hangs_or_kills_its_processes_costs_only_its_model(project):
-    kill = "os.kill(os.{}(), signal.SIGRTMIN + 5); time.sleep(600)"
+    kill = "os.kill(os.getpid(), signal.SIGRTMIN + 5); time.sleep(600)"
+    # An orphan's parent would be a process that is not the test's.
+    kill_server = (
+        "assert 'ttchop.workers.server' in open(f'/proc/{(server := os.getppid())}/cmdline').read()\n"
+        "os.kill(server, signal.SIGKILL); time.sleep(600)"
+    )
     top = "import signal, time"
     hang = f"open({str(time_exports_from_hang(project))!r}, 'w').close()\ntime.sleep(600)"
     project.add("hangs", net(GOOD, top, load=hang), load_timeout=1)
-    project.add("killed", net(GOOD, top, load=kill.format("getpid")))
-    project.add("server", net(GOOD, top, load=kill.format("getppid")))
-    project.add("export", net(f"if x.is_xla:\n    {kill.format('getpid')}\nreturn -x", top))
+    project.add("killed", net(GOOD, top, load=kill))
+    project.add("server", net(GOOD, top, load=kill_server))
+    project.add("export", net(f"if x.is_xla:\n    {kill}\nreturn -x", top))
     project.add("fails", net(BAD))
     models = project.build(code=3)["models"]
     hang = models["hangs"]["error"]

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 
 from tests.gates import wait_for
 from ttchop.errors import ToolError
-from ttchop.workers import process
+from ttchop.workers import memory, process, watchdog
 from ttchop.workers.channel import Channel
 from ttchop.workers.fork_server import ForkServer
 from ttchop.workers.process import WorkerDiedError
@@ -96,6 +97,36 @@ def test_what_a_worker_started_ends_with_it_and_not_with_another(start, spawn):
     assert running(of_first + of_second) == of_second
     server.close()
     assert not running(of_second)
+
+
+def test_a_worker_may_be_stopped_by_many_at_once_and_the_server_signals_only_its_own(start, spawn):
+    server = start()
+    other, worker = spawn(server), spawn(server)
+    pid = pids(worker)[0]
+    with ThreadPoolExecutor(4) as threads:
+        assert len(set(threads.map(worker.stop, [0] * 4))) == 1
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
+        for number in (pid, stranger.pid):
+            worker.server.wait_for(number, 0, signal.SIGKILL)
+    assert stranger.returncode == 0 and ask(other, "answer = 1") == 1
+
+
+def test_the_system_kills_a_worker_first(start, spawn):
+    assert ask(spawn(start()), "answer = open('/proc/self/oom_score_adj').read()") == "1000\n"
+
+
+@pytest.mark.parametrize("short", ["the given limit", "the machine"])
+def test_when_memory_runs_out_the_worker_beyond_its_share_goes(start, spawn, monkeypatch, short):
+    if short == "the machine":
+        monkeypatch.setattr(watchdog, "_SHARE_BYTES", 100 * 1024**2)
+        monkeypatch.setattr(memory, "available_bytes", lambda swap: 0)
+    else:
+        monkeypatch.setenv("TTCHOP_MEMORY", "200M")
+    server = start()
+    hungry, modest = spawn(server), spawn(server)
+    with pytest.raises(WorkerDiedError, match=r"it had grown to \d+.\d MiB, and ") as died:
+        ask(hungry, "import os, time\nif not os.fork(): held = b'x' * 250 * 1024**2\ntime.sleep(600)")
+    assert died.value.killed and ask(modest, "answer = 1") == 1
 
 
 def test_a_killed_server_is_started_again_and_its_session_is_ended(start, spawn):

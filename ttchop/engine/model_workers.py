@@ -15,8 +15,11 @@ from ttchop.errors import InputError, ToolError
 from ttchop.frontends.messages import Answer, Compare, Downloading, Load, Refusal
 from ttchop.records.packing import unpack
 from ttchop.targets.diagnose import machine_fault
+from ttchop.workers import admission
 from ttchop.workers.process import Worker, WorkerDiedError, tail
 from ttchop_cache import format_size
+
+_LESS_MEMORY = "Give --no-weights, which needs next to none, or use smaller inputs."
 
 
 class ModelWorker:
@@ -54,10 +57,13 @@ class ModelWorker:
             raise self._ending
         self._worker.send(request)
         try:
-            answer = self._answer(load_timeout)
+            with admission.holding(admission.LOAD_OR_EXPORT):
+                answer = self._answer(load_timeout)
         except WorkerDiedError as died:
             said = tail(self._worker.new_output())
             how = f"was killed ({died}). Is memory short?" if died.killed else f"died of {died}:\n{said}"
+            if died.outgrown:
+                how = f"was stopped: {died}. {_LESS_MEMORY}"
             self._ending = ToolError(f"the model's process {how}")
             if isinstance(request, Load | Compare) and not died.killed and not machine_fault(said):
                 raise InputError(str(self._ending)) from None
@@ -90,11 +96,6 @@ class ModelWorker:
         started = time.monotonic()
         while not self._worker.wait(POLL_SECONDS):
             self._time_left()
-            if self._state.must_give_way:
-                self._worker.stop()
-                self._ending = ToolError("the model was stopped, as memory is short")
-                self._state.reusable = False
-                raise self._ending
             if load_timeout and time.monotonic() - started > load_timeout:
                 self._state.load_timed_out = load_timeout
                 raise InputError(describe_stuck_load(load_timeout, self._worker.stop_with_stack()))

@@ -1,17 +1,16 @@
 """Builds several of a suite's models at once, and gives their outcomes and their progress in order.
 
-1. As many run at once as there are jobs. They start in the suite's order.
+1. They start in the suite's order, as workers/admission.py has room for them.
 2. Models run together only if they share a pool. Two with the same model take turns, as the second may reuse
    the whole of the first.
-3. While memory is short no other starts, and the latest gives way. That one, and one that the machine failed
-   while others ran, is built again alone.
+3. One that the machine failed while others ran, as when memory ran out, is built again alone.
 4. After a model that ended early, none starts until the others have ended and its tests have been dropped.
 """
 
 import threading
-import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,11 +21,8 @@ from ttchop.engine.settings import POLL_SECONDS, Listener
 from ttchop.engine.state import BuildState
 from ttchop.errors import TargetError, ToolError
 from ttchop.records.options import ModelSpec
-from ttchop.workers import memory
+from ttchop.workers import admission
 
-# Shares of the machine's memory that are left.
-_ROOM_TO_START, _ROOM_TO_GO_ON = 0.25, 0.1
-_GIVE_WAY_SECONDS = 1.0  # for one model's memory to be freed, before the next is asked
 _WIND_UP_SECONDS = 2.0
 
 
@@ -79,11 +75,11 @@ class SideBySide:
         session: Session,
         specs: Sequence[ModelSpec],
         states: Sequence[BuildState],
-        jobs: int,
+        jobs: int | None,
         build: Callable[[int, BuildState], Outcome],
     ) -> None:
         self._session = session
-        self._jobs = jobs
+        self._jobs = admission.most_at_once(jobs)
         self._build = build
         self._tasks = [
             _Task(index, spec, states[index], _HeldListener(session.listener))
@@ -92,9 +88,8 @@ class SideBySide:
         self._waiting = list(self._tasks)
         self._running: dict[Future[Outcome], _Task] = {}
         self._must_drain = False
-        self._gave_way = 0.0
         self._closing = False
-        self._threads = ThreadPoolExecutor(jobs)
+        self._threads = ThreadPoolExecutor(self._jobs)
 
     def outcomes(self, skipped: Container[int]) -> Iterator[Outcome]:
         """Yields each model's outcome in order. Closing the iterator stops those that still run."""
@@ -133,7 +128,6 @@ class SideBySide:
                         self._start(self._waiting.pop(0))
                     for future in wait(self._running, POLL_SECONDS, FIRST_COMPLETED).done:
                         self._finish(self._running.pop(future), future.result())
-                    self._make_room()
         except BaseException as error:
             for task in self._unfinished():
                 task.outcome.set_exception(error)
@@ -144,7 +138,7 @@ class SideBySide:
             return True
         if len(others) >= self._jobs or self._must_drain or task.needs_whole_machine:
             return False
-        return _has_room(_ROOM_TO_START) and all(
+        return admission.has_room(admission.MODEL) and all(
             same_target(task.spec, other.spec)
             and (task.spec.model, task.spec.ir) != (other.spec.model, other.spec.ir)
             and not other.needs_whole_machine
@@ -152,8 +146,11 @@ class SideBySide:
         )
 
     def _start(self, task: _Task) -> None:
+        share = ExitStack()
+        share.enter_context(admission.holding(admission.MODEL))  # here, so that the next model counts it
+
         def build() -> Outcome:
-            with self._session.reporting_to(task.listener):
+            with share, self._session.reporting_to(task.listener):
                 return self._build(task.index, task.state)
 
         self._running[self._threads.submit(build)] = task
@@ -166,7 +163,7 @@ class SideBySide:
             self._must_drain = False
             self._session.drop_unfinished_tests()
         machine_failed = isinstance(outcome.error, ToolError) and not isinstance(outcome.error, TargetError)
-        machine_failed |= bool(task.state.faults) or task.state.must_give_way
+        machine_failed |= bool(task.state.faults)
         if machine_failed and task.had_company and not self._session.interrupted:
             task.needs_whole_machine, task.had_company = True, False
             task.state.start_again()
@@ -174,18 +171,8 @@ class SideBySide:
         else:
             task.outcome.set_result(outcome)
 
-    def _make_room(self) -> None:
-        loaded = [task for task in self._running.values() if not task.state.must_give_way]
-        if len(loaded) > 1 and time.monotonic() > self._gave_way and not _has_room(_ROOM_TO_GO_ON):
-            max(loaded, key=lambda task: task.index).state.must_give_way = True
-            self._gave_way = time.monotonic() + _GIVE_WAY_SECONDS
-
     def _wind_up(self) -> None:
         """Has each model end with what it has. Ending the workers wakes one that waits for them."""
         self._session.interrupt()
         if wait(list(self._running), _WIND_UP_SECONDS).not_done:
             self._session.stop_workers()
-
-
-def _has_room(share: float) -> bool:
-    return memory.available_bytes() > share * memory.total_bytes()

@@ -31,7 +31,6 @@ class BuildState:
     complete: bool = True  # False once a budget or a fault has left something without a verdict
     has_first_pass: bool = False  # so an interruption leaves something to report
     server_lost: bool = False  # the fork server of its worker has died
-    must_give_way: bool = False  # another thread sets it, to free this model's memory
 
     @property
     def work(self) -> Work:

@@ -99,11 +99,10 @@ def _outcomes(
     skipped: Container[int],
 ) -> Generator[Outcome, None, None]:
     """Yields each model's outcome in order. The progress of one that is `skipped` by then is not shown."""
-    jobs = min(session.settings.machine.jobs or len(os.sched_getaffinity(0)), len(specs))
-    if jobs > 1:
+    if len(specs) > 1 and session.settings.machine.jobs != 1:
         from ttchop.engine.side_by_side import SideBySide
 
-        yield from SideBySide(session, specs, states, jobs, build).outcomes(skipped)
+        yield from SideBySide(session, specs, states, session.settings.machine.jobs, build).outcomes(skipped)
         return
     for index, state in enumerate(states):
         outcome = build(index, state)

@@ -22,13 +22,10 @@ from ttchop.targets.cards import Card, usable_cards, visible_cards, with_only
 from ttchop.targets.libtt import BORROWED_FILES, is_libtt
 from ttchop.targets.runner import CANARY, MachineFaultError, RunnerSetup, ServerSetup
 from ttchop.targets.servers import Servers
-from ttchop.workers import memory
+from ttchop.workers import admission
 from ttchop.workers.fork_server import ForkServer
 from ttchop_cache import Store, key_of
 from ttchop_cache.notices import notify
-
-# A worker at its largest under the default host budget.
-_BYTES_PER_JOB = 4 * 1024**3
 
 
 class LocalPool:
@@ -41,6 +38,8 @@ class LocalPool:
         self._opened = opened = self._backend.opened_by_plugin(target)
         self._runs = runs
         self._residence = machine.residence
+        self._queue = admission.Queue()
+        self._takes_cores = not (machine.jobs or target.info.uses_cards)
         self._resets = CardResets(machine.reset_command)
         with contextlib.ExitStack() as stack:
             self._folder = folder = stack.enter_context(store.scratch())
@@ -122,7 +121,8 @@ class LocalPool:
 
     def _test(self, job: Job) -> Result:
         self._warm_up()  # or a second slot would build the firmware too
-        with self._working_slot(job) as slot:
+        need = admission.need_of(job, self._takes_cores)
+        with self._queue.admitted(need), self._working_slot(job) as slot:
             return slot.test(job)
 
     @contextlib.contextmanager
@@ -148,7 +148,7 @@ def _card_of_each_slot(target: Target, machine: Machine, runs: bool) -> list[Car
     if not target.info.uses_cards:
         if machine.devices:
             raise InputError(f"--devices chooses cards, but the target is {target.name}")
-        return [None] * (machine.jobs or _default_jobs(runs))
+        return [None] * admission.most_at_once(machine.jobs, only_compiles=not runs)
     environ = with_only(machine.devices, os.environ)
     cards = usable_cards(environ, target.arch)
     for card in visible_cards(environ, target.arch):
@@ -157,8 +157,3 @@ def _card_of_each_slot(target: Target, machine: Machine, runs: bool) -> list[Car
     if not cards:
         raise MachineFaultError(f"this machine has no {target.arch} card in /dev/tenstorrent")
     return list(cards[: machine.jobs])
-
-
-def _default_jobs(runs: bool) -> int:
-    """Returns a job for each core, as far as memory goes. More than four gain nothing at compiling."""
-    return max(1, min(len(os.sched_getaffinity(0)), memory.total_bytes() // _BYTES_PER_JOB if runs else 4))

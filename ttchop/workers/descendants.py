@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 
@@ -35,6 +35,18 @@ def children() -> set[int]:
         return set()
     own = os.getpid()
     return {process.pid for process in _processes() if process.parent == own}
+
+
+def families(roots: Iterable[int]) -> dict[int, list[int]]:
+    """Returns each of these processes with all that are below it."""
+    below: dict[int, list[int]] = {}
+    for process in _processes():
+        below.setdefault(process.parent, []).append(process.pid)
+    found = {root: [root] for root in roots}
+    for family in found.values():
+        for pid in family:  # it grows as it is read
+            family += below.pop(pid, [])
+    return found
 
 
 def end_children(but: Collection[int] = ()) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 
 from ttchop.deps.installed import python_path
 from ttchop.deps.variables import without_commands_own
-from ttchop.workers import descendants
+from ttchop.workers import descendants, watchdog
 from ttchop.workers.channel import Channel
 from ttchop.workers.messages import End, Spawn, Stay
 
@@ -36,11 +36,15 @@ _CRASHES = (
 
 
 class WorkerDiedError(Exception):
-    """A worker exited before it answered. A negative `code` is the signal that ended it."""
+    """A worker exited before it answered. A negative `code` is the signal that ended it.
 
-    def __init__(self, code: int) -> None:
-        super().__init__(describe_exit(code))
+    `outgrown` is the watchdog's reason, if that has ended it.
+    """
+
+    def __init__(self, code: int, outgrown: str = "") -> None:
+        super().__init__(outgrown or describe_exit(code))
         self.code = code
+        self.outgrown = outgrown
 
     @property
     def killed(self) -> bool:
@@ -111,6 +115,7 @@ class ServerLink(ABC):
         self._asking = threading.Lock()
         self._pid: int | None = None  # once it is ready
         self._closed = False
+        self._workers: set[int] = set()  # those that have not been seen to end
 
     def spawn(self, request: Spawn, timeout: float) -> "Worker":
         """Returns a new worker. Raises WorkerDiedError or TimeoutError, which are about the server."""
@@ -128,6 +133,7 @@ class ServerLink(ABC):
                     raise TimeoutError(f"no answer in {timeout:g} s") from None
                 raise WorkerDiedError(self._end(_EXIT_GRACE)) from None
             self.has_forked = True
+            self._workers.add(pid)
             return Worker(self, pid, Channel(ours), Path(request.log))
 
     def wait_for(self, pid: int, seconds: float, number: int = 0) -> int | None:
@@ -141,6 +147,8 @@ class ServerLink(ABC):
                 except (EOFError, OSError):
                     self._end(0)
                     return -signal.SIGKILL  # a worker dies with its server
+            if code is not None:
+                self._workers.discard(pid)
             if code is not None or time.monotonic() >= deadline:
                 return code
             number = 0
@@ -159,6 +167,8 @@ class ServerLink(ABC):
 
     def close(self) -> None:
         self._closed = True
+        for pid in list(self._workers):
+            watchdog.forget(pid)
         with contextlib.suppress(OSError):
             self._channel.connection.shutdown(socket.SHUT_WR)
         self._end(_EXIT_GRACE if self._pid else 0)
@@ -213,6 +223,9 @@ class Worker:
         self._log = log
         self._log_read = 0
         self._exit_code: int | None = None
+        self._outgrown = ""
+        self._ending = threading.RLock()
+        watchdog.watch(pid, self._end_for_memory)
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # `receive` reports a worker that died
@@ -223,7 +236,7 @@ class Worker:
         try:
             return self._channel.receive(expected, timeout)
         except EOFError:
-            raise WorkerDiedError(self.stop(grace=10)) from None
+            raise WorkerDiedError(self.stop(grace=10), self._outgrown) from None
 
     def wait(self, timeout: float) -> bool:
         """Returns whether `receive` has something to report within `timeout` seconds."""
@@ -265,10 +278,24 @@ class Worker:
         return "\n".join(line for line in self.new_output().splitlines() if line.startswith('  File "'))
 
     def _end(self, grace: float, number: int) -> int:
-        if self._exit_code is None:
-            self._channel.close()
-            code = self.server.wait_for(self._pid, grace, number)
-            if code is None:
-                code = self.server.wait_for(self._pid, _ANSWER_TIMEOUT, signal.SIGKILL)
-            self._exit_code = -signal.SIGKILL if code is None else code  # None is stuck in a driver
-        return self._exit_code
+        self._channel.close()
+        return self._reap(grace, number)
+
+    def _end_for_memory(self, why: str) -> None:
+        """Kills it, unless it is being stopped. The channel stays open, as another thread may be reading."""
+        if self._ending.acquire(blocking=False):
+            try:
+                self._outgrown = why
+                self._reap(0, signal.SIGKILL)
+            finally:
+                self._ending.release()
+
+    def _reap(self, grace: float, number: int) -> int:
+        with self._ending:
+            if self._exit_code is None:
+                watchdog.forget(self._pid)
+                code = self.server.wait_for(self._pid, grace, number)
+                if code is None:
+                    code = self.server.wait_for(self._pid, _ANSWER_TIMEOUT, signal.SIGKILL)
+                self._exit_code = -signal.SIGKILL if code is None else code  # None is stuck in a driver
+            return self._exit_code

@@ -39,21 +39,23 @@ def _serve(worker_module: ModuleType, channel: Channel) -> None:
         resident.move_to_command(request.cwd, request.variables)
         worker_module.serve(Channel(theirs))
 
-    kept = descendants.children()  # the workers, and what the imports started
+    of_imports, workers = descendants.children(), set[int]()
     channel.send(os.getpid())
     while True:
         request = channel.receive(Spawn | End)
-        if isinstance(request, End):
+        if isinstance(request, End) and request.pid not in workers:  # by now the id may be another's
+            channel.send(-signal.SIGKILL)
+        elif isinstance(request, End):
             os.kill(request.pid, request.signal)
             code = end(request.pid, 0) if descendants.has_exited(request.pid) else None
             if code is not None:
-                kept.remove(request.pid)
-                descendants.end_children(but=kept)
+                workers.remove(request.pid)
+                descendants.end_children(but=workers | of_imports)
             channel.send(code)
         else:
             with channel.receive_socket() as theirs:
                 pid = fork(partial(run_worker, request), request.log)
-            kept.add(pid)
+            workers.add(pid)
             channel.send(pid)
 
 
@@ -63,6 +65,9 @@ def main() -> None:
     channel = Channel(socket.socket(fileno=int(sys.argv[2])))
     channel.connection.set_inheritable(False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and a core is gigabytes
+    # If the system must kill for memory, it takes these processes before the command and the user's others.
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # as an exception, it would pass for the worker's own fault
     faulthandler.enable(all_threads=False)
     # A crash must not take the last lines of native output with it.

@@ -65,8 +65,6 @@ class Trials:
                 state.read = cached.manifest
                 return cached.result
             self._session.time_left()
-            if self._state.must_give_way:
-                raise ToolError("the model was stopped, as memory is short")
             with self._session.reporting_to(Listener()):  # what a trial finds may never be true of the model
                 made, blobs = make(build)
             if cache.save(made, blobs):

@@ -52,7 +52,7 @@ def attempt(worker: Worker, job: Job, target: Target, folder: Path) -> Result:
             Verdict(stage="compiled", kind="inconclusive", evidence="compiled", message=message),
             True,
         )
-    elif so_far:
+    elif so_far and not (isinstance(ending, WorkerDiedError) and ending.killed):
         verdict, reusable = verdict_of_run(job.program, target.info, so_far), False
     else:
         stage: Stage = (
@@ -126,6 +126,11 @@ def _failed(
 
     if isinstance(ending, Finished):
         death, error = None, ending.error or ""
+    elif ending.outgrown:
+        raise MachineFaultError(
+            f"a worker was stopped while {doing} {job.program.op}: {ending}. Use smaller inputs"
+            + (", or give --depth compile, which runs nothing." if compiled else ", or a larger machine.")
+        )
     elif ending.killed:
         raise MachineFaultError(
             f"a worker was killed ({ending}) while {doing} {job.program.op}. Is memory short?"
