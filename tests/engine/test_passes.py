@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from tests.engine.scripted import NO_MEMORY, REFUSED, alone, at, found, graphs_holding, holding, statuses
+from tests.engine.scripted import NO_MEMORY, REFUSED, alone, at, found, graphs_holding, holding
 from ttchop.engine.settings import Settings
 from ttchop.errors import TargetError
 from ttchop.records.memory import Memory
@@ -123,17 +123,6 @@ def test_a_model_that_is_too_large_is_not_hidden_by_another_failure(tree):
 def test_an_op_that_is_too_large_alone_is_cleared_only_by_a_graph_that_got_as_far(tree, depth, graph, kind):
     tree.rules = [alone("sine", TOO_LARGE), graphs_holding("sine", graph)]
     assert found(tree.build(depth=depth))[0] == (kind, "sine", *WAVES)
-
-
-def test_graphs_that_fit_only_one_by_one_get_a_note(script_of):
-    script = script_of("fallback")
-    script.rules = [lambda job: COMPILED]
-    analysis = script.build(depth="compile", allow_fallback=True)
-    assert statuses(analysis)["full_model"] == ("success", "compiled")
-    (note,) = analysis.notes
-    assert note.startswith(
-        "Each of the 2 graphs of full_model fits alone, but their weights add up to 120 B."
-    )
 
 
 def test_a_pass_on_an_op_of_the_community_build_says_so(tree):

@@ -19,6 +19,7 @@ from ttchop.records.workaround import Candidate, Cost, Rejection, Workaround
 from ttchop.report import terminal
 from ttchop.report.advice import advice_on
 from ttchop.report.json import run_json
+from ttchop.report.memory import ways_to_fit
 from ttchop.report.repro.local_paths import name_only, without_local_paths
 from ttchop.workarounds.candidates import candidates
 from ttchop.workarounds.source import source_of
@@ -315,3 +316,41 @@ def test_a_card_shows_the_advice_and_opens_the_workaround(visit):
     expect(second.locator("header .badge").last).to_have_text("hidden")
     first.locator(".advice a").first.click()
     expect(page.locator("#viewer")).to_contain_text("def apply(model")
+
+
+@pytest.mark.parametrize(
+    ("weights", "peak", "given", "named"),
+    [
+        (50, 51, None, ["bfp_bf8", "27.6 GiB or more"]),
+        (80, 81, None, ["bfp_bf4"]),
+        (42, 43, "bfp_bf8", ["bfp_bf4"]),
+        (40, 41, "bfp_bf4", ["No dtype"]),
+        (200, 201, None, ["No dtype"]),
+        (1, 60, None, ["smaller batch", "leave 30.0 GiB"]),
+    ],
+)
+def test_advice_on_a_large_graph_names_only_what_could_make_it_fit(weights, peak, given, named):
+    memory = replace(account(peak, 1)["memory"], weights_bytes=weights * GIB)
+    program = replace(tested("cbrt").program, inputs=(Tensor((4,), "f32"), Tensor((9,), "bf16", "parameter")))
+    text = ways_to_fit(memory, program, {"experimental_weight_dtype": given} if given else {})
+    assert all(words in text for words in named)
+    assert not [way for way in ("bfp_bf8", "bfp_bf4", "smaller batch") if way in text and way not in named]
+
+
+@pytest.mark.parametrize(
+    ("role", "plugin", "stage", "doubted"),
+    [
+        ("parameter", "jax-tt-plugin 0.1.0 (community build)", "compiled", True),
+        ("constant", "libtt.so", "ttir", True),
+        ("input", "libtt.so", "compiled", False),
+        ("parameter", "libtt.so", "stablehlo", False),
+        ("parameter", "pjrt-plugin-tt 1.4.0", "compiled", False),
+    ],
+)
+def test_a_failure_on_weights_alone_may_be_libtts(role, plugin, stage, doubted):
+    analysis = case("runtime_error", stage=stage)
+    test = analysis.tests["cbrt"]
+    test = replace(test, program=replace(test.program, inputs=(Tensor((4,), "f32", role),)))
+    toolchain = replace(analysis.toolchain, plugin=plugin)
+    analysis = replace(analysis, tests=analysis.tests | {"cbrt": test}, toolchain=toolchain)
+    assert ("all weights or constants" in advice(analysis).meaning) == doubted

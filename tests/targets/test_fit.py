@@ -229,6 +229,30 @@ def test_a_run_beyond_the_host_budget_is_stopped_and_is_no_failure(pool):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [("enable_trace", "traced program"), ("enable_const_eval_on_cpu", "could not find dylib")],
+)
+def test_what_the_mock_or_libtt_cannot_run_is_counted_and_is_no_failure(pool, option, words):
+    role = '{mhlo.frontend_attributes = {ttcore.argument_type = "parameter", ttir.name = "w"}}'
+    tile = "tensor<32x32xf32>"
+    source = module(
+        ["32x32xf32"] * 2,
+        "32x32xf32",
+        f"%w = stablehlo.custom_call @tt.mark_argument(%a1) {role} : ({tile}) -> {tile}",
+        f"%e = stablehlo.exponential %w : {tile}",
+        f"%r = stablehlo.add %a0, %e : {tile}",
+    )
+    verdict = fit(pool, source, compile_options={option: "true"}).verdict
+    assert (verdict.kind, verdict.evidence, verdict.memory.weights_bytes) == (
+        "inconclusive",
+        "compiled",
+        4096,
+    )
+    assert words in verdict.message
+
+
+@slow
 def test_an_op_that_only_libtt_has_is_named(pool):
     assert fit(pool, ADD).verdict.own_ops == ()
     shift = fit(pool, elementwise("shift_right_arithmetic", "32x32xi32", 2)).verdict

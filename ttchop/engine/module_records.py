@@ -130,4 +130,5 @@ def _graph(visit: Visit, tested: TestedGraph) -> ModuleGraph:
         ops=tuple(ops),
         backward=tested.graph.backward,
         numbers=tested.verdict.levels if tested.verdict else (),
+        together=tested.together,
     )

@@ -4,8 +4,7 @@ from ttchop.engine.model_build import ModelBuild
 from ttchop.engine.visit import TestedGraph, Visit
 from ttchop.records.capture import Capture
 from ttchop.records.compile_options import option_notes
-from ttchop.records.verdict import own_ops_note
-from ttchop_cache import format_size
+from ttchop.records.verdict import Verdict, own_ops_note
 
 
 def notes_of(build: ModelBuild, capture: Capture, visits: list[Visit]) -> tuple[str, ...]:
@@ -15,7 +14,7 @@ def notes_of(build: ModelBuild, capture: Capture, visits: list[Visit]) -> tuple[
         notes.append(f"The tests got the variables that the model sets, which a replay needs too: {names}.")
     notes += [*capture.notes, *(note for visit in visits for note in visit.export.notes)]
     verdicts = [one for visit in visits for tested in visit.graphs for one in tested.verdicts if one]
-    notes += [own_ops_note(verdicts), *(_weights_note(visit) for visit in visits if visit.above is None)]
+    notes += [own_ops_note(verdicts), _miscount_note(verdicts)]
     notes += [_wrong_call_note(visit, tested) for visit in visits for tested in visit.graphs]
     return tuple(dict.fromkeys(filter(None, notes)))
 
@@ -30,14 +29,8 @@ def _wrong_call_note(visit: Visit, tested: TestedGraph) -> str:
     return f"In {place}, {found.call} is wrong on the model's activations. The results match all the same."
 
 
-def _weights_note(visit: Visit) -> str:
-    """Warns if a call's graphs fit one by one, and their weights would not fit together."""
-    forward = [tested.verdict for tested in visit.graphs if not tested.graph.backward]
-    accounts = [verdict.memory for verdict in forward if verdict and verdict.memory]
-    weights = sum(memory.weights_bytes for memory in accounts)
-    if not accounts or weights <= accounts[0].usable_bytes or any(memory.too_large for memory in accounts):
-        return ""
-    return (
-        f"Each of the {len(accounts)} graphs of {visit.call.path} fits alone, but their weights add up to"
-        f" {format_size(weights)}. Unless they share weights, the model does not fit the chip."
-    )
+def _miscount_note(verdicts: list[Verdict]) -> str:
+    """Says that a card ran a program which the memory account calls too large."""
+    if any(one.stage == "ran" and one.memory and one.memory.too_large for one in verdicts):
+        return "The card ran a program that ttchop counts as too large for it. The count is wrong: report it."
+    return ""

@@ -11,6 +11,7 @@ from ttchop.records.capture import Call
 from ttchop.records.depths import DEPTHS, got_through_compiler, reaches, skips_kernels
 from ttchop.records.export import Export, SplitGraph, SplitOp
 from ttchop.records.kinds import is_failure
+from ttchop.records.memory import Memory, of_several
 from ttchop.records.module_paths import ModulePath, absolute_path, is_within, relative_path
 from ttchop.records.packing import pack
 from ttchop.records.run import Origin
@@ -43,6 +44,9 @@ class TestedGraph:
     ops: list[TestedOp]
     key: Key | None = None
     verdict: Verdict | None = None
+    # engine/together.py sets these.
+    together: Memory | None = None  # the account of all the visit's graphs, if this one is the fullest
+    alone: Verdict | None = None  # its own verdict, if the failure of them all has taken that one's place
 
     @property
     def verdicts(self) -> list[Verdict | None]:
@@ -120,13 +124,14 @@ class Visit:
         as a whole gets past the point where it stopped, or if all the graphs of a visit above do. Forward
         graphs speak only for forward failures, and backward graphs for backward ones.
         """
-        if not is_failure(verdict.kind):
+        if not is_failure(verdict.kind) or of_several(verdict.memory):
             return False
-        if _gets_past(tested.verdict, verdict):
+        if _gets_past(tested.alone or tested.verdict, verdict):
             return True
         for visit in self.ancestors():
             around = [one for one in visit.graphs if one.graph.backward == tested.graph.backward]
-            if around and not visit.export.error and all(_gets_past(one.verdict, verdict) for one in around):
+            passed = (_gets_past(one.alone or one.verdict, verdict) for one in around)
+            if around and not visit.export.error and all(passed):
                 return True
         return False
 

@@ -2,6 +2,7 @@
 
 1. It starts at the outermost calls, or with --module at the outermost calls within that module.
 2. To visit a call is to export it, test each unique op of each of its graphs, and test each graph whole.
+   Several graphs must also fit the chip together (engine/together.py).
 3. A visit fails if its export failed, if an op fell back to the host without --allow-fallback, or if a test
    failed and not only alone (`Visit.fails_only_alone`).
 4. The calls that a visit makes are visited next if it failed, or if one of its graphs is undecided: it has
@@ -22,6 +23,7 @@ from ttchop.engine.early_findings import EarlyFindings
 from ttchop.engine.export_cache import ExportCache
 from ttchop.engine.model_build import ModelBuild
 from ttchop.engine.settings import OutOfTimeError
+from ttchop.engine.together import count_together
 from ttchop.engine.verdict_cache import RealValues, VerdictCache
 from ttchop.engine.visit import TestedGraph, TestedOp, Visit
 from ttchop.errors import InputError
@@ -95,6 +97,8 @@ class Walk:
                 if tested.key:
                     tested.verdict = self._verdicts.verdict(tested.key)
                     self._early.graph_tested(visit, tested)
+            if too_large := count_together(visit, self._verdicts.tests):
+                self._early.graph_tested(visit, too_large)
         return visits
 
     def _export_and_start_ops(self, index: int, above: Visit | None) -> Visit:

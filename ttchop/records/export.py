@@ -46,6 +46,9 @@ class SplitGraph(Struct, frozen=True, omit_defaults=True):
     program: Program
     ops: tuple[SplitOp, ...]
     backward: bool = False
+    # For each argument, which of the call's own tensors it is, or None for one that the call made. The
+    # numbers hold for all graphs of one export. Ready-made IR does not say.
+    tensors: tuple[int | None, ...] | None = None
 
 
 class ExportError(Struct, frozen=True, omit_defaults=True):

@@ -42,6 +42,11 @@ class Memory(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.op_bytes > self.usable_bytes
 
 
+def of_several(memory: Memory | None) -> bool:
+    """Returns whether an account is that of several graphs. A verdict has one if they fail only together."""
+    return memory is not None and memory.graphs > 1
+
+
 def together(graphs: Sequence[tuple[Memory, Sequence[int | None]]]) -> tuple[int, Memory]:
     """Returns the account of graphs that run one after another, and the index of the one with the peak.
 

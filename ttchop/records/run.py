@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from ttchop.records.depths import Evidence, Stage, reaches, weakest
 from ttchop.records.front_ends import FrontEndInfo, front_end_info
 from ttchop.records.kinds import KINDS, Kind, KindInfo
+from ttchop.records.memory import Memory
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.options import KnownFailure, Options
 from ttchop.records.targets import TargetInfo, target_info
@@ -70,6 +71,7 @@ class ModuleGraph(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ops: tuple[OpUse, ...]
     backward: bool = False
     numbers: tuple[Comparison, ...] = ()  # on the module's real inputs and weights, one per level
+    together: Memory | None = None  # in the fullest of several graphs: the account of them all
 
 
 class Signature(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -5,8 +5,10 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from ttchop.records.kinds import Kind
+from ttchop.records.memory import of_several
 from ttchop.records.run import Analysis, Finding
 from ttchop.records.verdict import WHOLE_GRAPH, Test
+from ttchop.report.memory import ways_to_fit
 from ttchop.report.owners import Owner, is_padding, owner_of, tracker
 from ttchop.report.workarounds import ShownWorkaround, shown_workaround, why_none
 from ttchop.workarounds.candidates import candidates, particular_candidates
@@ -103,6 +105,14 @@ _BY_MESSAGE = {
         "The community plugin was built without this op, which says nothing about Tenstorrent's.",
         "Build with Tenstorrent's own plugin.",
     ),
+    r"could not find dylib": Hint(
+        "The community plugin cannot compute constants on the host, which says nothing about Tenstorrent's.",
+        "Leave out --option enable_const_eval_on_cpu=true, or build with Tenstorrent's own plugin.",
+    ),
+    r"mock card crashes on a traced": Hint(
+        "It compiles and its memory is counted, but the mock card cannot capture a trace.",
+        "Test it on a card, or build without the compile option enable_trace.",
+    ),
     r"host budget": Hint(
         "It compiles, but running it would take more of this machine's memory than is allowed.",
         "Raise --host-budget, or use smaller inputs.",
@@ -143,10 +153,13 @@ _LARGE_TENSOR = Hint(
     "One op's tensors alone are more than the chip's DRAM.",
     "Compute the result in parts, so that the whole tensor never exists, or use smaller inputs.",
 )
-_LARGE_GRAPH = Hint(
-    "The weights and activations together are more than the chip's DRAM.",
-    "Use a smaller batch, narrower weights (--option experimental_weight_dtype=bfp_bf8), or more chips.",
+_LARGE_GRAPH = "The weights and activations together are more than the chip's DRAM."
+_LARGE_GRAPHS = "Each graph fits alone, but the weights of all stay on the chip, and are more than its DRAM."
+_ON_WEIGHTS_ALONE = (
+    "Its operands are all weights or constants. libtt computes such an op on the chip, and Tenstorrent's"
+    " plugin does so once on the host, so it may not fail there."
 )
+_LIBTT = re.compile(r"community build|libtt\.so")  # in a plugin's label
 _IN_FLOAT32 = "The model is in float32, and tt-xla's own tests use bfloat16: try --dtype bfloat16."
 _ONLY_TOGETHER = "Its ops pass one by one, so the fault is in how they are combined."
 
@@ -162,6 +175,8 @@ def advice_on(finding: Finding, analysis: Analysis, tickets: Container[str] = ()
     meaning = hint.meaning
     if finding.fails and owner != "model" and _ops_pass_alone(finding, analysis):
         meaning += f" {_ONLY_TOGETHER}"
+    if _libtt_may_be_the_cause(finding, analysis):
+        meaning += f" {_ON_WEIGHTS_ALONE}"
     if finding.behind:
         meaning += f" It was hidden behind {', '.join(finding.behind)}, and shows only with workarounds."
     steps = [] if workaround and workaround.verified else _steps(finding, analysis, hint)
@@ -173,8 +188,11 @@ def _hint(finding: Finding, analysis: Analysis, owner: Owner) -> Hint:
     test = analysis.first_test(finding)
     if finding.info.only_alone:
         return _isolated_hint(finding, test)
-    if test and (memory := test.verdict.memory) and memory.too_large:
-        return _PADDED if is_padding(test) else _LARGE_TENSOR if memory.one_op_too_large else _LARGE_GRAPH
+    if test and test.verdict.too_large and (memory := test.verdict.memory):
+        if memory.one_op_too_large:
+            return _PADDED if is_padding(test) else _LARGE_TENSOR
+        meaning = _LARGE_GRAPHS if of_several(memory) else _LARGE_GRAPH
+        return Hint(meaning, ways_to_fit(memory, test.program, analysis.options.compile_options))
     if finding.export_differs:
         return _EXPORT_DIFFERS
     if owner == "model":
@@ -196,6 +214,25 @@ def _isolated_hint(finding: Finding, test: Test | None) -> Hint:
         else _STILL_SLOW
         if alone and alone.hangs
         else _STILL_THERE
+    )
+
+
+def _libtt_may_be_the_cause(finding: Finding, analysis: Analysis) -> bool:
+    """Returns whether libtt failed an op that Tenstorrent's plugin would compute on the host.
+
+    That plugin moves it there from the TTIR, so an op that gets no further than StableHLO fails in both.
+    """
+    if not (finding.fails and _LIBTT.search(analysis.toolchain.plugin)) or finding.stage in (
+        None,
+        "stablehlo",
+    ):
+        return False
+    programs = [analysis.tests[key].program for key in finding.tests if key in analysis.tests]
+    return bool(programs) and all(
+        program.op != WHOLE_GRAPH
+        and all(tensor.role != "input" for tensor in program.inputs)
+        and not program.random
+        for program in programs
     )
 
 

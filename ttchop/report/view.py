@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ttchop.records.kinds import KINDS
+from ttchop.records.memory import of_several
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.run import FAILING, Analysis, Finding, ModelRun, Module, ModuleGraph, OpUse, UniqueModule
 from ttchop.records.verdict import Test
@@ -78,8 +79,12 @@ class View:
         return self.analysis.first_test(finding)
 
     def reproduced_test(self, finding: Finding) -> Test | None:
-        """Returns the test that a finding's reproducer holds: its shrunk chain, or else its first."""
-        return self.test(finding.shrunk) or self.first_test(finding)
+        """Returns the test that a finding's reproducer holds: its shrunk chain, or else its first.
+
+        There is none for graphs that fail only together, as any one of them would pass.
+        """
+        test = self.test(finding.shrunk) or self.first_test(finding)
+        return None if test and of_several(test.verdict.memory) else test
 
     def outcome_of(self, unit: UniqueModule, key: Key | None) -> tuple[ProgramOutcome, Finding | None]:
         """Returns how a program fared in a unique module, and the finding that it belongs to there.

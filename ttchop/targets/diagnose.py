@@ -25,7 +25,7 @@ _MEMORY = re.compile(
     r"|exceeds per-core L1 capacity|requires more memory than available",
     re.I,
 )
-_LEFT_OUT = re.compile(r"[^\n{|]*not linked in this libtt build")
+_LEFT_OUT = re.compile(r"[^\n{|]*(?:not linked in this libtt build|could not find dylib)")
 _HANG = re.compile(r"device timeout[^\n]*potential hang")
 _STUCK_CARD = re.compile(
     rf"{_HANG.pattern}|(?:reset|resetting) the board|board should be reset| is hung"

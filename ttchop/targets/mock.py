@@ -85,6 +85,9 @@ class MockBackend(PjrtBackend):
                 "this plugin's mock card crashes on a convolution whose weight is 1 MiB or more;"
                 " a card, or jax-tt-plugin 0.1.0, can run it"
             )
+        traced = job.compile_options.get("enable_trace", "").lower() in ("true", "1", "yes", "on")
+        if exit_code == -signal.SIGSEGV and traced:
+            return "the mock card crashes on a traced program, even on an addition; a card can run it"
         return None
 
 
