@@ -1,26 +1,36 @@
 """`ttchop setup sim`, with a server on loopback in place of the release's address."""
 
+import hashlib
 import http.server
 import os
 import subprocess
+import sys
 import threading
+from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 
+from tests.gates import wait_for
 from tests.sim.conftest import SIMULATOR, needs_simulator
+from ttchop.setup.simulator import is_safe
 from ttchop.targets.ttnn_wheel import simulator_in, wheel_in
+from ttchop.workers.descendants import start_time
 
 pytestmark = pytest.mark.slow
 # It says that it is a Blackhole, and can do nothing else.
 _HOLLOW = "void libttsim_init(void) {} unsigned libttsim_pci_config_rd32(void) { return 0xb1401e52; }"
 
 
+def library_of(source, path):
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=source.encode(), check=True)
+    return path
+
+
 @pytest.fixture(scope="module")
 def hollow(tmp_path_factory):
-    library = tmp_path_factory.mktemp("hollow") / "hollow.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=_HOLLOW.encode(), check=True)
-    return library
+    return library_of(_HOLLOW, tmp_path_factory.mktemp("hollow") / "hollow.so")
 
 
 @pytest.fixture
@@ -31,13 +41,17 @@ def home(project):
 
 @pytest.fixture
 def served(project):
-    """The files of the release by name, each with the length that is claimed for it."""
+    """The files of the release by name, each with the length that is claimed for it, or else a redirect."""
     files = {}
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             if self.path not in files:
                 return self.send_error(404)
+            if isinstance(files[self.path], str):
+                self.send_response(302)
+                self.send_header("Location", files[self.path])
+                return self.end_headers()
             data, length = files[self.path]
             self.send_response(200)
             self.send_header("Content-Length", str(length or len(data)))
@@ -63,6 +77,48 @@ def test_a_bad_download_leaves_nothing(project, home, served, file, code, said):
     served |= {"/libttsim_bh.so": file} if file else {}
     assert said in project.ttchop("setup", "sim", code=code).err
     assert os.listdir(home) == []
+
+
+def test_only_https_and_loopback_are_safe():
+    safe = ["https://a.test/x", "http://localhost:1/x", "http://127.0.0.2/x", "http://[::1]:1/x"]
+    others = ["http://a.test", "http://127.0.0.1.a.test", "http://127.0.0.1@a.test", "ftp://localhost", "x"]
+    assert list(filter(is_safe, safe + others)) == safe
+
+
+def test_plain_http_from_elsewhere_is_refused_also_after_a_redirect(project, home, served, hollow):
+    here = project.env["TTCHOP_SIM_URL"]
+    elsewhere = here.replace("127.0.0.1", "127.1")  # the same server, by a name that is not trusted
+    served |= {"/real": (hollow.read_bytes(), 0), "/libttsim_bh.so": f"{elsewhere}real"}
+    served["/libttsim_wh.so"] = f"{here}real"
+    assert f"not downloaded from {elsewhere}real" in project.ttchop("setup", "sim", code=2).err
+    project.env |= {"http_proxy": here, "no_proxy": ""}  # which would get a path that it does not have
+    assert "Downloaded" in project.ttchop("setup", "sim", "--arch", "wormhole", code=2).err
+    project.env["TTCHOP_SIM_URL"] = elsewhere
+    assert f"not downloaded from {elsewhere}libttsim_bh.so" in project.ttchop("setup", "sim", code=2).err
+    assert os.listdir(home) == []
+
+
+def test_the_digest_is_shown_and_is_checked_before_the_file_is_loaded(project, home, served):
+    data = library_of("void libttsim_init(void) { __builtin_trap(); }", project.path / "new.so").read_bytes()
+    served["/libttsim_bh.so"], digest = (data, 0), hashlib.sha256(data).hexdigest()
+    said = project.ttchop("setup", "sim", "--sha256", "0" * 64, code=2).err
+    assert f"the download has the SHA-256 {digest}, not 000" in said
+    assert "64 hexadecimal digits" in project.ttchop("setup", "sim", "--sha256", "", code=2).err
+    for given in ([], ["--sha256", digest.upper()]):
+        said = project.ttchop("setup", "sim", *given, code=3).err
+        assert f"Its SHA-256 is {digest}" in said and "needs a processor with AVX2" in said
+    assert os.listdir(home) == []
+
+
+def test_a_kill_of_the_command_leaves_nothing_running(project, home):
+    source = '#include <stdlib.h>\nvoid libttsim_init(void) { system("sleep 600 & sleep 600"); }'
+    command = ["-m", "ttchop", "setup", "sim", "--simulator", library_of(source, project.path / "slow.so")]
+    with project.started(sys.executable, *command) as process:
+        below = partial(psutil.Process(process.pid).children, recursive=True)
+        wait_for(lambda: [one.name() for one in below()].count("sleep") == 2)
+        started = [one.pid for one in below()]
+        process.kill()
+    wait_for(lambda: not any(map(start_time, started)))
 
 
 def test_the_chip_is_the_one_that_the_file_says(project, home, served, hollow):

@@ -27,6 +27,9 @@ def sim(
         str | None, typer.Option(metavar="LIB.so", help="Install this simulator, and download none.")
     ] = None,
     arch: Annotated[Arch | None, typer.Option(help="The chip. Default: the file's, or blackhole.")] = None,
+    sha256: Annotated[
+        str | None, typer.Option(metavar="DIGEST", help="Load the simulator only if it has this SHA-256.")
+    ] = None,
     cache_dir: CacheDir = None,
 ) -> None:
     """Install Tenstorrent's runtime and simulator, for --target sim.
@@ -48,6 +51,6 @@ def sim(
 
     options = Options(simulator=simulator and os.path.expanduser(simulator), arch=arch)
     with open_store(cache_dir, remote="") as store:
-        chip = set_up(options, store, notify)
+        chip = set_up(options, store, notify, sha256)
     show(f"The {chip} simulator is set up in {home()}, and added two tensors correctly.")
     show(f"Use it with: ttchop build model.py --target sim --arch {chip}")

@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ttchop.deps.installed import INSTALL_COMMAND, distribution
 from ttchop.errors import ToolError
+from ttchop.setup.tethered import run_tethered
 from ttchop.targets import fingerprint, libtt, sfpi
 from ttchop.targets.ttnn_wheel import PYTHON, Wheel
 from ttchop.workers.process import tail
@@ -57,9 +57,6 @@ def _uv(*arguments: str | Path, **variables: str) -> None:
 
 
 def _run(command: list[str | Path], variables: Mapping[str, str]) -> None:
-    # The root folder holds no project whose settings uv could take up.
-    done = subprocess.run(
-        command, env={**os.environ, **variables}, cwd="/", capture_output=True, text=True, errors="replace"
-    )
+    done = run_tethered(command, variables)
     if done.returncode:
         raise ToolError(f"{os.path.basename(command[0])} failed:\n{tail(done.stderr)}")

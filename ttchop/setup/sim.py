@@ -6,6 +6,7 @@ into place, so an error, Ctrl-C or a kill leaves what was installed before.
 
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from ttchop.errors import InputError, ToolError
 from ttchop.records.options import Options
 from ttchop.records.targets import Machine
 from ttchop.setup.runtime import TTNN_VERSION, install_runtime
-from ttchop.setup.simulator import chip_of, download
+from ttchop.setup.simulator import check_digest, chip_of, download
 from ttchop.targets import ttnn_wheel
 from ttchop.targets.descriptors import existing_file
 from ttchop.targets.environment import has_space
@@ -27,15 +28,17 @@ from ttchop_cache import Store
 _DEFAULT_ARCH = "blackhole"
 
 
-def set_up(options: Options, store: Store, say: Callable[[str], None]) -> str:
+def set_up(options: Options, store: Store, say: Callable[[str], None], sha256: str | None = None) -> str:
     """Installs the runtime and a simulator as far as they are missing, and tries them. Returns the chip."""
     home = ttnn_wheel.home()
     given = options.simulator and existing_file(options.simulator, "simulator")
+    if sha256 is not None and not re.fullmatch("[0-9a-fA-F]{64}", sha256):
+        raise InputError(f"--sha256 takes 64 hexadecimal digits, not {sha256!r}")
     if has_space(home):
         raise InputError(f"ttnn cannot build kernels in {home}, as that path has a space. Set TTCHOP_HOME.")
     try:
         with _staging(home, say) as staging:
-            arch = _stage_simulator(given, options.arch, home, staging, say)
+            arch = _stage_simulator(given, options.arch, sha256, home, staging, say)
             installed, staged = wheel_in(home), wheel_in(staging)
             if installed.version == TTNN_VERSION:
                 say(f"ttnn {TTNN_VERSION} is installed already")
@@ -78,7 +81,12 @@ def _staging(home: Path, say: Callable[[str], None]) -> Iterator[Path]:
 
 
 def _stage_simulator(
-    given: str | None, arch: str | None, home: Path, staging: Path, say: Callable[[str], None]
+    given: str | None,
+    arch: str | None,
+    sha256: str | None,
+    home: Path,
+    staging: Path,
+    say: Callable[[str], None],
 ) -> str:
     """Puts the given, the installed or the released simulator into `staging`. Returns its chip."""
     file, installed = staging / "libttsim.so", simulator_in(home, arch or _DEFAULT_ARCH)
@@ -89,6 +97,7 @@ def _stage_simulator(
     else:
         download(arch or _DEFAULT_ARCH, file, say)
     name = source or "the download"
+    check_digest(file, name, sha256, say)  # before anything loads it
     found = chip_of(file, name)
     if arch not in (None, found):
         raise InputError(f"--arch is {arch}, but {name} simulates a {found} chip")

@@ -156,6 +156,7 @@ class ScriptRunner:
                 case Broken():
                     raise MachineFaultError(f"simulating {job.program.op} failed:\n{tail(reply.trace)}")
                 case Stopped() if not opened:
+                    stops.check_processor(reply.exit_code)
                     said = f"{plain(worker.new_output())}\n{reply.reason}"
                     why = cause_in(said) or tail(said, 3)
                     raise NotOpenedError(f"the {self._setup.target.arch} simulator did not open: {why}")

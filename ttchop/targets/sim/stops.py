@@ -1,6 +1,7 @@
 """Explains why a program that the plugin's runtime took did not get through the simulator."""
 
 import re
+import signal
 
 from ttchop.targets.diagnose import diagnose, machine_fault
 from ttchop.targets.runner import MachineFaultError
@@ -30,6 +31,16 @@ def explain(stopped: Stopped, output: str) -> tuple[str, bool]:
         return reason, True
     found = diagnose(output, f"it died of {death}" if death else stopped.reason, True, crashed=bool(death))
     return f"the plugin's runtime took it, and the ttnn wheel's does not{at}: {found.message}", found.reusable
+
+
+def check_processor(exit_code: int | None) -> None:
+    """Raises MachineFaultError if a process that held the simulator died of an illegal instruction."""
+    if exit_code == -signal.SIGILL:
+        raise MachineFaultError(
+            "the simulator died of an illegal instruction (SIGILL). Its release needs a processor with AVX2"
+            " (x86-64-v3): see whether /proc/cpuinfo lists avx2. Give a virtual machine the host's type of"
+            " processor, or use another machine."
+        )
 
 
 def simulator_error(output: str, at: str = "") -> str | None:
