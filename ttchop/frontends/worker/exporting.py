@@ -23,6 +23,7 @@ from ttchop.frontends.worker.serving import export_in_subprocess
 from ttchop.frontends.worker.trace.lazy import FirstPass, LazyExport, TracePlan
 from ttchop.records.export import Export, ExportOrigin, Reads
 from ttchop.records.manifest import Manifest
+from ttchop.records.module_paths import ROOT
 from ttchop.records.packing import unpack
 from ttchop_cache import digest
 
@@ -75,6 +76,9 @@ class CallExporter:
     def _state(self, reads: Reads, call: LiveCall, provenance: str) -> dict[str, str]:
         with self._recorder.paused():
             state = freshness.state_of(reads, call, self._sources, provenance)
+            if self._moved_with_to:
+                trained_root = call.path == ROOT and self._load.spec.options.backward
+                state["the way to the device"] = "`to`, with the inputs as given" if trained_root else "`to`"
             return state | {"the place of plain attributes": " or ".join(self._attribute_places(call))}
 
     def _attribute_places(self, call: LiveCall) -> tuple[Place, ...]:
@@ -106,6 +110,7 @@ class CallExporter:
             samples=request.samples,
             training=self._load.spec.options.backward,
             attributes_on_host=first == "host",
+            moved_with_to=self._moved_with_to,
         )
         made = trace(plan)
         if second and mixes_devices(made.export):

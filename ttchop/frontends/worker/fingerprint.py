@@ -22,6 +22,7 @@ from ttchop.deps.ownership import owner
 from ttchop.frontends.worker.capture.key_text import class_name, tensor_bytes, tensor_type
 from ttchop.frontends.worker.capture.reachable import PLAIN, PLAIN_TYPES, own_dict, slots_of
 from ttchop.frontends.worker.capture.source import Sources
+from ttchop.frontends.worker.capture.subclasses import is_wrapper, parts_of
 from ttchop.frontends.worker.patches import marked_callables
 
 _BY_REPR = (*PLAIN, slice, torch.device, torch.memory_format, os.PathLike)
@@ -123,7 +124,9 @@ class Fingerprints:
         plain = tensor.is_cpu and not (
             tensor.is_quantized or tensor.is_nested or nn.parameter.is_lazy(tensor)
         )
-        if id(tensor) in self._by_type or not plain:
+        if id(tensor) in self._by_type:
+            self._by_type.update(map(id, parts_of(tensor)))
+        if id(tensor) in self._by_type or not plain or is_wrapper(tensor):  # its attributes have its values
             return text
         return f"{text} {xxhash.xxh3_128_hexdigest(tensor_bytes(tensor))}"
 

@@ -13,9 +13,11 @@ The state has:
 
 - the user's functions that ran, by syntax tree, and the library files whose code ran, by content;
 - the call's arguments, and every attribute, weight and hook of the module and of those below it. A weight or
-  an input counts by its type and `requires_grad`, and by its values only if the export read them on the host;
+  an input counts by its type, class, attributes and `requires_grad`, and by its values only if the export
+  read them on the host;
 - the globals and class attributes that the code names, and all that they hold. If the code looks members
   up by computed names, others count too. Of torch's and Python's own, only functions and plain values do;
+- every method of a subclass of Tensor, as torch calls these without the code naming them;
 - the variables that the export read, with the values that they have in the worker;
 - the global random generators that the export drew from;
 - the settings of torch and torch-xla, and the hooks that apply to all modules.
@@ -40,6 +42,7 @@ from ttchop.deps.ownership import SITE_ROOTS, Owner, owner, site_relative
 from ttchop.frontends.worker.capture.generators import generator_states
 from ttchop.frontends.worker.capture.key_text import tensor_bytes, tensor_type
 from ttchop.frontends.worker.capture.source import SourceFile, Sources
+from ttchop.frontends.worker.capture.subclasses import parts_of
 from ttchop.frontends.worker.capture.tree import ExecutedCode
 from ttchop.frontends.worker.capture.weightless import HostCopies
 from ttchop.frontends.worker.fingerprint import Fingerprints, module_state
@@ -170,7 +173,7 @@ def library_paths(reads: Reads) -> dict[str, str]:
 def values_digest(tensors: list[Any], host_copies: HostCopies) -> str:
     """Returns a digest of the types and values of tensors."""
     state = xxhash.xxh3_128()
-    for tensor in tensors:
+    for tensor in (part for one in tensors for part in parts_of(one)):
         state.update(tensor_type(tensor).encode())
         if not torch.nn.parameter.is_lazy(tensor) and (value := host_copies.value(tensor)) is not None:
             state.update(tensor_bytes(value))
@@ -212,6 +215,8 @@ class _Members:
             for namespace in pending:
                 label = getattr(namespace, "__qualname__", None) if isinstance(namespace, type) else None
                 self._add_members("attribute", namespace, label or namespace.__name__, self._names)
+                if label and issubclass(namespace, torch.Tensor) and namespace is not torch.Tensor:
+                    self._add(f"the methods of {label}", _methods_of(namespace))
             done |= pending
         return {label: digest(" ".join(sorted(set(found))).encode()) for label, found in self._found.items()}
 
@@ -280,6 +285,17 @@ class _Members:
             return True
         is_setting = in_class and not callable(member) and not hasattr(type(member), "__get__")
         return is_setting and whose in ("user", "library") and bool(self._look_up_dynamically)
+
+
+def _methods_of(kind: type) -> list[tuple[str, Any]]:
+    """Returns the methods and properties that a subclass of Tensor has beyond torch's, by name."""
+    return [
+        (name, getattr(member, "__func__", member))
+        for base in kind.__mro__
+        if _owner_of(base) in ("user", "library")
+        for name, member in vars(base).items()
+        if callable(member) or isinstance(member, classmethod | property)
+    ]
 
 
 def _owner_of(namespace: Any) -> Owner:

@@ -104,9 +104,7 @@ class AtenLog(OpMode):
     def on_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._paused:
             return func(*args, **kwargs)
-        inputs: list[Any] = []
-        words = [_format_value(value, inputs) for value in args]
-        words += [f"{name}={_format_value(value, inputs)}" for name, value in kwargs.items()]
+        text, inputs = _format_call(func, args, kwargs)
         numbers = tuple(map(self.number, inputs))
         for number, tensor in zip(numbers, inputs, strict=True):
             literal = func is torch.ops.aten.lift_fresh.default
@@ -126,8 +124,13 @@ class AtenLog(OpMode):
         computing = None
         if outputs and computes(func, args, kwargs) and (position := innermost_position(sys._getframe())):
             computing = ComputingCall((self._tree.running or [ROOT])[-1], func._schema.name, position)
-        self.entries.append(AtenEntry(f"{func}({', '.join(words)})", numbers, produced, computing))
+        self.entries.append(AtenEntry(text, numbers, produced, computing))
         return result
+
+    def on_wrapped_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._paused:
+            text, inputs = _format_call(func, args, kwargs)
+            self.entries.append(AtenEntry(text, tuple(map(self.number, inputs)), (), None))
 
     def _save_written(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Copies the guarded tensors that share their storage with an argument that this call writes to."""
@@ -159,6 +162,14 @@ class AtenLog(OpMode):
             line = entry.text.format(*used)
             lines.append(f"{produced} = {line} : {types}" if produced else line)
         return lines, local, outer
+
+
+def _format_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, list[Any]]:
+    """Returns a call as a format string with "{}" for each tensor, and those tensors."""
+    inputs: list[Any] = []
+    words = [_format_value(value, inputs) for value in args]
+    words += [f"{name}={_format_value(value, inputs)}" for name, value in kwargs.items()]
+    return f"{func}({', '.join(words)})", inputs
 
 
 def _format_value(value: Any, tensors: list[Any]) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ttchop.frontends.worker.capture.reachable import PLAIN, tensors_in
+from ttchop.frontends.worker.capture.subclasses import as_plain, is_subclass
 from ttchop.records.run import Signature
 
 # The attributes that unique_modules.json lists.
@@ -34,7 +35,8 @@ def shape_name(tensor: Any) -> str:
 
 
 def tensor_type(tensor: Any) -> str:
-    return f"{dtype_name(tensor)}[{shape_name(tensor)}]"
+    kind = f" {class_name(type(tensor))}" if is_subclass(tensor) else ""
+    return f"{dtype_name(tensor)}[{shape_name(tensor)}]{kind}"
 
 
 def class_name(kind: type) -> str:
@@ -119,5 +121,5 @@ def signature(inputs: list[Any], outputs: list[Any], parameters: dict[str, objec
 
 def tensor_bytes(tensor: Any) -> memoryview:
     """Returns a tensor's values as bytes in row-major order, whatever its layout."""
-    dense = tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous()
+    dense = as_plain(tensor).detach().to_dense().resolve_conj().resolve_neg().contiguous()
     return memoryview(dense.reshape(-1).view(torch.uint8).numpy())

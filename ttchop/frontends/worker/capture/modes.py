@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.capture.subclasses import is_wrapper
 from ttchop.frontends.worker.patches import mode_hidden_from
 
 # Views aside, these ATen ops only make room for values, fill it with one number, copy it or read it.
@@ -19,17 +20,26 @@ _NOT_COMPUTING = re.compile(
 
 
 class OpMode(TorchDispatchMode):  # type: ignore[misc]
-    """Passes each ATen call to `on_op`. A higher-order op runs under the mode, so its calls are seen too."""
+    """Passes each ATen call to `on_op`.
+
+    A higher-order op runs under the mode, so its calls are seen too. So does a call on a wrapper subclass.
+    """
 
     supports_higher_order_operators = True
 
     def on_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def on_wrapped_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Hears of a call that a wrapper subclass is about to take."""
+
     def __torch_dispatch__(
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if not isinstance(func, HigherOrderOperator):
+            if types and any(map(is_wrapper, filter(torch.is_tensor, tree_leaves((args, kwargs))))):
+                self.on_wrapped_op(func, args, kwargs or {})
+                return NotImplemented
             return self.on_op(func, args, kwargs or {})
         on_xla = any(getattr(leaf, "is_xla", False) for leaf in tree_leaves((args, kwargs)))
         keys = torch._C.DispatchKey

@@ -13,6 +13,7 @@ from torch import nn
 
 from ttchop.frontends.worker.capture.modes import OpMode
 from ttchop.frontends.worker.capture.reachable import Reachable
+from ttchop.frontends.worker.capture.subclasses import made_like
 from ttchop.frontends.worker.capture.user_file import name_of
 from ttchop.frontends.worker.capture.weightless import HostCopies
 from ttchop.frontends.worker.recipes.recipe import Recipe
@@ -56,7 +57,8 @@ def _on_meta(tensor: Any) -> Any:
     if tensor.is_meta:
         return tensor
     moved = tensor.detach().to("meta")
-    return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
+    moved = nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
+    return made_like(tensor, moved).requires_grad_(tensor.requires_grad)
 
 
 @contextmanager

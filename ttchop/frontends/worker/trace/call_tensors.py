@@ -1,5 +1,6 @@
 """Gives a module call placeholders for its weights and inputs, and tells what became of them."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,10 +9,12 @@ import torch_xla
 from torch import nn
 
 from ttchop.frontends.worker.capture.reachable import tensors_in
+from ttchop.frontends.worker.capture.subclasses import as_plain, is_subclass, is_wrapper, made_like, parts_of
 from ttchop.frontends.worker.replay import LiveCall
+from ttchop.frontends.worker.trace.moving import moved
 from ttchop.frontends.worker.trace.placeholders import Placeholders, fits_xla
 from ttchop.frontends.worker.trace.tracer import Tracer
-from ttchop.records.module_paths import ModulePath
+from ttchop.records.module_paths import ROOT, ModulePath
 
 
 class _Given(NamedTuple):
@@ -19,7 +22,7 @@ class _Given(NamedTuple):
 
     tensor: Any
     first_version: int
-    number: int  # its index in Placeholders
+    numbers: range  # the indexes of its data in Placeholders
 
     @property
     def written(self) -> bool:
@@ -27,31 +30,44 @@ class _Given(NamedTuple):
 
 
 class CallTensors:
-    """The tensors of one call. `read` has the places among them of those whose values the model read."""
+    """The tensors of one call. `read` has the places among them of those whose values the model read.
 
-    def __init__(self, call: LiveCall, placeholders: Placeholders, tracer: Tracer) -> None:
+    With `moved_with_to`, the model is known to get to the device through `to`, and loses what that drops.
+    Another may be made on the device, and keeps the attributes of its tensors.
+    """
+
+    def __init__(
+        self, call: LiveCall, placeholders: Placeholders, tracer: Tracer, moved_with_to: bool
+    ) -> None:
         self.read: set[int] = set()
         self._call = call
         self._placeholders = placeholders
         self._tracer = tracer
+        self._moved_with_to = moved_with_to
         self._given: dict[int, _Given] = {}  # by the id of the placeholder
         self._places: dict[int, int] = {}
         self._values: dict[int, Any] = {}  # by id: what has the values of a tensor that was swapped
 
-    def to_device(self, gradients: bool, attributes_on_host: bool) -> Any:
-        """Returns the call's (args, kwargs, module), with placeholders in place of tensors."""
+    def to_device(self, input_gradients: bool, attributes_on_host: bool) -> Any:
+        """Returns the call's (args, kwargs, module), with placeholders in place of tensors.
+
+        Each keeps its `requires_grad`. With `input_gradients`, every float input gets it.
+        """
         call = self._call
         self._places = {id(tensor): place for place, tensor in enumerate(call.tensors)}
         inputs = set(map(id, [*tensors_in((call.args, call.kwargs)), *call.outside]))
 
         def placeholder(tensor: Any) -> Any:
-            if not fits_xla(tensor) or nn.parameter.is_lazy(tensor):
+            if nn.parameter.is_lazy(tensor) or tensor.is_quantized:
                 return tensor  # torch-xla says so if it is used
             attribute = is_plain_attribute(tensor, call) and id(tensor) not in inputs
+            if not fits_xla(tensor) and (attribute or not self._is_moved(tensor)):
+                return tensor
             if attribute and attributes_on_host:
                 return self._value(tensor)
             role = call.roles.get(id(tensor)) or ("input" if id(tensor) in inputs else "constant")
-            made = self._new(tensor, role, gradients and tensor.is_floating_point() and role != "constant")
+            trained = input_gradients and role == "input" and tensor.is_floating_point()
+            made = self._new(tensor, role, trained or tensor.requires_grad)
             if attribute:
                 self._tracer.host_tensors[id(made)] = partial(self._value, tensor)
             return made
@@ -67,27 +83,34 @@ class CallTensors:
 
     def written(self) -> set[int]:
         """Returns the indexes in Placeholders of those that the call wrote to."""
-        return {one.number for one in self._given.values() if one.written}
+        return {number for one in self._given.values() if one.written for number in one.numbers}
 
-    def was_computed(self, tensor: Any) -> bool:
-        """Returns whether a tensor is on the device and is not an unchanged placeholder of the call."""
-        given = self._given.get(id(tensor))
-        return bool(tensor.is_xla and (given is None or given.written))
+    def computed(self, tensors: Iterable[Any]) -> list[Any]:
+        """Returns the data of these tensors on the device, less the unchanged placeholders of the call."""
+        changed = (one for one in tensors if id(one) not in self._given or self._given[id(one)].written)
+        return list({id(part): part for one in changed for part in parts_of(one) if part.is_xla}.values())
 
-    def _new(self, tensor: Any, role: str, trained: bool) -> Any:
-        """Returns a placeholder with a tensor's attributes and hooks."""
-        number = len(self._placeholders.values)
-        made = self._placeholders.new(tensor, role, partial(self._value, tensor))
-        if isinstance(tensor, nn.Parameter):
-            made = nn.Parameter(made, requires_grad=trained and tensor.requires_grad)
+    def _new(self, tensor: Any, role: str, requires_grad: bool) -> Any:
+        """Returns a placeholder with a tensor's class, attributes and hooks."""
+        first = len(self._placeholders.values)
+        if is_subclass(tensor) and fits_xla(tensor):
+            made = moved(tensor, partial(self._new_part, tensor, role))
         else:
-            made.requires_grad_(trained)
-        vars(made).update(vars(tensor))
+            made = self._placeholders.new(tensor, role, partial(self._value, tensor))
+            made = nn.Parameter(made, requires_grad=False) if isinstance(tensor, nn.Parameter) else made
+        if not (self._moved_with_to and self._is_moved(tensor)):
+            made = made_like(tensor, made)
+        with torch._C.DisableTorchFunctionSubclass():
+            made.requires_grad_(requires_grad)
         if made.requires_grad:
             for hook in (tensor._backward_hooks or {}).values():
                 made.register_hook(partial(self._tracer.run_hook, hook, self._owner_of(tensor)))
-        self._given[id(made)] = _Given(made, made._version, number)
+        self._given[id(made)] = _Given(made, made._version, range(first, len(self._placeholders.values)))
         return made
+
+    def _is_moved(self, tensor: Any) -> bool:
+        """Returns whether a tensor is the model's or its input, and so is not made by the forward pass."""
+        return id(tensor) in self._call.roles or self._call.path == ROOT
 
     def _put_in_place_of(self, tensor: Any, placeholder: Any) -> None:
         """Has a placeholder stand for a tensor that the call reaches through a closure or a global."""
@@ -95,12 +118,25 @@ class CallTensors:
             self._tracer.replacements[id(tensor)] = placeholder
             return
         torch._C._swap_tensor_impl(tensor, placeholder)
+        if is_wrapper(tensor):
+            tensor.__dict__, placeholder.__dict__ = vars(placeholder), vars(tensor)
         self._values[id(tensor)] = placeholder
         self._given[id(tensor)] = self._given.pop(id(placeholder))._replace(tensor=tensor)
 
     def _value(self, tensor: Any) -> Any:
         self.read.add(self._places[id(tensor)])
         return self._call.host_copies.value(self._values.get(id(tensor), tensor))
+
+    def _new_part(self, tensor: Any, role: str, part: Any, dtype: Any) -> Any:
+        """Returns a placeholder for data that the `to` of a tensor's subclass copies to the device."""
+        known = self._call.host_copies.value(part)
+        data = None if known is None else as_plain(known)
+
+        def value() -> Any:
+            self.read.add(self._places[id(tensor)])
+            return None if data is None else data.to(dtype)
+
+        return self._placeholders.new(torch.empty(part.shape, dtype=dtype, device="meta"), role, value)
 
     def _owner_of(self, weight: Any) -> ModulePath:
         """Returns the module that has a weight, or else the one that is traced."""

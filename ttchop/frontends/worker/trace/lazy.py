@@ -6,7 +6,7 @@ A trace rewrites the model in place and leaves its caches full, so each runs in 
 import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -24,6 +24,7 @@ from ttchop.frontends.worker.capture.forward import autocast_dtype
 from ttchop.frontends.worker.capture.key_text import returned_tensors
 from ttchop.frontends.worker.capture.reachable import tensors_in
 from ttchop.frontends.worker.capture.source import Sources, as_outermost, file_and_line
+from ttchop.frontends.worker.capture.subclasses import made_like, parts_of
 from ttchop.frontends.worker.capture.tree import ExecutedCode, collecting_code
 from ttchop.frontends.worker.capture.weightless import ASSUMED_NOTE
 from ttchop.frontends.worker.patches import Xla
@@ -32,6 +33,7 @@ from ttchop.frontends.worker.serving import ExportDevice
 from ttchop.frontends.worker.trace import account
 from ttchop.frontends.worker.trace.call_tensors import CallTensors
 from ttchop.frontends.worker.trace.evaluators import Evaluator, TorchXlaEvaluator, packed
+from ttchop.frontends.worker.trace.losses import kept_losses
 from ttchop.frontends.worker.trace.origins import OriginTable, TraceOrigin
 from ttchop.frontends.worker.trace.placeholders import Placeholders, TracedGraph
 from ttchop.frontends.worker.trace.threads import in_new_threads
@@ -48,7 +50,7 @@ from ttchop.records.export import (
     SplitGraph,
     UntestedCall,
 )
-from ttchop.records.module_paths import absolute_path
+from ttchop.records.module_paths import ROOT, absolute_path
 from ttchop.records.packing import pack
 from ttchop_cache.digests import Digest
 
@@ -82,6 +84,7 @@ class TracePlan(Struct, frozen=True, kw_only=True):
     training: bool = False  # there is a backward trace too
     backward: bool = False
     attributes_on_host: bool = False  # tensors that are plain attributes stay there, as they do under `.to`
+    moved_with_to: bool = False  # see Recipe
     journal: str | None = None  # a file that is to hold the origin of the running op, in case of a crash
     earlier: Export = Export()  # the forward trace, whose steps and graphs a backward one numbers on from
 
@@ -109,7 +112,8 @@ class LazyExport:
         if plan.journal:
             self._tracer.around_op = partial(self._in_journal, Path(plan.journal))
         self._graphs: list[SplitGraph] = []
-        self.tensors = CallTensors(call, self._placeholders, self._tracer)
+        self._notes: list[str] = []
+        self.tensors = CallTensors(call, self._placeholders, self._tracer, plan.moved_with_to)
 
     @classmethod
     def warm_up(cls) -> None:
@@ -153,8 +157,8 @@ class LazyExport:
         error = None
         with _apart_from_the_callers():
             self._initialise_lazy_modules()
-            root = self.tensors.to_device(self._has_gradients(), self._plan.attributes_on_host)
             try:
+                root = self._to_device()
                 results, expected = self._trace_backward(root) if backward else self._trace_forward(root)
                 last = [(graph, expected) for graph in self._last_graph(results)]
             except (Exception, SystemExit) as raised:
@@ -173,18 +177,22 @@ class LazyExport:
             untested=untested,
             breaks=breaks,
             error=error,
-            notes=(ASSUMED_NOTE,) if tracer.assumed else (),
+            notes=tuple(dict.fromkeys(self._notes + [ASSUMED_NOTE] * tracer.assumed)),
         )
+
+    def _to_device(self) -> Any:
+        """Returns the call's (args, kwargs, module) on the device."""
+        plan = self._plan
+        as_given = plan.moved_with_to and self._call.path == ROOT  # tt-xla takes no gradient of an input
+        with collecting_code(self.executed):  # a subclass of Tensor has code of its own for this
+            return self.tensors.to_device(self._has_gradients() and not as_given, plan.attributes_on_host)
 
     def _trace_forward(self, root: Any) -> tuple[list[Any], list[Packed | None]]:
         """Traces the call. Returns all that it returned or changed, and PyTorch's values where known."""
         with torch.set_grad_enabled(self._has_gradients()):
             result = self._trace(partial(self._call_module, *root))
         listed, known = returned_tensors(result), self._plan.first_pass.results
-        wanted = {
-            id(one): one for one in (*listed, *tensors_in((result, root)), *self._tracer.open_results())
-        }
-        changed = [one for one in wanted.values() if self.tensors.was_computed(one)]
+        changed = self.tensors.computed((*listed, *tensors_in((result, root)), *self._tracer.open_results()))
         expected = dict(zip(map(id, listed), known, strict=True)) if len(known) == len(listed) else {}
         return changed, [expected.get(id(one)) for one in changed]
 
@@ -193,8 +201,10 @@ class LazyExport:
         leaves = self.tensors.leaves()
 
         def gradients() -> list[Any]:
-            outputs = [one for one in returned_tensors(self._call_module(*root)) if one.requires_grad]
+            result = self._call_module(*root)
+            outputs = [one for one in returned_tensors(result) if one.requires_grad]
             self._tracer.forget_graphs()
+            outputs += kept_losses(outputs)
             if not outputs or not leaves:
                 return []
             seeds = [
@@ -202,16 +212,14 @@ class LazyExport:
                 for one in outputs
             ]
             found = call_for_model(torch.autograd.grad, outputs, leaves, seeds, allow_unused=True)
-            return [one for one in found if one is not None]
+            return [part for one in found if one is not None for part in parts_of(one)]
 
         with torch.enable_grad():
             return self._trace(gradients), []
 
     def _call_module(self, args: tuple[Any, ...], kwargs: dict[str, Any], module: Any) -> Any:
         if self._has_gradients():  # the module may write to its inputs, which autograd forbids for a leaf
-            args, kwargs = torch.utils._pytree.tree_map_only(
-                torch.Tensor, lambda one: one.clone() if one.requires_grad else one, (args, kwargs)
-            )
+            args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, cache(_writable), (args, kwargs))
         return call_for_model(self._callable_for(module), *args, **kwargs)
 
     def _trace(self, work: Callable[[], Any]) -> Any:
@@ -338,6 +346,11 @@ def _apart_from_the_callers() -> Iterator[None]:
         mode.__exit__(None, None, None)
     with temporarily_clear_interpreter_stack(), torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def _writable(tensor: Any) -> Any:
+    """Returns a tensor, or if it gets a gradient, a copy that is no leaf."""
+    return made_like(tensor, call_for_model(tensor.clone)) if tensor.requires_grad else tensor
 
 
 def _seeded(shape: Any, dtype: Any) -> Any:
