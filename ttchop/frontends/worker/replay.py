@@ -150,6 +150,8 @@ def _start_replays(
 ) -> None:
     """Forks one replay after another, from a model that has never run."""
     torch.set_num_threads(1)  # a thread pool does not survive a fork
+    # A fork replaces one such pool on first use, and aborts if two of autograd's threads do so at once.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     channel.receive(bool)
     try:

@@ -36,10 +36,11 @@ _COMPOSITE_EDGES = ("xla::mark_tensor", "ttchop::composite_edge")
 # Dynamo's errors end in paths and lines, which would go stale in the store.
 _QUOTED_CODE = re.compile(
     r"\s*(?:Caused by: |from user code:|Original traceback:|While executing %|Set TORCHDYNAMO_VERBOSE"
-    r'|\n *File ").*',
+    r'|\n *File "|Hint: Your code may result in an error when running in eager).*',
     re.S,
 )
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+# Addresses differ from run to run, and only torch 2.11 has this heading.
+_NOISE = re.compile(r" at 0x[0-9a-f]+|RuntimeError when making fake tensor call\s+Explanation: ")
 
 
 class CompiledTracer(Tracer):
@@ -90,7 +91,7 @@ class CompiledTracer(Tracer):
 
     def describe(self, error: BaseException) -> str:
         inner = error.inner_exception if isinstance(error, BackendCompilerFailed) else error
-        return _ADDRESS.sub("", _QUOTED_CODE.sub("", super().describe(inner)))
+        return _NOISE.sub("", _QUOTED_CODE.sub("", super().describe(inner)))
 
     def open_results(self) -> list[Any]:
         return self._unfinished

@@ -150,7 +150,8 @@ class Translation:
             with nullcontext() if all(map(_is_native, involved)) else self._collecting():  # that is slow
                 return call_for_model(run, tracer, node, args, kwargs, layer)
         except RuntimeError as error:
-            self._on_error(error, self.origin_of_call(node.meta["custom"][NODE_NUMBER], node))
+            origin = self.origin_of_call(node.meta["custom"][NODE_NUMBER], node)
+            self._on_error(error.__cause__ or error, origin)  # dynamo raises anew from the cause
             raise
 
     def _run_for_real(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,5 @@
+import torch
+
+
+def create_placeholder_tensor(shape, dtype):
+    return torch.ones(shape, dtype=dtype)

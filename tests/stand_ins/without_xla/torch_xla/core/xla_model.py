@@ -1,0 +1,2 @@
+def get_stablehlo_bytecode(tensors):
+    return "module { func.func @main() { return } }"
