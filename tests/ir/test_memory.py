@@ -18,6 +18,7 @@ TYPES = {
     "tile": ("32x32xf32", "1x1x!ttcore.tile<32x32, f32>, #dram"),
     "same": ("1x32x32xf32", "1x1x!ttcore.tile<32x32, f32>, #dram"),
     "wide": ("32x128xf32", "1x4x!ttcore.tile<32x32, f32>, #dram"),
+    "quantized": ("32x32x!quant.uniform<i32:f32, 2.0E-2:3>", "1x1x!ttcore.tile<32x32, si32>, #dram"),
     "thin": ("64x2xbf16", "2x1x!ttcore.tile<32x32, bf16>, #dram"),
     "rows": ("64x2xbf16", "64x2xbf16, #dram"),
     "block": ("32x32x!ttcore.tile<32x32, bfp_bf8>", "1x1x!ttcore.tile<32x32, bfp_bf8>, #dram"),
@@ -65,7 +66,14 @@ def tiles(found):
 
 @pytest.mark.parametrize(
     ("name", "size", "halved"),
-    [("tile", TILE, 2048), ("thin", 4096, 4096), ("rows", 4096, 4096), ("block", 1088, 1088), ("l1", 0, 0)],
+    [
+        ("tile", TILE, 2048),
+        ("thin", 4096, 4096),
+        ("rows", 4096, 4096),
+        ("block", 1088, 1088),
+        ("l1", 0, 0),
+        ("quantized", TILE, TILE),
+    ],
 )
 def test_a_tensor_counts_with_its_padding(name, size, halved):
     memory = account(arguments=[tensor(name)]).memory

@@ -17,13 +17,14 @@ CALLS = ("call", "func.call", CACHED)  # their results are those of the function
 RETURNS = ("return", "func.return")
 _ALIAS = re.compile(r"^(#\w+) = (#ttnn\..*)$", re.M)
 _SIZES = r"(?:\d{1,20}x)*"
-_TENSOR = re.compile(rf"tensor<({_SIZES})(?:!ttcore\.tile<[^<>]*>|\w+), (#.*)>")
+# The element may be a tile or a quantized type, with commas of its own. The layout has the stored dtype.
+_TENSOR = re.compile(rf"tensor<({_SIZES})(?:![\w.]+<[^#]*>|[a-z]\w*), (#.*)>")
 _LAYOUT = re.compile(
     rf"#ttnn\.ttnn_layout<.*?<({_SIZES}\d{{1,20}})>, (?:mesh = .*?, )?memref<({_SIZES})"
     r"(?:!ttcore\.tile<(\d{1,4})x(\d{1,4}), (\w+)>|(\w+)), #(?:(\w+)|ttnn\.buffer_type<(\w+)>)>(?:, )?(.*)>"
 )
-# Values that stand for something of the runtime's, and hold no data in DRAM.
-_HANDLES = ("!ttnn.device", "!ttnn.global_semaphore", "tensor<ui32, #ttnn.trace_id>")
+# Values that hold no data in DRAM: the runtime's own objects, and a kernel's scalar arguments.
+_HANDLES = ("!ttnn.device", "!ttnn.global_semaphore", "tensor<ui32, #ttnn.trace_id>", "i32", "index")
 _SPACES = ("dram", "l1", "l1_small", "system_memory")
 _ELEMENT_BYTES = {
     "i1": 1,
@@ -105,7 +106,7 @@ class Ttnn:
 
     def __init__(self, text: str) -> None:
         self._text = text
-        self._aliases = dict(_ALIAS.findall(text))
+        self._aliases: dict[str, str] = dict(_ALIAS.findall(text))
         self._types: dict[str, TtnnTensor | None] = dict.fromkeys(_HANDLES)
         self._functions: dict[str, statements.Function] = {}
         for function in statements.functions_in(text):
@@ -167,7 +168,7 @@ class Ttnn:
     def _type(self, printed: str, line: int) -> TtnnTensor | None:
         if printed not in self._types:
             tensor = _TENSOR.fullmatch(printed)
-            layout = self._aliases.get(tensor[2], tensor[2]) if tensor else ""
+            layout = self._aliases.get(tensor[2]) or str(tensor[2]) if tensor else ""
             found = tensor and _tensor(_sizes(tensor[1]), layout)
             if not found:
                 which = f", whose layout is {layout:.300}" if tensor and layout != tensor[2] else ""
