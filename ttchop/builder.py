@@ -5,6 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from ttchop.config.project import project_of
 from ttchop.engine.session import Session
 from ttchop.engine.state import BuildState
 from ttchop.engine.suite import build_models, subject_of
@@ -14,6 +17,7 @@ from ttchop.records.options import ModelSpec
 from ttchop.records.run import Run
 from ttchop.report.folder import check_folder, write_folder, write_models
 from ttchop.runs.history import check_tag, save_run
+from ttchop.text import escape_bytes
 
 SUITE_FOLDER = "ttchop-out"
 _PLAIN_FOLDER = "model"
@@ -82,8 +86,9 @@ def build_run(session: Session, plan: Plan, states: list[BuildState] | None = No
 
     with store.in_use():
         run = build_models(session, plan.specs, plan.config, states, write_so_far)
+        run = replace(run, project=escape_bytes(project_of()))
         save(run, plan.tags)
-        store.push_run(run.id)
+        store.push_run(run.id, whole=all(spec.options.share_values for spec in plan.specs))
         error: TtchopError | None = None
         if not run.suite and (fault := run.models[0].error) and run.models[0].exit_code:
             error = ToolError(fault)

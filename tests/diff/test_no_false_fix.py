@@ -5,7 +5,6 @@ The real engine builds a recorded model, on a scripted toolchain.
 
 import pytest
 from msgspec.structs import replace
-from ttchop.runs.first_matches import judge_known
 
 from tests.diff.test_sorting import diff
 from tests.engine.scripted import NO_MEMORY, REFUSED, UNDECIDED, WRONG, graphs_holding, holding

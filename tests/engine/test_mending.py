@@ -79,16 +79,16 @@ def test_a_mend_reaches_other_models_and_the_shared_cache(spread, machine, warni
     assert not warnings
 
 
-@pytest.mark.parametrize("how", ["another model has work", "cache fetch"])
-def test_a_colleagues_copy_goes_when_their_store_next_asks(spread, machine, how):
-    with machine("nightly") as script:
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_colleagues_copy_goes_with_their_next_build_though_nothing_changed(spread, machine, offline):
+    with machine("nightly", shared=not offline) as script:
         script.build(RECHECK, depth="fit")
-    with machine("laptop", read_only=True) as script:
+    with machine("nightly") as script:  # it sends what was withdrawn offline
+        assert (script.build(depth="fit").passed, script.work) == (True, NOTHING)
+    with machine("laptop", shared=False) as script:
         assert (script.build(depth="fit").passed, script.work) == (False, NOTHING)
-    with machine("laptop", "other", read_only=True) as script:
-        assert script.store.fetch() if how == "cache fetch" else script.build(depth="fit").passed
     with machine("laptop", read_only=True) as script:
-        assert (script.build(depth="fit").passed, script.work) == (True, CAPTURE_ONLY)
+        assert (script.build(depth="fit").passed, script.work[:2]) == (True, (True, 0))
         assert script.state.causes == ["a result that it used came out otherwise when it was done again"]
 
 

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from tests.report.records import HOSTILE, failing, finding, hostile, run_of, tested, write
 from ttchop.engine import keys
 from ttchop.own_code import covered_modules
+from ttchop.privacy.paths import name_only, without_local_paths
 from ttchop.records.kinds import KINDS
 from ttchop.records.memory import Memory
-from ttchop.records.options import ModelSpec
+from ttchop.records.options import ModelSpec, Options
 from ttchop.records.run import Provenance, Snippet, WorkaroundSearch
 from ttchop.records.verdict import Argument, AtenCall, Comparison, Divergence, Tensor
 from ttchop.records.workaround import Candidate, Cost, Rejection, Workaround
@@ -20,7 +21,6 @@ from ttchop.report import terminal
 from ttchop.report.advice import advice_on
 from ttchop.report.json import run_json
 from ttchop.report.memory import ways_to_fit
-from ttchop.report.repro.local_paths import name_only, without_local_paths
 from ttchop.workarounds.candidates import candidates
 from ttchop.workarounds.source import source_of
 from ttchop_cache import digest
@@ -253,6 +253,7 @@ def test_an_issue_has_no_local_path(tmp_path):
     analysis = failing(
         findings=(found,),
         command=("ttchop", "build", "m.py", "--plugin", f"{home}/libtt.so", "--arg", f"data={home}/in.txt"),
+        options=Options(share_values=True),
         notes=("During the build, /home/ann/data.bin changed.",),
         snippets={found.source: Snippet(3, (f'load("{home}/w.bin")',))},
     )

@@ -104,7 +104,8 @@ def test_the_script_makes_the_recorded_call(tmp_path):
     args = (Argument("list", items=(TENSOR, TENSOR)), Argument("plain", HOSTILE), Argument("float", "-inf"))
     kwargs = {"dtype": Argument("torch", "int64"), "from": Argument("plain"), "device": Argument("device")}
     call = AtenCall("aten::random", "from", args, kwargs)
-    script = (repro(tmp_path, failing(findings=(finding(aten=call),))) / "repro_torch.py").read_text()
+    analysis = failing(findings=(finding(aten=call),), options=Options(share_values=True))
+    script = (repro(tmp_path, analysis) / "repro_torch.py").read_text()
     (function,) = [node for node in ast.parse(script).body if getattr(node, "name", "") == "call"]
     assert ast.unparse(function.body) == (
         f"return getattr(torch.ops.aten.random, 'from')([x0, x1], {HOSTILE!r}, float('-inf'), "
@@ -128,7 +129,7 @@ def test_the_script_makes_the_recorded_call(tmp_path):
     ],
 )
 def test_a_record_cannot_put_code_in_the_script(tmp_path, call):
-    folder = repro(tmp_path, failing(findings=(finding(aten=call),)))
+    folder = repro(tmp_path, failing(findings=(finding(aten=call),), options=Options(share_values=True)))
     assert not (folder / "repro_torch.py").exists()
     assert "There is no PyTorch script: " in (folder / "issue.md").read_text()
 

@@ -4,7 +4,6 @@ from xml.etree.ElementTree import fromstring
 
 import pytest
 from msgspec.structs import replace
-from ttchop.runs.first_matches import judge_known
 
 from tests.report.records import model, run_of, tested
 from tests.runs.samples import CBRT, MEMORY, TICKET, net, save, ttchop

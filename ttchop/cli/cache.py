@@ -1,5 +1,6 @@
 """`ttchop cache`: shows, checks, shrinks and shares the store."""
 
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,6 +19,8 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 
 _MOST_LISTED = 20
 _DAY = 24 * 3600
+_WITH_VALUES = "Weights, inputs, prints, paths and --arg values went too."
+_WITHOUT_VALUES = "Weights, inputs, prints, paths and --arg values stayed here. --share-values sends them."
 
 
 @app.callback()
@@ -150,19 +153,25 @@ def push(
     runs: Annotated[
         list[str] | None, typer.Argument(help="Run ids, tags or latest.", metavar="[RUN]...")
     ] = None,
+    share_values: Annotated[
+        bool, typer.Option("--share-values", help="Also send weights, inputs, prints and --arg values.")
+    ] = False,
     cache_dir: CacheDir = None,
     remote_cache: RemoteCache = None,
     json: Json = False,
 ) -> None:
-    """Send runs to the shared cache, with their IR, logs and tags.
+    """Send runs to the shared cache, with their IR and tags.
 
-    Without RUN, send every run and every result that can be shared.
+    Without RUN, send the runs of the working folder's project, and its exports and verdicts.
 
     \b
     Example:
       ttchop cache push nightly --remote-cache s3://team/ttchop
     """
+    from ttchop.config.project import project_of
+    from ttchop.engine.project_results import entries_of_project, runs_of_project
     from ttchop.runs.history import open_run
+    from ttchop.runs.index import list_runs
 
     with _shared_store(cache_dir, remote_cache) as store:
         if store.read_only:
@@ -175,7 +184,19 @@ def push(
             ids = [open_run(ref, local).run.id for ref in runs or ()]
         if absent := sorted(set(ids) - {run.id for run in store.runs()}):
             raise InputError(f"run {absent[0]} is not in the store at {store.root}, so it cannot be pushed")
-        _show_transfer("Pushed", "to", store, store.push(ids or None), json)
+        project = project_of()
+        entries = [] if runs else entries_of_project(store, project)
+        done = store.push(ids or runs_of_project(store, project), entries, whole=share_values)
+        _show_transfer("Pushed", "to", store, done, json)
+        if json:
+            return
+        sent = Counter(summary.subject for summary in list_runs(store) if summary.id in done.runs)
+        for subject, number in sent.items():
+            print(one_line(f"  {count(number, 'run')} of {subject}"))
+        if not runs:
+            others = len(store.runs()) - len(done.runs)
+            print(one_line(f"The project is {project}. The store has {count(others, 'other run')}."))
+        print(_WITH_VALUES if share_values else _WITHOUT_VALUES)
 
 
 @app.command()

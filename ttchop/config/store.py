@@ -2,11 +2,15 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ttchop.config.switches import switch
 from ttchop.config.toml import config_here
 from ttchop.errors import InputError
 from ttchop_cache import DEFAULT_MAX_SIZE, Store, parse_size
+
+if TYPE_CHECKING:
+    from ttchop_cache.gate import Gate
 
 
 def open_store(
@@ -31,9 +35,16 @@ def open_store(
             read_only=read_only,
             max_size=_max_size(),
             kernel_dir=os.path.expanduser(os.environ.get("TTCHOP_KERNEL_DIR", "")),
+            gate=_gate,
         )
     except ValueError as error:
         raise InputError(str(error)) from None
+
+
+def _gate() -> "Gate":
+    from ttchop.privacy import gate  # here, as only an upload needs it
+
+    return gate
 
 
 def _choose_shared_cache(remote: str | None, read_only: bool, use_config: bool) -> tuple[str | None, bool]:

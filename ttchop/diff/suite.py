@@ -14,8 +14,10 @@ from ttchop.runs.opened import OpenRun
 def compare(old: OpenRun, new: OpenRun) -> Diff:
     """Returns the diff of two runs.
 
-    Two suites are compared as a whole. A lone model is compared with its own part of a suite.
+    Two suites are compared as a whole. A lone model is compared with its own part of a suite. Against a
+    copy from a shared cache, a run counts as its own copy would, so that what was withheld is no difference.
     """
+    old, new = alike(old, new)
     before, after = ({model.name: model for model in side.run.models} for side in (old, new))
     suite = old.run.suite and new.run.suite
     pairs = _pair_models(old.run, new.run)
@@ -47,6 +49,15 @@ def compare(old: OpenRun, new: OpenRun) -> Diff:
     return Diff(
         old=old.run, new=new.run, old_name=old.name, new_name=new.name, suite=suite, models=tuple(models)
     )
+
+
+def alike(old: OpenRun, new: OpenRun) -> tuple[OpenRun, OpenRun]:
+    """Returns two runs as they are, or if one is a copy without values, both as such copies."""
+    if old.run.redacted == new.run.redacted:
+        return old, new
+    from ttchop.privacy.gate import redacted
+
+    return OpenRun(*redacted(old.run, old.blob), old.name), OpenRun(*redacted(new.run, new.blob), new.name)
 
 
 def _folders(run: Run) -> dict[str, str]:

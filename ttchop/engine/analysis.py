@@ -92,6 +92,7 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
             *FRONT_ENDS[build.front_end].notes,
         ),
         weightless=capture.weightless,
+        vetted=state.vetted,
         complete=state.complete,
         unfinished=_unfinished(build, verdicts, tests),
     )

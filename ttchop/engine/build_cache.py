@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from ttchop.config.project import project_of
 from ttchop.deps.check import changes, edited_meanwhile
 from ttchop.engine.keys import BuildParts, build_parts
 from ttchop.engine.model_build import ModelBuild
@@ -13,6 +14,7 @@ from ttchop.records.manifest import Manifest
 from ttchop.records.packing import pack, unpack_entry
 from ttchop_cache import key_of
 from ttchop_cache.digests import Digest, Key
+from ttchop_cache.entries import kind_and_key
 
 T = TypeVar("T")
 
@@ -24,6 +26,12 @@ class CachedBuild(msgspec.Struct, Generic[T]):
     manifest: Manifest
     used: dict[str, int]  # the revisions of the store's entries that it was made from
     result: T
+    project: str = ""  # the one that it was built in
+
+    @property
+    def entries(self) -> set[tuple[str, Key]]:
+        """The kind and the key of each entry that it was made from."""
+        return set(map(kind_and_key, self.used))
 
 
 class BuildCache(Generic[T]):
@@ -71,7 +79,9 @@ class BuildCache(Generic[T]):
         if self._enabled and state.reusable and state.complete and not edits:
             self._store.put(*self._model, b"", share=False)
             used = self._store.revisions_used([self._model, *state.used])
-            self.put(CachedBuild(self.parts, replace(state.read, stamps={}), used, result), blobs)
+            self.put(
+                CachedBuild(self.parts, replace(state.read, stamps={}), used, result, project_of()), blobs
+            )
         return edits
 
     def put(self, cached: CachedBuild[T], blobs: Iterable[Digest]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ttchop.deps.anchors import anchored, located
 from ttchop.deps.check import changes, edited_meanwhile
 from ttchop.engine.model_build import ModelBuild
 from ttchop.engine.model_workers import ModelWorker
@@ -21,6 +22,7 @@ from ttchop.records.export import Export
 from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.manifest import Manifest
 from ttchop.records.packing import pack, unpack_entry
+from ttchop.records.vetted import in_both
 from ttchop_cache import key_of
 from ttchop_cache.digests import Key
 
@@ -45,6 +47,7 @@ class ExportCache:
         self._folder = build.spec.folder
         self._worker = worker
         self._calls = capture.calls
+        self._model_vetted = capture.vetted
         self._chosen: dict[int, Exported] = {}  # by call
         self._variants: dict[Key, list[Exported]] = {}  # by module key
         self._by_trace: dict[tuple[Key, Trace], Exported] = {}
@@ -109,6 +112,7 @@ class ExportCache:
         with session.work.lock(("export", stored_as)) if session.settings.use_cache else nullcontext():
             variants.append(self._load_or_make(call, stored_as))
         self._state.read.merge(Manifest(installed=variants[-1].installed))
+        self._state.vetted = in_both(self._state.vetted, variants[-1].export.vetted)
         return variants[-1]
 
     def _load_or_make(self, call: int, key: Key) -> Exported:
@@ -133,7 +137,7 @@ class ExportCache:
     def _contradicts(self, key: Key, made: Export, hit: Export) -> bool:
         """Returns whether a new export differs from the hit, or from the shared cache's of the same reads."""
         shared = unpack_entry(self._store.get_shared("export", key), Export)
-        copies = [hit, shared] if shared and shared.reads == made.reads else [hit]
+        copies = [hit, shared] if shared and made.reads and shared.reads == anchored(made.reads) else [hit]
         return any(_outcome(copy) != _outcome(made) for copy in copies)
 
     def _load(self, call: int, key: Key) -> Exported | None:
@@ -142,16 +146,16 @@ class ExportCache:
         if export is None:
             self.missed.append(call)
             return None
-        if export.reads is None or export.reads.folder not in (None, self._folder):
+        if not (reads := export.reads and located(export.reads, self._folder)):
             return None
-        if stale := list(changes(export.reads.manifest, self._store, self._folder)):
+        if stale := list(changes(reads.manifest, self._store, self._folder)):
             self._state.causes += stale
             return None
-        checked = self._check(call, export)
+        checked = self._check(call, replace(export, reads=reads))
         if checked.stale:
             self._state.causes += checked.stale
             return None
-        self._state.read.merge(export.reads.manifest)
+        self._state.read.merge(reads.manifest)
         return checked
 
     def _make(self, call: int, samples: str | None = None) -> Exported:
@@ -178,10 +182,13 @@ class ExportCache:
         if export.reads is None or (made.read and edited_meanwhile(made.read, self._store, self._folder)):
             self._state.reusable = False
         elif self._build.session.settings.use_cache:
-            self._store.put("export", key, pack(export), export.blobs())
+            stored = replace(export, reads=anchored(export.reads), model_vetted=self._model_vetted)
+            self._store.put("export", key, pack(stored), stored.blobs())
 
 
 def _outcome(export: Export) -> object:
-    """Returns what a recheck compares of an export: all but its log, its reads and its source lines."""
+    """Returns what a recheck compares of an export: all that its tests and findings are made from."""
     message = export.error and normalize_message(export.error.message)
-    return replace(export, log=None, reads=None, steps=(), error=None), message
+    breaks = [one.step for one in export.breaks]
+    rest = replace(export, log=None, reads=None, steps=(), error=None, breaks=(), notes=(), model_vetted=())
+    return rest, breaks, message

@@ -51,6 +51,7 @@ def captured_model(build: ModelBuild) -> Iterator[CapturedModel]:
     try:
         state.log.captured = True
         state.read.merge(capture.manifest)
+        state.vetted = capture.vetted
         if capture.weightless and not target.info.tenstorrent_code:
             raise InputError(
                 f"--target {target.name} compares numbers, and a model on the meta device has none"

@@ -26,10 +26,14 @@ class ModelBuild:
 
 
 def start_build(session: Session, spec: ModelSpec, state: BuildState) -> ModelBuild:
-    """Checks a spec, and chooses its target and front end. It starts no worker."""
+    """Checks a spec, and chooses its target and front end. It starts no worker.
+
+    Every use of a cached result begins here, so here the shared cache is asked what has been withdrawn.
+    """
     _check_files(spec, state)
     _check_options(spec)
     target = session.target(spec.options)
+    session.fetch_withdrawals()
     return ModelBuild(session, spec, target, choose(spec, target), state)
 
 

@@ -20,6 +20,7 @@ from ttchop.records.kinds import Kind
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Origin, Work
 from ttchop.records.verdict import Program, Test, own_ops_note
+from ttchop.records.vetted import Vetted
 from ttchop.targets.backend import backend_of
 
 
@@ -46,6 +47,7 @@ class OpList(Struct, frozen=True):
     gaps: tuple[Gap, ...]
     notes: tuple[str, ...]
     settings: ModelSettings
+    vetted: Vetted
 
 
 class OpTests:
@@ -54,8 +56,8 @@ class OpTests:
     def __init__(self, session: Session, spec: ModelSpec) -> None:
         build = start_build(session, spec.as_built(), BuildState())
         check_required(spec.options, build.target)
-        session.store.fetch_withdrawals()
         self.listed = _list_ops(build)
+        build.state.vetted = self.listed.vetted
         build = with_settings(build, self.listed.settings)
         self.spec, self.target, self._state = build.spec, build.target, build.state
         self._verdicts = VerdictCache(session, build.target, build.spec.options, build.state)
@@ -97,6 +99,7 @@ def _list_ops(build: ModelBuild) -> OpList:
         gaps=tuple(dict.fromkeys(gaps)),
         notes=notes_of(model.build, model.capture, visits),
         settings=model.capture.settings,
+        vetted=build.state.vetted,
     )
     cache.save(listed, [op.program.text for op in listed.ops])
     return listed

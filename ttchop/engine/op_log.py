@@ -36,7 +36,7 @@ class OpLine(msgspec.Struct, kw_only=True):
     message: str
     options: Options
     program: Program  # its `text` is the hash that names the dump
-    text: str | None  # None if it is too long for a line
+    text: str | None  # None if it is too long for a line, or may hold the model's values
     own_values: bool = False  # it was compared on the model's own inputs and weights
 
 
@@ -55,9 +55,14 @@ def portable(options: Options) -> Options:
 
 
 def op_line(key: Key, test: Test, store: Store, target: Target, options: Options, reused: bool) -> str:
-    """Returns the line for a test."""
-    program, verdict = test.program, test.verdict
-    text = store.get_blob(program.text) or b""
+    """Returns the line for a test. Logs are passed around, so it has only what may leave the machine."""
+    from ttchop.privacy.redact import Redactor  # here, as a build with no change does without it
+
+    redactor = Redactor(store.get_blob, vetted=test.verdict.vetted)
+    copy = redactor.copy(test)
+    # A program with numbers to withhold is only named, as a long one is.
+    program, verdict = replace(copy.program, text=test.program.text), copy.verdict
+    text = (copy.program.text == program.text and store.get_blob(program.text)) or b""
     line = OpLine(
         op=program.op,
         inputs=list(map(str, program.inputs)),
@@ -68,7 +73,9 @@ def op_line(key: Key, test: Test, store: Store, target: Target, options: Options
         key=key,
         reused=reused,
         message=verdict.message,
-        options=replace(portable(options), target=target.name, depth=verdict.depth or options.depth),
+        options=replace(
+            redactor.copy(portable(options)), target=target.name, depth=verdict.depth or options.depth
+        ),
         program=program,
         text=text.decode() if 0 < len(text) <= _LONGEST_PROGRAM else None,
         own_values=any(one.level == "export" for one in verdict.levels),

@@ -51,6 +51,7 @@ class Session:
         self._thread = threading.local()
         self._lock = threading.RLock()
         self._stopped = False
+        self._knows_withdrawals = False
         self._noticed: set[str] = set()
         self._cluster_targets: dict[bytes, Target] = {}  # asking a cluster takes seconds
         self._deadline: float | None = None
@@ -65,8 +66,16 @@ class Session:
 
     def start_run(self) -> None:
         """Starts the time budget."""
+        self._knows_withdrawals = False
         budget = self.settings.budget
         self._deadline = None if budget is None else time.monotonic() + budget
+
+    def fetch_withdrawals(self) -> None:
+        """Has the store drop what was withdrawn from the shared cache, once in a run."""
+        with self._lock:
+            if not self._knows_withdrawals:
+                self.store.fetch_withdrawals()
+                self._knows_withdrawals = True
 
     @property
     def listener(self) -> Listener:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from ttchop.engine.work_log import WorkLog
 from ttchop.records.manifest import Manifest
 from ttchop.records.run import Work
+from ttchop.records.vetted import Vetted
 from ttchop_cache.digests import Key
 
 
@@ -25,6 +26,7 @@ class BuildState:
     used: set[tuple[str, Key]] = field(default_factory=set)  # the kind and key of each export and verdict
     faults: list[str] = field(default_factory=list)  # why the machine gave some tests no verdict
     load_timed_out: float | None = None  # the limit that the load ran into, in seconds
+    vetted: Vetted = ()  # for the model and all its exports so far
     rechecked: int = 0
     differences: list[str] = field(default_factory=list)  # between hits and their rechecks
     reusable: bool = True  # False once a result may not stand for a later build
@@ -47,6 +49,7 @@ class BuildState:
         """Adds the work and the reads of a trial of workarounds."""
         self.log.trials.append(trial.log)
         self.logged.merge(trial.all_read())
+        self.used |= trial.used
         self.rechecked += trial.rechecked
         self.differences += trial.differences
 

@@ -20,6 +20,7 @@ from ttchop.engine.settings import POLL_SECONDS, OutOfTimeError
 from ttchop.engine.sim_budget import SimBudget
 from ttchop.engine.state import BuildState
 from ttchop.errors import ToolError
+from ttchop.privacy.constants import holds_numbers
 from ttchop.records.cause import normalize_message
 from ttchop.records.depths import DEPTHS, Depth, skips_kernels
 from ttchop.records.job import Job, Result, Tolerance
@@ -27,6 +28,7 @@ from ttchop.records.options import Options
 from ttchop.records.packing import unpack_entry
 from ttchop.records.targets import GRAPH_TIMEOUT, Target
 from ttchop.records.verdict import WHOLE_GRAPH, Program, Test, Verdict, host_bytes
+from ttchop.records.vetted import Vetted, vetted
 from ttchop.targets.sim.cost import estimate
 from ttchop_cache import key_of
 from ttchop_cache.digests import Key
@@ -258,7 +260,9 @@ class VerdictCache:
                 pending.copies = stored, shared or stored
             sent = self._session.submit(self.target, DEPTHS[self._options.depth].runs, job)
             self._state.log.own.add(self._session.work.make(("verdict", key)))
-            sent.add_done_callback(partial(self._save, key, job, pending.copies, future))
+            numbers = "numbers" in self._state.vetted or not holds_numbers(job.text)
+            cleared = vetted(numbers=numbers, inputs=real is None)
+            sent.add_done_callback(partial(self._save, key, job, cleared, pending.copies, future))
             pending.submitted = True
             self._submitted += 1
             self._report_progress()
@@ -274,6 +278,7 @@ class VerdictCache:
         self,
         key: Key,
         job: Job,
+        cleared: Vetted,
         copies: tuple[Verdict, ...],
         future: "Future[Result]",
         sent: "Future[Result]",
@@ -284,6 +289,7 @@ class VerdictCache:
         """
         try:
             result = sent.result()
+            result = replace(result, verdict=replace(result.verdict, vetted=cleared))
             if job.sample:
                 os.unlink(job.sample)
             for data in result.blobs.values():

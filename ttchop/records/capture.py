@@ -5,6 +5,7 @@ from msgspec import Struct, field
 from ttchop.records.manifest import Manifest
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.run import Provenance, Signature
+from ttchop.records.vetted import Vetted
 from ttchop_cache.digests import Key
 
 
@@ -59,3 +60,4 @@ class Capture(Struct, frozen=True, kw_only=True):
     weightless: bool = False  # it has no real values
     settings: ModelSettings = field(default_factory=ModelSettings)
     notes: tuple[str, ...] = ()
+    vetted: Vetted = ()

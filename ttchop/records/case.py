@@ -26,3 +26,5 @@ class Case(Struct, frozen=True, kw_only=True):
     aten: AtenCall | None
     options: Options
     toolchain: Toolchain
+    own_values: bool = False  # it was compared on the model's own inputs and weights
+    stand_ins: bool = False  # the program or the call may have other numbers than the model's

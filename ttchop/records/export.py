@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ttchop.records.manifest import Manifest
 from ttchop.records.verdict import AtenCall, Program
+from ttchop.records.vetted import Vetted
 from ttchop_cache.digests import Digest
 
 
@@ -97,7 +98,7 @@ class Reads(Struct, frozen=True, kw_only=True, omit_defaults=True):
     generators: tuple[str, ...] = ()  # the libraries from whose global random generator it drew
     state: dict[str, str] = {}  # the state of all those at the time of the export: label -> digest
     manifest: Manifest
-    folder: str | None = None  # the model's folder, if the manifest has paths
+    folder: str | None = None  # the model's folder, if the manifest has paths. See deps/anchors.py
 
 
 class Export(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -112,6 +113,8 @@ class Export(Struct, frozen=True, kw_only=True, omit_defaults=True):
     log: Digest | None = None
     notes: tuple[str, ...] = ()
     reads: Reads | None = None  # None if unknown, and then the export is never reused
+    vetted: Vetted = ()  # as far as the trace itself can tell
+    model_vetted: Vetted = ()  # in a stored one: that of the model which it was made for
 
     def blobs(self) -> list[Digest]:
         """Returns the digests of the blobs that must be stored with it."""

@@ -26,7 +26,7 @@ Phase = Literal["prefill", "decode"]
 #   test:   how one program is tested. They reach the target in a Job, which the test key has whole.
 #   build:  which exports and tests are asked for, and what is made of their results.
 #   search: what is tried once the model has its result, which is that of a build without them.
-#   result: how the finished result is judged.
+#   result: how the finished result is judged, and how much of it leaves the machine.
 Shapes = Literal["export", "target", "test", "build", "search", "result"]
 
 
@@ -199,6 +199,11 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def required_on(self, target: TargetInfo) -> Evidence:
         """Returns the evidence that a model needs to pass on a target."""
         return self.require or target.strongest_evidence(self.depth)
+
+    share_values: Annotated[
+        bool,
+        Option("result", "Put weights, inputs, prints and --arg values in repro/ and in a shared cache."),
+    ] = False
 
     def shaping(self, *steps: Shapes) -> "Options":
         """Returns these options with each that shapes none of `steps` back at its default."""

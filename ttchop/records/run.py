@@ -18,6 +18,7 @@ from ttchop.records.module_paths import ModulePath
 from ttchop.records.options import KnownFailure, Options
 from ttchop.records.targets import TargetInfo, target_info
 from ttchop.records.verdict import AtenCall, Comparison, Test, Verdict
+from ttchop.records.vetted import Vetted
 from ttchop.records.workaround import Rejection, Workaround
 from ttchop_cache.digests import Digest, Key
 
@@ -136,6 +137,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     numbers: Comparison | None = None
     lowered_away: bool | None = None  # if it fails only alone: whether the TTNN around it lacks the op
     behind: tuple[str, ...] = ()  # it shows only with the workarounds of these findings
+    stand_ins: bool = False  # in a copy for others: its program or its call has other numbers
 
     @property
     def info(self) -> KindInfo:
@@ -231,6 +233,7 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     complete: bool = True  # False if parts have no verdict at any depth. See `why_incomplete`
     unfinished: Unfinished | None = None  # with `complete`, what is left has its verdict of depth fit
     workarounds: WorkaroundSearch | None = None
+    vetted: Vetted = ()
 
     @property
     def front_end_info(self) -> FrontEndInfo:
@@ -398,6 +401,8 @@ class Run(Struct, frozen=True, kw_only=True):
     suite: bool = False
     git: Git | None = None
     models: tuple[ModelRun, ...]
+    project: str = ""  # the folder of the project that it was built in
+    redacted: bool = False  # it is a copy for others, without the models' values
 
     @property
     def passed(self) -> bool:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from ttchop.records.depths import ComparisonLevel, Depth, Evidence, Stage, got_through_compiler, reaches
 from ttchop.records.kinds import KINDS, Kind, KindInfo, is_failure
 from ttchop.records.memory import Memory
+from ttchop.records.vetted import Vetted
 from ttchop_cache.digests import Digest
 
 # The `op` of a program that is a module's whole graph.
@@ -108,6 +109,7 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     depth: Depth | None = None  # the depth that was asked for; None in a run of the first release
     memory: Memory | None = None  # None without a TTNN graph
     own_ops: tuple[str, ...] = ()  # the TTNN ops in its graph that only the community build has
+    vetted: Vetted = ()  # of the program's numbers and the test's inputs
 
     @property
     def info(self) -> KindInfo | None:
@@ -123,6 +125,11 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def too_large(self) -> bool:
         """Whether it lacked memory, as its account says it must. Only a card runs such a program."""
         return bool(self.memory and self.memory.too_large and self.info and self.info.lacks_memory)
+
+    @property
+    def saw_own_values(self) -> bool:
+        """Whether its program may have been run on the model's own inputs and weights."""
+        return "inputs" not in self.vetted and got_through_compiler(self.stage)
 
     @property
     def shown_at(self) -> Depth | None:

@@ -87,9 +87,15 @@ def _replay_folder(session: Session, folder: Path, adjust: Adjust) -> Replayed:
         outcome=case.kind,
         message=case.message,
         plugin=case.toolchain.plugin,
+        own_values=case.own_values,
         values=folder / VALUES_FILE if (folder / VALUES_FILE).is_file() else None,
     )
-    return _replay_program(session, recorded, adjust)
+    result = _replay_program(session, recorded, adjust)
+    if case.stand_ins and not result.fails:
+        result.doubt = (
+            result.doubt or "its constants are stand-ins for the model's own: build the model again"
+        )
+    return result
 
 
 def _replay_program(session: Session, recorded: RecordedTest, adjust: Adjust) -> Replayed:

@@ -6,7 +6,7 @@ from ttchop.records.run import ModelRun
 from ttchop.report.html.page import page
 from ttchop.report.original.module_irs import unit_files
 from ttchop.report.original.unique_modules import unique_modules
-from ttchop.report.repro.files import repro_files
+from ttchop.report.repro.files import reproducers
 from ttchop.report.summary import no_result, summary
 from ttchop.report.view import Blobs, View
 from ttchop.runs.opened import BlobReader
@@ -26,9 +26,7 @@ def model_files(
     files: dict[str, bytes] = {}
     for unit in model.analysis.units:
         files |= unit_files(view, unit)
-    for finding in view.analysis.findings:
-        folder = layout.repro_folder(finding)
-        files |= {f"{folder}/{name}": data for name, data in repro_files(view, finding, version).items()}
+    files |= reproducers(view, version)
     # Blobs that no file holds unchanged go in an archive, so that the folder can be read without its store.
     shown = set(files.values())
     found = {name: data for name in model.analysis.blobs() if (data := view.blobs.data(name)) is not None}

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from ttchop.errors import InputError
 from ttchop.records.run import Run
+from ttchop.records.run_summary import encode_summary
 from ttchop.runs.codec import decode_run, encode_run
-from ttchop.runs.index import RunSummary, encode_summary, list_runs
+from ttchop.runs.index import RunSummary, list_runs
 from ttchop.runs.opened import OpenRun
 from ttchop.text import count
 from ttchop_cache import Store, StoreError

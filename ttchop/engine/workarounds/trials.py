@@ -18,6 +18,7 @@ from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.options import ModelSpec
 from ttchop.records.packing import escaped
 from ttchop.records.run import Analysis
+from ttchop.records.vetted import in_both
 from ttchop.records.workaround import Candidate, Equality
 from ttchop.workarounds.methods import METHODS
 from ttchop.workarounds.source import source_of
@@ -47,7 +48,9 @@ class Trials:
 
     def analysis(self, applied: Sequence[Candidate]) -> Analysis:
         """Analyses the model with these workarounds."""
-        return self._cached("trial", Analysis, applied, _analyse)
+        analysis = self._cached("trial", Analysis, applied, _analyse)
+        self._state.vetted = in_both(self._state.vetted, analysis.vetted)
+        return analysis
 
     def _cached(
         self,
@@ -62,7 +65,7 @@ class Trials:
             cache = BuildCache(build, kind, result)
             cached = None if settings.recheck or settings.retry_failed else cache.load()
             if cached and not cache.changes(cached):
-                state.read = cached.manifest
+                state.read, state.used = cached.manifest, cached.entries
                 return cached.result
             self._session.time_left()
             with self._session.reporting_to(Listener()):  # what a trial finds may never be true of the model

@@ -23,12 +23,14 @@ from ttchop.ir.worker import mlir
 from ttchop.ir.worker.graph import Graph, Op
 from ttchop.ir.worker.reader import read_graphs
 from ttchop.ir.worker.split import Splitter
+from ttchop.privacy.constants import holds_arrays
 from ttchop.records.capture import Call, Capture, Group, TreeNode
 from ttchop.records.export import Export, ExportError, ExportOrigin, Reads, Site, SplitGraph
 from ttchop.records.manifest import Manifest
 from ttchop.records.module_paths import ROOT, ModulePath
 from ttchop.records.run import Provenance, Signature, Snippet
 from ttchop.records.verdict import WHOLE_GRAPH, Argument, AtenCall, Program
+from ttchop.records.vetted import OF_A_MODEL, Vetted, vetted
 from ttchop.workers.channel import Channel
 from ttchop_cache import digest, key_of
 from ttchop_cache.digests import Digest
@@ -90,6 +92,7 @@ class IrFiles:
                 if files.is_file_stamp(state) and not too_large(path)
             ),
             weightless=True,
+            vetted=OF_A_MODEL,
             notes=tuple(notes),
         )
 
@@ -163,7 +166,7 @@ def _export(path: str, takes_ttir: bool) -> Exported:
     try:
         source = read_file(path)
         if lowered := _lowered_graph(source, takes_ttir, blobs):
-            return Exported(Export(graphs=(lowered,), reads=reads), blobs)
+            return Exported(Export(graphs=(lowered,), reads=reads, vetted=_vetted(blobs)), blobs)
         found, locations = _parse(source)
         splitters = [Splitter(graph, blobs) for graph in found]
         graphs = tuple(splitter.split(origin_index) for splitter in splitters if splitter.tested_ops())
@@ -171,10 +174,17 @@ def _export(path: str, takes_ttir: bool) -> Exported:
         failure = ExportError(
             f"it cannot be read: {error}"[:1000], str(error)[:20_000], add_origin(error.line)
         )
-        return Exported(Export(steps=tuple(origins), error=failure, reads=reads))
+        return Exported(Export(steps=tuple(origins), error=failure, reads=reads, vetted=vetted(errors=True)))
     shown = source if isinstance(source, str) else source.decode("latin-1")
     notes = (_SHARDED_NOTE,) if _SHARDED.search(shown) else ()
-    return Exported(Export(graphs=graphs, steps=tuple(origins), notes=notes, reads=reads), blobs)
+    export = Export(graphs=graphs, steps=tuple(origins), notes=notes, reads=reads, vetted=_vetted(blobs))
+    return Exported(export, blobs)
+
+
+def _vetted(programs: dict[Digest, bytes]) -> Vetted:
+    """Returns what is vetted for a file's programs. An array among its constants may be a weight."""
+    arrays = any(holds_arrays(text.decode(errors="replace")) for text in programs.values())
+    return vetted(numbers=not arrays, errors=True)
 
 
 def _parse(source: str | bytes) -> tuple[list[Graph], dict[Op, str]]:

@@ -25,6 +25,7 @@ from ttchop.records.export import Export, ExportOrigin, Reads
 from ttchop.records.manifest import Manifest
 from ttchop.records.module_paths import ROOT
 from ttchop.records.packing import unpack
+from ttchop.records.vetted import in_both
 from ttchop_cache import digest
 
 
@@ -176,5 +177,6 @@ def _with_backward(forward: Exported, backward: Exported) -> Exported:
         error=second.error and replace(second.error, backward=True),
         log=digest(log) if log else None,
         notes=tuple(dict.fromkeys(first.notes + second.notes)),
+        vetted=in_both(first.vetted, second.vetted),
     )
     return replace(both, export=export, blobs=blobs | ({digest(log): log} if log else {}))

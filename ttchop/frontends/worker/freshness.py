@@ -80,6 +80,8 @@ def reads_of(
         whose = owner(code.co_filename)
         if whose in ("user", "library") and isinstance(module := namespace.get("__name__"), str):
             quoted = [one for one in code.co_consts if isinstance(one, str) and one.isidentifier()]
+            if whose == "user":  # a string may be a secret, and the export may go to a shared cache
+                quoted = [one if one in _DYNAMIC_LOOKUPS else _hashed(one) for one in quoted]
             names.setdefault(module, set()).update(code.co_names, quoted)
             functions |= {f"{module}::{one.name}" for one in sources.functions(code)}
             libraries.add(site_relative(code.co_filename))
@@ -272,7 +274,7 @@ class _Members:
         for name, (value, whose) in members.items():
             if name == "__init__" or (str(name).startswith("__") and not inspect.isfunction(value)):
                 continue  # __file__ and the like say where the code lies
-            named = name in names or (is_class and name in ("forward", "__call__"))
+            named = name in names or _hashed(name) in names or (is_class and name in ("forward", "__call__"))
             if named or self._may_look_up(value, whose, is_class):
                 if whose in ("user", "library") or isinstance(value, _STABLE_TYPES):
                     yield f"{label}.{name}", value
@@ -296,6 +298,11 @@ def _methods_of(kind: type) -> list[tuple[str, Any]]:
         for name, member in vars(base).items()
         if callable(member) or isinstance(member, classmethod | property)
     ]
+
+
+@functools.cache
+def _hashed(name: object) -> str:
+    return digest(str(name).encode(errors="surrogatepass"))
 
 
 def _owner_of(namespace: Any) -> Owner:

@@ -85,6 +85,19 @@ class Torch(Name):
     ID_SET = "torch._dynamo.trace_rules:FunctionIdSet"
 
 
+class ValueRead(Name):
+    """The methods through which Python gets at a tensor's values. The load and the capture watch them."""
+
+    ITEM = "torch:Tensor.item"
+    LIST = "torch:Tensor.tolist"
+    ARRAY = "torch:Tensor.numpy"
+    SHARED_ARRAY = "torch:Tensor.__dlpack__"
+    FLOAT = "torch:Tensor.__float__"
+    INTEGER = "torch:Tensor.__int__"
+    INDEX = "torch:Tensor.__index__"
+    COMPLEX = "torch:Tensor.__complex__"
+
+
 class Xla(Name):
     """What an export changes in torch-xla, and what torch-xla has changed in torch."""
 
@@ -161,7 +174,7 @@ def unknown_release(differences: list[str]) -> ToolError:
 
 def prepare_torch() -> None:
     """Checks the names that every front end needs, and takes away FX's hidden progress bar."""
-    check(Torch, Xla)
+    check(Torch, ValueRead, Xla)
     # It starts a thread, and its code would count as the model's.
     Torch.PROGRESS_BAR.set(lambda **settings: SimpleNamespace(update=lambda steps: None))
 

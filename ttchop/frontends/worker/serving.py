@@ -22,6 +22,7 @@ from ttchop.records.capture import Capture
 from ttchop.records.export import Export, ExportError
 from ttchop.records.manifest import Manifest
 from ttchop.records.packing import pack
+from ttchop.records.vetted import vetted
 from ttchop.records.workaround import Equality
 from ttchop.targets.diagnose import machine_fault
 from ttchop.workers.channel import Channel
@@ -32,6 +33,7 @@ from ttchop_cache.digests import Digest
 
 # Left out of an export's log: torch-xla's remark on each cut, and a crash's list of libraries and our frames.
 _NOISE = re.compile(f'Unexpected Execution Analysis|Extension modules: |  File "{re.escape(PACKAGE)}/')
+_OWN_WORDS = vetted(errors=True)  # the message of a hang or a crash is ours, or that of a failed check
 _LONGEST_LOG = 1024**2
 _OPEN_TIMEOUT, _CLOSE_GRACE = 600.0, 30.0
 
@@ -110,9 +112,9 @@ def export_in_subprocess(
         error = ExportError(
             f"the export gave no answer in {timeout:g} s", tail(output, 50), step=0, kind="timeout"
         )
-        answer = Exported(Export(error=error))
+        answer = Exported(Export(error=error, vetted=_OWN_WORDS))
     elif isinstance(answer, WorkerDiedError):
-        answer = Exported(Export(error=_crash(answer, output)))
+        answer = Exported(Export(error=_crash(answer, output), vetted=_OWN_WORDS))
     if not output:
         return answer
     name = digest(output.encode())

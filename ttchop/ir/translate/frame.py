@@ -1,6 +1,11 @@
 """The parts that every script has, around its function `forward`."""
 
+from typing import Literal
+
 VALUES_FILE = "repro_ttnn.npz"
+
+# Where a script's inputs come from. Only saved ones come with results to expect.
+Inputs = Literal["saved", "seeded", "zeros"]
 
 HEAD = '''\
 """A TTNN graph as calls of `ttnn`. It needs ttnn and numpy alone, and exits with 1 if it shows a fault.
@@ -19,8 +24,12 @@ import ttnn
 CORES = {cores}  # the columns and rows of the {arch} chip that it was compiled for
 '''
 
-WITH_VALUES = f"Its inputs and the\nresults to expect are in {VALUES_FILE}, beside it."
-WITHOUT_VALUES = "Its inputs are zeros,\nand its results are not compared."
+ABOUT_INPUTS: dict[Inputs, str] = {
+    "saved": f"Its inputs and the\nresults to expect are in {VALUES_FILE}, beside it.",
+    "seeded": "Its inputs are seeded\nvalues, and not the model's own, on which the numbers went wrong. "
+    "It has no results to expect, so it exits\nwith 2. ttchop's --share-values gives a script that has both.",
+    "zeros": "Its inputs are zeros,\nand its results are not compared.",
+}
 
 HELPERS = """\
 def open_device():
@@ -46,7 +55,7 @@ def to_array(tensor):
     return np.array(tensor.to(ttnn.ROW_MAJOR_LAYOUT).to_numpy())
 """
 
-MAIN_WITH_VALUES = f'''\
+_MAIN_WITH_VALUES = f'''\
 def fault(want, got, least_pcc, largest_error):
     """Says how a result differs from the expected one, or returns None."""
     want, got = want.ravel(), got.ravel().astype(want.dtype)
@@ -85,7 +94,19 @@ def main():
     return int(failed)
 '''
 
-MAIN_WITHOUT_VALUES = """\
+_MAIN_SEEDED = """\
+def main():
+    random = np.random.default_rng(0)  # an integer, which may be an index, is then 0
+    device = open_device()
+    results = [to_array(one) for one in forward(device, [random.random(shape) for shape in INPUT_SHAPES])]
+    ttnn.close_device(device)
+    for number, got in enumerate(results):
+        print(f"result {number}: {got}")
+    print("It ran on seeded values, and has no results to expect: it cannot tell whether these are right.")
+    return 2
+"""
+
+_MAIN_WITHOUT_VALUES = """\
 def main():
     device = open_device()
     results = forward(device, [np.zeros(shape, np.float32) for shape in INPUT_SHAPES])
@@ -94,6 +115,8 @@ def main():
     print(f"It ran to its end, with {len(results)} results.")
     return 0
 """
+
+MAIN: dict[Inputs, str] = {"saved": _MAIN_WITH_VALUES, "seeded": _MAIN_SEEDED, "zeros": _MAIN_WITHOUT_VALUES}
 
 END = """\
 if __name__ == "__main__":

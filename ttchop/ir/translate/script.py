@@ -21,11 +21,8 @@ class Script(NamedTuple):
     calls: dict[int, Call]  # by the line on which each begins
 
 
-def translate(ttnn: str, with_values: bool = True) -> Script:
-    """Returns the script for a program's TTNN IR. Raises UntranslatableError.
-
-    `with_values` says that a file of inputs and expected results will lie beside it.
-    """
+def translate(ttnn: str, inputs: frame.Inputs = "saved") -> Script:
+    """Returns the script for a program's TTNN IR. Raises UntranslatableError."""
     graph, body = read_graph(ttnn), _Body()
     for number, argument in enumerate(graph.arguments):
         body.assign(argument.name, loading(f"inputs[{number}]", argument.type))
@@ -33,15 +30,14 @@ def translate(ttnn: str, with_values: bool = True) -> Script:
         body.add(call)
     body.lines += _wrapped("return [", [value.name for value in graph.results], "]")
 
-    about = frame.WITH_VALUES if with_values else frame.WITHOUT_VALUES
+    about = frame.ABOUT_INPUTS[inputs]
     head = frame.HEAD.format(values=about, cores=graph.cores, arch=graph.arch.capitalize()).splitlines()
-    if not with_values:
+    if inputs != "saved":
         head += _wrapped("INPUT_SHAPES = [", [str(one.type.shape) for one in graph.arguments], "]", "")
     head += [f"{name} = {code}" for code, name in body.configs.items()]
     head += ["", "", "def forward(device, inputs):"]
-    main = frame.MAIN_WITH_VALUES if with_values else frame.MAIN_WITHOUT_VALUES
     forward = "\n".join([*head, *body.lines, ""])
-    text = "\n\n".join([forward, *body.bridges.values(), frame.HELPERS, main, frame.END])
+    text = "\n\n".join([forward, *body.bridges.values(), frame.HELPERS, frame.MAIN[inputs], frame.END])
     return Script(text, graph, {len(head) + 1 + at: call for at, call in body.calls.items()})
 
 

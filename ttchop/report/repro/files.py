@@ -4,9 +4,10 @@ from msgspec.structs import replace
 
 from ttchop.ir.text import without_markers
 from ttchop.ir.translate import UntranslatableError
-from ttchop.ir.translate.frame import VALUES_FILE
+from ttchop.ir.translate.frame import VALUES_FILE, Inputs
 from ttchop.ir.translate.script import translate
-from ttchop.outdir.layout import ISSUE_FILE, WORKAROUND_FILE
+from ttchop.outdir.layout import ISSUE_FILE, WORKAROUND_FILE, repro_folder
+from ttchop.privacy.redact import Redactor
 from ttchop.records.case import CASE_FILE, PROGRAM_FILE, SCRIPT_FILE, Case
 from ttchop.records.depths import got_through_compiler
 from ttchop.records.run import Finding
@@ -16,7 +17,7 @@ from ttchop.report.original.unique_modules import to_json
 from ttchop.report.repro import mlir_opt
 from ttchop.report.repro.issue import issue_text
 from ttchop.report.repro.torch_script import UnscriptableError, torch_script
-from ttchop.report.view import View
+from ttchop.report.view import Blobs, View
 from ttchop.report.workarounds import shown_workaround, workaround_file
 from ttchop_cache.digests import Digest
 
@@ -30,7 +31,25 @@ _NEEDS_TT_MLIR = (
 )
 
 
-def repro_files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
+def reproducers(local: View, version: str) -> dict[str, bytes]:
+    """Returns the files of all a model's reproducers, by path from the model's folder.
+
+    They are for others, so they are made from the copy of its result that may leave the machine.
+    """
+    if not local.analysis.findings:
+        return {}
+    redactor = Redactor(local.blobs.data, local.analysis.options.share_values)
+    model = redactor.copy(local.model)
+    assert model.analysis
+    view = View(model, model.analysis.with_hidden(), Blobs(redactor.blob))
+    return {
+        f"{repro_folder(finding)}/{name}": data
+        for finding in view.analysis.findings
+        for name, data in _files(view, finding, version).items()
+    }
+
+
+def _files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
     """Returns the files of a finding's reproducer, by path from its folder."""
     analysis = view.analysis
     test = view.reproduced_test(finding)
@@ -44,6 +63,8 @@ def repro_files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
         aten=finding.aten,
         options=replace(analysis.options.without_paths(), depth=depth),
         toolchain=analysis.toolchain,
+        own_values=bool(verdict and verdict.numbers and verdict.saw_own_values),
+        stand_ins=finding.stand_ins,
     )
     blobs: dict[str, Digest | None] = {}
     if test:
@@ -92,10 +113,12 @@ def _add_ttnn_script(view: View, verdict: Verdict, files: dict[str, bytes]) -> l
     It is translated here and never stored, so that nothing from a shared cache can be a script.
     """
     values = view.blobs.data(verdict.values)
-    if verdict.info and verdict.info.wrong_numbers and not values:
-        return []  # the export went wrong, or the values are lost
+    mismatch = bool(verdict.info and verdict.info.wrong_numbers)
+    if mismatch and not values and verdict.numbers and verdict.numbers.level == "export":
+        return []  # it went wrong before the compiler
+    inputs: Inputs = "saved" if values else "seeded" if mismatch else "zeros"
     try:
-        script = translate(files["ttnn.mlir"].decode(errors="replace"), with_values=bool(values))
+        script = translate(files["ttnn.mlir"].decode(errors="replace"), inputs)
     except UntranslatableError as unknown:
         return [f"There is no TTNN script: ttchop cannot write {cell(str(unknown))} as Python."]
     files[TTNN_SCRIPT_FILE] = script.text.encode()

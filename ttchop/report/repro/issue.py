@@ -2,9 +2,9 @@
 
 import shlex
 
-from msgspec.structs import replace
-
+from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.outdir.layout import WORKAROUND_FILE
+from ttchop.privacy.withheld import has_mark
 from ttchop.records.case import CASE_FILE, PROGRAM_FILE
 from ttchop.records.run import Analysis, Finding
 from ttchop.records.verdict import WHOLE_GRAPH, Tensor, Test
@@ -12,7 +12,6 @@ from ttchop.report import labels, workarounds
 from ttchop.report.advice import Advice, advice_on
 from ttchop.report.markdown import bullets, cell, code, document, fence, plain, table
 from ttchop.report.owners import Owner
-from ttchop.report.repro.local_paths import name_only, without_local_paths
 from ttchop.report.summary import describe_finding
 from ttchop.report.view import View
 from ttchop.text import some
@@ -56,9 +55,8 @@ _TEMPLATES: dict[Owner, dict[str, tuple[str, ...]]] = {
 def issue_text(view: View, finding: Finding, test: Test | None, steps: list[str], version: str) -> bytes:
     """Returns issue.md. `steps` are the Markdown blocks on how to reproduce the finding without the model."""
     advice = advice_on(finding, view.analysis, view.tickets)
-    view, finding = _for_others(view, finding)
     analysis = view.analysis
-    command = [*map(name_only, analysis.command), *(["--try-workarounds"] if finding.behind else [])]
+    command = [*analysis.command, *(["--try-workarounds"] if finding.behind else [])]
     parts = {
         "observed": [
             f"Seen in {plain(analysis.model_class)}, as {plain(finding.kind)}.",
@@ -66,7 +64,12 @@ def issue_text(view: View, finding: Finding, test: Test | None, steps: list[str]
         ],
         "program": _program(view, finding, test) if test else [],
         "inputs": _inputs(test) if test else _operands(finding),
-        "steps": [*steps, "It was found, in the model's folder, by:", fence(shlex.join(command), "sh")],
+        "steps": [
+            *steps,
+            *_withheld(finding, test),
+            "It was found, in the model's folder, by:",
+            fence(shlex.join(command), "sh"),
+        ],
         "expected": [_expected(finding)],
         "software": _software(analysis, version),
         "hardware": _hardware(analysis),
@@ -82,16 +85,28 @@ def issue_text(view: View, finding: Finding, test: Test | None, steps: list[str]
     return document(blocks)
 
 
-def _for_others(view: View, finding: Finding) -> tuple[View, Finding]:
-    """Returns the view and the finding with no local path in their free text."""
-    clean, analysis = without_local_paths, view.analysis
-    source = finding.source and name_only(finding.source)
-    snippets = {}
-    if source and (snippet := analysis.snippets.get(finding.source or "")):
-        snippets[source] = replace(snippet, lines=tuple(map(clean, snippet.lines)))
-    analysis = replace(analysis, snippets=snippets, notes=tuple(map(clean, analysis.notes)))
-    finding = replace(finding, message=clean(finding.message), trace=clean(finding.trace), source=source)
-    return View(view.model, analysis, view.blobs), finding
+def _withheld(finding: Finding, test: Test | None) -> list[str]:
+    """Says which values the folder's scripts use, and what it lacks of the model's own."""
+    verdict = test and test.verdict
+    own_values = finding.info.wrong_numbers and verdict and (not verdict.kind or verdict.saw_own_values)
+    if own_values and verdict and verdict.values:
+        return [f"`{VALUES_FILE}` holds the model's own inputs and weights, on which the numbers diverged."]
+    lacks = {
+        "The numbers diverged on the model's own; seeded ones may not show it.": own_values,
+        "Constants that may come from the model's data are replaced by stand-ins.": finding.stand_ins,
+        "The error's text may quote the model's data, and is withheld.": has_mark(finding.message),
+    }
+    said = [text for text, holds in lacks.items() if holds]
+    way_out = (
+        ["`ttchop report RUN --dir OUT --share-values` writes this folder with the originals."]
+        if said
+        else []
+    )
+    return [
+        " ".join(
+            ["No file here holds the model's weights or inputs: tests use seeded values.", *said, *way_out]
+        )
+    ]
 
 
 def _subject(finding: Finding, view: View) -> str:
@@ -117,12 +132,12 @@ def _software(analysis: Analysis, version: str) -> list[str]:
     rows = [
         ["OS", cell(analysis.system or "not recorded")],
         ["Front end", cell(toolchain.front_end)],
-        ["Plugin", cell(without_local_paths(toolchain.plugin))],
+        ["Plugin", cell(toolchain.plugin)],
         ["Depth", analysis.options.depth],
-        *([f"Option {code(key)}", code(name_only(value))] for key, value in options),
+        *([f"Option {code(key)}", code(value)] for key, value in options),
         ["ttchop", cell(version)],
-        *([cell(labels.part(part)), code(name_only(value))] for part, value in toolchain.parts.items()),
-        *([cell(name_only(name)), code(value)] for name, value in analysis.provenance.packages.items()),
+        *([cell(labels.part(part)), code(value)] for part, value in toolchain.parts.items()),
+        *([cell(name), code(value)] for name, value in analysis.provenance.packages.items()),
     ]
     return [table(["Part", "Value"], rows), bullets([cell(note) for note in analysis.notes])]
 
@@ -141,18 +156,13 @@ def _advice(finding: Finding, analysis: Analysis, advice: Advice) -> list[str]:
         f"{WORKAROUND_FILE} has {found.summary} ({found.standing}). {found.proof}" if found else "",
         " ".join([advice.meaning, *advice.steps]),
     ]
-    texts = [[cell(without_local_paths(line)) for line in group] for group in (lines, tried)]
-    return [*texts[0], bullets(texts[1])]
+    return [*map(cell, lines), bullets([cell(line) for line in tried])]
 
 
 def _program(view: View, finding: Finding, test: Test) -> list[str]:
     blocks = []
     if view.test(finding.shrunk):
         blocks.append("This is a short chain, cut from the module's whole graph, that fails in the same way.")
-    if finding.info.wrong_numbers and (not test.verdict.kind or test.verdict.errors):
-        blocks.append(
-            "The numbers diverged on the model's own inputs and weights; seeded ones may not show it."
-        )
     text = view.blobs.text(test.program.text)
     if text is not None:
         blocks.append(fence(text, "mlir") if len(text) <= _LONGEST_QUOTE else f"It is in `{PROGRAM_FILE}`.")

@@ -26,6 +26,7 @@ from ttchop.frontends.worker.capture.reachable import tensors_in
 from ttchop.frontends.worker.capture.source import Sources, as_outermost, file_and_line
 from ttchop.frontends.worker.capture.subclasses import made_like, parts_of
 from ttchop.frontends.worker.capture.tree import ExecutedCode, collecting_code
+from ttchop.frontends.worker.capture.vetting import raised_by_user
 from ttchop.frontends.worker.capture.weightless import ASSUMED_NOTE
 from ttchop.frontends.worker.patches import Xla
 from ttchop.frontends.worker.replay import LiveCall
@@ -52,6 +53,7 @@ from ttchop.records.export import (
 )
 from ttchop.records.module_paths import ROOT, absolute_path
 from ttchop.records.packing import pack
+from ttchop.records.vetted import vetted
 from ttchop_cache.digests import Digest
 
 _LONGEST_MESSAGE = 1000
@@ -154,7 +156,7 @@ class LazyExport:
             name.set(lambda *args, **kwargs: None)
         tracer, backward = self._tracer, self._plan.backward
         last: list[tuple[TracedGraph, list[Packed | None]]] = []
-        error = None
+        error, users_error = None, False
         with _apart_from_the_callers():
             self._initialise_lazy_modules()
             try:
@@ -163,13 +165,15 @@ class LazyExport:
                 last = [(graph, expected) for graph in self._last_graph(results)]
             except (Exception, SystemExit) as raised:
                 tracer.fault = tracer.fault or fault_in(raised)
-                error = self._export_error(raised)
+                error, users_error = self._export_error(raised), raised_by_user(raised)
             if tracer.fault:
                 raise tracer.fault
             for graph, expected in [*((cut, []) for cut in tracer.cuts), *last]:
                 self._add_graph(graph, expected)
         fallbacks = [Fallback(name, self._origins.store(one), backward) for name, one in tracer.fallbacks]
         untested, breaks = self._untested(failed=error is not None), self._breaks()
+        # A tensor on the host becomes a constant of the ops that take it, and an error may quote a value.
+        values = tracer.gave_values or self._plan.attributes_on_host or (error and self.tensors.read)
         return Export(
             graphs=tuple(self._graphs),
             steps=tuple(self._origins.stored),
@@ -177,6 +181,7 @@ class LazyExport:
             untested=untested,
             breaks=breaks,
             error=error,
+            vetted=vetted(numbers=not values, errors=not users_error),
             notes=tuple(dict.fromkeys(self._notes + [ASSUMED_NOTE] * tracer.assumed)),
         )
 

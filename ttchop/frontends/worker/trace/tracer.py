@@ -59,6 +59,7 @@ class Tracer:
         self.account = CallAccount()
         self.fault: ToolError | None = None  # of the machine or of ttchop, even if the model caught it
         self.assumed = False  # it read a value that a model without weights does not have
+        self.gave_values = False  # the model got values on the host, other than truth values
         self.random = False  # an op drew random numbers on the device, which are not the CPU's
         # Placeholders for the tensors that the call is not handed, by the id of the tensor.
         self.replacements: dict[int, Any] = {}
@@ -299,6 +300,7 @@ class Tracer:
             else:
                 return self._as_placeholders(shapes, partial(computed, False))
         result = computed(True)
+        self.gave_values |= any(_is_value(leaf, to_device) for leaf in tree_leaves(result))
         return self._as_placeholders(result, lambda: result) if to_device else result
 
     def _value_or_ones(self, value: Any, like: Any) -> Any:
@@ -317,6 +319,13 @@ class Tracer:
             lambda leaf: self._placeholders.new(leaf, "input", partial(value, indexes[id(leaf)])),
             like,
         )
+
+
+def _is_value(leaf: object, to_device: bool) -> bool:
+    """Returns whether a result of the host's gives the model a number, which may then end up in a program."""
+    if isinstance(leaf, torch.Tensor):
+        return not to_device and leaf.dtype != torch.bool
+    return leaf is not None and not isinstance(leaf, bool)
 
 
 def _why_on_host(func: Any, fallback: bool) -> str:
