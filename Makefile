@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TT_TORCH := .venv/torch-2.11
 PIP := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
 .PHONY: install demo test test-fast test-full lint bench agreement check-install
@@ -15,6 +16,13 @@ install: .venv/installed
 	$(PIP) --no-deps --compile-bytecode --target .venv/new-jax jax==0.10.2 jaxlib==0.10.2
 	touch $@
 
+# Tenstorrent's torch and Python, for which there is no public torch-xla. pyenv needs the variable.
+$(TT_TORCH)/installed: .venv/installed
+	PYENV_VERSION=3.12 $(BIN)/uv venv --quiet --clear --no-project --python 3.12 $(TT_TORCH)
+	$(BIN)/uv pip install --quiet --python $(TT_TORCH)/bin/python --editable . \
+		torch==2.11.0 jax==0.7.1 jaxlib==0.7.1 psutil pytest pytest-timeout
+	touch $@
+
 # The model has a failure on purpose, which is exit code 1.
 demo: install
 	$(BIN)/ttchop build examples/running_max.py --depth fit --dir out/demo; test $$? -eq 1
@@ -22,7 +30,8 @@ demo: install
 test: install
 	$(BIN)/pytest -rs -m 'not full' -n 3 --dist loadfile
 
-test-full: install
+test-full: install $(TT_TORCH)/installed
+	$(TT_TORCH)/bin/pytest -rs tests/torch_alone
 	$(BIN)/pytest -rs -m full
 
 test-fast: install

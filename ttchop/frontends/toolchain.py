@@ -57,6 +57,8 @@ def worker_environment() -> dict[str, str]:
     environ |= {"PJRT_DEVICE": "CPU", "XLA_HLO_DEBUG": "1", "XLA_IR_DEBUG": "1"}
     # Tenstorrent's would import tt_torch, which changes the CPU pass. The tt front end loads it later.
     environ["XLA_REGISTER_INSTALLED_PLUGINS"] = "0"
+    # The hub's kernels are remote code, and none is for this device. transformers may read this as it loads.
+    environ["USE_HUB_KERNELS"] = "NO"
     environ.setdefault("PYTHONHASHSEED", "0")  # a model that loops over a set gives the same graph each time
     libraries = sysconfig.get_config_var("LIBDIR")
     if libraries and not libraries.startswith(("/usr/lib", "/lib")):  # torch-xla links against libpython

@@ -2,10 +2,12 @@
 
 import functools
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +19,14 @@ from ttchop.frontends.worker.recipes.recipe import Recipe
 from ttchop.frontends.worker.recipes.zoo import LOADER_CLASS, import_loader
 from ttchop.records.options import ModelSpec
 
+# The files beside a loader that tt-xla's runner installs, in its order, each with its flags for pip.
+_REQUIREMENTS = {
+    "requirements.txt": (),
+    "requirements.nodeps.txt": ("--no-deps",),
+    "requirements.nodeps.nobuildisolation.txt": ("--no-deps", "--no-build-isolation"),
+}
+_TRANSFORMERS = "5.5.1"  # tt-xla's, unless a loader's own requirements name another
+_PINS_TRANSFORMERS = re.compile(rb"^transformers\s*[=<>~@]", re.MULTILINE)
 _TRAINING_BATCH = 2
 _LOADERS_NAMES = {"batch": "batch_size", "seq": "seq_len"}  # for the arguments that hf: takes
 
@@ -54,18 +64,30 @@ def loader_recipe(spec: ModelSpec) -> Recipe:
 
 @contextmanager
 def naming_requirements(path: str) -> Iterator[None]:
-    """Adds to an error of the loader's code which module it lacks, and how to install its requirements."""
+    """Adds to an error of the loader's code what it lacks, and how to install what it is written for."""
     try:
         yield
     except InputError as error:
-        cause, lines = error.__cause__, [str(error)]
+        if not (cause := error.__cause__):
+            raise
+        lines, folder = [str(error)], Path(path).parent
         if isinstance(cause, ModuleNotFoundError) and cause.name:
             lines.append(f"The loader needs the module {cause.name}, which is not installed.")
-        listed = os.path.join(os.path.dirname(path), "requirements.txt")
-        if cause and os.path.isfile(listed):
-            command = shlex.join([sys.executable, "-m", "pip", "install", "-r", listed])
-            lines.append(f"ttchop does not install a loader's requirements. To do so:\n  {command}")
+        listed = [folder / name for name in _REQUIREMENTS if (folder / name).is_file()]
+        if listed:
+            lines.append("ttchop does not install a loader's requirements. To do so:")
+            lines += [_pip_install(*_REQUIREMENTS[file.name], "-r", str(file)) for file in listed]
+        used = getattr(sys.modules.get("transformers"), "__version__", _TRANSFORMERS)
+        if used != _TRANSFORMERS and not any(_PINS_TRANSFORMERS.search(file.read_bytes()) for file in listed):
+            lines.append(
+                f"tt-xla runs its loaders with transformers {_TRANSFORMERS}, and this is {used}. To match:"
+            )
+            lines.append(_pip_install(f"transformers=={_TRANSFORMERS}"))
         raise InputError("\n".join(lines)) from cause
+
+
+def _pip_install(*arguments: str) -> str:
+    return f"  {shlex.join([sys.executable, '-m', 'pip', 'install', *arguments])}"
 
 
 def _class_with(method: str, module: ModuleType) -> Any:
