@@ -3,7 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
+from tests.engine.project import module
 from tests.engine.scripted import NO_MEMORY, REFUSED, found, statuses
+from tests.workspace import QUICK
 from ttchop.records.memory import Held, Memory
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
 from ttchop.report.memory import model_memory
@@ -91,3 +93,39 @@ def test_a_card_is_given_what_its_mock_found_too_large_and_its_pass_stands(tree)
     analysis = tree.build(target="device")
     assert (analysis.passed, analysis.evidence) == (True, "matched")
     assert any(note.startswith("The card ran a program that ttchop counts") for note in analysis.notes)
+
+
+LAYERS = "nn.Sequential(*[nn.Linear(16384, 16384, bias=False, device='meta') for _ in range(20)])"  # 20 GiB
+BREAK = "torch._dynamo.graph_break()"
+CACHE = "self.register_buffer('cache', torch.empty(81920, 16384, device='meta'))"  # 5 GiB
+# Each model's `__init__` and `forward`, and its weights in GiB.
+MODELS = {
+    "apart": (f"self.a, self.b = {LAYERS}, {LAYERS}", f"x = self.a(x); {BREAK}; return self.b(x)", 40),
+    "twice": (f"self.a = {LAYERS}", f"x = self.a(x); {BREAK}; return self.a(x.relu())", 20),
+    "tied": (
+        f"self.a, self.b = {LAYERS}, {LAYERS}\nfor a, b in zip(self.a, self.b): b.weight = a.weight",
+        f"x = self.a(x); {BREAK}; return self.b(x.relu())",
+        20,
+    ),
+    "written": (
+        f"self.a = {LAYERS}\n{CACHE}",
+        f"self.cache.add_(1); x = self.a(x); {BREAK}; return x + self.cache[:1]",
+        20,
+    ),
+}
+
+
+@pytest.mark.slow
+def test_through_the_command_only_weights_that_differ_add_up(project):
+    for name, (init, forward, _) in MODELS.items():
+        project.write(f"{name}.py", module(f"x: {forward}", init, inputs="torch.randn(1, 16384)"))
+    project.write("ttchop.toml", "".join(f'[models.{name}]\nmodel = "{name}.py"\n' for name in MODELS))
+    done = project.ttchop("build", *QUICK, "--root-only", "--junit", "junit.xml", "--json", code=1)
+    models = done.json()["models"]
+    for name, (_, _, weights) in MODELS.items():
+        memory = models[name]["memory"]
+        assert (memory["weights_bytes"], memory["graphs"], memory["whole"]) == (weights * 2**30, 2, True)
+        assert models[name]["modules"]["full_model"] == ("failed" if name == "apart" else "success")
+    (finding,) = models["apart"]["findings"]
+    assert (finding["kind"], finding["advice"]["owner"]) == ("out_of_memory", "model")
+    assert "in 2 graphs that fit one by one" in (project.path / "junit.xml").read_text()

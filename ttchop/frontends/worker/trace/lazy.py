@@ -34,6 +34,7 @@ from ttchop.frontends.worker.serving import ExportDevice
 from ttchop.frontends.worker.trace import account
 from ttchop.frontends.worker.trace.call_tensors import CallTensors
 from ttchop.frontends.worker.trace.evaluators import Evaluator, TorchXlaEvaluator, packed
+from ttchop.frontends.worker.trace.identities import Identities
 from ttchop.frontends.worker.trace.losses import kept_losses
 from ttchop.frontends.worker.trace.origins import OriginTable, TraceOrigin
 from ttchop.frontends.worker.trace.placeholders import Placeholders, TracedGraph
@@ -156,11 +157,12 @@ class LazyExport:
             name.set(lambda *args, **kwargs: None)
         tracer, backward = self._tracer, self._plan.backward
         last: list[tuple[TracedGraph, list[Packed | None]]] = []
-        error, users_error = None, False
+        error, users_error, own = None, False, 0
         with _apart_from_the_callers():
             self._initialise_lazy_modules()
             try:
                 root = self._to_device()
+                own = len(self._placeholders.values)
                 results, expected = self._trace_backward(root) if backward else self._trace_forward(root)
                 last = [(graph, expected) for graph in self._last_graph(results)]
             except (Exception, SystemExit) as raised:
@@ -168,8 +170,9 @@ class LazyExport:
                 error, users_error = self._export_error(raised), raised_by_user(raised)
             if tracer.fault:
                 raise tracer.fault
+            identities = Identities(own, self.tensors.written())
             for graph, expected in [*((cut, []) for cut in tracer.cuts), *last]:
-                self._add_graph(graph, expected)
+                self._add_graph(graph, expected, identities)
         fallbacks = [Fallback(name, self._origins.store(one), backward) for name, one in tracer.fallbacks]
         untested, breaks = self._untested(failed=error is not None), self._breaks()
         # A tensor on the host becomes a constant of the ops that take it, and an error may quote a value.
@@ -310,7 +313,7 @@ class LazyExport:
         index = self._origins.store(self._tracer.origin_of_error(error))
         return ExportError(message, trace, index, backward=self._plan.backward)
 
-    def _add_graph(self, traced: TracedGraph, expected: list[Packed | None]) -> None:
+    def _add_graph(self, traced: TracedGraph, expected: list[Packed | None], identities: Identities) -> None:
         """Splits a graph, less the results that it only hands on, and writes its sample if one is wanted.
 
         `expected` has PyTorch's value for each result, where that is known.
@@ -338,7 +341,7 @@ class LazyExport:
                 sample = Sample(list(map(packed, inputs)), [by_value.get(value) for value in computed])
                 name = str(len(self._plan.earlier.graphs) + len(self._graphs))
                 Path(self._plan.samples, name).write_bytes(msgspec.msgpack.encode(sample))
-        self._graphs.append(graph)
+        self._graphs.append(msgspec.structs.replace(graph, tensors=identities.of(splitter.graph.arguments)))
 
 
 EXPORTER = LazyExport
