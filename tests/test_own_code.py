@@ -86,6 +86,19 @@ def test_comments_docstrings_and_layout_do_not_count(digest_with, old, new):
     assert digest_with({"step.py": STEP.replace(old, new)}) == digest_with({})
 
 
+def test_the_version_the_help_of_an_option_and_the_store_do_not_count(digest_with, tmp_path, monkeypatch):
+    store = tmp_path / "ttchop_cache"
+    store.mkdir()
+    monkeypatch.setattr(own_code, "_PACKAGES", (*own_code._PACKAGES, str(store)))
+
+    def digest(text, shapes="test"):
+        (store / "__init__.py").write_text(f"x = {text!r}")
+        step = f"import ttchop_cache\nseed = Option({shapes!r}, {text!r})"
+        return digest_with({"__init__.py": f"__version__ = {text!r}", "step.py": step})
+
+    assert digest("1") == digest("2") != digest("2", "export")
+
+
 def test_every_change_of_meaning_counts(digest_with):
     results = [
         "1",

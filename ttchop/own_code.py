@@ -1,8 +1,9 @@
 """Digests of ttchop's own code. They enter the keys, so a changed step never reuses its old results.
 
 A step's digest covers the modules that it names and all that these import, at the top or inside a function.
-It is made from syntax trees, so comments, docstrings and layout do not count. A module that is loaded by its
-name, as a worker is, cannot be followed: the caller names it.
+It is made from syntax trees, so comments, docstrings and layout do not count. Nor do the release's number,
+the help of an option and the store, which shape no result. A module that is loaded by its name, as a worker
+is, cannot be followed: the caller names it.
 """
 
 import os
@@ -36,10 +37,14 @@ def code_digest(modules: Iterable[str], store: Store | None = None) -> str:
     key = key_of({"code of": " ".join(names), "files": files_digest()})
     if store and (known := store.get("file", key, share=False)):
         return known.decode()
-    found = key_of({name: _parse(name).digest for name in covered_modules(names)})
+    found = key_of({name: _parse(name).digest for name in covered_modules(names) if _shapes_results(name)})
     if store:
         store.put("file", key, found.encode(), share=False)
     return found
+
+
+def _shapes_results(module: str) -> bool:
+    return module.partition(".")[0] != ttchop_cache.__name__
 
 
 def covered_modules(modules: Iterable[str]) -> set[str]:
@@ -99,6 +104,10 @@ def _parse(module: str) -> _Parsed:
         match node:
             case ast.Expr(ast.Constant(str())):  # a docstring
                 pass
+            case ast.Assign([ast.Name("__version__")]):
+                pass
+            case ast.Call(ast.Name("Option"), [shapes, *_], keywords):  # the rest is help
+                visit([shapes, *keywords])
             case ast.If(ast.Name("TYPE_CHECKING")):  # its body never runs
                 visit(node.orelse)
             case ast.AST():

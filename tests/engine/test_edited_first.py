@@ -1,9 +1,13 @@
 """Which modules are tested ahead of the walk after an edit, and that the result is the same."""
 
+import re
+
 import pytest
 from msgspec.structs import replace
 
+from tests.engine.project import module
 from tests.engine.scripted import NO_MEMORY, REFUSED, alone, graphs_holding, holding
+from tests.workspace import QUICK
 from ttchop.engine.settings import Settings
 from ttchop.errors import ToolError
 
@@ -87,3 +91,24 @@ def test_a_fault_in_the_early_test_costs_the_build_nothing(tree):
     assert tree.build().passed and tree.edits_told == []
     tree.build()
     assert tree.work == (False, 0, 0)
+
+
+def test_a_module_with_too_little_evidence_is_not_said_to_pass(tree):
+    tree.build()
+    edit(tree, WAVE, ABOVE_WAVE)
+    tree.build(host_budget=1)
+    assert [text for _, text in tree.edits_told] == [f"edited {WAVE}, alone: undecided (compiled)"]
+
+
+@pytest.mark.slow
+def test_the_verdict_covers_each_way_in_which_the_module_is_called(project):
+    def write(expression):
+        act = f"class Act(nn.Module):\n    def forward(self, x):\n        return {expression}"
+        source = module("x: self.b(self.a(x)), self.a(x[None])", "self.a, self.b = Act(), Act()", top=act)
+        project.write("model.py", source)
+
+    write("x.tanh()")
+    project.ttchop("build", "model.py", *QUICK)
+    write("x.cummax(-1).values if x.dim() == 3 else x.sin()")
+    said = project.ttchop("build", "model.py", *QUICK, code=1).err
+    assert re.findall(r"edited (\w+), alone: (\w+)", said) == [("a", "failed"), ("b", "passed")]
