@@ -74,7 +74,7 @@ def test_an_op_that_fails_only_the_machine_leaves_no_pass(tree):
     tree.rules = [at("run", alone("sine", MachineFaultError("a worker was killed")))]
     with tree.session() as session:
         run = build_run(session, Plan((tree.spec(),), write_output=False)).run
-    assert not run.passed and terminal.result_line(run.models[0]).startswith("INCOMPLETE")
+    assert not run.passed and terminal.result_line(run.models[0]).startswith("BROKEN")
 
 
 def test_a_pool_that_only_compiles_is_replaced_for_a_model_that_runs(tree, monkeypatch):

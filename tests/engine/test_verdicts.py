@@ -227,3 +227,4 @@ def test_an_op_that_fails_only_alone_fails_nothing(project):
     result = project.build("--ir", "graph.mlir", code=0)
     found = [(one["kind"], one["op"], one["fails"]) for one in result["findings"]]
     assert (found, result["evidence"]) == ([("isolated_only", "stablehlo.cholesky", False)], "compiled")
+    assert "fused or folded" in result["findings"][0]["advice"]["text"]
