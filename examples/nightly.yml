@@ -1,5 +1,5 @@
 # Copy this to .github/workflows/ in the repository that holds your models and their ttchop.toml.
-# The job fails when something regressed since the last run, or when the tool could not do its job.
+# The job fails when something regressed or became undecided since the last run, or when the tool could not do its job.
 name: Nightly models
 
 on:
@@ -38,20 +38,20 @@ jobs:
           key: ttchop-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: ttchop-
 
-      # Models that fail (1) or do not load (2) are for the diff to judge.
+      # Models that fail (1), do not load (2) or are undecided (4) are for the diff to judge.
       # The budget ends the build in time to save its work.
       - name: Build
         id: build
         run: |
-          ttchop build --dir out --junit junit.xml --budget 14400 || [ $? -le 2 ]
+          ttchop build --dir out --junit junit.xml --budget 14400 || [[ $? == [124] ]]
           test -f out/run.json
 
       - name: Diff against the last run
         id: diff
         run: |
           if ttchop runs nightly; then
-            ttchop diff nightly out --format html > diff.html || [ $? -eq 1 ]
-            ttchop diff nightly out --format markdown >> "$GITHUB_STEP_SUMMARY" || [ $? -eq 1 ]
+            ttchop diff nightly out --format html > diff.html || [[ $? == [14] ]]
+            ttchop diff nightly out --format markdown >> "$GITHUB_STEP_SUMMARY" || [[ $? == [14] ]]
             ttchop diff nightly out
           else
             cat out/summary.md >> "$GITHUB_STEP_SUMMARY"

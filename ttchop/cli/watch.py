@@ -30,8 +30,8 @@ def watch(flags: BuildFlags) -> None:
     from ttchop_cache import StoreError
 
     plan, settings = plan_build(flags)
-    with open_store_of(flags) as store, _residence(settings.machine.residence) as residence:
-        settings = replace(settings, machine=msgspec.structs.replace(settings.machine, residence=residence))
+    with open_store_of(flags) as first_store, _residence(settings.machine.residence) as residence:
+        machine = msgspec.structs.replace(settings.machine, residence=residence)
         while True:
             # These are watched even if the build fails before it has read them.
             named = [str(plan.config)] if plan.config else []
@@ -39,13 +39,14 @@ def watch(flags: BuildFlags) -> None:
             roots = Manifest(files={os.path.abspath(path): files.state(path) for path in named})
             states: list[BuildState] = []
             try:
-                plan, _ = plan_build(flags)  # ttchop.toml may have changed
-                with open_session(store, settings) as (session, progress):
+                plan, settings = plan_build(flags)  # ttchop.toml may have changed, and its shared cache too
+                settings = replace(settings, machine=machine)
+                with open_store_of(flags) as store, open_session(store, settings) as (session, progress):
                     build_once(flags, plan, session, progress, states)
             except (TtchopError, StoreError, OSError) as error:
                 print(f"error: {describe_error(error)}", file=sys.stderr)
             print("Watching for changes. Ctrl-C ends it.", file=sys.stderr, flush=True)
-            wait_for_change([roots, *(state.all_read() for state in states)], store)
+            wait_for_change([roots, *(state.all_read() for state in states)], first_store)
 
 
 @contextmanager
