@@ -6,6 +6,8 @@ from msgspec.structs import replace
 from tests.engine.project import module
 from tests.engine.scripted import NO_MEMORY, REFUSED, found, statuses
 from tests.workspace import QUICK
+from ttchop.frontends.worker.trace.identities import Identities
+from ttchop.ir.worker.graph import Value
 from ttchop.records.memory import Held, Memory
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
 from ttchop.report.memory import model_memory
@@ -95,9 +97,17 @@ def test_a_card_is_given_what_its_mock_found_too_large_and_its_pass_stands(tree)
     assert any(note.startswith("The card ran a program that ttchop counts") for note in analysis.notes)
 
 
+def test_a_tensor_that_was_written_to_keeps_its_number_after_a_graph_break():
+    def arguments(*pairs):
+        return [Value(its_type, placeholder=number) for its_type, number in pairs]
+
+    identities = Identities(own=3, written={1})
+    assert identities.of(arguments(("x", 0), ("cache", 1), ("moved", None))) == (0, 1, None)
+    assert identities.of(arguments(("x", 3), ("cache", 4), ("cache", 5), ("w", 2))) == (None, 1, None, 2)
+
+
 LAYERS = "nn.Sequential(*[nn.Linear(16384, 16384, bias=False, device='meta') for _ in range(20)])"  # 20 GiB
 BREAK = "torch._dynamo.graph_break()"
-CACHE = "self.register_buffer('cache', torch.empty(81920, 16384, device='meta'))"  # 5 GiB
 # Each model's `__init__` and `forward`, and its weights in GiB.
 MODELS = {
     "apart": (f"self.a, self.b = {LAYERS}, {LAYERS}", f"x = self.a(x); {BREAK}; return self.b(x)", 40),
@@ -105,11 +115,6 @@ MODELS = {
     "tied": (
         f"self.a, self.b = {LAYERS}, {LAYERS}\nfor a, b in zip(self.a, self.b): b.weight = a.weight",
         f"x = self.a(x); {BREAK}; return self.b(x.relu())",
-        20,
-    ),
-    "written": (
-        f"self.a = {LAYERS}\n{CACHE}",
-        f"self.cache.add_(1); x = self.a(x); {BREAK}; return x + self.cache[:1]",
         20,
     ),
 }
