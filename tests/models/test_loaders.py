@@ -64,7 +64,18 @@ class Prefill(ModelLoader):
     def load_inputs_prefill(self, dtype_override=None, batch_size=1, seq_len=128):
         return torch.ones(batch_size, seq_len, self.width, dtype=dtype_override)
 """
+# The model runs into a library that is not the one which it is written for.
+FAILS_IN_FORWARD = """from ...base import ForgeModel
+from tools.net import Net
+import os, sys, types
+assert os.environ["USE_HUB_KERNELS"] == "NO"  # before any library is imported
+sys.modules["transformers"] = library = types.ModuleType("transformers")
+library.__version__ = "9.0"
+Net.forward = lambda self, x: library.removed(x)
+"""
 IMPORTS = {
+    "newer": FAILS_IN_FORWARD,
+    "pinned": FAILS_IN_FORWARD,
     "relative": "from ...base import ForgeModel\nfrom .net import Net, Net as load_model",
     "absolute": "from third_party.tt_forge_models.base import ForgeModel\n"
     "from tt_forge_models.tools.net import Net",
@@ -81,7 +92,22 @@ BUILT = {
 }
 REFUSED = {
     "no_variant": ("relative", {"variant": "Huge"}, ["no variant 'Huge'. It has: Small, Wide_1.5"]),
-    "lacking": ("lacking", {}, ["needs the module not_installed_anywhere", "pytorch/requirements.txt'"]),
+    "lacking": (
+        "lacking",
+        {},
+        [
+            "needs the module not_installed_anywhere",
+            "pytorch/requirements.txt'",
+            "--no-deps -r ",
+            "--no-deps --no-build-isolation -r ",
+        ],
+    ),
+    "newer_library": (
+        "newer",
+        {},
+        ["transformers 5.5.1, and this is 9.0", "pip install transformers==5.5.1"],
+    ),
+    "pinned_library": ("pinned", {}, ["pytorch/requirements.txt'"]),
 }
 
 
@@ -93,7 +119,9 @@ def results(shared):
         shared.write(f"{ZOO}/{folder}/net.py", NETWORK)
     shared.write(f"{ZOO}/relative/pytorch/__init__.py", "from .loader import ModelLoader")
     shared.write(f"{ZOO}/absolute/__init__.py", "import what_only_a_sibling_needs")
-    shared.write(f"{ZOO}/lacking/pytorch/requirements.txt", "not-installed-anywhere")
+    for kind in ("", ".nodeps", ".nodeps.nobuildisolation"):
+        shared.write(f"{ZOO}/lacking/pytorch/requirements{kind}.txt", "not-installed-anywhere")
+    shared.write(f"{ZOO}/pinned/pytorch/requirements.txt", "transformers==4.57.1")
     for folder, imports in IMPORTS.items():
         shared.write(f"{ZOO}/{folder}/pytorch/loader.py", LOADER.format(imports=imports))
     for name, (folder, options, _) in (BUILT | REFUSED).items():
@@ -118,6 +146,7 @@ def test_a_loader_gives_the_model_and_the_inputs_that_were_asked_for(shared, res
 def test_a_loader_that_cannot_be_built_says_what_to_do(results, name):
     for words in REFUSED[name][2]:
         assert words in results[name]["error"]
+    assert ("5.5.1" in results[name]["error"]) == (name == "newer_library")
 
 
 def test_a_file_with_its_own_functions_is_no_loader_whatever_its_name(shared, results):
