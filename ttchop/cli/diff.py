@@ -76,10 +76,10 @@ def diff(
         found = compare(before, after)
         if modules:
             from ttchop.diff.ir import ir_diff
+            from ttchop.diff.suite import alike
 
-            found = replace(
-                found, ir=tuple(ir_diff(found, before, after, one, level.value) for one in modules)
-            )
+            sides = alike(before, after)
+            found = replace(found, ir=tuple(ir_diff(found, *sides, one, level.value) for one in modules))
         if folder:
             from ttchop.diff.folder import write_diff
 

@@ -8,6 +8,8 @@ _PATH = re.compile(
     r"""/(?:(?<=["']/)[^"'\n]*/[^"'\n/]*(?=["'])"""
     r"""|(?:(?<![\w./*<>)\]}…-]/)|(?<=\s-[BIL]/)|(?<=file:///))(?:[^\s"'/:,;()<>]+/)+[^\s"'/:,;()<>]*)"""
 )
+# A path that climbs out of the model's folder may name the same folders on its way down.
+_CLIMB = re.compile(r"\.(?<![\w./]\.)\./(?:\.\./)*(?=[^\s/]+/)")
 # In a word of a command, a subject or a source position. It ends where a function or the next path begins.
 _PATH_IN_WORD = re.compile(r"(?:^|(?<=[=:]))(?:/|\.\./)(?:(?!::|:/).)*", re.DOTALL)
 # From these on, a path is the same on every machine, and tells a maintainer where to look.
@@ -17,8 +19,8 @@ _SHARED = re.compile(
 
 
 def without_local_paths(text: str, *, keep_places: bool = True) -> str:
-    """Returns text in which each absolute path is cut to its file's name, or to its place in a package."""
-    return _PATH.sub(lambda found: _tail(found[0], keep_places), text)
+    """Returns text in which each path from the root is cut to its file's name, or to its place in a package."""
+    return _PATH.sub(lambda found: _tail(found[0], keep_places), _CLIMB.sub("/", text))
 
 
 def name_only(word: str) -> str:

@@ -15,7 +15,14 @@ from msgspec.structs import fields, replace
 from ttchop.privacy import constants
 from ttchop.privacy.fields import RULES
 from ttchop.privacy.paths import name_only, without_local_paths
-from ttchop.privacy.withheld import error_mark, mark, without_literals, without_quoted_values, without_text
+from ttchop.privacy.withheld import (
+    error_mark,
+    mark,
+    reads_numbers,
+    without_literals,
+    without_quoted_values,
+    without_text,
+)
 from ttchop.records.cause import normalize_message
 from ttchop.records.export import Export, ExportError
 from ttchop.records.options import flag_of
@@ -242,7 +249,10 @@ class Redactor:
         """The ATen calls leave without the user's text, and only if their numbers are vetted."""
         if self.share_values:
             return name
-        return self._changed_blob(name, without_text) if self._may_show("numbers") else None
+        # A read within one of torch's functions shows in an export, but this call may have had none.
+        if not self._may_show("numbers") or reads_numbers((self.read(name) or b"").decode(errors="replace")):
+            return None
+        return self._changed_blob(name, without_text)
 
     def program(self, name: Digest) -> Digest:
         """A program leaves with stand-ins for numbers that are not vetted."""

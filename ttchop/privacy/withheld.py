@@ -13,6 +13,8 @@ _ERROR_HEAD = re.compile(
     r"[\w.]+(?:Error|Exception|Exit)(?=:|$)|the export (?:died of \w+|gave no answer in \S+ s)"
 )
 _QUOTED_VALUES = re.compile(r"(?<=the first is )\S+, not \S+?(?=[.;,]?(?:\s|$))")
+_READ = re.compile(r"_local_scalar_dense\.default\((%\d+)")
+_TRUTH_VALUE = re.compile(r"^(?:# )?(%\d+) (?:= .* )?: bool\[", re.M)
 _STRING = re.compile(r"""(["'])((?:\\.|(?!\1)[^\\\n])*)\1""")
 _LONG_NUMBER = re.compile(r"(?<![\w.])(?:\d*\.\d{3,}|\d{2,}\.\d{2,}|\d{6,})")
 
@@ -38,6 +40,12 @@ def error_mark(message: str) -> str:
 def without_quoted_values(message: str) -> str:
     """Returns a mismatch's message with N for each value that it quotes. A NaN or an infinity stays."""
     return _QUOTED_VALUES.sub(lambda found: normalize_message(found[0]), message)
+
+
+def reads_numbers(listing: str) -> bool:
+    """Returns whether a listing of ATen calls has one that takes a number out of a tensor."""
+    truth_values = set(_TRUTH_VALUE.findall(listing))
+    return not truth_values.issuperset(_READ.findall(listing))
 
 
 def without_text(code: str) -> str:
