@@ -178,7 +178,7 @@ def test_a_kernel_that_refuses_the_filter_gets_a_note_and_pythons_reads(folder):
     folder.record("open('a'), libc.open(b'b', 0)", before=[sys.executable, "-c", outer])
     folder.shell("echo 2 > a; echo 2 > b")
     assert folder.changes() == ["file a changed"]
-    assert "Declare them with --depends" in folder.notes[0]
+    assert folder.manifest.blind and "refuses the seccomp filter" in folder.notes[0]
 
 
 def test_a_file_that_changes_just_after_native_code_read_it(folder):
@@ -289,7 +289,7 @@ def test_declared_links_are_followed_once_and_count_by_their_target(folder):
 
 def test_the_systems_files_that_native_code_opens_count_by_their_stamp_but_not_in_an_export(folder):
     folder.record("libc.open(b'/etc/passwd', 0)")
-    assert folder.manifest.installed["/etc/passwd"] == files.stamp("/etc/passwd")
+    assert folder.manifest.installed["/etc/passwd"].startswith(files.stamp("/etc/passwd"))
     folder.record("recorder.restart(); os.system('grep -q x /etc/passwd')")
     assert folder.manifest.installed == {} and "/etc/passwd" not in folder.manifest.files
 

@@ -59,4 +59,4 @@ def test_a_thin_last_axis_is_found_within_the_host_budget(project):
         result = json.loads(process.stdout.read())
     assert failures(result) == [("out_of_memory", "full_model")]
     assert "29947330560 B" in result["findings"][0]["message"]
-    assert 2 * 1024**3 < largest < 3.5 * 1024**3
+    assert largest < 3.5 * 1024**3

@@ -3,9 +3,11 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -27,6 +29,7 @@ LIBRARIES = {
     "patcher": f"{LOGS}from torch import nn\n{PATCH}",
     "by_folder": f"{LOGS}ON = os.path.exists('on')",
     "upgraded": f"{LOGS}ON = 0",
+    "linked": f"{LOGS}ON = 0 or open(os.path.join(os.environ['PYTHONUSERBASE'], 'setting')).read() == 'on'",
     "with_a_thread": f"{LOGS}import concurrent.futures as f\nPOOL = f.ThreadPoolExecutor()\nPOOL.submit(int)",
     "computes": f"{LOGS}import torch\nTABLE = torch.ones(2**20).sin()",
 }
@@ -148,6 +151,39 @@ def test_another_working_folder_and_an_upgrade_import_the_libraries_again(projec
     project.write(f"{machine.site}/upgraded.py", f"{LOGS}ON = 11")
     assert failures(project.build("model.py")) == FAILED
     assert project.imports() == ["by_folder", "upgraded"] * 3
+
+
+def test_a_new_hard_link_has_no_effect_and_an_edit_that_keeps_size_and_time_is_seen(project, machine):
+    library = Path(machine.site, "linked.py")
+    setting = project.write(f"{machine.env['PYTHONUSERBASE']}/setting", "off")
+    source = net(f"{BAD} if linked.ON else {GOOD}", "import linked")
+    project.write("model.py", source)
+    project.build("model.py", code=0)
+    for file in (library, setting):
+        os.link(file, project.path / file.name.replace("linked", "other"))
+    assert work(project.build("model.py", code=0)) == (False, 0, 0)
+    project.write("model.py", f"{source}# edited\n")
+    assert project.build("model.py", code=0)["notes"] == [] and project.imports() == ["linked"]
+
+    before = library.stat()
+    library.write_text(library.read_text().replace("ON = 0", "ON = 1"))
+    os.utime(library, ns=(before.st_atime_ns, before.st_mtime_ns))
+    shutil.rmtree(library.with_name("__pycache__"), ignore_errors=True)  # Python itself would be fooled
+    assert failures(project.build("model.py")) == FAILED
+
+
+def test_without_seccomp_nothing_that_rests_on_unseen_reads_is_reused(project):
+    project.env |= {"TTCHOP_SECCOMP": "0"}
+    # Only the export reads the file, and through a child process.
+    is_on = "x.is_xla and os.system('grep -q on setting') == 0"
+    project.write("model.py", net(f"{BAD} if {is_on} else {GOOD}"))
+    project.write("setting", "off")
+    flags = ("model.py", "--front-end", "torch-xla", "--root-only")
+    first = project.build(*flags, code=0)
+    assert "TTCHOP_SECCOMP is off" in first["notes"][0]
+    assert work(project.build(*flags, code=0)) == (True, 1, 0)
+    project.write("setting", "on")
+    assert [kind for kind, *_ in failures(project.build(*flags))] == ["unsupported"]
 
 
 def test_two_builds_at_once_each_see_only_their_own_reads(project):

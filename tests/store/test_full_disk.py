@@ -101,6 +101,13 @@ def build_while_the_disk_fills(disk, moment):
     print(json.dumps(answer(site.build())))
 
 
+def build_with_no_room_to_start(disk):
+    site = Site(Path(disk).parent)
+    site.env["TTCHOP_CACHE_DIR"] = f"{disk}/store"
+    with site.start() as build:
+        print(site.finish(build, code=3)["err"])
+
+
 @pytest.fixture
 def on_a_small_disk(tmp_path, pytestconfig):
     """Calls a function of this file with the folder of a disk that only its process sees."""
@@ -122,6 +129,12 @@ def on_a_small_disk(tmp_path, pytestconfig):
 @pytest.mark.slow
 def test_on_a_full_disk_reads_work_and_gc_makes_room(on_a_small_disk):
     on_a_small_disk("1m", fill_the_disk)
+
+
+@pytest.mark.slow
+def test_a_disk_too_small_for_the_toolchain_is_named(on_a_small_disk):
+    said = on_a_small_disk("20m", build_with_no_room_to_start).decode()
+    assert re.search(r"has only .* of space left|the disk is full", said)
 
 
 @pytest.mark.slow

@@ -219,13 +219,13 @@ def test_the_account_follows_a_traced_graph_into_its_functions(pool):
 
 
 @slow
-def test_a_run_beyond_the_host_budget_is_stopped_and_is_no_failure(pool):
+def test_a_run_beyond_the_host_budget_is_left_out_by_arithmetic_and_is_no_failure(pool):
     thin, wide = "4096x1024x2xbf16", "4096x2048xbf16"  # the runtime maps each of its pages on the host
     source = module([thin], wide, f"%r = stablehlo.reshape %a0 : (tensor<{thin}>) -> tensor<{wide}>")
-    verdict = fit(pool, source, host_budget=8 * 1024**2).verdict
+    assert fit(pool, source, host_budget=128 * 1024**2).verdict.evidence == "fits"
+    verdict = fit(pool, source, host_budget=128 * 1024**2 - 1).verdict
     assert (verdict.kind, verdict.evidence) == ("inconclusive", "compiled")
-    assert "stopped beyond the host budget of 8388608 B" in verdict.message
-    assert fit(pool, source, host_budget=2 * GIB).verdict.evidence == "fits"
+    assert "table for a reshape takes 134217728 B, beyond the host budget" in verdict.message
 
 
 @slow

@@ -59,7 +59,7 @@ def _import_changes(manifest: Manifest, folder: str) -> Iterator[str]:
                 yield f"import {display(os.path.join(path, name), folder)} {how}"
     reported = set()
     for path, before in manifest.installed.items():
-        if files.stamp(path) != before:
+        if not files.stamp_holds(path, before):
             if not (inside := site_relative(path)):
                 yield f"file {escape_bytes(path)} changed"
             elif (package := inside.partition(os.sep)[0]) not in reported:

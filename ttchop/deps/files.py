@@ -8,6 +8,7 @@ import os
 import stat
 import time
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ttchop_cache import Store, digest, digest_file, key_of
@@ -16,6 +17,7 @@ from ttchop_cache.digests import Digest, Key
 ABSENT = "absent"
 FOLDER = "folder"
 CONTENT = "content:"
+IN_DOUBT = "changed after it was loaded"
 # Smaller files are hashed every time. That is cheap, and needs no trust in time stamps.
 LARGE_BYTES = 4 * 1024**2
 # File systems round time stamps, some to 2 s, so a file this young can change again and keep its stamp.
@@ -48,13 +50,33 @@ def stamp(path: str) -> str:
 
 
 def stamp_when_loaded(path: str, started: float) -> str:
-    """Returns the stamp of a file that was loaded since `started`. If in doubt, a state that never holds."""
+    """Returns the stamp of a file that was loaded since `started`. If in doubt, a state that never holds.
+
+    A small file's digest follows the stamp, for `stamp_holds`.
+    """
     try:
         status = os.stat(path)
+        is_file = stat.S_ISREG(status.st_mode)
+        content = ""
+        if is_file and status.st_size < LARGE_BYTES:
+            with suppress(OSError):
+                content = f" {digest_file(path)}"
+            status = os.stat(path)
     except (OSError, ValueError):
         return ABSENT
-    in_doubt = stat.S_ISREG(status.st_mode) and status.st_ctime >= started
-    return "changed after it was loaded" if in_doubt else _stamp_of(status)
+    return IN_DOUBT if is_file and status.st_ctime >= started else _stamp_of(status) + content
+
+
+def stamp_holds(path: str, before: str) -> bool:
+    """Returns whether a file is as `stamp` or `stamp_when_loaded` found it.
+
+    A new hard link moves a file's ctime, and so does an edit whose mtime is put back. The digest tells which.
+    """
+    now = stamp(path)
+    if now == before or before.startswith(f"{now} "):
+        return True
+    old, _, content = before.partition(" ")
+    return now.split(":")[:2] == old.split(":")[:2] and state(path) == CONTENT + content
 
 
 def is_file_stamp(state: str) -> bool:

@@ -32,7 +32,7 @@ def _is_systems(path: str) -> bool:
 
 def _content(path: str, state: str, store: Store) -> str:
     """Returns a file's state by content. One that has changed since it was read keeps its old stamp."""
-    if _is_systems(path) or not files.is_file_stamp(state) or files.stamp(path) != state:
+    if _is_systems(path) or not files.is_file_stamp(state) or not files.stamp_holds(path, state):
         return state
     found = files.content_digest(path, store)
-    return files.CONTENT + found if files.stamp(path) == state else state
+    return files.CONTENT + found if files.stamp_holds(path, state) else state

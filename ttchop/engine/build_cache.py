@@ -76,7 +76,7 @@ class BuildCache(Generic[T]):
         """
         state = self._state
         edits = edited_meanwhile(state.read, self._store, self._folder)
-        if self._enabled and state.reusable and state.complete and not edits:
+        if self._enabled and state.reusable and state.complete and not (edits or state.read.blind):
             self._store.put(*self._model, b"", share=False)
             used = self._store.revisions_used([self._model, *state.used])
             self.put(

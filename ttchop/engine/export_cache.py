@@ -47,6 +47,7 @@ class ExportCache:
         self._folder = build.spec.folder
         self._worker = worker
         self._calls = capture.calls
+        self._uses_store = build.session.settings.use_cache and not capture.manifest.blind
         self._model_vetted = capture.vetted
         self._chosen: dict[int, Exported] = {}  # by call
         self._variants: dict[Key, list[Exported]] = {}  # by module key
@@ -109,7 +110,7 @@ class ExportCache:
         stored_as = key_of({"module": key, "variant": str(len(variants))}) if variants else key
         self._state.used.add(("export", stored_as))
         session = self._build.session
-        with session.work.lock(("export", stored_as)) if session.settings.use_cache else nullcontext():
+        with session.work.lock(("export", stored_as)) if self._uses_store else nullcontext():
             variants.append(self._load_or_make(call, stored_as))
         self._state.read.merge(Manifest(installed=variants[-1].installed))
         self._state.vetted = in_both(self._state.vetted, variants[-1].export.vetted)
@@ -118,7 +119,7 @@ class ExportCache:
     def _load_or_make(self, call: int, key: Key) -> Exported:
         settings, state = self._build.session.settings, self._state
         work, numbers = self._build.session.work, state.log.exports
-        hit = self._load(call, key) if settings.use_cache else None
+        hit = self._load(call, key) if self._uses_store else None
         recheck = hit is not None and settings.wants_recheck()
         if hit and not recheck and not (settings.retry_failed and hit.export.error):
             numbers.setdefault(key, set()).add(work.number_of(("export", key)))
@@ -181,7 +182,7 @@ class ExportCache:
         export = made.export
         if export.reads is None or (made.read and edited_meanwhile(made.read, self._store, self._folder)):
             self._state.reusable = False
-        elif self._build.session.settings.use_cache:
+        elif self._uses_store:
             stored = replace(export, reads=anchored(export.reads), model_vetted=self._model_vetted)
             self._store.put("export", key, pack(stored), stored.blobs())
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from ttchop.config.switches import switch
 from ttchop.deps.access_log import AccessLog
 from ttchop.deps.variables import without_commands_own
 from ttchop.engine.model_workers import ModelWorker
@@ -56,9 +57,10 @@ class ModelServers:
                 self._running.pop(exporter).close()
             if exporter not in self._running:
                 self._started += 1
+                seccomp = switch("TTCHOP_SECCOMP") is not False
                 self._running[exporter] = ForkServer(
                     worker_module(spec),
-                    ModelServerSetup(without_commands_own(os.environ), exporter),
+                    ModelServerSetup(without_commands_own(os.environ), seccomp, exporter),
                     self._scratch / f"model-{self._started}",
                     worker_environment(),
                     residence=self._residence,

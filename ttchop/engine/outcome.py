@@ -1,5 +1,7 @@
 """How one model's build ended, and what a run records of that."""
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ttchop.engine.model import build_model
@@ -10,6 +12,9 @@ from ttchop.errors import ToolError, describe_error, exit_code_of
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import INTERRUPTED, OUT_OF_TIME, Analysis, KnownOutcome, ModelRun, Work
 from ttchop.targets.resolve import likely_target
+from ttchop_cache import Store, format_size
+
+_SPACE_TO_WORK = 512 * 1024**2  # libtt unpacks its runtime, of 390 MiB, each time that it is loaded
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,22 @@ def outcome_of(session: Session, spec: ModelSpec, state: BuildState) -> Outcome:
         return Outcome(state, build_model(session, spec, state))
     except Exception as error:
         if not (isinstance(error, OutOfTimeError) or session.interrupted):
-            return Outcome(state, error=error)
+            return Outcome(state, error=_naming_space(error, session.store))
     why = INTERRUPTED if session.interrupted else OUT_OF_TIME
     return Outcome(state, not_tested=f"{why} before it was loaded")
+
+
+def _naming_space(error: Exception, store: Store) -> Exception:
+    """Adds to a fault that the store's disk is nearly full, if it is. The log that says so would be lost."""
+    with suppress(OSError):
+        disk = os.statvfs(store.root)
+        if isinstance(error, ToolError) and (free := disk.f_bavail * disk.f_frsize) < _SPACE_TO_WORK:
+            space = (
+                f"The disk of the store {store.root} has only {format_size(free)} of space left, and a build"
+                f" may need {format_size(_SPACE_TO_WORK)}. Free some, or name another store in --cache-dir."
+            )
+            error.args = (f"{str(error).rstrip()}\n{space}",)
+    return error
 
 
 def same_target(first: ModelSpec, second: ModelSpec) -> bool:

@@ -15,6 +15,7 @@ class ModelServerSetup(Struct):
     """A server's first message."""
 
     environ: dict[str, str]  # the command's, less those that belong to one command
+    seccomp: bool  # it may have the kernel log the files that are opened
     exporter: str  # see Load
 
 

@@ -26,7 +26,7 @@ class Job(Struct, frozen=True, kw_only=True):
     compile_options: dict[str, str] = {}
     tolerance: Tolerance | None = None  # None: do not look at the numbers
     sample: str | None = None  # a file of real inputs and PyTorch's results (ir/worker/input_values.py)
-    host_budget: int | None = None  # the bytes by which a worker may grow while it runs the program
+    host_budget: int | None = None  # it is not run if its TTNN shows that it needs more bytes on the host
 
 
 class Result(Struct, frozen=True, kw_only=True):

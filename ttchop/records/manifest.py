@@ -27,6 +27,7 @@ class Manifest(Struct, kw_only=True, omit_defaults=True):
     # Those of `files` that the step wrote itself (deps/worker/ledger.py). It read a rewritten one first.
     written: set[str] = set()
     rewritten: set[str] = set()
+    blind: bool = False  # native code may have read more, unseen, so the step's result is not stored
 
     def merge(self, other: "Manifest") -> None:
         """Adds what a later step read. The earlier state wins, so that an edit between the two shows.
@@ -44,6 +45,7 @@ class Manifest(Struct, kw_only=True, omit_defaults=True):
         self.variables = other.variables | self.variables
         self.stamps = other.stamps | self.stamps
         self.cwd = self.cwd or other.cwd
+        self.blind = self.blind or other.blind
         for folder, search in other.searches.items():
             mine = self.searches.get(folder, search)
             self.searches[folder] = Search(

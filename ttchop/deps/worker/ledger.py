@@ -85,6 +85,17 @@ class Ledger:
         """Notes that a folder or a link is made at a path, or that something is moved there."""
         self._written.add(_beside_links(path))
 
+    def settle(self) -> None:
+        """Lets the files so far count by their states alone, in a process that later builds fork from.
+
+        A stamp shows an edit during one build. Kept for longer, a touch would be an edit during every build.
+        """
+        first = self._first
+        for path, stamp in first.stamps.items():
+            if files.stamp(path) != stamp and not self._is_output(path):
+                first.files[path] = files.IN_DOUBT
+        first.stamps.clear()
+
     def manifest(self) -> Manifest:
         """Returns the paths' states, by the rules above."""
         first, found = self._first, Manifest()

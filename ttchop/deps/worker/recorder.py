@@ -30,8 +30,8 @@ from ttchop.text import escape_bytes
 from ttchop_cache import digest
 
 _BLIND_NOTE = (
-    "This kernel or sandbox does not show ttchop the files that native code or a child process opens, as"
-    " safetensors does. Declare them with --depends, or a change to one goes unnoticed."
+    "{}, so ttchop does not see the files that native code or a child process opens. The model is loaded and"
+    " exported anew in each build, and only the verdicts are reused."
 )
 _AUDITED = frozenset({"open", "os.listdir", "os.scandir", "os.mkdir", "sqlite3.connect"})
 _TIME_FIELDS = ("st_mtime", "st_mtime_ns", "st_ctime", "st_ctime_ns")
@@ -54,16 +54,16 @@ class Recorder:
     """Builds a manifest from hooks in this process, and from the log of its system calls.
 
     `environ` is the command's environment, whose values the manifest holds. `scratch` is ttchop's own folder,
-    and nothing in it is a dependency.
+    and nothing in it is a dependency. Without `seccomp` there is no such log, and each manifest is blind.
     """
 
-    def __init__(self, environ: Mapping[str, str], scratch: str) -> None:
+    def __init__(self, environ: Mapping[str, str], scratch: str, seccomp: bool = True) -> None:
         self.sources: dict[str, bytes] = {}  # the user's Python files, as they were compiled
         self.notes: tuple[str, ...] = ()  # on what cannot be recorded here
         self._environ = environ
         self._scratch: tuple[str, ...] = (scratch,)
         self._log = AccessLog.create()
-        self._supervisor = Supervisor(self._log)
+        self._supervisor = Supervisor(self._log) if seccomp else None
         self._cwd = os.getcwd()
         self._started = time.time()
         self._thread = _Thread()
@@ -86,6 +86,7 @@ class Recorder:
         """Takes the stamps of the installed files so far, so that no fork of this process need do so."""
         self._manifest.installed = self.manifest().installed
         self._installed.clear()
+        self._ledger.settle()
 
     def go_on_in_fork(self, environ: Mapping[str, str], scratch: str, log: AccessLog) -> None:
         """Goes on recording in a fork that has moved to a command's folder, with a log of its own.
@@ -159,8 +160,14 @@ class Recorder:
     def follow_system_calls(self) -> None:
         """Adds the files that native code and child processes open from now on."""
         self.skip_log()
-        if not self._supervisor.start():
-            self.notes = (_BLIND_NOTE,)
+        if self._supervisor is None:
+            self.notes = (_BLIND_NOTE.format("TTCHOP_SECCOMP is off"),)
+        elif not self._supervisor.start():
+            self.notes = (_BLIND_NOTE.format("This kernel or sandbox refuses the seccomp filter"),)
+
+    @property
+    def is_blind(self) -> bool:
+        return bool(self.notes)
 
     def manifest(self) -> Manifest:
         """Returns all that was read so far."""
@@ -169,6 +176,7 @@ class Recorder:
                 self._record_loaded_modules()
             found = self._ledger.manifest()
             found.merge(self._manifest)
+            found.blind = self.is_blind
             for path in sorted(self._installed - found.installed.keys()):
                 found.installed[path] = files.stamp_when_loaded(path, self._started)
             for folder, names in self._searches.items():

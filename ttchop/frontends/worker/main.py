@@ -28,7 +28,7 @@ def prepare(channel: Channel) -> None:
     """Starts recording dependencies, and imports torch, torch-xla and the front end that it is sent."""
     global _recorder, _own_modules, _preloader
     setup: ModelServerSetup = channel.receive(ModelServerSetup)
-    _recorder = Recorder(setup.environ, os.getcwd())
+    _recorder = Recorder(setup.environ, os.getcwd(), setup.seccomp)
     _recorder.install()  # first, as what torch reads while it loads counts too
     tempfile.tempdir = os.getcwd()  # torch makes a folder on import, and removes it only at a normal exit
     exporter = load_exporter(setup.exporter)
@@ -67,7 +67,9 @@ def serve(channel: Channel) -> None:
 
     setup: ModelWorkerSetup = channel.receive(ModelWorkerSetup)
     _recorder.go_on_in_fork(setup.environ, setup.scratch, AccessLog.open(setup.log))
-    channel.send(_preloader.other_imports_wanted(setup.file) if setup.file else None)
+    # What a library read unseen as it was imported ahead would outlast an edit.
+    ahead = None if _recorder.is_blind else setup.file
+    channel.send(_preloader.other_imports_wanted(ahead) if ahead else None)
     serve_requests(
         channel,
         lambda request: TorchModel(request, _recorder, Path(setup.scratch), _own_modules, channel.send),

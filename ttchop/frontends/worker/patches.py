@@ -76,6 +76,8 @@ class Torch(Name):
 
     MODULE_CALL = "torch.nn:Module._call_impl", "self args kwargs"
     RUN_BACKWARD = "torch.autograd:_engine_run_backward", "t_outputs ..."
+    LOAD = "torch:load", "f ..."
+    START_SAVING = "torch.serialization:_open_zipfile_writer", "name_or_buffer"
     ADD_KERNEL = "torch.library:Library.impl", "self op_name fn ..."
     ADD_PYTHON_KERNEL = "torch._ops:OperatorBase.py_impl", "self k"
     ADD_DECOMPOSITION = "torch._decomp:_add_op_to_registry", "registry op fn"

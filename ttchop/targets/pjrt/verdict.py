@@ -21,15 +21,8 @@ from ttchop.targets.pjrt.stages import stage_file
 from ttchop.targets.runner import LONGEST_LOG, MachineFaultError
 from ttchop.workers.process import Worker, WorkerDiedError, tail
 
-_MEMORY_POLL_SECONDS = 0.02
-
-
-class _OverBudget:
-    """Stands for the end of a run that took more of the host's memory than its job allows."""
-
-
-# How a job can end: with the worker's answer, with its death, or at a limit.
-_Ending = Finished | WorkerDiedError | TimeoutError | _OverBudget
+# How a job can end: with the worker's answer, with its death, or at its time limit.
+_Ending = Finished | WorkerDiedError | TimeoutError
 
 
 def attempt(worker: Worker, job: Job, target: Target, folder: Path) -> Result:
@@ -46,12 +39,6 @@ def attempt(worker: Worker, job: Job, target: Target, folder: Path) -> Result:
     elif isinstance(ending, Finished) and ending.error is None:
         verdict, reusable = _completed(job, target, ending), True
         seconds |= ending.seconds
-    elif isinstance(ending, _OverBudget):
-        message = f"it was compiled, and its run was stopped beyond the host budget of {job.host_budget} B"
-        verdict, reusable = (
-            Verdict(stage="compiled", kind="inconclusive", evidence="compiled", message=message),
-            True,
-        )
     elif so_far and not (isinstance(ending, WorkerDiedError) and ending.killed):
         verdict, reusable = verdict_of_run(job.program, target.info, so_far), False
     else:
@@ -70,19 +57,11 @@ def attempt(worker: Worker, job: Job, target: Target, folder: Path) -> Result:
 
 
 def _follow(worker: Worker, job: Job) -> tuple[_Ending, Compiled | None, Compared | None]:
-    """Waits for a job's end. Also returns the news that it compiled, and the last partial outcome.
-
-    A worker that goes beyond the job's host budget is killed at once.
-    """
+    """Waits for a job's end. Also returns the news that it compiled, and the last partial outcome."""
     deadline = time.monotonic() + job.timeout
     compiled: Compiled | None = None
     so_far: Compared | None = None
-    most_bytes: int | None = None
     while True:
-        while most_bytes and time.monotonic() < deadline and not worker.wait(_MEMORY_POLL_SECONDS):
-            if worker.resident_bytes > most_bytes:
-                worker.stop()
-                return _OverBudget(), compiled, so_far
         try:
             reply = worker.receive(Compiled | SoFar | Finished | Broken, deadline - time.monotonic())
         except (WorkerDiedError, TimeoutError) as error:
@@ -90,7 +69,6 @@ def _follow(worker: Worker, job: Job) -> tuple[_Ending, Compiled | None, Compare
         match reply:
             case Compiled():
                 compiled = reply
-                most_bytes = job.host_budget and worker.resident_bytes + job.host_budget
             case SoFar():
                 so_far = reply.compared
             case Broken():
@@ -112,9 +90,7 @@ def _completed(job: Job, target: Target, finished: Finished) -> Verdict:
     return verdict_of_run(job.program, target.info, finished.compared)
 
 
-def _failed(
-    job: Job, target: Target, ending: Finished | WorkerDiedError | TimeoutError, stage: Stage, output: str
-) -> tuple[Verdict, bool]:
+def _failed(job: Job, target: Target, ending: _Ending, stage: Stage, output: str) -> tuple[Verdict, bool]:
     """Returns the verdict on a job that was refused, crashed or hung, and whether it may be stored."""
     compiled = stage == "compiled"
     doing = "running" if compiled else "compiling"

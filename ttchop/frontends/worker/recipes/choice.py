@@ -2,8 +2,11 @@
 
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 
 from ttchop.frontends.worker.capture.generators import seed
+from ttchop.frontends.worker.capture.host_room import HostRoom
+from ttchop.frontends.worker.capture.large_tensors import sparing_memory
 from ttchop.frontends.worker.capture.load import ModelAndInputs, load_model_and_inputs
 from ttchop.frontends.worker.recipes.functions import functions_recipe
 from ttchop.frontends.worker.recipes.hub import hub_recipe, naming_packages
@@ -18,16 +21,23 @@ def load_named(spec: ModelSpec, train: bool = False) -> tuple[ModelAndInputs, Re
     """Returns the model with its inputs, and its recipe. `train` asks for training mode."""
     sys.argv = spec.files[:1] or [spec.subject]  # a file that parses its arguments must not find ours
     seed()
-    with ExitStack() as advice:
+    room = HostRoom(spec.options)
+    with room.watching(), ExitStack() as advice:
         if spec.hub_model:
             advice.enter_context(naming_packages())
-            recipe = hub_recipe(spec)
+            make_recipe = hub_recipe
         elif spec.model == f"{spec.files[0]}::load_model" and is_loader(spec.files[0]):
             advice.enter_context(naming_requirements(spec.files[0]))
-            recipe = loader_recipe(spec)
+            make_recipe = loader_recipe
         else:
-            recipe = functions_recipe(spec)
+            make_recipe = functions_recipe
         if spec.options.no_weights:
-            recipe = without_weights(recipe)
+            recipe = without_weights(sparing_memory(make_recipe)(spec))  # a file may build it on import
+            recipe = replace(
+                recipe, load=sparing_memory(recipe.load), get_inputs=sparing_memory(recipe.get_inputs)
+            )
+        else:
+            recipe = make_recipe(spec)
         loaded = load_model_and_inputs(recipe.load, recipe.get_inputs, recipe.cast_to, train or recipe.train)
+        room.after_load(loaded)
     return loaded, recipe

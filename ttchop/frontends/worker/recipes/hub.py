@@ -1,16 +1,20 @@
 """The recipe of a transformers model, from the Hugging Face hub or from a folder."""
 
+import copy
 import functools
 import importlib
 import os
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ttchop.errors import InputError, ToolError
+from ttchop.frontends.worker.capture.host_room import HostRoom
 from ttchop.frontends.worker.capture.load import cast_floats, float_type
 from ttchop.frontends.worker.capture.user_file import load_function, user_code
 from ttchop.frontends.worker.recipes.arguments import Arguments
@@ -45,6 +49,8 @@ def hub_recipe(spec: ModelSpec) -> Recipe:
 
     @functools.cache
     def from_pretrained() -> Any:
+        if not options.no_weights and (outline := _on_meta(kind, config, dtype)):
+            HostRoom(options).check_weights(outline)  # before any is downloaded
         try:
             return kind.from_pretrained(name, config=config, dtype=dtype, **place)
         except OSError as error:
@@ -88,6 +94,15 @@ def naming_packages() -> Iterator[None]:
         raise InputError(
             f"this model needs a package that is missing: {said}\nFor transformers and timm:\n  {command}"
         ) from cause
+
+
+def _on_meta(kind: Any, config: Any, dtype: Any) -> Any:
+    """Returns the model without values, or None where that would not show what its weights take."""
+    if getattr(config, "quantization_config", None):
+        return None
+    with suppress(Exception), torch.random.fork_rng(devices=()), torch.device("meta"):
+        return kind._from_config(copy.deepcopy(config), dtype=dtype)
+    return None
 
 
 def _commit(name: str, revision: str) -> str:
