@@ -33,7 +33,7 @@ class Suspect(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.full((32, 32), WEIGHT))
         self.register_buffer("buffer", torch.tensor(BUFFER))
-        self.register_buffer("index", torch.tensor(int(os.environ["TTCHOP_TEST_INDEX"]) if {reads_index} else 0))
+        self.register_buffer("index", torch.tensor(int({index})))
         self.padding_mode, self.scale = token, scale
         {setup}
 
@@ -62,12 +62,13 @@ def get_inputs():
     return {inputs}, {extra}
 """
 PROMPT = '"CANARY_" + "PROMPT"'
+FROM_VARIABLE = 'os.environ["TTCHOP_TEST_INDEX"]'
 
 
 def model(*body, setup="pass", load="pass", extra="None", inputs="torch.full((32, 32), INPUT)", token=False):
     numbers = WEIGHT, INPUT, BUFFER, ATTRIBUTE, LOADED, PASSED
     parts = {"setup": setup, "load": load, "extra": extra, "inputs": inputs, "numbers": numbers}
-    reads = {"reads_token": token, "reads_index": "self.index" in body[-1]}
+    reads = {"reads_token": token, "index": FROM_VARIABLE if "self.index" in body[-1] else 0}
     return MODEL.format(body="\n        ".join(body), **parts, **reads)
 
 
@@ -211,10 +212,10 @@ def test_the_values_of_a_mismatch_stay_until_they_are_asked_for(tmp_path):
     space, machine = Workspace(tmp_path), FakeMachine(tmp_path / "machine")
     machine.add_card(0, FIRST)
     machine.switch("rounds-integers")
-    space.env |= machine.environ()
+    space.env |= machine.environ() | {"TTCHOP_TEST_INDEX": INDEX}
     # On seeded values the comparison gives 0 or 1, which no rounding changes.
     body = "return ((x + self.weight).bfloat16().float().clamp(0, 1) > 0).int() * self.counts"
-    setup = f"self.register_buffer('counts', torch.full((32, 32), int('{INDEX[:2]}' + '{INDEX[2:]}'), dtype=torch.int32))"
+    setup = f"self.register_buffer('counts', torch.full((32, 32), int({FROM_VARIABLE}), dtype=torch.int32))"
     (space.path / "model.py").write_text(model(body, setup=setup))
     flags = ("model.py", f"--plugin={machine.plugin}", "--devices=0")
     mine = build(space, "mine", *flags, code=1)

@@ -75,7 +75,7 @@ def test_every_store_is_opened_with_the_gate():
 
 @pytest.mark.parametrize("seeded", [True, False])
 def test_a_mismatch_leaves_with_its_values_only_if_they_were_seeded(seeded):
-    message = "StableHLO -> device: NaN or Inf: 2 of 4 values differ; the first is 4.07e+28, not nan. It starts at x"
+    message = "NaN or Inf: 2 of 4 values differ; the first is 4.07e+28, not nan. It starts at x"
     files = {"values": blob("values"), "log": blob("in /home/ann/x.cpp")}
     vetted = ("numbers", "inputs") if seeded else ("numbers",)
     copy = gate.entry(

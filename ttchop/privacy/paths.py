@@ -19,7 +19,7 @@ _SHARED = re.compile(
 
 
 def without_local_paths(text: str, *, keep_places: bool = True) -> str:
-    """Returns text in which each path from the root is cut to its file's name, or to its place in a package."""
+    """Returns text with each path from the root cut to its file's name, or to its place in a package."""
     return _PATH.sub(lambda found: _tail(found[0], keep_places), _CLIMB.sub("/", text))
 
 
