@@ -85,12 +85,30 @@ ELSEWHERE = {
     "roots_own_call": (module("x: x", top=OWN_CALL, load="return Wrapped(32, 32)"), "full_model"),
     "no_forward": (module("x: x", top=OWN_CALL, load="return NoForward()"), "full_model"),
 }
+DEAD = {
+    "unused": keeps(BAD),
+    "unused_in_a_thread": keeps(f"in_a_thread(lambda: {BAD})", THREAD),
+    "only_its_shape": net(f"x + torch.zeros_like({BAD})"),
+}
 UNTESTED = {
-    "unused": (keeps(BAD), "its result reaches no graph"),
-    "unused_in_a_thread": (keeps(f"in_a_thread(lambda: {BAD})", THREAD), "its result reaches no graph"),
-    "only_its_shape": (net(f"x + torch.zeros_like({BAD})"), "its result reaches no graph"),
     "on_the_host": (net("x.cpu().cummax(-1).values.to(x.device)"), "the model computes it on the CPU"),
     "cpu_branch": (net(ONCE.format("x.is_cpu")), "only the run on the CPU makes this call"),
+    "cpu_branch_in_a_line": (
+        net(f"{BAD} if x.is_cpu else {GOOD}"),
+        "only the run on the CPU makes this call",
+    ),
+}
+# Every call of these is in a graph.
+WHOLLY_TESTED = {
+    "shared_layer": module(
+        "x: self.layers(x)", "self.layers = nn.Sequential(*[nn.Linear(32, 32), nn.Tanh()] * 3)"
+    ),
+    "shared_block": module(
+        "x: self.second(self.first(x))",
+        "self.first = self.second = nn.Sequential(nn.Linear(32, 32), nn.GELU())",
+    ),
+    "captured_item": net("x.tanh() * x.sum().item()", "torch._dynamo.config.capture_scalar_outputs = True"),
+    "around_a_break": net("(x.tanh() * x.sum().item()).sin() + sum(row.cos() for row in x[:2])"),
 }
 LAYERS = f"""
 class Layer(nn.Module):
@@ -137,7 +155,8 @@ LAZY = {"data_set", "cycle", "own_call", "inherited_call", "roots_own_call"}
 
 @pytest.fixture(scope="module")
 def built(shared):
-    sources = HIDDEN | {name: source for name, (source, _) in (ELSEWHERE | UNTESTED).items()}
+    sources = HIDDEN | DEAD | WHOLLY_TESTED
+    sources |= {name: source for name, (source, _) in (ELSEWHERE | UNTESTED).items()}
     for name, source in sources.items():
         shared.add(name, source, front_end="torch-xla" if name in LAZY else "dynamo")
     shared.add("own_call_passed_over", sources["own_call"])
@@ -184,15 +203,27 @@ def test_an_op_in_no_graph_is_listed_with_its_line(results, name):
 
 def test_every_report_shows_what_is_untested(shared, built):
     assert {one["model"] for one in built["untested"]} >= set(UNTESTED)
-    shown = shared.ttchop("build", "unused/model.py", *QUICK, "--dir", "alone").out
+    shown = shared.ttchop("build", "cpu_branch/model.py", *QUICK, "--dir", "alone").out
     texts = [(shared.path / "alone" / name).read_text() for name in ("summary.md", "analysis_report.html")]
     for text in (shown, *texts):
-        assert "That leaves out 1 untested op." in text and "its result reaches no graph" in text
+        assert "1 op was not tested." in text and "only the run on the CPU makes this call" in text
+
+
+@pytest.mark.parametrize("name", DEAD)
+def test_dead_code_is_in_the_page_alone(shared, results, name):
+    assert (results[name]["passed"], results[name]["untested"]) == (True, [])
+    folder = shared.path / "ttchop-out" / name
+    assert "not tested" not in (folder / "summary.md").read_text()
+    assert "aten::cummax" in (folder / "analysis_report.html").read_text().partition('id="dead-code"')[2]
+
+
+@pytest.mark.parametrize("name", WHOLLY_TESTED)
+def test_a_tested_op_is_not_listed(shared, results, name):
+    assert results[name]["passed"] and "untested" not in shared.analysis(name=name)
 
 
 def test_a_module_with_no_tested_op_inherits_no_success(results):
     assert results["unused_child"]["modules"] == {"full_model": "success", "act": "skipped"}
-    assert untested(results["unused_child"]) == [("act", "aten::tanh", "its result reaches no graph")]
 
 
 def test_a_model_whose_root_was_not_tested_does_not_pass(results):
@@ -247,6 +278,22 @@ def test_host_reads_in_a_loop_have_their_values_and_soon_give_one_graph(shared, 
     graphs = shared.analysis(name="host_reads")["units"][0]["graphs"]
     assert results["host_reads"]["passed"]
     assert (len(graphs), len({one["text"] for one in graphs[9:]})) == (40, 1)
+
+
+CACHE = """
+class Cache:
+    def __init__(self, keys, values):
+        self.layers = [{"keys": keys, "values": values}]
+"""
+
+
+@pytest.mark.parametrize(("on_device", "kinds"), [("x.cos()", []), ("-x.cos()", ["mismatch"])])
+def test_the_tensors_in_a_returned_cache_are_compared(project, on_device, kinds):
+    project.write(
+        "model.py", module(f"x: (x + 1, Cache(x.sin(), {on_device} if x.is_xla else x.cos()))", top=CACHE)
+    )
+    result = project.build("model.py", "--target=cpu", flags=(), code=len(kinds))
+    assert [one["kind"] for one in result["findings"]] == kinds
 
 
 def test_no_counter_or_generator_causes_a_mismatch(project):

@@ -132,7 +132,7 @@ def test_the_page_and_the_summary_name_the_root_and_count_alike(visit, tmp_path)
     )
     expect(page.locator("#detail h4 .soft")).to_have_text("3 programs · 3 passed")
     expect(page.locator("tr.op")).to_have_count(3)
-    expect(page.locator("#untested td >> nth=1")).to_have_text(ROOT)
+    expect(page.locator("#dead-code td >> nth=1")).to_have_text(ROOT)
     summary = (tmp_path / "summary.md").read_text()
     assert "| Failed | 3 |  |\n| Success | 7 | ran: 7 (2 inherited) |\n| Skipped | 1 |" in summary
     assert not re.search(r"\broot\b", summary + page.inner_text("main"))

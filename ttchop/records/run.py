@@ -24,6 +24,9 @@ from ttchop_cache.digests import Digest, Key
 
 RUN_FORMAT = 1
 
+# The reason of an untested call that a card would not compute either. Saved runs hold these very words.
+DEAD_CODE = "its result reaches no graph"
+
 Status = Literal["success", "inherited_success", "failed", "ir_export_failed", "skipped"]
 PASSING: tuple[Status, ...] = ("success", "inherited_success")
 FAILING: tuple[Status, ...] = ("failed", "ir_export_failed")
@@ -244,6 +247,15 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def target_info(self) -> TargetInfo:
         """What the target of this result could do. The original ttchop always went through the harness."""
         return target_info(self.toolchain.target, bool(self.options.harness) or self.front_end_info.original)
+
+    @property
+    def missed(self) -> list[Untested]:
+        """The untested calls that are not dead code."""
+        return [one for one in self.untested if one.reason != DEAD_CODE]
+
+    @property
+    def dead_code(self) -> list[Untested]:
+        return [one for one in self.untested if one.reason == DEAD_CODE]
 
     @property
     def compile_only(self) -> bool:

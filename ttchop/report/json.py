@@ -145,7 +145,7 @@ def _model_json(run: Run, model: ModelRun, prefix: str) -> dict[str, Any]:
         "modules": {module.path: module.status for module in analysis.modules} if analysis else {},
         "findings": _findings_json(analysis.with_hidden(), model.tickets, prefix) if analysis else [],
         "workarounds": _search_json(analysis.workarounds) if analysis and analysis.workarounds else None,
-        "untested": [msgspec.structs.asdict(one) for one in (analysis.untested if analysis else ())],
+        "untested": [msgspec.structs.asdict(one) for one in (analysis.missed if analysis else ())],
         "graph_breaks": [msgspec.structs.asdict(one) for one in (analysis.graph_breaks if analysis else ())],
         "known": [
             msgspec.structs.asdict(known.entry)

@@ -99,9 +99,10 @@ def tally(models: Sequence[ModelRun]) -> str:
 
 def explain_result(model: ModelRun, analysis: Analysis) -> str:
     """Returns one sentence on what the result does and does not show, then on untested ops and breaks."""
+    missed = len(analysis.missed)
     parts = [
         _explain_verdicts(model, analysis) if analysis.complete or model.blocking else "",
-        f"That leaves out {count(len(analysis.untested), 'untested op')}." if analysis.untested else "",
+        f"{count(missed, 'op')} {'was' if missed == 1 else 'were'} not tested." if missed else "",
         f"It has {count(len(analysis.graph_breaks), 'graph break')}." if analysis.graph_breaks else "",
         unfinished(analysis),
     ]

@@ -43,10 +43,10 @@ def summary(view: View) -> bytes:
     ]
     if analysis.findings:
         blocks += ["## Findings", _findings_table(view)]
-    if analysis.untested:
+    if analysis.missed:
         rows = [
             [code(one.torch_op), code(one.module), code(one.source or ""), cell(one.reason)]
-            for one in analysis.untested
+            for one in analysis.missed
         ]
         blocks += ["## Untested Ops", table(["Torch op", "Module", "Source", "Reason"], rows)]
     if analysis.graph_breaks:

@@ -110,7 +110,7 @@ def _details(model: ModelRun, most: int, folder: Path | None) -> list[str]:
         above = advice
     if len(findings) > most:
         lines.append(f"and {len(findings) - most:,} more in the report")
-    untested = [(one.torch_op, one.module, one.source or "-", one.reason) for one in model.analysis.untested]
+    untested = [(one.torch_op, one.module, one.source or "-", one.reason) for one in model.analysis.missed]
     breaks = [(one.module, one.source or "-", one.reason) for one in model.analysis.graph_breaks]
     lines += _short_table(("UNTESTED", "MODULE", "SOURCE", "REASON"), untested, min(most, _MOST_ROWS))
     lines += _short_table(("GRAPH BREAK IN", "SOURCE", "REASON"), breaks, min(most, _MOST_ROWS))

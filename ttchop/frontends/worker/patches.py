@@ -129,6 +129,7 @@ class Dynamo(Name):
     REFUSE = "torch._dynamo.exc:Unsupported.__init__", "self msg ..."
     END_GRAPH = "torch._dynamo.output_graph:OutputGraph.compile_subgraph", "self tx reason ..."
     ERASE_NODE = "torch.fx:Graph.erase_node", "self to_erase"
+    REPLACE_NODE = "torch.fx:Node.replace_all_uses_with", "self replace_with ..."
     INTERPRET_NODE = "torch.fx:Interpreter.run_node", "self n"
 
     TENSOR_REPR = "torch:Tensor.__repr__", "self ..."

@@ -15,6 +15,7 @@ from ttchop.frontends.worker.capture import key_text
 from ttchop.frontends.worker.capture.aten_log import AtenLog, ComputingCall, SavedTensor
 from ttchop.frontends.worker.capture.blame import fault_in
 from ttchop.frontends.worker.capture.load import ModelAndInputs
+from ttchop.frontends.worker.capture.reachable import tensors_by_place
 from ttchop.frontends.worker.capture.source import CodePosition, Sources, calling_position
 from ttchop.frontends.worker.capture.tree import ExecutedCode, ModuleTree, collecting_code
 from ttchop.frontends.worker.capture.user_file import user_code
@@ -40,7 +41,7 @@ class Recording(NamedTuple):
 
     address: CallAddress
     entries: slice  # of the ATen log
-    results: list[SavedTensor]  # empty unless numbers are to be compared
+    results: dict[str, SavedTensor]  # by place in what it returned. Empty unless numbers are to be compared
 
 
 @dataclass
@@ -149,9 +150,14 @@ class ForwardCapture:
                 model_tensors=tuple(one for one in used if one in self._roles),
                 earlier_results=tuple(log.produced[number] for number in outer if number in log.produced),
             )
-            results = list(map(log.save, key_text.returned_tensors(result))) if self._numbers else []
+            results = self._saved_results(result) if self._numbers else {}
             self.recordings[current.index] = Recording(address, slice(start, len(log.entries)), results)
         return result
+
+    def _saved_results(self, result: Any) -> dict[str, SavedTensor]:
+        """Keeps the values of a call's results, each under the first place that has it."""
+        places = {id(tensor): (place, tensor) for place, tensor in reversed(tensors_by_place(result).items())}
+        return {place: self._log.save(tensor) for place, tensor in places.values()}
 
     def _aten_listing(self, start: int, given: list[int], outputs: list[Any]) -> tuple[str, list[int]]:
         """Returns the listing of a call's ATen ops, which begin at the entry `start`.

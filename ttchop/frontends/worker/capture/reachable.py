@@ -101,6 +101,26 @@ def tensors_in(value: Any) -> list[Any]:
     return list(Reachable(value).tensors.values())
 
 
+def tensors_by_place(root: Any) -> dict[str, Any]:
+    """Returns the tensors in a result and in its objects, by places such as ".cache.layers[0].keys"."""
+    found, seen, pending = {}, set(), deque([("", root)])
+    while pending:
+        place, value = pending.popleft()
+        if isinstance(value, torch.Tensor):
+            found[place] = value
+        elif not isinstance(value, (*PLAIN, *_OPAQUE, nn.Module)) and id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, dict):
+                pending += (
+                    (f"{place}[{key!r}]", one) for key, one in value.items() if isinstance(key, PLAIN)
+                )
+            elif isinstance(value, tuple | list | deque):
+                pending += ((f"{place}[{index}]", one) for index, one in enumerate(value))
+            slots = {name: getattr(value, name, None) for name in slots_of(type(value))}
+            pending += ((f"{place}.{name}", one) for name, one in ((own_dict(value) or {}) | slots).items())
+    return found
+
+
 def slots_of(kind: type) -> list[str]:
     """Returns the names in the `__slots__` of a class and of its bases."""
     return [

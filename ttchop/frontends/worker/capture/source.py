@@ -20,6 +20,8 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _CONTEXT_LINES = 3
 
 CodePosition = tuple[CodeType, int]  # code, and the offset of an instruction in it
+# The source of one call: its file, its first and last line, and its first and last column.
+Span = tuple[str, int | None, int | None, int | None, int | None]
 
 
 @dataclass(eq=False)
@@ -135,8 +137,7 @@ class Sources:
 
     def site(self, position: CodePosition) -> Site:
         """Returns a position in the form that is stored: in the user's code, as a function's syntax node."""
-        code, offset = position
-        start, end, column, end_column = next(itertools.islice(code.co_positions(), offset // 2, None))
+        code, (_, start, end, column, end_column) = position[0], span_of(position)
         line = start or code.co_firstlineno
         shown = display(code.co_filename, self.folder)
         for function in self.functions(code):
@@ -216,6 +217,11 @@ def innermost_position(start: FrameType | None) -> CodePosition | None:
         if is_layer or (whose in ("user", "library") and not code.co_filename.startswith("<")):
             return code, frame.f_lasti
     return None
+
+
+def span_of(position: CodePosition) -> Span:
+    code, offset = position
+    return code.co_filename, *next(itertools.islice(code.co_positions(), offset // 2, None))
 
 
 def file_and_line(position: CodePosition) -> tuple[str, int]:

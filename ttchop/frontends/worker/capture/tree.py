@@ -55,6 +55,10 @@ class ModuleTree:
             if child is not None and child is not module and id(child) not in above:
                 self._add(child, _child_path(path, name), path, above | {id(module)})
 
+    def paths_of(self, path: ModulePath) -> list[ModulePath]:
+        """Returns all the paths of the module that is at this one."""
+        return self._paths[id(self.modules[path])]
+
     def path_within(self, module: Any, caller: ModulePath) -> ModulePath | None:
         """Returns a module's shallowest path within its caller, else its first. None if it has no path."""
         return next(iter(self._nearest_paths(module, caller)), None)

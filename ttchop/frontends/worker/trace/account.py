@@ -16,10 +16,9 @@ from torch.utils.weak import TensorWeakRef
 from torch_xla import _XLAC
 
 from ttchop.deps.ownership import owner
-from ttchop.frontends.worker.capture.source import CodePosition, file_and_line
+from ttchop.frontends.worker.capture.source import CodePosition, Span, span_of
 from ttchop.records.module_paths import ModulePath, is_within
 
-UNUSED = "its result reaches no graph"
 ON_HOST = "the model computes it on the CPU"
 NOT_TRACED = "only the run on the CPU makes this call"
 EXPORT_FAILED = "the export of its module failed"
@@ -38,8 +37,8 @@ class CallAccount:
         # A plain weak reference can give a tensor that only C++ holds, which is emptied once C++ lets go.
         self._results: list[TensorWeakRef] = []
         self._positions: dict[tuple[int, int], CodePosition] = {}  # by id, as dynamo's code has no hash
-        self._lines: set[tuple[str, int]] = set()
-        self._read: set[tuple[str, int]] = set()
+        self._reached: set[Span] = set()
+        self._read: set[Span] = set()
         self._with_nodes: set[ModulePath] = set()
         self._layers: set[ModulePath] = set()
         self._branching: set[ModulePath] = set()
@@ -75,9 +74,9 @@ class CallAccount:
         if position:
             self._positions[id(position[0]), position[1]] = position
 
-    def add_line(self, file: str, line: int) -> None:
-        """Notes that dynamo read this line."""
-        self._read.add((file, line))
+    def add_read(self, span: Span) -> None:
+        """Notes that dynamo read this call."""
+        self._read.add(span)
 
     def add_node(self, path: ModulePath, position: CodePosition | None) -> None:
         """Notes that an FX node with this origin ran."""
@@ -92,19 +91,19 @@ class CallAccount:
         """Notes that a module asks whether it is being compiled. A card never runs its other branch."""
         self._branching.add(path)
 
-    def covers(self, path: ModulePath, file: str, line: int, failed: bool) -> bool:
-        """Returns whether the trace answers for a call that a module made at this line in the first pass.
+    def covers(self, paths: Sequence[ModulePath], span: Span, failed: bool) -> bool:
+        """Returns whether the trace answers for a call that the module with these paths made on the CPU.
 
         If the export `failed`, what dynamo only read may never have come to a graph.
         """
-        self._lines.update(map(file_and_line, self._positions.values()))
+        self._reached.update(map(span_of, self._positions.values()))
         self._positions.clear()
         layers = self._layers & self._with_nodes if failed else self._layers
-        if (file, line) in self._lines or (
-            owner(file) == "torch" and any(is_within(path, layer) for layer in layers)
+        if span in self._reached or (
+            owner(span[0]) == "torch" and any(is_within(path, layer) for path in paths for layer in layers)
         ):
             return True
-        return not failed and ((file, line) in self._read or path in self._branching)
+        return not failed and (span in self._read or not self._branching.isdisjoint(paths))
 
     def unused(self) -> list[int]:
         """Returns the calls that computed on the device and are in no graph."""

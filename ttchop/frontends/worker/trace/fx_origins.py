@@ -27,6 +27,7 @@ class NodeOrigins:
         self._removed: dict[int, str] = {}  # those of which one was removed, each with its ATen op
         self._by_sequence: dict[int, int] = {}  # autograd's number of an op -> that of dynamo's node
         Dynamo.ERASE_NODE.wrap(self._erase)
+        Dynamo.REPLACE_NODE.wrap(self._replace)
         Dynamo.INTERPRET_NODE.wrap(self._run_node)
 
     def running(self, node: Any, caller: TraceOrigin) -> TraceOrigin:
@@ -65,6 +66,18 @@ class NodeOrigins:
             if computes(node.target, args, node.kwargs) and node.meta.get("val") is not None:
                 self._removed.setdefault(number, _original_call(node))
         call_for_model(erase, graph, node)
+
+    def _replace(
+        self, replace: Callable[..., Any], node: Any, replace_with: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Gives a node that a pass has made without an origin that of the node which it replaces."""
+        users = call_for_model(replace, node, replace_with, *args, **kwargs)
+        is_call = isinstance(replace_with, torch.fx.Node) and replace_with.op == "call_function"
+        if is_call and NODE_NUMBER not in replace_with.meta.get("custom", {}):
+            replace_with.meta |= {
+                key: node.meta[key] for key in ("custom", "original_aten") if key in node.meta
+            }
+        return users
 
     def _run_node(self, run: Callable[..., Any], interpreter: Any, node: Any) -> Any:
         try:

@@ -22,8 +22,8 @@ from ttchop.frontends.messages import DeviceLease
 from ttchop.frontends.worker.capture.blame import call_for_model, fault_in
 from ttchop.frontends.worker.capture.forward import autocast_dtype
 from ttchop.frontends.worker.capture.key_text import returned_tensors
-from ttchop.frontends.worker.capture.reachable import tensors_in
-from ttchop.frontends.worker.capture.source import Sources, as_outermost, file_and_line
+from ttchop.frontends.worker.capture.reachable import tensors_by_place, tensors_in
+from ttchop.frontends.worker.capture.source import Sources, Span, as_outermost, file_and_line
 from ttchop.frontends.worker.capture.subclasses import made_like, parts_of
 from ttchop.frontends.worker.capture.tree import ExecutedCode, collecting_code
 from ttchop.frontends.worker.capture.vetting import raised_by_user
@@ -54,6 +54,7 @@ from ttchop.records.export import (
 )
 from ttchop.records.module_paths import ROOT, absolute_path
 from ttchop.records.packing import pack
+from ttchop.records.run import DEAD_CODE
 from ttchop.records.vetted import vetted
 from ttchop_cache.digests import Digest
 
@@ -68,15 +69,14 @@ class CpuCall(Struct, frozen=True):
 
     torch_op: str
     origin: ExportOrigin
-    file: str
-    line: int
+    span: Span
 
 
 class FirstPass(Struct, frozen=True):
     """What a module call did in the forward pass on the CPU, which its trace is held against."""
 
     calls: tuple[CpuCall, ...]
-    results: tuple[Packed, ...] = ()  # only where samples are to be written
+    results: dict[str, Packed] = {}  # by place, and only where samples are to be written
 
 
 class TracePlan(Struct, frozen=True, kw_only=True):
@@ -201,7 +201,8 @@ class LazyExport:
             result = self._trace(partial(self._call_module, *root))
         listed, known = returned_tensors(result), self._plan.first_pass.results
         changed = self.tensors.computed((*listed, *tensors_in((result, root)), *self._tracer.open_results()))
-        expected = dict(zip(map(id, listed), known, strict=True)) if len(known) == len(listed) else {}
+        places = tensors_by_place(result) if known else {}
+        expected = {id(tensor): known[place] for place, tensor in places.items() if place in known}
         return changed, [expected.get(id(one)) for one in changed]
 
     def _trace_backward(self, root: Any) -> tuple[list[Any], list[Packed | None]]:
@@ -268,19 +269,19 @@ class LazyExport:
         tested = {step for graph in self._graphs for op in graph.ops for step in op.steps}
         found = []
         unused = [one for one in calls.unused() if not self._is_torchs_own(one)]
-        for numbers, reason in ((unused, account.UNUSED), (calls.on_host, account.ON_HOST)):
+        for numbers, reason in ((unused, DEAD_CODE), (calls.on_host, account.ON_HOST)):
             for origin in map(origins.numbered, self._own(numbers)):
                 if (step := origins.store(origin)) not in tested:  # else the same call is made again
-                    unfinished = failed and reason == account.UNUSED
+                    unfinished = failed and reason == DEAD_CODE
                     found.append(
                         UntestedCall(origin.torch_op, step, account.EXPORT_FAILED if unfinished else reason)
                     )
         for origin in () if self._plan.backward else self._tracer.dead_calls():
-            found.append(UntestedCall(origin.torch_op, origins.store(origin), account.UNUSED))
+            found.append(UntestedCall(origin.torch_op, origins.store(origin), DEAD_CODE))
         reason = account.EXPORT_FAILED if failed else account.NOT_TRACED
         for one in () if self._plan.backward else self._plan.first_pass.calls:
             path = absolute_path(one.origin.module, self._call.path)
-            if not calls.covers(path, one.file, one.line, failed):
+            if not calls.covers(self._call.tree.paths_of(path), one.span, failed):
                 found.append(UntestedCall(one.torch_op, origins.store_record(one.origin), reason))
         return tuple(dict.fromkeys(found))
 

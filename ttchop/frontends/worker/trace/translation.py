@@ -138,7 +138,9 @@ class Translation:
         self.origins.append((self._outermost, self.origin()))
         for entry in self._stack:
             if not isinstance(entry, str):
-                self._account.add_line(entry.f_code.co_filename, entry.lineno)
+                self._account.add_read(
+                    (entry.f_code.co_filename, *(entry.current_instruction.positions or ()))
+                )
         return node
 
     def _run_node(self, run: Any, tracer: Any, node: Any, args: Any, kwargs: Any, layer: Any) -> Any:
@@ -160,7 +162,7 @@ class Translation:
 
     @contextmanager
     def _collecting(self) -> Iterator[None]:
-        """Counts the functions that run meanwhile as executed, and all their lines as reached."""
+        """Counts the functions that run meanwhile as executed, and all their calls as read."""
         ran: ExecutedCode = {}
         try:
             with collecting_code(ran):
@@ -168,8 +170,8 @@ class Translation:
         finally:
             self._executed.update(ran)
             for code, _ in ran.values():
-                for *_, line in code.co_lines() if is_model_code(code.co_filename) else ():
-                    self._account.add_line(code.co_filename, line or 0)
+                for positions in code.co_positions() if is_model_code(code.co_filename) else ():
+                    self._account.add_read((code.co_filename, *positions))
 
 
 def is_model_code(file: str) -> bool:
