@@ -1,5 +1,6 @@
 # Copy this to .github/workflows/ in the repository that holds your models and their ttchop.toml.
 # The job fails when something regressed or became undecided since the last run, or when the tool could not do its job.
+# Its log and its saved store show the models' values, so use it in a private repository.
 name: Nightly models
 
 on:
@@ -39,22 +40,22 @@ jobs:
           restore-keys: ttchop-
 
       # Models that fail (1), do not load (2) or are undecided (4) are for the diff to judge.
-      # The budget ends the build in time to save its work.
+      # The budget ends the build in time to save its work. `public` is `out` without the models' values.
       - name: Build
         id: build
         run: |
-          ttchop build --dir out --junit junit.xml --budget 14400 || [[ $? == [124] ]]
-          test -f out/run.json
+          ttchop build --dir out --budget 14400 || [[ $? == [124] ]]
+          ttchop report out --dir public --redact
 
       - name: Diff against the last run
         id: diff
         run: |
           if ttchop runs nightly; then
-            ttchop diff nightly out --format html > diff.html || [[ $? == [14] ]]
-            ttchop diff nightly out --format markdown >> "$GITHUB_STEP_SUMMARY" || [[ $? == [14] ]]
+            ttchop diff nightly public --format html > diff.html || [[ $? == [14] ]]
+            ttchop diff nightly public --format markdown >> "$GITHUB_STEP_SUMMARY" || [[ $? == [14] ]]
             ttchop diff nightly out
           else
-            cat out/summary.md >> "$GITHUB_STEP_SUMMARY"
+            cat public/summary.md >> "$GITHUB_STEP_SUMMARY"
           fi
 
       - name: Make this run the next baseline
@@ -77,6 +78,5 @@ jobs:
         with:
           name: ttchop
           path: |
-            out
+            public
             diff.html
-            junit.xml
