@@ -33,7 +33,7 @@ def test_ctrl_c_among_the_kernels_leaves_a_report_at_fits_and_the_next_build_goe
     result = json.loads(out)
     assert (process.returncode, result["passed"], result["evidence"], result["complete"]) == (
         130,
-        True,
+        False,
         "fits",
         False,
     )
@@ -59,7 +59,7 @@ def test_a_suite_shows_each_model_when_it_is_done(project):
         assert "model 1 of 2, first: found unsupported: stablehlo.reduce_window (aten::cummax) alone" in said
         assert said.endswith(f"FAILED first: 1 failure in 1 module. Report: {out / 'first'}\n")
         assert (out / "first/analysis_report.html").is_file()
-        assert "2 models: 1 failed, 1 not tested." in (out / "summary.md").read_text()
+        assert "2 models: 1 failed, 1 undecided." in (out / "summary.md").read_text()
         (project.path / "second/model.py.go").touch()
         process.communicate()
     assert "2 models: 1 failed, 1 passed." in (out / "summary.md").read_text()

@@ -103,7 +103,7 @@ def test_evidence_is_never_stronger_than_the_test(results):
     shown = {
         name: (results[name]["passed"], results[name]["evidence"]) for name in ("sound", "not_in_this_plugin")
     }
-    assert shown == {"sound": (True, "fits"), "not_in_this_plugin": (True, "compiled")}
+    assert shown == {"sound": (True, "fits"), "not_in_this_plugin": (False, "compiled")}
 
 
 def test_a_finding_is_named_for_its_op_and_not_the_overload(results):

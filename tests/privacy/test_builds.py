@@ -155,7 +155,7 @@ def test_a_colleague_gets_the_same_results_and_repeats_only_what_holds_a_value(s
     assert {name: work(result) for name, result in theirs.items()} == {
         "clean": (0, 0),
         "prints": (0, 0),
-        "item": (2, 3),  # the product alone, and the two graphs that hold it
+        "item": (2, 2),  # the programs that hold the value
         "raises": (2, 0),
     }
 
@@ -213,14 +213,13 @@ def test_the_values_of_a_mismatch_stay_until_they_are_asked_for(tmp_path):
     machine.add_card(0, FIRST)
     machine.switch("rounds-integers")
     space.env |= machine.environ() | {"TTCHOP_TEST_INDEX": INDEX}
-    # On seeded values the comparison gives 0 or 1, which no rounding changes.
     body = "return ((x + self.weight).bfloat16().float().clamp(0, 1) > 0).int() * self.counts"
     setup = f"self.register_buffer('counts', torch.full((32, 32), int({FROM_VARIABLE}), dtype=torch.int32))"
     (space.path / "model.py").write_text(model(body, setup=setup))
     flags = ("model.py", f"--plugin={machine.plugin}", "--devices=0")
     mine = build(space, "mine", *flags, code=1)
     assert {one["kind"] for one in mine["findings"]} == {"mismatch"}
-    assert {WEIGHT, INPUT, INDEX} <= set(found_in(space.path / "mine", private(space)))
+    assert {WEIGHT, INPUT, INDEX} <= set(found_in(tmp_path / "mine/blobs", private(space)))
     assert found_in(space.path / "team", private(space)) == {}
     assert found_in(repro_folders(space, "mine"), private(space)) == {}
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 import ttchop
 from tests.privacy.canaries import found_in, holds
 from tests.report.records import BLOBS, blob, failing, hostile, mismatching, run_of, write
+from tests.sim.ttnn_text import call, graph
 from ttchop.config.project import project_of
 from ttchop.deps.anchors import anchored, located
 from ttchop.deps.ownership import SITE_ROOTS
@@ -90,11 +91,9 @@ def test_a_mismatch_leaves_with_its_values_only_if_they_were_seeded(seeded):
 
 
 def test_the_script_of_a_mismatch_is_seeded_and_says_so(tmp_path):
-    from tests.sim.ttnn_text import SAMPLE
-
     analysis = mismatching(values=blob("CANARY"))
     tests = {
-        key: replace(one, verdict=replace(one.verdict, ttnn=blob(SAMPLE)))
+        key: replace(one, verdict=replace(one.verdict, ttnn=blob(graph(call("cbrt", ["arg0"])))))
         for key, one in analysis.tests.items()
     }
     folder = write(tmp_path, run_of(replace(analysis, tests=tests))) / "repro/mismatch-cbrt"
@@ -161,7 +160,7 @@ def test_errors_of_one_cause_have_one_mark():
     first, again, other = map(error_mark, ["ValueError: bad 3", "ValueError: bad 41", "ValueError: worse"])
     assert first == again == error_mark(first) and first.startswith("ValueError: [withheld ")
     assert normalize_message(first) != normalize_message(other)
-    assert without_quoted_values("the first is 1904, not -1.5e-07") == "the first is N"
+    assert without_quoted_values("the first is 1904, not -1.5e-07") == "the first is N, not N"
 
 
 @pytest.mark.parametrize(

@@ -99,10 +99,10 @@ def test_ops_counts_a_shared_test_once(work, first):
 
 def test_a_spent_budget_passes_nothing_and_fixes_nothing(work, first):
     flags = ("--budget", "0.01", "--cache-dir", "empty", "--dir", "cut", "--junit", "cut.xml", "--json")
-    built = work.ttchop("build", "good", "bad", *flags).json()
+    built = work.ttchop("build", "good", "bad", *flags, code=4).json()
     assert (built["passed"], built["complete"], built["work"]["ops_tested"]) == (False, False, 0)
-    assert outcomes(work.path / "cut.xml") == {"good/full_model": "skipped", "bad/full_model": "skipped"}
-    found = work.ttchop("diff", "first", "./cut", "--json").json()
+    assert outcomes(work.path / "cut.xml") == {"good/full_model": "error", "bad/full_model": "error"}
+    found = work.ttchop("diff", "first", "./cut", "--json", code=4).json()
     assert found["fixed"] == []
     assert {"good", "bad"} <= {one["model"] for one in found["untested"]}
 

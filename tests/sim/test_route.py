@@ -80,7 +80,7 @@ def test_a_second_build_starts_no_simulator(built, home):
 def test_an_op_that_the_translator_lacks_is_inconclusive_by_name(project, home):
     project.env["TTCHOP_HOME"] = str(home)
     project.write("shift.mlir", elementwise("shift_right_arithmetic", "32x32xi32", 2))
-    result = project.build("--ir", "shift.mlir", "--target", "sim", code=0, flags=())
+    result = project.build("--ir", "shift.mlir", "--target", "sim", code=4, flags=())
     [finding] = result["findings"]
     assert (result["evidence"], finding["kind"]) == ("fits", "inconclusive")
     assert finding["message"] == "ttchop cannot write the op ttnn.bitwise_right_shift as Python"

@@ -6,6 +6,7 @@ import pytest
 
 from tests.report.records import BLOBS, failing, run_of
 from tests.store.helpers import blob_path, hits, put, save, snapshot
+from ttchop.privacy import gate
 from ttchop.runs.history import save_run
 
 pytestmark = pytest.mark.slow
@@ -69,5 +70,6 @@ def test_push_and_fetch(command, store, new_store, tmp_path):
     on_laptop = ("--cache-dir", "laptop")
     assert "Its tags: nightly" in command("cache", "fetch", "weekly", *on_laptop, code=2).stderr
     done = json.loads(command("cache", "fetch", "--json", *on_laptop).stdout)
-    assert (done["tags"], done["objects"]) == ({"nightly": run.id}, len(run.blobs()) + 1)
-    assert new_store("laptop").load_run(run.id) == store.load_run(run.id)
+    shared = gate.run(store.load_run(run.id), BLOBS.get)
+    assert (done["tags"], done["objects"]) == ({"nightly": run.id}, len(shared.blobs) + 1)
+    assert new_store("laptop").load_run(run.id) == shared.data

@@ -14,7 +14,7 @@ import pytest
 from tests.gates import closed_gate, wait_for
 from tests.store.builds import Site, answer
 from tests.store.helpers import content, finish, has, hits, put, save, start, value, verdicts
-from tests.workspace import ONE_AT_A_TIME
+from tests.workspace import ONE_AT_A_TIME, WITHOUT_RESIDENTS
 from ttchop_cache import Store, StoreError
 
 FULL = "the disk is full.*ttchop cache gc"
@@ -104,6 +104,8 @@ def build_while_the_disk_fills(disk, moment):
 def build_with_no_room_to_start(disk):
     site = Site(Path(disk).parent)
     site.env["TTCHOP_CACHE_DIR"] = f"{disk}/store"
+    site.env |= WITHOUT_RESIDENTS
+    site.env.pop("TTCHOP_KERNEL_DIR", None)
     with site.start() as build:
         print(site.finish(build, code=3)["err"])
 

@@ -28,7 +28,7 @@ from ttchop.frontends.choice import front_end_named
 from ttchop.records.capture import Capture
 from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.options import ModelSpec
-from ttchop.records.run import Analysis, Provenance, Toolchain, Unfinished
+from ttchop.records.run import NO_EVIDENCE, Analysis, Provenance, Toolchain, Unfinished
 from ttchop.records.verdict import Test
 from ttchop.targets.backend import backend_of
 from ttchop_cache.digests import Key
@@ -96,7 +96,8 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
         complete=state.complete,
         unfinished=_unfinished(build, verdicts, tests),
     )
-    if analysis.complete and not analysis.evidence and not found:
+    shows_some = analysis.tested or (analysis.evidence and analysis.modules[0].note == NO_EVIDENCE)
+    if analysis.complete and not shows_some and not found:
         if tests and not build.target.info.tenstorrent_code:
             raise InputError(
                 "there was nothing to compare: the model's results are random, or it returns none"

@@ -152,6 +152,8 @@ class Walk:
         """Returns whether a graph has less evidence than the calls below it could still get."""
         if tested.verdict is None or is_failure(tested.verdict.kind):
             return False
+        if tested.graph.backward and not self._target.tenstorrent_code:  # PyTorch's gradients are not kept
+            return False
         compares = self._target.compares_at(self._depth) and not self._capture.weightless
         if tested.key in self._verdicts.left:  # it has the first pass's verdict
             may_go_on = compares and self._target.simulates and not self._verdicts.sim_budget.is_spent

@@ -24,6 +24,7 @@ _IN_PROGRAM = re.compile(
     r"(?P<head>constant\"?(?:\(\) <?\{value =)? dense<)(?P<data>[^>]*)"
     r"(?P<type>> : tensor<(?:\d+x)*(?P<dtype>\w+))"
     r"|(?P<slice>stablehlo\.slice \S+ \[[^\]]*\])"
+    r"|limit_indices = array<i64: (?P<limits>[^>]*)>, start_indices = array<i64: (?P<starts>[^>]*)>"
     rf"|(?<![\w.%])(?P<float>{_NUMBER})(?=(?: : (?P<of>\w+))?)"
 )
 _RANGE = re.compile(r"(?<![:\d])(\d+):(\d+)")
@@ -68,6 +69,12 @@ def with_stand_ins(program: str) -> str:
 def _stand_in(found: re.Match[str]) -> str:
     if found["slice"]:  # where it starts may be an index that was read
         return _RANGE.sub(lambda part: f"0:{int(part[2]) - int(part[1])}", found[0])
+    if found["starts"]:  # the same, as an op's attributes
+        ranges = list(zip(found["starts"].split(","), found["limits"].split(","), strict=True))
+        sizes = ", ".join(str(int(limit) - int(start)) for start, limit in ranges)
+        return (
+            f"limit_indices = array<i64: {sizes}>, start_indices = array<i64: {', '.join('0' * len(ranges))}>"
+        )
     if found["float"]:
         return found[0] if _is_common_text(found[0], found["of"]) else f"{_FLOAT:e}"
     dtype = found["dtype"]

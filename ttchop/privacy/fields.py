@@ -116,7 +116,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
         "anchored": "folder",
     },
     manifest.Manifest: {
-        "kept": "variables",
+        "kept": "variables blind",
         "anchored": "files installed listings links times searches cwd stamps written rewritten",
     },
     manifest.Search: {"kept": "names found"},

@@ -4,10 +4,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from ttchop.frontends.worker.capture.reachable import tensors_in
 
 _PLAIN = (torch.Tensor, nn.Parameter, nn.Buffer, nn.UninitializedParameter, nn.UninitializedBuffer)
+_OF_TRACING = (FakeTensor, FunctionalTensor)  # torch makes these itself, as for the branches of `cond`
 
 
 def is_subclass(tensor: Any) -> bool:
@@ -18,7 +21,7 @@ def is_subclass(tensor: Any) -> bool:
 def is_wrapper(tensor: Any) -> bool:
     """Returns whether a tensor's class takes the ATen calls on it, and makes others in their place."""
     own_dispatch = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return own_dispatch and not tensor.is_nested
+    return own_dispatch and not tensor.is_nested and not isinstance(tensor, _OF_TRACING)
 
 
 def parts_of(tensor: Any) -> list[Any]:

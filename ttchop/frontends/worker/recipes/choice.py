@@ -1,7 +1,7 @@
 """Loads the model that a spec names, by the recipe for its kind."""
 
 import sys
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from ttchop.frontends.worker.capture.generators import seed
@@ -22,15 +22,8 @@ def load_named(spec: ModelSpec, train: bool = False) -> tuple[ModelAndInputs, Re
     sys.argv = spec.files[:1] or [spec.subject]  # a file that parses its arguments must not find ours
     seed()
     room = HostRoom(spec.options)
-    with room.watching(), ExitStack() as advice:
-        if spec.hub_model:
-            advice.enter_context(naming_packages())
-            make_recipe = hub_recipe
-        elif spec.model == f"{spec.files[0]}::load_model" and is_loader(spec.files[0]):
-            advice.enter_context(naming_requirements(spec.files[0]))
-            make_recipe = loader_recipe
-        else:
-            make_recipe = functions_recipe
+    make_recipe = hub_recipe if spec.hub_model else loader_recipe if _is_loaders(spec) else functions_recipe
+    with room.watching(), naming_what_is_missing(spec):
         if spec.options.no_weights:
             recipe = without_weights(sparing_memory(make_recipe)(spec))  # a file may build it on import
             recipe = replace(
@@ -41,3 +34,14 @@ def load_named(spec: ModelSpec, train: bool = False) -> tuple[ModelAndInputs, Re
         loaded = load_model_and_inputs(recipe.load, recipe.get_inputs, recipe.cast_to, train or recipe.train)
         room.after_load(loaded)
     return loaded, recipe
+
+
+def naming_what_is_missing(spec: ModelSpec) -> AbstractContextManager[None]:
+    """Returns a context that adds to an error of the model's code what to install."""
+    if spec.hub_model:
+        return naming_packages()
+    return naming_requirements(spec.files[0]) if _is_loaders(spec) else nullcontext()
+
+
+def _is_loaders(spec: ModelSpec) -> bool:
+    return spec.model == f"{spec.files[0]}::load_model" and is_loader(spec.files[0])
