@@ -73,7 +73,8 @@ def fuse_rms_norms(module: Any) -> None:
     """
     for matcher, scale in _SPELLINGS:
         for match in reversed(matcher.match(module.graph)):  # a norm's result may be a later one's input
-            x, epsilon, weight, *_ = [*match.placeholder_nodes, None]
+            x, epsilon, *weights = match.placeholder_nodes
+            weight = next(iter(weights), None)
             (last,) = match.returning_nodes
             shape = value_of(x).shape[-1:] if weight is None else value_of(weight).shape
             weight = insert_call(last, scale, weight) if scale else weight
