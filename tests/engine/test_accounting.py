@@ -213,7 +213,7 @@ def test_every_report_shows_what_is_untested(shared, built):
 def test_dead_code_is_in_the_page_alone(shared, results, name):
     assert (results[name]["passed"], results[name]["untested"]) == (True, [])
     folder = shared.path / "ttchop-out" / name
-    assert "not tested" not in (folder / "summary.md").read_text()
+    assert "aten::cummax" not in (folder / "summary.md").read_text()
     assert "aten::cummax" in (folder / "analysis_report.html").read_text().partition('id="dead-code"')[2]
 
 

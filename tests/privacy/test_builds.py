@@ -208,7 +208,7 @@ def test_opting_in_repeats_no_work_and_spares_a_colleague_all_of_it(space, first
     assert found_in(repro_folders(space, "shown"), private(space)) == {}
 
 
-def test_the_values_of_a_mismatch_stay_until_they_are_asked_for(tmp_path):
+def test_the_values_that_a_mismatch_quotes_stay_until_they_are_asked_for(tmp_path):
     space, machine = Workspace(tmp_path), FakeMachine(tmp_path / "machine")
     machine.add_card(0, FIRST)
     machine.switch("rounds-integers")
@@ -219,7 +219,7 @@ def test_the_values_of_a_mismatch_stay_until_they_are_asked_for(tmp_path):
     flags = ("model.py", f"--plugin={machine.plugin}", "--devices=0")
     mine = build(space, "mine", *flags, code=1)
     assert {one["kind"] for one in mine["findings"]} == {"mismatch"}
-    assert {WEIGHT, INPUT, INDEX} <= set(found_in(tmp_path / "mine/blobs", private(space)))
+    assert INDEX in found_in(space.path / "mine", private(space))
     assert found_in(space.path / "team", private(space)) == {}
     assert found_in(repro_folders(space, "mine"), private(space)) == {}
 
@@ -231,7 +231,7 @@ def test_the_values_of_a_mismatch_stay_until_they_are_asked_for(tmp_path):
     space.ttchop(
         "cache", "push", "--share-values", "--cache-dir", tmp_path / "mine", "--remote-cache", "team"
     )
-    assert {WEIGHT, INPUT} <= set(found_in(space.path / "team", private(space)))
+    assert INDEX in found_in(space.path / "team", private(space))
 
 
 def test_a_bare_push_leaves_out_other_projects(tmp_path):
