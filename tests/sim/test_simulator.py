@@ -3,6 +3,7 @@
 import pytest
 
 from tests.engine.project import Project, work
+from tests.privacy.canaries import found_in
 from tests.sim import models
 from tests.sim.conftest import needs_simulator
 from ttchop.targets.ttnn_wheel import simulator_in, wheel_in
@@ -37,7 +38,10 @@ def build(project, source, *flags, code=0):
 def test_a_public_bug_is_found_and_its_script_shows_it_alone(
     simulating, simulator_home, source, op, said, shown
 ):
-    [finding] = build(simulating, source, code=1)["findings"]
+    team = simulating.path / f"team-{op}"
+    [finding] = build(simulating, source, "--remote-cache", team, code=1)["findings"]
+    assert found_in(team, ["NUMPY"]) == {} and not list(simulating.path.rglob("repro_ttnn.npz"))
+    simulating.ttchop("report", "latest", "--dir", "ttchop-out", "--share-values")
     assert (finding["kind"], finding["op"], finding["modules"]) == (
         "mismatch",
         f"stablehlo.{op}",

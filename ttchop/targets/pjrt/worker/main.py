@@ -81,6 +81,8 @@ def serve_device(channel: Channel, opening: OpenDevice) -> None:
                 channel.send(Finished(error=str(error)))
             except UnreadableTtnnError as error:
                 channel.send(Broken(_UNCOUNTED.format(error)))
+            except MemoryError:
+                channel.send(Broken("it asked for more memory than this machine has. Use smaller inputs."))
             except Exception:
                 channel.send(Broken(traceback.format_exc()))
     finally:
