@@ -13,7 +13,7 @@ KEPT = "x: torch.stack([x.expand(4096, 4096) + n for n in range(100)]).sum()"
 LOG = "open(__file__ + '.log', 'a').write('x')"
 REFUSED = {
     "weights": (module("x: self.layers(x)", LAYERS.format(100), inputs=WIDE), {}, "its weights take 6.2 GiB"),
-    "inputs": (BY_ARGUMENT, {"args": {"batch": 10**7}}, "Lower --arg batch=10000000"),
+    "inputs": (BY_ARGUMENT, {"args.batch": 10**7}, "Lower --arg batch=10000000"),
     "activations": (module(KEPT, inputs=WIDE), {}, "the forward pass on x (float32[1x4096])"),
 }
 

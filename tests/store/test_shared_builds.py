@@ -91,5 +91,4 @@ def test_a_false_failure_is_mended_in_every_copy(tmp_path, never_too_slow):
     (warning,) = warnings_in(build("reader", "--remote-read-only", "--retry-failed").err)
     assert "is read-only here" in warning
     assert len(build("nightly", "--recheck", code=3).json()["recheck"]["differences"]) == 1
-    work.ttchop("cache", "fetch", "--cache-dir", tmp_path / "colleague", "--remote-cache", team)
     assert build("colleague").json()["work"]["ops_tested"] == 0

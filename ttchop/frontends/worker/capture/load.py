@@ -30,7 +30,7 @@ class ModelAndInputs:
     model: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    weightless: bool  # some of it is on the meta device
+    weightless: bool  # it runs on the meta device
 
     def roles(self) -> dict[int, str]:
         """Returns the role of each of the model's tensors, by its id. Any other tensor is an input."""

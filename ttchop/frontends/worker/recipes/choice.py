@@ -32,6 +32,7 @@ def load_named(spec: ModelSpec, train: bool = False) -> tuple[ModelAndInputs, Re
         else:
             recipe = make_recipe(spec)
         loaded = load_model_and_inputs(recipe.load, recipe.get_inputs, recipe.cast_to, train or recipe.train)
+        loaded.weightless |= spec.options.no_weights  # also with no weights to drop, for its activations
         room.after_load(loaded)
     return loaded, recipe
 
