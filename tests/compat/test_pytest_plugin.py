@@ -95,7 +95,9 @@ def test_the_prefix_chooses_files_and_names_their_model(tmp_path, prefix, chosen
 @pytest.mark.slow
 def test_nothing_to_test_and_bad_input(space):
     assert "there is no folder ./collected_irs" in run(space, code=4).err
-    assert "1 skipped" in run(space, "--folder", ".").out
+    nothing = run(space, "--folder", ".", "-rs", code=4).out
+    assert "1 skipped" in nothing
+    assert "no IR file in . matches (so the run is undecided)" in nothing
     write_dump(space.path / "collected_irs/a", "abs")
     assert "StableHLO names" in run(space, "--blacklist=ttir.abs", code=4).err
     assert "needs `ttchop build`" in run(space, "--target=cpu", code=4).err

@@ -128,14 +128,14 @@ class GapItem(_Item):
 
 
 class NothingItem(_Item):
-    """A skipped test that says why there are no others."""
+    """A skipped test that says why there are no others, and keeps the run from passing."""
 
     def __init__(self, *, why: str, **given: Any) -> None:
         super().__init__(**given)
         self._why = why
 
     def runtest(self) -> None:
-        pytest.skip(self._why)
+        pytest.skip(self._why + UNDECIDED_MARK)
 
 
 def _place(origin: Origin) -> str:

@@ -167,8 +167,8 @@ class OpRun:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._undecided:
             terminalreporter.write_line(
-                f"ttchop: UNDECIDED: the evidence is too weak for {count(self._undecided, 'op')}."
-                " -rs says why, and --require lowers the demand."
+                f"ttchop: UNDECIDED: {count(self._undecided, 'test')} gave too little evidence."
+                " -rs says why. For an op that has some, --require lowers the demand."
             )
         if self._tests is None:
             return
