@@ -297,3 +297,10 @@ def test_the_systems_files_that_native_code_opens_count_by_their_stamp_but_not_i
 def test_a_program_that_the_model_starts_can_gain_no_privileges(folder):
     folder.record("os.system('grep NoNewPrivs /proc/self/status > said')")
     assert (folder.path / "said").read_text().split() == ["NoNewPrivs:", "1"]
+
+
+def test_a_file_written_in_the_tick_of_the_start_is_in_doubt(tmp_path):
+    for number in range(200):
+        started = files.clock()
+        (path := tmp_path / str(number)).touch()
+        assert files.stamp_when_loaded(str(path), started) == files.IN_DOUBT

@@ -22,6 +22,7 @@ IN_DOUBT = "changed after it was loaded"
 LARGE_BYTES = 4 * 1024**2
 # File systems round time stamps, some to 2 s, so a file this young can change again and keep its stamp.
 _YOUNG_SECONDS = 2.0
+_CLOCK_REALTIME_COARSE = 5  # Python has no name for it
 _INSTALL_MARKS = (".dist-info", ".egg-info", ".egg-link", ".pth")
 
 
@@ -49,10 +50,20 @@ def stamp(path: str) -> str:
         return ABSENT
 
 
+def clock() -> float:
+    """Returns the time by the clock that stamps files, which lags behind `time.time` by up to a tick."""
+    return time.clock_gettime(_CLOCK_REALTIME_COARSE)
+
+
+def _changed_since(status: os.stat_result, moment: float) -> bool:
+    was_rounded = status.st_ctime_ns % 10**9 == 0
+    return status.st_ctime + (_YOUNG_SECONDS if was_rounded else 0) >= moment
+
+
 def stamp_when_loaded(path: str, started: float) -> str:
     """Returns the stamp of a file that was loaded since `started`. If in doubt, a state that never holds.
 
-    A small file's digest follows the stamp, for `stamp_holds`.
+    `started` is a time by `clock`. A small file's digest follows the stamp, for `stamp_holds`.
     """
     try:
         status = os.stat(path)
@@ -64,7 +75,7 @@ def stamp_when_loaded(path: str, started: float) -> str:
             status = os.stat(path)
     except (OSError, ValueError):
         return ABSENT
-    return IN_DOUBT if is_file and status.st_ctime >= started else _stamp_of(status) + content
+    return IN_DOUBT if is_file and _changed_since(status, started) else _stamp_of(status) + content
 
 
 def stamp_holds(path: str, before: str) -> bool:

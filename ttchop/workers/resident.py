@@ -12,12 +12,12 @@ import importlib
 import os
 import select
 import socket
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from types import ModuleType
 
+from ttchop.deps import files
 from ttchop.deps.loaded import loaded_files
 from ttchop.deps.variables import belongs_to_command
 from ttchop.records.manifest import Manifest
@@ -79,7 +79,7 @@ class Resident:
                 if isinstance(request, Serve):
                     serve(channel)
                 else:
-                    started = time.time()
+                    started = files.clock()
                     self._extend(request, channel, worker_module).run(worker_module, serve, started)
         finally:
             descendants.end_children()

@@ -18,10 +18,10 @@ import resource
 import signal
 import socket
 import sys
-import time
 from functools import partial
 from types import ModuleType
 
+from ttchop.deps import files
 from ttchop.workers import descendants, resident
 from ttchop.workers.channel import Channel
 from ttchop.workers.forking import adopt_orphans, end, fork
@@ -61,7 +61,7 @@ def _serve(worker_module: ModuleType, channel: Channel) -> None:
 
 def main() -> None:
     """Runs the server. Its arguments are the worker module's name and the descriptor of its socket."""
-    started = time.time()
+    started = files.clock()
     channel = Channel(socket.socket(fileno=int(sys.argv[2])))
     channel.connection.set_inheritable(False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and a core is gigabytes

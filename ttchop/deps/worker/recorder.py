@@ -11,7 +11,6 @@ import inspect
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FrameType
@@ -65,7 +64,7 @@ class Recorder:
         self._log = AccessLog.create()
         self._supervisor = Supervisor(self._log) if seccomp else None
         self._cwd = os.getcwd()
-        self._started = time.time()
+        self._started = files.clock()
         self._thread = _Thread()
         self._lock = threading.RLock()
         self._records_libraries = True
@@ -97,7 +96,7 @@ class Recorder:
         self._scratch += (scratch,)
         self._log.become(log)
         self._announced.clear()
-        self._started, self._cwd = time.time(), os.getcwd()
+        self._started, self._cwd = files.clock(), os.getcwd()
         self._manifest.cwd = self._manifest.cwd and self._cwd
 
     def restart(self) -> None:
