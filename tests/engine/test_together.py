@@ -38,7 +38,13 @@ def two_graphs(script_of):
             replace(graph, tensors=(first, *[None] * (len(graph.program.inputs) - 1)))
             for graph, first in zip(root.export.graphs, firsts, strict=True)
         )
-        exports = script.recorded.exports | {key: replace(root, export=replace(root.export, graphs=graphs))}
+        # Each child keeps one graph, so that only the root's can be too large together.
+        exports = {
+            name: replace(
+                one, export=replace(one.export, graphs=graphs if one is root else one.export.graphs[:1])
+            )
+            for name, one in script.recorded.exports.items()
+        }
         script.recorded = replace(script.recorded, exports=exports)
         return script, graphs
 

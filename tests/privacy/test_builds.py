@@ -13,8 +13,9 @@ from tests.workspace import BAD, GOOD, QUICK, Workspace
 
 pytestmark = pytest.mark.slow
 
+# A run holds durations and times of day, so no number of seconds may come near these.
 WEIGHT, INPUT, BUFFER, ATTRIBUTE, LOADED, GIVEN, PASSED = (
-    *(1.2345678, 0.87654321, 7.654321, 3.1987654, 5.4319876, 6.5432198, 9.8123456),
+    *(2345.6781, 8765.4321, 7654.321, 3198.7654, 5431.9876, 6543.2198, 9812.3456),
 )
 INDEX = "48611"
 MODEL = """\
