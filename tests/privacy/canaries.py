@@ -33,7 +33,9 @@ def forms_of(number):
 
 def holds(data, canary):
     if isinstance(canary, str):
-        return canary.encode() in data
+        canary = canary.encode()
+    if isinstance(canary, bytes):
+        return canary in data
     decimals = (float(text) for text in set(_DECIMAL.findall(data)) if len(text) > 5)
     return any(form in data for form in forms_of(canary)) or any(
         abs(one - canary) < 1e-4 * canary for one in decimals

@@ -40,7 +40,9 @@ def test_a_public_bug_is_found_and_its_script_shows_it_alone(
 ):
     team = simulating.path / f"team-{op}"
     [finding] = build(simulating, source, "--remote-cache", team, code=1)["findings"]
-    assert found_in(team, ["NUMPY"]) == {} and not list(simulating.path.rglob("repro_ttnn.npz"))
+    exec(source, names := {})
+    own = [names["get_inputs"]()[1].numpy().tobytes()[-64:]]
+    assert found_in(team, own) == found_in(simulating.path / "ttchop-out/repro", own) == {}
     simulating.ttchop("report", "latest", "--dir", "ttchop-out", "--share-values")
     assert (finding["kind"], finding["op"], finding["modules"]) == (
         "mismatch",
