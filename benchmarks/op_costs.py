@@ -19,10 +19,10 @@ import psutil
 from msgspec.structs import replace
 
 from tests.cluster.lab import Lab
-from ttchop.engine.session import Session
-from ttchop.engine.settings import Settings
-from ttchop.engine.state import BuildState
-from ttchop.engine.verdict_cache import VerdictCache
+from ttchop.engine.caches.verdict_cache import VerdictCache
+from ttchop.engine.context.session import Session
+from ttchop.engine.context.settings import Settings
+from ttchop.engine.context.state import BuildState
 from ttchop.records.depths import Depth
 from ttchop.records.options import Options
 from ttchop.records.targets import Machine

@@ -14,7 +14,7 @@ import pytest
 from tests.engine.project import GOOD, Project, net, work
 from tests.targets.machine import STAND_INS
 from tests.targets.programs import ADD
-from ttchop.engine import keys
+from ttchop.engine.caches import keys
 from ttchop.own_code import covered_modules
 from ttchop.records.depths import DEPTHS, Depth
 from ttchop.records.front_ends import FRONT_ENDS

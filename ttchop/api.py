@@ -154,7 +154,7 @@ def build(
     """
     from ttchop.builder import Plan, build_run
     from ttchop.config.store import open_store
-    from ttchop.engine.session import Session
+    from ttchop.engine.context.session import Session
 
     if "ttchop.frontends.worker.main" in sys.modules:  # this is the worker, importing the caller's own file
         raise InputError(

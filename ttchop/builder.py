@@ -8,9 +8,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ttchop.config.project import project_of
-from ttchop.engine.session import Session
-from ttchop.engine.state import BuildState
-from ttchop.engine.suite import build_models, subject_of
+from ttchop.engine.context.session import Session
+from ttchop.engine.context.state import BuildState
+from ttchop.engine.suites.suite import build_models, subject_of
 from ttchop.errors import UNDECIDED_EXIT_CODE, InputError, ToolError, TtchopError, describe_error
 from ttchop.outdir.layout import model_folders
 from ttchop.records.options import ModelSpec

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from ttchop.engine.module_records import unit_id
+from ttchop.engine.results.module_records import unit_id
 
 MODEL = """\
 import torch

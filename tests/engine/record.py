@@ -10,10 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from ttchop.config.specs import model_spec, with_options
-from ttchop.engine.loading import captured_model
-from ttchop.engine.model_build import start_build
-from ttchop.engine.session import Session
-from ttchop.engine.state import BuildState
+from ttchop.engine.context.model_build import start_build
+from ttchop.engine.context.session import Session
+from ttchop.engine.context.state import BuildState
+from ttchop.engine.walk.loading import captured_model
 from ttchop.frontends.messages import Exported
 from ttchop.records.capture import Capture, Group
 from ttchop.records.export import Reads

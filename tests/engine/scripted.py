@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from tests.engine import record
 from ttchop.deps import files
+from ttchop.engine.context.session import Session
+from ttchop.engine.context.settings import Listener, OutOfTimeError, Settings
+from ttchop.engine.context.state import BuildState
 from ttchop.engine.model import build_model
 from ttchop.engine.op_list import OpTests
-from ttchop.engine.session import Session
-from ttchop.engine.settings import Listener, OutOfTimeError, Settings
-from ttchop.engine.state import BuildState
 from ttchop.frontends import messages
 from ttchop.records.depths import DEPTHS, skips_kernels
 from ttchop.records.export import Export

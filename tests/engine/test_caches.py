@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from tests.engine.scripted import REFUSED, alone, found, holding
-from ttchop.engine import keys
-from ttchop.engine.settings import Settings
+from ttchop.engine.caches import keys
+from ttchop.engine.context.settings import Settings
 from ttchop.errors import ToolError
 from ttchop.frontends.messages import Exported
 from ttchop.own_code import covered_modules
@@ -100,7 +100,7 @@ def test_another_plugin_tests_again_and_exports_nothing(built):
         ("ttchop.targets.mock", (True, 0, 7)),
         ("ttchop.targets.worker.numbers", (True, 0, 7)),
         ("ttchop.ir.worker.split", COLD),
-        ("ttchop.engine.statuses", CAPTURE_ONLY),
+        ("ttchop.engine.results.statuses", CAPTURE_ONLY),
         ("ttchop.report.terminal", NOTHING),
         ("ttchop.cli.flags", NOTHING),
     ],

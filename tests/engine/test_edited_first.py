@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tests.engine.project import module
 from tests.engine.scripted import NO_MEMORY, REFUSED, alone, graphs_holding, holding
 from tests.workspace import QUICK
-from ttchop.engine.settings import Settings
+from ttchop.engine.context.settings import Settings
 from ttchop.errors import ToolError
 
 WAVE = "layers.0.wave"

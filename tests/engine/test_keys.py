@@ -11,9 +11,9 @@ from msgspec.structs import replace
 import ttchop.config.toml
 from ttchop.deps import files
 from ttchop.deps.check import changes
-from ttchop.engine.keys import build_parts, key_of_test
-from ttchop.engine.shrink import minimise
-from ttchop.frontends.worker.capture.source import SourceFile
+from ttchop.engine.caches.keys import build_parts, key_of_test
+from ttchop.engine.walk.shrink import minimise
+from ttchop.frontends.worker.code.source import SourceFile
 from ttchop.records.job import Job, Tolerance
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec, Options

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.engine.scripted import REFUSED, Script, alone, holding
-from ttchop.engine.settings import Settings
+from ttchop.engine.context.settings import Settings
 from ttchop.errors import InputError
 from ttchop.frontends import toolchain
 from ttchop.records.export import ExportError

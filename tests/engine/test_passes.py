@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.engine.scripted import NO_MEMORY, REFUSED, alone, at, found, graphs_holding, holding
-from ttchop.engine.settings import Settings
+from ttchop.engine.context.settings import Settings
 from ttchop.errors import TargetError
 from ttchop.records.memory import Memory
 from ttchop.records.run import Unfinished

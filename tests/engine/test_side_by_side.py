@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from tests.engine.project import BAD, GOOD, net
 from tests.engine.scripted import REFUSED, holding
 from tests.gates import wait_for
-from ttchop.engine.outcome import Outcome
-from ttchop.engine.session import Session
-from ttchop.engine.settings import Listener, OutOfTimeError, Settings
-from ttchop.engine.side_by_side import SideBySide
-from ttchop.engine.state import BuildState
-from ttchop.engine.suite import build_models
+from ttchop.engine.context.session import Session
+from ttchop.engine.context.settings import Listener, OutOfTimeError, Settings
+from ttchop.engine.context.state import BuildState
+from ttchop.engine.suites.outcome import Outcome
+from ttchop.engine.suites.side_by_side import SideBySide
+from ttchop.engine.suites.suite import build_models
 from ttchop.errors import InputError, ToolError
 from ttchop.records.options import ModelSpec, Options
 from ttchop.records.targets import Machine

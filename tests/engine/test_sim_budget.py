@@ -5,7 +5,7 @@ from concurrent.futures import Future
 import pytest
 
 from tests.engine import scripted
-from ttchop.engine import sim_budget, verdict_cache
+from ttchop.engine.caches import sim_budget, verdict_cache
 from ttchop.records.job import Result
 from ttchop.records.run import ModelRun, Work
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict

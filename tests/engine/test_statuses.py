@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.engine.scripted import NO_MEMORY, REFUSED, UNDECIDED, alone, graphs_holding, holding, statuses
-from ttchop.engine.settings import Settings
+from ttchop.engine.context.settings import Settings
 from ttchop.records.module_paths import is_within
 from ttchop.records.run import FAILING, PASSING
 

@@ -18,7 +18,7 @@ from tests.gates import closed_gate, time_exports_from_hang, wait_for
 from tests.workers.test_fork_server import START_FOUR, running
 from tests.workspace import ONE_AT_A_TIME, QUICK, WITHOUT_RESIDENTS
 from ttchop.builder import Plan, build_run, exit_code
-from ttchop.engine.session import Session
+from ttchop.engine.context.session import Session
 from ttchop.pools import pool
 from ttchop.records.targets import Target
 from ttchop.report import terminal

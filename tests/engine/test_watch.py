@@ -14,7 +14,7 @@ from tests.engine.project import BAD, failures, net
 from tests.targets.programs import ADD
 from tests.workers.test_fork_server import running
 from tests.workspace import QUICK, WITHOUT_RESIDENTS, read_until
-from ttchop.frontends.worker.leading_imports import leading_imports
+from ttchop.frontends.worker.load.leading_imports import leading_imports
 
 FAILED = [("unsupported", "block.suspect")]
 

@@ -13,7 +13,7 @@ from tests.models.results import FLAGS, root_inputs
 from ttchop import api
 from ttchop.config.toml import load_config
 from ttchop.errors import InputError
-from ttchop.frontends.worker.recipes.arguments import Arguments
+from ttchop.frontends.worker.load.arguments import Arguments
 from ttchop.records.arguments import text_of, value_of
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()

@@ -11,7 +11,7 @@ from tests.engine.project import module, work
 from tests.models.results import FLAGS, root_inputs
 from ttchop.cli.build import plan_build
 from ttchop.cli.flags import quick_flags
-from ttchop.engine.repro_command import command_for
+from ttchop.engine.results.repro_command import command_for
 from ttchop.errors import InputError
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -115,7 +115,7 @@ def test_a_bad_name_is_refused_before_anything_starts(project, words, said):
 
 
 def load(spec):
-    from ttchop.frontends.worker.recipes.choice import load_named
+    from ttchop.frontends.worker.load.choice import load_named
 
     return load_named(spec)[0]
 
@@ -147,7 +147,7 @@ def load(spec):
     ],
 )
 def test_each_kind_of_model_gets_inputs_that_it_runs_on(spec_of, words, class_name, shapes):
-    from ttchop.frontends.worker.recipes.no_weights import MixedDevices
+    from ttchop.frontends.worker.load.no_weights import MixedDevices
 
     loaded = load(spec_of(*words.split(), "--no-weights"))
     assert type(loaded.model).__name__ == class_name

@@ -4,8 +4,8 @@ import pytest
 
 from tests.engine.project import GOOD, net, work
 from tests.models.results import FLAGS, root_inputs
-from ttchop.frontends.worker.leading_imports import leading_imports
-from ttchop.frontends.worker.recipes.zoo import is_loader
+from ttchop.frontends.worker.load.leading_imports import leading_imports
+from ttchop.frontends.worker.load.zoo import is_loader
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.report.records import HOSTILE, failing, finding, hostile, run_of, tested, write
-from ttchop.engine import keys
+from ttchop.engine.caches import keys
 from ttchop.own_code import covered_modules
 from ttchop.privacy.paths import name_only, without_local_paths
 from ttchop.records.kinds import KINDS

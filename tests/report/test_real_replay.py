@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.workspace import BAD, MODEL, Workspace
-from ttchop.engine.op_log import PREFIX, read_lines
+from ttchop.engine.caches.op_log import PREFIX, read_lines
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,8 @@ import pytest
 
 from tests.runs.conftest import store
 from tests.runs.samples import ttchop
-from ttchop.engine.op_log import PREFIX, portable, read_lines
-from ttchop.engine.shrink import minimise
+from ttchop.engine.caches.op_log import PREFIX, portable, read_lines
+from ttchop.engine.walk.shrink import minimise
 from ttchop.records.options import Options
 from ttchop.records.verdict import Verdict
 from ttchop.replay.recorded import RecordedTest, logged_tests, read_case

@@ -7,7 +7,7 @@ import pytest
 
 from tests.targets.machine import FIRST, STAND_INS
 from tests.workspace import GOOD, QUICK, Workspace
-from ttchop.engine.keys import module_parts
+from ttchop.engine.caches.keys import module_parts
 from ttchop.errors import ToolError
 from ttchop.frontends import choice
 from ttchop.records.options import ModelSpec, Options

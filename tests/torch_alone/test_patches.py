@@ -10,8 +10,8 @@ import torch
 from torch._dynamo import trace_rules
 
 from ttchop.errors import ToolError
-from ttchop.frontends.worker.fingerprint import Fingerprints
 from ttchop.frontends.worker.patches import KNOWN_RELEASES, Dynamo, Torch, check
+from ttchop.frontends.worker.reuse.fingerprint import Fingerprints
 
 DYNAMOS_OWN_SETS = ("_builtin_function_ids", "_builtin_constant_ids", "_numpy_function_ids")
 MARKS = sorted(

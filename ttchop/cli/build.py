@@ -18,7 +18,7 @@ from ttchop.config.residents import chosen_residence
 from ttchop.config.specs import is_model_folder, model_spec, with_options
 from ttchop.config.store import open_store
 from ttchop.config.toml import Config, config_here
-from ttchop.engine.settings import Settings
+from ttchop.engine.context.settings import Settings
 from ttchop.errors import UNDECIDED_EXIT_CODE, InputError, ToolError
 from ttchop.records.options import CONFIG_FILE, HUB_PREFIX, ModelSpec
 from ttchop.records.targets import Machine
@@ -28,8 +28,8 @@ from ttchop.text import count, nearest, one_line
 if TYPE_CHECKING:
     from ttchop.builder import Built, Plan
     from ttchop.diff import Diff
-    from ttchop.engine.session import Session
-    from ttchop.engine.state import BuildState
+    from ttchop.engine.context.session import Session
+    from ttchop.engine.context.state import BuildState
     from ttchop.runs.opened import OpenRun
     from ttchop_cache import Store
 
@@ -145,7 +145,7 @@ def open_store_of(flags: BuildFlags) -> Store:
 @contextmanager
 def open_session(store: Store, settings: Settings) -> Iterator[tuple[Session, Progress]]:
     """Opens a session that shows its progress on stderr."""
-    from ttchop.engine.session import Session
+    from ttchop.engine.context.session import Session
 
     with Progress() as progress, Session(store, settings, progress) as session:
         yield session, progress

@@ -169,7 +169,7 @@ def push(
       ttchop cache push nightly --remote-cache s3://team/ttchop
     """
     from ttchop.config.project import project_of
-    from ttchop.engine.project_results import entries_of_project, runs_of_project
+    from ttchop.engine.caches.project_results import entries_of_project, runs_of_project
     from ttchop.runs.history import open_run
     from ttchop.runs.index import list_runs
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
-from ttchop.engine.settings import Listener
+from ttchop.engine.context.settings import Listener
 from ttchop.records.run import ModelRun
 from ttchop.text import count, one_line
 from ttchop_cache.notices import shown_by

@@ -44,8 +44,8 @@ def replay(
     from ttchop.config.residents import chosen_residence
     from ttchop.config.specs import with_options
     from ttchop.config.store import open_store
-    from ttchop.engine.session import Session
-    from ttchop.engine.settings import Settings
+    from ttchop.engine.context.session import Session
+    from ttchop.engine.context.settings import Settings
     from ttchop.records.targets import Machine
     from ttchop.replay import retest
 

@@ -25,7 +25,7 @@ def watch(flags: BuildFlags) -> None:
     """
     from ttchop.deps import files
     from ttchop.deps.watch import wait_for_change
-    from ttchop.engine.state import BuildState
+    from ttchop.engine.context.state import BuildState
     from ttchop.records.manifest import Manifest
     from ttchop_cache import StoreError
 

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from ttchop.config.store import open_store
-from ttchop.engine.module_records import module_records
+from ttchop.engine.results.module_records import module_records
 from ttchop.frontends.worker.capture.forward import ForwardCapture
-from ttchop.frontends.worker.capture.load import load_model_and_inputs
-from ttchop.frontends.worker.capture.source import Sources
+from ttchop.frontends.worker.code.source import Sources
+from ttchop.frontends.worker.load.model_and_inputs import load_model_and_inputs
 from ttchop.records.capture import Capture
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import Options

@@ -13,8 +13,8 @@ from ttchop.compat.harness_files import choose_files
 from ttchop.compat.pytest_items import UNDECIDED_MARK, GapItem, NothingItem, OpCollector, OpItem
 from ttchop.config.specs import model_spec, with_options
 from ttchop.config.store import open_store
+from ttchop.engine.context.session import Session
 from ttchop.engine.op_list import Gap, ListedOp, OpTests
-from ttchop.engine.session import Session
 from ttchop.errors import UNDECIDED_EXIT_CODE, InputError, TtchopError
 from ttchop.records.depths import DEPTHS, Evidence, skips_kernels
 from ttchop.records.kinds import KINDS

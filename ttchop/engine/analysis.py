@@ -10,18 +10,18 @@ from msgspec.structs import replace
 
 from ttchop.deps.files import content_digest
 from ttchop.deps.ownership import display
-from ttchop.engine import findings
-from ttchop.engine.graph_breaks import graph_breaks
-from ttchop.engine.isolated import is_lowered_away
-from ttchop.engine.loading import CapturedModel, captured_model
-from ttchop.engine.model_build import ModelBuild
-from ttchop.engine.module_records import module_records
-from ttchop.engine.notes import notes_of
-from ttchop.engine.passes import Passes
-from ttchop.engine.repro_command import command_for
-from ttchop.engine.shrink import can_shrink, shrink
-from ttchop.engine.untested import untested_calls
-from ttchop.engine.verdict_cache import VerdictCache
+from ttchop.engine.caches.verdict_cache import VerdictCache
+from ttchop.engine.context.model_build import ModelBuild
+from ttchop.engine.results import findings
+from ttchop.engine.results.graph_breaks import graph_breaks
+from ttchop.engine.results.isolated import is_lowered_away
+from ttchop.engine.results.module_records import module_records
+from ttchop.engine.results.notes import notes_of
+from ttchop.engine.results.repro_command import command_for
+from ttchop.engine.results.untested import untested_calls
+from ttchop.engine.walk.loading import CapturedModel, captured_model
+from ttchop.engine.walk.passes import Passes
+from ttchop.engine.walk.shrink import can_shrink, shrink
 from ttchop.errors import InputError
 from ttchop.frontends import toolchain
 from ttchop.frontends.choice import front_end_named

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ttchop.engine.build_cache import BuildCache
-from ttchop.engine.export_cache import ExportCache
-from ttchop.engine.findings import observations_of, unexplained
-from ttchop.engine.loading import captured_model
-from ttchop.engine.model_build import ModelBuild, check_required, start_build
-from ttchop.engine.model_settings import with_settings
-from ttchop.engine.notes import notes_of
-from ttchop.engine.session import Session
-from ttchop.engine.state import BuildState
-from ttchop.engine.verdict_cache import VerdictCache
-from ttchop.engine.visit import UNKNOWN_STEP, Visit
+from ttchop.engine.caches.build_cache import BuildCache
+from ttchop.engine.caches.export_cache import ExportCache
+from ttchop.engine.caches.verdict_cache import VerdictCache
+from ttchop.engine.context.model_build import ModelBuild, check_required, start_build
+from ttchop.engine.context.model_settings import with_settings
+from ttchop.engine.context.session import Session
+from ttchop.engine.context.state import BuildState
+from ttchop.engine.results.findings import observations_of, unexplained
+from ttchop.engine.results.notes import notes_of
+from ttchop.engine.results.visit import UNKNOWN_STEP, Visit
+from ttchop.engine.walk.loading import captured_model
 from ttchop.records.capture import Capture, ModelSettings
 from ttchop.records.kinds import Kind
 from ttchop.records.options import ModelSpec

@@ -88,7 +88,7 @@ class ExportBreak(Struct, frozen=True):
 class Reads(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An export's dependencies that the module key cannot hold, as the run on the CPU may not reach them.
 
-    frontends/worker/freshness.py has the rule by which they keep a stored export valid.
+    frontends/worker/reuse/freshness.py has the rule by which they keep a stored export valid.
     """
 
     names: dict[str, tuple[str, ...]] = {}  # Python module -> the names in its functions that ran

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ttchop.engine.op_log import PREFIX, OpLine, read_lines
+from ttchop.engine.caches.op_log import PREFIX, OpLine, read_lines
 from ttchop.errors import InputError
 from ttchop.records.case import CASE_FILE, CASE_FORMAT, PROGRAM_FILE, Case
 from ttchop.records.options import Options

@@ -10,10 +10,10 @@ from typing import get_args
 import msgspec
 from msgspec.structs import replace
 
-from ttchop.engine.op_log import portable
-from ttchop.engine.session import Session
-from ttchop.engine.state import BuildState
-from ttchop.engine.verdict_cache import RealValues, VerdictCache
+from ttchop.engine.caches.op_log import portable
+from ttchop.engine.caches.verdict_cache import RealValues, VerdictCache
+from ttchop.engine.context.session import Session
+from ttchop.engine.context.state import BuildState
 from ttchop.errors import InputError, ToolError
 from ttchop.frontends import toolchain
 from ttchop.ir.translate.frame import VALUES_FILE

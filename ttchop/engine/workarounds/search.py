@@ -15,10 +15,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ttchop.engine.faults import stops_every_test
-from ttchop.engine.session import Session
-from ttchop.engine.settings import OutOfTimeError
-from ttchop.engine.state import BuildState
+from ttchop.engine.caches.faults import stops_every_test
+from ttchop.engine.context.session import Session
+from ttchop.engine.context.settings import OutOfTimeError
+from ttchop.engine.context.state import BuildState
 from ttchop.engine.workarounds.judge import Judge
 from ttchop.engine.workarounds.trials import ModelEditedError, Trials
 from ttchop.errors import InputError, ToolError

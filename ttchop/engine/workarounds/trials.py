@@ -6,11 +6,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ttchop.deps.declared import declare
-from ttchop.engine.build_cache import BuildCache
-from ttchop.engine.model_build import ModelBuild, start_build
-from ttchop.engine.session import Session
-from ttchop.engine.settings import Listener, OutOfTimeError
-from ttchop.engine.state import BuildState
+from ttchop.engine.caches.build_cache import BuildCache
+from ttchop.engine.context.model_build import ModelBuild, start_build
+from ttchop.engine.context.session import Session
+from ttchop.engine.context.settings import Listener, OutOfTimeError
+from ttchop.engine.context.state import BuildState
 from ttchop.errors import ToolError
 from ttchop.frontends.choice import front_end_named
 from ttchop.frontends.messages import Compare, Compared

@@ -13,13 +13,14 @@ from msgspec.structs import replace
 from ttchop.deps.worker.recorder import Recorder
 from ttchop.frontends import messages
 from ttchop.frontends.messages import DeviceLease, Exported
-from ttchop.frontends.worker import freshness, kernels
-from ttchop.frontends.worker.attributes import MOVED_NOTE, Place, mixes_devices, places_to_try
-from ttchop.frontends.worker.capture.generators import generator_states
-from ttchop.frontends.worker.capture.source import Sources
+from ttchop.frontends.worker.capture.replay import LiveCall
+from ttchop.frontends.worker.code import kernels
+from ttchop.frontends.worker.code.source import Sources
 from ttchop.frontends.worker.file_positions import FilePositions
-from ttchop.frontends.worker.replay import LiveCall
+from ttchop.frontends.worker.reuse import freshness
 from ttchop.frontends.worker.serving import export_in_subprocess
+from ttchop.frontends.worker.tensors.generators import generator_states
+from ttchop.frontends.worker.trace.attributes import MOVED_NOTE, Place, mixes_devices, places_to_try
 from ttchop.frontends.worker.trace.lazy import FirstPass, LazyExport, TracePlan
 from ttchop.records.export import Export, ExportOrigin, Reads
 from ttchop.records.manifest import Manifest
@@ -76,7 +77,7 @@ class CallExporter:
 
     def _state(self, reads: Reads, call: LiveCall, provenance: str) -> dict[str, str]:
         with self._recorder.paused():
-            state = freshness.state_of(reads, call, self._sources, provenance)
+            state = freshness.state_of(reads, call, self._sources, provenance).labels
             if self._moved_with_to:
                 trained_root = call.path == ROOT and self._load.spec.options.backward
                 state["the way to the device"] = "`to`, with the inputs as given" if trained_root else "`to`"

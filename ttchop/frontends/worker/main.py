@@ -17,7 +17,7 @@ from ttchop.records.packing import unpack
 from ttchop.workers.channel import Channel
 
 if TYPE_CHECKING:
-    from ttchop.frontends.worker.preload import Preloader
+    from ttchop.frontends.worker.load.preload import Preloader
 
 _recorder: Recorder
 _own_modules: set[str]
@@ -32,8 +32,8 @@ def prepare(channel: Channel) -> None:
     _recorder.install()  # first, as what torch reads while it loads counts too
     tempfile.tempdir = os.getcwd()  # torch makes a folder on import, and removes it only at a normal exit
     exporter = load_exporter(setup.exporter)
-    from ttchop.frontends.worker.preload import Preloader
-    from ttchop.frontends.worker.settings import settings_state
+    from ttchop.frontends.worker.load.preload import Preloader
+    from ttchop.frontends.worker.reuse.settings import settings_state
     from ttchop.ir.worker import mlir
 
     # These fill caches, which each export would otherwise fill anew.
@@ -61,9 +61,9 @@ def extend(message: bytes) -> None:
 
 
 def serve(channel: Channel) -> None:
+    from ttchop.frontends.worker.load.workarounds import compare_last_workaround
     from ttchop.frontends.worker.model import TorchModel
     from ttchop.frontends.worker.serving import serve_requests
-    from ttchop.frontends.worker.workarounds import compare_last_workaround
 
     setup: ModelWorkerSetup = channel.receive(ModelWorkerSetup)
     _recorder.go_on_in_fork(setup.environ, setup.scratch, AccessLog.open(setup.log))

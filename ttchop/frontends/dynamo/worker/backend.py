@@ -13,7 +13,7 @@ from ttchop.frontends.dynamo.worker.batched_matmul import bmm_to_einsum
 from ttchop.frontends.dynamo.worker.composites import insert_composites
 from ttchop.frontends.dynamo.worker.decompositions import decomposition_table
 from ttchop.frontends.dynamo.worker.rms_norm import fuse_rms_norms
-from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.patches import Dynamo
 
 

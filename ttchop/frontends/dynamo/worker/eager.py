@@ -9,7 +9,7 @@ from torch.nn.modules.utils import _pair
 
 from ttchop.frontends.dynamo.worker.einsum import has_several_batch_axes, matmul_as_einsum
 from ttchop.frontends.dynamo.worker.slices import clamp_key
-from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.blame import call_for_model
 
 
 def _matmul(input: Any, other: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.blame import call_for_model
 
 
 def has_several_batch_axes(*operands: Any) -> bool:

@@ -12,7 +12,7 @@ from ttchop.frontends.dynamo.worker.backend import backend
 from ttchop.frontends.dynamo.worker.decompositions import decomposition_table
 from ttchop.frontends.dynamo.worker.eager import EAGER_REWRITES
 from ttchop.frontends.dynamo.worker.multiply import multiply
-from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.trace.compiled import CompiledExport
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.blame import call_for_model
 from ttchop.ir.worker.outlining import Edge
 
 _ids = itertools.count()

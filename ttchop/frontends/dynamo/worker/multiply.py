@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.trace.placeholders import custom_call
 from ttchop.ir.worker.reader import MULTIPLY_MARKER
 

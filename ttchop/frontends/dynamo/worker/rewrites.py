@@ -9,7 +9,7 @@ from torch import nn
 from ttchop.frontends.dynamo.worker.nodes import arguments_of, calls_of, layer_calls, replace_call, value_of
 from ttchop.frontends.dynamo.worker.resize import resize_linear, resize_nearest
 from ttchop.frontends.dynamo.worker.slices import clamp_key
-from ttchop.frontends.worker.capture.blame import raise_for_model
+from ttchop.frontends.worker.blame import raise_for_model
 
 _POOLED_AXES = {nn.AdaptiveAvgPool1d: (-1,), nn.AdaptiveAvgPool2d: (-2, -1)}
 

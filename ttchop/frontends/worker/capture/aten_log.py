@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
 
-from ttchop.frontends.worker.capture.blame import call_for_model
-from ttchop.frontends.worker.capture.key_text import tensor_bytes, tensor_type
-from ttchop.frontends.worker.capture.modes import OpMode, computes
-from ttchop.frontends.worker.capture.source import CodePosition, innermost_position
-from ttchop.frontends.worker.capture.tree import ModuleTree, collecting_code
-from ttchop.frontends.worker.capture.weightless import HostCopies
+from ttchop.frontends.worker.blame import call_for_model
+from ttchop.frontends.worker.code.source import CodePosition, innermost_position
+from ttchop.frontends.worker.code.tree import ModuleTree, collecting_code
+from ttchop.frontends.worker.tensors.key_text import tensor_bytes, tensor_type
+from ttchop.frontends.worker.tensors.modes import OpMode, computes
+from ttchop.frontends.worker.tensors.weightless import HostCopies
 from ttchop.records.module_paths import ROOT, ModulePath
 from ttchop_cache import digest
 

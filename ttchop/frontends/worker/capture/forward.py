@@ -11,15 +11,15 @@ import torch
 from msgspec import Struct
 
 from ttchop.errors import InputError
-from ttchop.frontends.worker.capture import key_text
+from ttchop.frontends.worker.blame import fault_in
 from ttchop.frontends.worker.capture.aten_log import AtenLog, ComputingCall, SavedTensor
-from ttchop.frontends.worker.capture.blame import fault_in
-from ttchop.frontends.worker.capture.load import ModelAndInputs
-from ttchop.frontends.worker.capture.reachable import tensors_by_place
-from ttchop.frontends.worker.capture.source import CodePosition, Sources, calling_position
-from ttchop.frontends.worker.capture.tree import ExecutedCode, ModuleTree, collecting_code
-from ttchop.frontends.worker.capture.user_file import user_code
-from ttchop.frontends.worker.capture.weightless import HostCopies
+from ttchop.frontends.worker.code.source import CodePosition, Sources, calling_position
+from ttchop.frontends.worker.code.tree import ExecutedCode, ModuleTree, collecting_code
+from ttchop.frontends.worker.load.model_and_inputs import ModelAndInputs
+from ttchop.frontends.worker.load.user_file import user_code
+from ttchop.frontends.worker.tensors import key_text
+from ttchop.frontends.worker.tensors.reachable import tensors_by_place
+from ttchop.frontends.worker.tensors.weightless import HostCopies
 from ttchop.records.capture import Call, Group
 from ttchop.records.module_paths import ModulePath, relative_path
 from ttchop_cache import digest, key_of

@@ -7,7 +7,7 @@ from ttchop.deps import files
 from ttchop.deps.installed import distribution
 from ttchop.deps.ownership import SITE_ROOTS, display, owner, site_relative
 from ttchop.deps.worker.recorder import Recorder
-from ttchop.frontends.worker.capture.source import Sources
+from ttchop.frontends.worker.code.source import Sources
 from ttchop.records.manifest import Manifest
 from ttchop.records.run import Provenance
 

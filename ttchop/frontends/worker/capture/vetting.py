@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from ttchop.deps.ownership import owner
-from ttchop.frontends.worker.capture.blame import call_for_model, causes_of
-from ttchop.frontends.worker.capture.load import ModelAndInputs
+from ttchop.frontends.worker.blame import call_for_model, causes_of
+from ttchop.frontends.worker.load.model_and_inputs import ModelAndInputs
 from ttchop.frontends.worker.patches import ValueRead
 from ttchop.privacy.constants import is_common
 from ttchop.records.arguments import value_of

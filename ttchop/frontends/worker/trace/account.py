@@ -16,7 +16,7 @@ from torch.utils.weak import TensorWeakRef
 from torch_xla import _XLAC
 
 from ttchop.deps.ownership import owner
-from ttchop.frontends.worker.capture.source import CodePosition, Span, span_of
+from ttchop.frontends.worker.code.source import CodePosition, Span, span_of
 from ttchop.records.module_paths import ModulePath, is_within
 
 ON_HOST = "the model computes it on the CPU"

@@ -8,9 +8,9 @@ import torch
 import torch_xla
 from torch import nn
 
-from ttchop.frontends.worker.capture.reachable import tensors_in
-from ttchop.frontends.worker.capture.subclasses import as_plain, is_subclass, is_wrapper, made_like, parts_of
-from ttchop.frontends.worker.replay import LiveCall
+from ttchop.frontends.worker.capture.replay import LiveCall
+from ttchop.frontends.worker.tensors.reachable import tensors_in
+from ttchop.frontends.worker.tensors.subclasses import as_plain, is_subclass, is_wrapper, made_like, parts_of
 from ttchop.frontends.worker.trace.moving import moved
 from ttchop.frontends.worker.trace.placeholders import Placeholders, fits_xla
 from ttchop.frontends.worker.trace.tracer import Tracer

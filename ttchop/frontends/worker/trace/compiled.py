@@ -8,11 +8,11 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.compilers import nop
 
-from ttchop.frontends.worker.capture.blame import call_for_model
-from ttchop.frontends.worker.capture.reachable import tensors_in
-from ttchop.frontends.worker.capture.subclasses import is_subclass, is_wrapper
-from ttchop.frontends.worker.capture.tree import collecting_code
+from ttchop.frontends.worker.blame import call_for_model
+from ttchop.frontends.worker.code.tree import collecting_code
 from ttchop.frontends.worker.patches import prepare_dynamo
+from ttchop.frontends.worker.tensors.reachable import tensors_in
+from ttchop.frontends.worker.tensors.subclasses import is_subclass, is_wrapper
 from ttchop.frontends.worker.trace.dynamo import CompiledTracer
 from ttchop.frontends.worker.trace.lazy import LazyExport
 

@@ -18,9 +18,9 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch.utils._pytree import tree_leaves
 from torch_xla.core import dynamo_bridge
 
-from ttchop.frontends.worker.capture.blame import call_for_model
-from ttchop.frontends.worker.capture.source import calling_position, frames_from, raising_position
-from ttchop.frontends.worker.capture.tree import ExecutedCode, ModuleTree
+from ttchop.frontends.worker.blame import call_for_model
+from ttchop.frontends.worker.code.source import calling_position, frames_from, raising_position
+from ttchop.frontends.worker.code.tree import ExecutedCode, ModuleTree
 from ttchop.frontends.worker.patches import Bridge, inline_in_callers
 from ttchop.frontends.worker.trace.fx_origins import NodeOrigins
 from ttchop.frontends.worker.trace.graph_breaks import DynamoBreaks

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch_xla import _XLAC
 
-from ttchop.frontends.worker.capture.key_text import dtype_name, tensor_bytes
-from ttchop.frontends.worker.capture.tree import collecting_code
+from ttchop.frontends.worker.code.tree import collecting_code
+from ttchop.frontends.worker.tensors.key_text import dtype_name, tensor_bytes
 from ttchop.ir.worker import mlir
 from ttchop.ir.worker.input_values import Packed
 

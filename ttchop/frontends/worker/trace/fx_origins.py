@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ttchop.frontends.worker.capture.blame import call_for_model
-from ttchop.frontends.worker.capture.modes import computes
+from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.patches import Dynamo
+from ttchop.frontends.worker.tensors.modes import computes
 from ttchop.frontends.worker.trace.origins import TraceOrigin, aten_name, rebased
 from ttchop.frontends.worker.trace.translation import NODE_NUMBER, ORIGINAL_CALL, Translation
 

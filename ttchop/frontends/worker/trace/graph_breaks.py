@@ -9,7 +9,7 @@ from typing import Any
 
 from torch._dynamo.exc import SkipFrame, Unsupported
 
-from ttchop.frontends.worker.capture.blame import call_for_model
+from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.patches import Dynamo
 from ttchop.frontends.worker.trace.origins import TraceOrigin, rebased
 from ttchop.frontends.worker.trace.translation import Translation

@@ -19,18 +19,18 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch_xla import _XLAC
 
 from ttchop.frontends.messages import DeviceLease
-from ttchop.frontends.worker.capture.blame import call_for_model, fault_in
+from ttchop.frontends.worker.blame import call_for_model, fault_in
 from ttchop.frontends.worker.capture.forward import autocast_dtype
-from ttchop.frontends.worker.capture.key_text import returned_tensors
-from ttchop.frontends.worker.capture.reachable import tensors_by_place, tensors_in
-from ttchop.frontends.worker.capture.source import Sources, Span, as_outermost, file_and_line
-from ttchop.frontends.worker.capture.subclasses import made_like, parts_of
-from ttchop.frontends.worker.capture.tree import ExecutedCode, collecting_code
+from ttchop.frontends.worker.capture.replay import LiveCall
 from ttchop.frontends.worker.capture.vetting import raised_by_user
-from ttchop.frontends.worker.capture.weightless import ASSUMED_NOTE
+from ttchop.frontends.worker.code.source import Sources, Span, as_outermost, file_and_line
+from ttchop.frontends.worker.code.tree import ExecutedCode, collecting_code
 from ttchop.frontends.worker.patches import Xla
-from ttchop.frontends.worker.replay import LiveCall
 from ttchop.frontends.worker.serving import ExportDevice
+from ttchop.frontends.worker.tensors.key_text import returned_tensors
+from ttchop.frontends.worker.tensors.reachable import tensors_by_place, tensors_in
+from ttchop.frontends.worker.tensors.subclasses import made_like, parts_of
+from ttchop.frontends.worker.tensors.weightless import ASSUMED_NOTE
 from ttchop.frontends.worker.trace import account
 from ttchop.frontends.worker.trace.call_tensors import CallTensors
 from ttchop.frontends.worker.trace.evaluators import Evaluator, TorchXlaEvaluator, packed

@@ -7,9 +7,9 @@ import torch
 import torch_xla
 from torch import nn
 
-from ttchop.frontends.worker.capture.blame import call_for_model, fault_in, raise_for_model
-from ttchop.frontends.worker.capture.modes import OpMode
-from ttchop.frontends.worker.capture.subclasses import parts_of
+from ttchop.frontends.worker.blame import call_for_model, fault_in, raise_for_model
+from ttchop.frontends.worker.tensors.modes import OpMode
+from ttchop.frontends.worker.tensors.subclasses import parts_of
 
 # Takes a tensor that would be copied to the device and the copy's dtype, and gives a placeholder for it.
 NewPlaceholder = Callable[[Any, Any], Any]

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ttchop.frontends.worker.capture.key_text import dtype_name
-from ttchop.frontends.worker.capture.source import CodePosition, Sources
+from ttchop.frontends.worker.code.source import CodePosition, Sources
+from ttchop.frontends.worker.tensors.key_text import dtype_name
 from ttchop.ir.worker.graph import Op
 from ttchop.records.export import ExportOrigin
 from ttchop.records.module_paths import ModulePath, absolute_path, relative_path

@@ -12,7 +12,7 @@ import torch
 from torch_xla import _XLAC
 from torch_xla.core import xla_builder, xla_model
 
-from ttchop.frontends.worker.capture.blame import call_for_model, raise_for_model
+from ttchop.frontends.worker.blame import call_for_model, raise_for_model
 from ttchop.frontends.worker.trace.evaluators import Evaluator
 from ttchop.ir.worker import input_ranges, mlir
 from ttchop.ir.worker.graph import Graph, Value

@@ -20,10 +20,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_xla import _XLAC
 
 from ttchop.errors import ToolError
-from ttchop.frontends.worker.capture.blame import call_for_model, causes_of, fault_in
-from ttchop.frontends.worker.capture.modes import OpMode, computes
-from ttchop.frontends.worker.capture.source import calling_position, innermost_position, raising_position
-from ttchop.frontends.worker.capture.tree import ModuleTree
+from ttchop.frontends.worker.blame import call_for_model, causes_of, fault_in
+from ttchop.frontends.worker.code.source import calling_position, innermost_position, raising_position
+from ttchop.frontends.worker.code.tree import ModuleTree
+from ttchop.frontends.worker.tensors.modes import OpMode, computes
 from ttchop.frontends.worker.trace.account import CallAccount
 from ttchop.frontends.worker.trace.origins import OriginTable, TraceOrigin, aten_call, function_call
 from ttchop.frontends.worker.trace.placeholders import LazyValue, Placeholders, TracedGraph

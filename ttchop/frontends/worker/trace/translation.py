@@ -15,9 +15,9 @@ from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from ttchop.deps.ownership import owner
-from ttchop.frontends.worker.capture.blame import call_for_model
-from ttchop.frontends.worker.capture.source import CodePosition
-from ttchop.frontends.worker.capture.tree import ExecutedCode, ModuleTree, collecting_code
+from ttchop.frontends.worker.blame import call_for_model
+from ttchop.frontends.worker.code.source import CodePosition
+from ttchop.frontends.worker.code.tree import ExecutedCode, ModuleTree, collecting_code
 from ttchop.frontends.worker.patches import Dynamo
 from ttchop.frontends.worker.trace.origins import TraceOrigin, function_call
 from ttchop.records.module_paths import ModulePath

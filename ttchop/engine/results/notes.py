@@ -1,0 +1,36 @@
+"""The notes on a result's limits, which every report shows."""
+
+from ttchop.engine.context.model_build import ModelBuild
+from ttchop.engine.results.visit import TestedGraph, Visit
+from ttchop.records.capture import Capture
+from ttchop.records.compile_options import option_notes
+from ttchop.records.verdict import Verdict, own_ops_note
+
+
+def notes_of(build: ModelBuild, capture: Capture, visits: list[Visit]) -> tuple[str, ...]:
+    """Returns what the options, the capture, the exports and the verdicts give cause for, each note once."""
+    notes = list(option_notes(build.spec.options.compile_options, capture.settings.compile_options))
+    if names := ", ".join(build.target.variables):
+        notes.append(f"The tests got the variables that the model sets, which a replay needs too: {names}.")
+    notes += [*capture.notes, *(note for visit in visits for note in visit.export.notes)]
+    verdicts = [one for visit in visits for tested in visit.graphs for one in tested.verdicts if one]
+    notes += [own_ops_note(verdicts), _miscount_note(verdicts)]
+    notes += [_wrong_call_note(visit, tested) for visit in visits for tested in visit.graphs]
+    return tuple(dict.fromkeys(filter(None, notes)))
+
+
+def _wrong_call_note(visit: Visit, tested: TestedGraph) -> str:
+    """Warns of a call that is wrong on real activations, in a graph whose results match all the same."""
+    found = tested.verdict and not tested.verdict.kind and tested.verdict.divergence
+    if not found:
+        return ""
+    origin = visit.origin(tested.op_at(found.source_line)[1])
+    place = f"{origin.module} at {origin.source}" if origin.source else origin.module
+    return f"In {place}, {found.call} is wrong on the model's activations. The results match all the same."
+
+
+def _miscount_note(verdicts: list[Verdict]) -> str:
+    """Says that a card ran a program which the memory account calls too large."""
+    if any(one.stage == "ran" and one.memory and one.memory.too_large for one in verdicts):
+        return "The card ran a program that ttchop counts as too large for it. The count is wrong: report it."
+    return ""

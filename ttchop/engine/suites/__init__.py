@@ -1,0 +1,1 @@
+"""Builds the models of a suite: side by side, or on the nodes of a cluster."""

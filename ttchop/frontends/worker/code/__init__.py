@@ -1,0 +1,1 @@
+"""Knows the model's code: its modules, the functions that run, and their source."""

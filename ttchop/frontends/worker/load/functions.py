@@ -1,0 +1,19 @@
+"""The recipe of a file with the user's own two functions."""
+
+from ttchop.errors import InputError
+from ttchop.frontends.worker.load.arguments import Arguments
+from ttchop.frontends.worker.load.recipe import Recipe
+from ttchop.frontends.worker.load.user_file import load_function, name_of
+from ttchop.records.options import ModelSpec, flag_of
+
+
+def functions_recipe(spec: ModelSpec) -> Recipe:
+    """Imports the two functions, and gives each the arguments that it takes."""
+    assert spec.model and spec.inputs
+    for name in ("variant", "phase"):
+        if getattr(spec.options, name) is not None:
+            raise InputError(f"{flag_of(name)} is not for a file with its own functions: give them an --arg")
+    arguments = Arguments(spec.options.args)
+    load, get_inputs = arguments.bind_all(load_function(spec.model), load_function(spec.inputs))
+    arguments.check_all_taken(f"{name_of(load)} and {name_of(get_inputs)}")
+    return Recipe(load, get_inputs, cast_to=spec.options.dtype)

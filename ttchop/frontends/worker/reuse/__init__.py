@@ -1,0 +1,1 @@
+"""Decides whether what was traced before still holds."""
