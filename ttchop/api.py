@@ -85,6 +85,8 @@ class Work:
     modules_reused: int
     ops_tested: int
     ops_reused: int
+    calls_traced: int
+    calls_linked: int
 
 
 @dataclass(frozen=True, kw_only=True)

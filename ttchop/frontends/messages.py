@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from ttchop.records.export import Export
+from ttchop.records.linking import Linked, Linking
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec
 from ttchop.records.targets import Target
@@ -97,6 +98,7 @@ class MakeExport(Struct, tag=True):
     call: int
     samples: str | None = None  # a folder for each graph's real inputs and results, named by its index
     lease: DeviceLease | None = None
+    linking: Linking | None = None  # without it, the trace is whole
 
 
 class CheckExport(Struct, tag=True):
@@ -115,6 +117,7 @@ class Exported(Struct, tag=True):
     sources: tuple[str | None, ...] = ()  # each step's file:line, as it is now
     installed: dict[str, str] = {}  # the stamps of the library files that it depends on
     stale: tuple[str, ...] = ()  # why a stored export does not hold
+    linked: Linked | None = None
     read: Manifest | None = None
 
 

@@ -15,7 +15,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
         "kept": "name analysis work seconds known exit_code load_timed_out required",
         "error": "error",
     },
-    run.Work: {"kept": "captured modules_exported modules_reused ops_tested ops_reused"},
+    run.Work: {"kept": "captured modules_exported modules_reused ops_tested ops_reused calls_traced calls_linked"},
     run.KnownOutcome: {"kept": "entry state findings", "words": "note"},
     options.KnownFailure: {"kept": "ticket kind op module", "words": "message"},
     run.Analysis: {
@@ -28,7 +28,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     },
     options.Options: {
         "kept": "variant phase no_weights trust_remote_code root_only all_modules module dtype backward"
-        " allow_fallback front_end target depth arch pcc max_error host_budget timeout load_timeout"
+        " no_link allow_fallback front_end target depth arch pcc max_error host_budget timeout load_timeout"
         " export_timeout shrink_budget sim_budget try_workarounds workaround_budget require",
         "path": "plugin simulator system_desc harness compile_options depends",
         "arguments": "args",

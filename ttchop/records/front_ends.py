@@ -12,6 +12,7 @@ class FrontEndInfo(NamedTuple):
     # It prepares a model as tt-xla's users do: moved with `to`, and in training mode under --backward.
     as_on_a_card: bool = False
     notes: tuple[str, ...] = ()  # what it cannot see, for each report
+    links: bool = False  # it can trace each unique child once, and link the graphs
     opens_target: bool = False  # an export needs the target as its device
     original: bool = False  # the run is the original ttchop's, which tests no whole graph and no numbers
 
@@ -33,7 +34,7 @@ _LAZY_TRACE = (
 
 FRONT_ENDS = {
     DEFAULT_FRONT_END: FrontEndInfo(
-        "ttchop.frontends.dynamo.front_end", compile_backend="aot_eager", as_on_a_card=True
+        "ttchop.frontends.dynamo.front_end", compile_backend="aot_eager", as_on_a_card=True, links=True
     ),
     "torch-xla": FrontEndInfo("ttchop.frontends.torch_xla", notes=(_LAZY_TRACE,)),
     "tt": FrontEndInfo(

@@ -108,6 +108,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
         str | None, Option("export", "Cast the model and its float inputs, as in bfloat16.", "DTYPE")
     ] = None
     backward: Annotated[bool, Option("export", "Also test the backward graph.")] = False
+    no_link: Annotated[bool, Option("build", "Trace each module whole, and not each unique child once.")] = False
     allow_fallback: Annotated[bool, Option("build", "An op computed on the host is no failure.")] = False
     front_end: Annotated[
         FrontEndName,

@@ -343,6 +343,8 @@ class Work(Struct, kw_only=True):
     modules_reused: int = 0
     ops_tested: int = 0
     ops_reused: int = 0
+    calls_traced: int = 0  # the exported modules and the children that the front end had to read
+    calls_linked: int = 0  # the calls of children for which a template stood
 
 
 class KnownOutcome(Struct, frozen=True, omit_defaults=True):

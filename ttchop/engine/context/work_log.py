@@ -45,6 +45,7 @@ class WorkLog:
         self.captured = False
         self.exports: dict[Hashable, set[int]] = {}
         self.programs: dict[Hashable, set[int]] = {}
+        self.calls: dict[int, tuple[int, int]] = {}  # by an export's number: those traced, and those linked
         self.own: set[int] = set()  # what this model started itself
         self.given: Work | None = None  # the counts, if they are known in another way
         self.trials: list[WorkLog] = []  # of workarounds. Their new work counts, and not what they reuse
@@ -59,6 +60,7 @@ class WorkLog:
                 counted.update(numbers)
             return found
 
+        calls = [pair for number, pair in self.calls.items() if number not in counted]
         exported, tested = new_in(self.exports.values()), new_in(self.programs.values())
         own = self.given or Work(
             captured=self.captured,
@@ -66,6 +68,8 @@ class WorkLog:
             modules_reused=len(self.exports) - exported,
             ops_tested=tested,
             ops_reused=len(self.programs) - tested,
+            calls_traced=sum(traced for traced, _ in calls),
+            calls_linked=sum(linked for _, linked in calls),
         )
         works = [own, *(trial.count(counted) for trial in self.trials)]
         return replace(
@@ -73,4 +77,6 @@ class WorkLog:
             captured=any(one.captured for one in works),
             modules_exported=sum(one.modules_exported for one in works),
             ops_tested=sum(one.ops_tested for one in works),
+            calls_traced=sum(one.calls_traced for one in works),
+            calls_linked=sum(one.calls_linked for one in works),
         )

@@ -17,12 +17,14 @@ from ttchop.frontends.worker.capture.replay import LiveCall
 from ttchop.frontends.worker.code import kernels
 from ttchop.frontends.worker.code.source import Sources
 from ttchop.frontends.worker.file_positions import FilePositions
+from ttchop.frontends.worker.link_tries import trace_linked
 from ttchop.frontends.worker.reuse import freshness
 from ttchop.frontends.worker.serving import export_in_subprocess
 from ttchop.frontends.worker.tensors.generators import generator_states
 from ttchop.frontends.worker.trace.attributes import MOVED_NOTE, Place, mixes_devices, places_to_try
 from ttchop.frontends.worker.trace.lazy import FirstPass, LazyExport, TracePlan
 from ttchop.records.export import Export, ExportOrigin, Reads
+from ttchop.records.linking import Linking
 from ttchop.records.manifest import Manifest
 from ttchop.records.module_paths import ROOT
 from ttchop.records.packing import unpack
@@ -37,6 +39,7 @@ class ExportCall(Struct, tag=True):
     samples: str | None
     lease: DeviceLease | None
     provenance: str
+    linking: Linking | None
 
 
 class StateOfCall(Struct, tag=True):
@@ -70,7 +73,16 @@ class CallExporter:
             return freshness.values_digest(call.tensors, call.host_copies)
         if isinstance(request, StateOfCall):
             return self._state(request.reads, call, request.provenance)
-        made = self._export(call, request)
+        linking, notes = request.linking, []
+        if linking and (reads := linking.skeleton and linking.skeleton.reads):
+            if changed := freshness.changed_state(reads, self._state(reads, call, request.provenance)):
+                linking, notes = replace(linking, skeleton=None), [f"it was read again, as {changed[0]}"]
+        made = self._export(call, replace(request, linking=linking))
+        if made.linked:
+            made.linked.notes[:0] = notes
+            if (skeleton := made.linked.skeleton) and (reads := skeleton.reads):
+                reads = replace(reads, state=self._state(reads, call, request.provenance))
+                made.linked.skeleton = replace(skeleton, reads=reads)
         if reads := made.export.reads:  # the trace changed its own process, and not this one
             reads = replace(reads, state=self._state(reads, call, request.provenance))
         return replace(made, export=replace(made.export, reads=reads))
@@ -113,11 +125,13 @@ class CallExporter:
             training=self._load.spec.options.backward,
             attributes_on_host=first == "host",
             moved_with_to=self._moved_with_to,
+            linking=request.linking,
+            provenance=request.provenance,
         )
-        made = trace(plan)
+        made = trace_linked(trace, plan)
         if second and mixes_devices(made.export):
             plan = replace(plan, attributes_on_host=second == ["host"])
-            made = _with_reads_of(made, trace(plan))
+            made = _with_reads_of(made, trace_linked(trace, plan))
             if first == "host" and not made.export.error:
                 made = replace(made, export=replace(made.export, notes=(*made.export.notes, MOVED_NOTE)))
         if plan.training and not made.export.error:
@@ -128,7 +142,7 @@ class CallExporter:
         """Makes one trace and lists its dependencies. This runs in the forked process."""
         self._recorder.restart()
         kernels.EXECUTED.clear()
-        lazy = self._exporter(call, self._sources, plan)
+        lazy = self._exporter.kind_for(plan)(call, self._sources, plan, self._recorder)
         before = generator_states()
         export = lazy.run()
         drawn = [name for name, state in generator_states().items() if state != before[name]]
@@ -140,7 +154,12 @@ class CallExporter:
             lazy.tensors.read,
             drawn,
         )
-        return Exported(replace(export, reads=reads), lazy.blobs, read=manifest)
+        if lazy.linked and lazy.linked.skeleton:
+            lazy.linked.skeleton = replace(lazy.linked.skeleton, reads=reads)
+        for part in lazy.parts:
+            reads = freshness.joined(reads, part)
+            manifest.merge(part.manifest)
+        return Exported(replace(export, reads=reads), lazy.blobs, read=manifest, linked=lazy.linked)
 
 
 def _with_crashing_op(made: Exported, journal: bytes, earlier: Export) -> Exported:

@@ -132,6 +132,14 @@ class Dynamo(Name):
     REPLACE_NODE = "torch.fx:Node.replace_all_uses_with", "self replace_with ..."
     INTERPRET_NODE = "torch.fx:Interpreter.run_node", "self n"
 
+    INLINE_CALL = (
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase.inline_user_function_return",
+        "self fn args kwargs",
+    )
+    MODULE_ATTRIBUTE = "torch._dynamo.variables.nn_module:NNModuleVariable.var_getattr", "self tx name"
+    STORE_ATTRIBUTE = "torch._dynamo.side_effects:SideEffects.store_attr", "self item name value"
+    MUTATE = "torch._dynamo.side_effects:SideEffects.mutation", "self var"
+
     TENSOR_REPR = "torch:Tensor.__repr__", "self ..."
     TENSOR_FORMAT = "torch:Tensor.__format__", "self format_spec"
     START_STREAMS = "torch._dynamo.variables.streams:SymbolicStreamState.__init__", "self", True

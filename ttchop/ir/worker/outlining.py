@@ -31,7 +31,7 @@ class Edge(msgspec.Struct, frozen=True):
 
 def with_composites(graph: Graph) -> Graph:
     """Returns a graph with its marked composites outlined. The ops of `graph` are reused, and changed."""
-    edges = {op: edge for op in graph.ops if (edge := _edge(op))}
+    edges = {op: edge for op in graph.ops if (edge := edge_of(op))}
     if not edges:
         return graph
     ends: dict[str, list[Op]] = defaultdict(list)
@@ -44,12 +44,13 @@ def with_composites(graph: Graph) -> Graph:
     unmarked = {op.results[0]: op.operands[0] for op, edge in edges.items() if edge.is_operand}
     ops = [composites.get(op, op) for op in graph.ops if op in composites or op not in edges]
     for op in ops:
-        _substitute(op, unmarked)
+        substitute(op, unmarked)
     results = [unmarked.get(value, value) for value in graph.results]
     return Graph(graph.arguments, _needed(ops, results), results)
 
 
-def _edge(op: Op) -> Edge | None:
+def edge_of(op: Op) -> Edge | None:
+    """Returns the edge that an op marks, if it is such a marker."""
     target = op.attributes.get("call_target_name", "").strip('"')
     if not target.startswith(_MARKER):
         return None
@@ -75,7 +76,7 @@ def _composite(ends: list[Op], edges: dict[Op, Edge], order: dict[Op, int]) -> O
     operands = [*sorted(marked, key=marked.__getitem__), *further]
     copies = {value: Value(value.type) for value in operands}
     arguments = list(copies.values())
-    body = [_copy(op, copies) for op in sorted(inside, key=order.__getitem__)]
+    body = [copy_of(op, copies) for op in sorted(inside, key=order.__getitem__)]
     edge = edges[ends[0]]
     attributes = {"composite_attributes": f"{{{edge.attributes}}}"} if edge.attributes else {}
     composite = Op(
@@ -91,23 +92,24 @@ def _composite(ends: list[Op], edges: dict[Op, Edge], order: dict[Op, int]) -> O
     return composite
 
 
-def _copy(op: Op, copies: dict[Value, Value]) -> Op:
+def copy_of(op: Op, copies: dict[Value, Value]) -> Op:
     """Returns a copy of an op on the copies of its inputs, and adds the copies of its own values."""
     copy = replace(op, operands=[copies[value] for value in op.operands], regions=[])
     for block in op.regions:
         copies.update({value: Value(value.type) for value in block.arguments})
-        inner = [_copy(one, copies) for one in block.ops]
+        inner = [copy_of(one, copies) for one in block.ops]
         copy.regions.append(RegionBlock([copies[value] for value in block.arguments], inner))
     copy.results = [Value(value.type, producer=copy) for value in op.results]
     copies.update(zip(op.results, copy.results, strict=True))
     return copy
 
 
-def _substitute(op: Op, replacements: dict[Value, Value]) -> None:
+def substitute(op: Op, replacements: dict[Value, Value]) -> None:
+    """Replaces the values that an op uses, also within its regions."""
     op.operands = [replacements.get(value, value) for value in op.operands]
     for block in op.regions:
         for inner in block.ops:
-            _substitute(inner, replacements)
+            substitute(inner, replacements)
 
 
 def _needed(ops: list[Op], results: list[Value]) -> list[Op]:

@@ -5,13 +5,14 @@ import re
 from ttchop.ir.worker.graph import CALLEE_ATTRIBUTES, Graph, Op, RegionBlock, Value
 
 
-def generic_text(graph: Graph, mark: bool = True) -> str:
+def generic_text(graph: Graph, mark: bool = True, locations: bool = False) -> str:
     """Returns a module in MLIR's generic syntax whose first function is `main`.
 
-    With `mark`, each weight gets the marker that Tenstorrent's compiler looks for.
+    With `mark`, each weight gets the marker that Tenstorrent's compiler looks for. With `locations`, the
+    ops of `main` keep theirs.
     """
     printer = _Printer()
-    main = printer.function("@main", graph, mark)
+    main = printer.function("@main", graph, mark, locations)
     return "module {\n" + "".join([main, *printer.helpers]) + "}\n"
 
 
@@ -28,7 +29,7 @@ class _Printer:
         self._names: dict[Value, str] = {}
         self._count = 0
 
-    def function(self, name: str, graph: Graph, mark: bool = False) -> str:
+    def function(self, name: str, graph: Graph, mark: bool = False, locations: bool = False) -> str:
         lines = [f"func.func {name}({self._declare(graph.arguments)}) -> ({_types(graph.results)}) {{"]
         weights = marked(graph) if mark else []
         for index, value in enumerate(weights):
@@ -36,8 +37,8 @@ class _Printer:
             roles = f'{{ttcore.argument_type = "{value.role}", ttir.name = "w{index}"}}'
             attributes = {"call_target_name": '"tt.mark_argument"', "mhlo.frontend_attributes": roles}
             lines.append(self._op(Op("stablehlo.custom_call", [value], [value], attributes)))
-        lines += [self._op(op) for op in [*graph.ops, Op("func.return", graph.results, [])]]
-        return "\n".join([*lines, "}\n"])
+        lines += [f"{self._op(op)} {op.location}" if locations else self._op(op) for op in graph.ops]
+        return "\n".join([*lines, self._op(Op("func.return", graph.results, [])), "}\n"])
 
     def _define(self, value: Value) -> str:
         self._count += 1

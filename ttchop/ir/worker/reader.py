@@ -12,7 +12,6 @@ from ttchop.ir.worker.mlir import line_of
 # The exporter wraps each input in a custom call of this name, followed by ".ROLE.INDEX".
 PLACEHOLDER_MARKER = "ttchop.slot"
 RESULT_MARKER = "ttchop.result"  # and each result in one of this name
-MULTIPLY_MARKER = "ttchop.multiply"  # stands for a multiply that torch-xla would widen to float32
 
 _DIALECTS = ("stablehlo", "chlo", "func")
 _SHARDING_HINTS = (
@@ -162,8 +161,6 @@ class _Reader:
         """Fills in the canonical attributes, results, regions and callees of an op that is kept."""
         op.results = [Value(str(value.type), producer=op) for value in source.results]
         as_stablehlo(op)
-        if op.attributes.get("call_target_name") == f'"{MULTIPLY_MARKER}"':
-            op.name, op.attributes = "stablehlo.multiply", {}
         if op.name.partition(".")[0] not in _DIALECTS:
             hint = " (TTIR and TTNN need --harness)" if op.name.startswith(("ttir.", "ttnn.")) else ""
             raise UnreadableError(f"{op.name} is not StableHLO{hint}", line_of(op.location))

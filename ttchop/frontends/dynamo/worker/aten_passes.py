@@ -1,12 +1,14 @@
 """The small passes on a graph of ATen ops from AOTAutograd."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ttchop.frontends.dynamo.worker.nodes import calls_of, insert_call, replace_node, value_of
+from ttchop.frontends.dynamo.worker.nodes import calls_of, insert_call, is_call, replace_node, value_of
 from ttchop.frontends.dynamo.worker.slices import clamp_bound
+from ttchop.records.linking import Seams
 
 aten = torch.ops.aten
 
@@ -32,6 +34,18 @@ def drop_needless_casts(graph: Any) -> None:
         asked_for = node.meta.get("original_aten") is aten._to_copy.default
         if value_of(source).dtype == dtype or (dtype == torch.float32 and not asked_for):
             replace_node(node, source)
+
+
+def as_strided_seams(node: Any, is_beyond: Callable[[Any], bool]) -> Seams:
+    """Returns whether a node is a view, and whether `as_strided` reads the storage behind it."""
+
+    def is_view(one: Any) -> bool:
+        return bool(getattr(one.target, "is_view", False))
+
+    def is_read(one: Any) -> bool:
+        return any(is_call(user, aten.as_strided.default) or (is_view(user) and is_read(user)) for user in one.users)
+
+    return Seams({"as_strided"} if is_view(node) else set(), {"as_strided"} if is_read(node) else set())
 
 
 def drop_bookkeeping(graph: Any) -> None:

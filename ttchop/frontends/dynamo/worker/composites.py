@@ -20,6 +20,7 @@ from ttchop.frontends.dynamo.worker.nodes import (
     replace_node,
     value_of,
 )
+from ttchop.records.linking import Seams
 
 
 def insert_composites(module: Any) -> None:
@@ -167,6 +168,12 @@ def _is_fusible_attention(node: Any) -> bool:
     if mask != torch.bool or os.environ.get("TT_XLA_CATCH_BOOL_MASK_SDPA") != "1":
         operands.add(mask)
     return operands == {torch.bfloat16} and not node.kwargs.get("dropout_p")
+
+
+def topk_seams(node: Any, is_beyond: Callable[[Any], bool]) -> Seams:
+    """Returns a place on both sides for a result of topk, whose composite depends on the results in use."""
+    is_result = is_call(node, operator.getitem) and is_call(node.args[0], torch.topk, "topk")
+    return Seams({"topk"}, {"topk"}) if is_result else Seams()
 
 
 def _replace_topk(node: Any) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.trace.placeholders import custom_call
-from ttchop.ir.worker.reader import MULTIPLY_MARKER
+from ttchop.ir.worker.link import MULTIPLY_MARKER
 
 aten = torch.ops.aten
 

@@ -4,6 +4,8 @@ Tenstorrent's backend knows five spellings, call for call and argument for argum
 out on a card, and so it does here. The patterns use methods, as under a mode dynamo records an operator so.
 """
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch.fx.passes.utils.matcher_utils import SubgraphMatcher
 from torch.nn import functional
 
 from ttchop.frontends.dynamo.worker.nodes import insert_call, replace_call, value_of
+from ttchop.records.linking import Seams
 
 
 def _mean_square(wide: Any, epsilon: Any) -> Any:
@@ -64,6 +67,31 @@ _SPELLINGS = [
         (_gemma4_without_weight, None),
     )
 ]
+
+
+def rms_norm_seams(node: Any, is_beyond: Callable[[Any], bool]) -> Seams:
+    """Returns the inner values of a written-out norm that a node could be."""
+
+    def could_be(found: Any, wanted: Any) -> bool:
+        if not isinstance(wanted, torch.fx.Node):
+            return not isinstance(found, torch.fx.Node) and bool(found == wanted)
+        if wanted.op == "placeholder" or not isinstance(found, torch.fx.Node):
+            return bool(wanted.op == "placeholder")
+        same_call = (found.op, found.target) == (wanted.op, wanted.target)
+        return is_beyond(found) or (same_call and all(map(could_be, found.args, wanted.args)))
+
+    seams = Seams()
+    for number, (matcher, _) in enumerate(_SPELLINGS):
+        for inner in matcher.pattern.nodes:
+            later = [one for one in inner.users if one.op != "output"] if inner.op != "placeholder" else []
+            place = f"an RMS norm/{number} {inner.name}"
+            if later and not is_beyond(node) and could_be(node, inner):
+                seams.tails.add(place)
+            for user, wanted in itertools.product(node.users, later):
+                takes_it = any(a is node and b is inner for a, b in zip(user.args, wanted.args, strict=False))
+                if takes_it and not is_beyond(user) and could_be(user, wanted):
+                    seams.heads.add(place)
+    return seams
 
 
 def fuse_rms_norms(module: Any) -> None:

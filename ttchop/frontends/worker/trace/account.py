@@ -6,9 +6,10 @@ itself says which calls a graph holds.
 
 import gc
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from types import CodeType
+from typing import Any, cast
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -16,8 +17,12 @@ from torch.utils.weak import TensorWeakRef
 from torch_xla import _XLAC
 
 from ttchop.deps.ownership import owner
-from ttchop.frontends.worker.code.source import CodePosition, Span, span_of
-from ttchop.records.module_paths import ModulePath, is_within
+from ttchop.frontends.worker.code.source import CodePosition, Sources, Span, span_of
+from ttchop.frontends.worker.trace.origins import TraceOrigin, position_in
+from ttchop.records.export import Site
+from ttchop.records.linking import Coverage
+from ttchop.records.module_paths import ModulePath, absolute_path, is_within, relative_path
+from ttchop.records.run import DEAD_CODE
 
 ON_HOST = "the model computes it on the CPU"
 NOT_TRACED = "only the run on the CPU makes this call"
@@ -37,8 +42,9 @@ class CallAccount:
         # A plain weak reference can give a tensor that only C++ holds, which is emptied once C++ lets go.
         self._results: list[TensorWeakRef] = []
         self._positions: dict[tuple[int, int], CodePosition] = {}  # by id, as dynamo's code has no hash
-        self._reached: set[Span] = set()
-        self._read: set[Span] = set()
+        self._read_positions: dict[Span, CodeType] = {}
+        self._reached: set[str] = set()  # these two hold what `_mark` makes of those positions
+        self._read: set[str] = set()
         self._with_nodes: set[ModulePath] = set()
         self._layers: set[ModulePath] = set()
         self._branching: set[ModulePath] = set()
@@ -69,16 +75,16 @@ class CallAccount:
             self._in_graphs = before
             raise
 
-    def add_position(self, position: CodePosition | None) -> None:
+    def add_position(self, position: CodePosition | Site | None) -> None:
         """Notes that the trace came to this place in the model's code."""
-        if position:
+        if isinstance(position, tuple):
             self._positions[id(position[0]), position[1]] = position
 
-    def add_read(self, span: Span) -> None:
-        """Notes that dynamo read this call."""
-        self._read.add(span)
+    def add_read(self, code: CodeType, positions: Iterable[int | None]) -> None:
+        """Notes that dynamo read the call with these lines and columns."""
+        self._read_positions[cast(Span, (code.co_filename, *positions))] = code
 
-    def add_node(self, path: ModulePath, position: CodePosition | None) -> None:
+    def add_node(self, path: ModulePath, position: CodePosition | Site | None) -> None:
         """Notes that an FX node with this origin ran."""
         self.add_position(position)
         self._with_nodes.add(path)
@@ -91,28 +97,62 @@ class CallAccount:
         """Notes that a module asks whether it is being compiled. A card never runs its other branch."""
         self._branching.add(path)
 
-    def covers(self, paths: Sequence[ModulePath], span: Span, failed: bool) -> bool:
+    def coverage(self, sources: Sources, base: ModulePath) -> Coverage:
+        """Returns what `covers` needs of this trace of the module at `base`, in a form that can be stored."""
+        self.settle(sources)
+        layers, branching = (
+            frozenset(relative_path(path, base) for path in paths) for paths in (self._layers, self._branching)
+        )
+        return Coverage(frozenset(self._reached), frozenset(self._read), layers, branching)
+
+    def add_coverage(self, coverage: Coverage, base: ModulePath) -> None:
+        """Adds another trace, which stands for the module at `base`."""
+        self._reached |= coverage.reached
+        self._read |= coverage.read
+        self._layers.update(absolute_path(path, base) for path in coverage.layers)
+        self._branching.update(absolute_path(path, base) for path in coverage.branching)
+
+    def settle(self, sources: Sources) -> None:
+        """Takes in the positions so far. It must be called before `covers`."""
+        for position in self._positions.values():
+            site = sources.site(position) if sources.functions(position[0]) else None
+            self._reached.add(_mark(site, span_of(position)))
+        for span, code in self._read_positions.items():
+            site = sources.site(position_in(code, span[1:])) if sources.functions(code) else None
+            self._read.add(_mark(site, span))
+        self._positions.clear()
+        self._read_positions.clear()
+
+    def covers(self, paths: Sequence[ModulePath], site: Site | None, span: Span, failed: bool) -> bool:
         """Returns whether the trace answers for a call that the module with these paths made on the CPU.
 
         If the export `failed`, what dynamo only read may never have come to a graph.
         """
-        self._reached.update(map(span_of, self._positions.values()))
-        self._positions.clear()
+        mark = _mark(site, span)
         layers = self._layers & self._with_nodes if failed else self._layers
-        if span in self._reached or (
+        if mark in self._reached or (
             owner(span[0]) == "torch" and any(is_within(path, layer) for path in paths for layer in layers)
         ):
             return True
-        return not failed and (span in self._read or not self._branching.isdisjoint(paths))
+        return not failed and (mark in self._read or not self._branching.isdisjoint(paths))
 
     def unused(self) -> list[int]:
         """Returns the calls that computed on the device and are in no graph."""
         return [scope for scope in self._computing if scope not in self._in_graphs]
 
-    def function_in_a_graph(self, call: int) -> int | None:
-        """Returns the call of the torch function that an ATen call is part of, if that is in a graph."""
-        function = self._computing.get(call)
-        return function if function in self._in_graphs else None
+    def missed(self, origin_of: Callable[[int], TraceOrigin]) -> list[tuple[TraceOrigin, str]]:
+        """Returns the calls that computed and are in no graph, each with the reason.
+
+        It leaves out what torch itself computes in vain, within a function that the model called and uses.
+        """
+
+        def is_torchs_own(call: int) -> bool:
+            function = self._computing[call]
+            used = function is not None and function in self._in_graphs
+            return used and origin_of(function or 0).position == origin_of(call).position
+
+        dead = [(origin_of(call), DEAD_CODE) for call in self.unused() if not is_torchs_own(call)]
+        return dead + [(origin_of(call), ON_HOST) for call in self.on_host]
 
     def kept(self, calls: Sequence[int]) -> list[Any]:
         """Returns the tensors that are still held, by whatever, and that need one of these calls."""
@@ -139,6 +179,11 @@ class CallAccount:
         alive = {id(tensor): tensor for ref in self._results if (tensor := ref()) is not None}
         self._results = list(map(TensorWeakRef, alive.values()))
         return list(alive.values())
+
+
+def _mark(site: Site | None, span: Span) -> str:
+    """Returns a name for a call in the source. In the user's code it stays the same when lines move."""
+    return f"{site.function} {site.name} {site.node}" if site and site.function else repr(span)
 
 
 def _scope_of(tensor: Any) -> int | None:

@@ -85,6 +85,10 @@ class CallTensors:
         """Returns the indexes in Placeholders of those that the call wrote to."""
         return {number for one in self._given.values() if one.written for number in one.numbers}
 
+    def numbers_of(self, tensors: Iterable[Any]) -> list[int]:
+        """Returns the indexes in Placeholders of those among these tensors that are the call's."""
+        return [number for one in tensors if id(one) in self._given for number in self._given[id(one)].numbers]
+
     def computed(self, tensors: Iterable[Any]) -> list[Any]:
         """Returns the data of these tensors on the device, less the unchanged placeholders of the call."""
         changed = (one for one in tensors if id(one) not in self._given or self._given[id(one)].written)

@@ -62,7 +62,7 @@ class CompiledExport(LazyExport):
 
     def _call_compiled(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         with collecting_code(None):
-            self._show_subclasses(module)
+            self._show_subclasses(self._call.module)
             backend = self._prepare_backend()
             compiled = torch.compile(module, backend=backend)
         # The stance also holds for the parts that the model has compiled itself.

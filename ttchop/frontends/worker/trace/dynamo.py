@@ -15,19 +15,21 @@ from typing import Any
 
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch_xla.core import dynamo_bridge
 
 from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.code.source import calling_position, frames_from, raising_position
-from ttchop.frontends.worker.code.tree import ExecutedCode, ModuleTree
+from ttchop.frontends.worker.code.tree import ExecutedCode, ModuleTree, collecting_code
 from ttchop.frontends.worker.patches import Bridge, inline_in_callers
+from ttchop.frontends.worker.trace.account import CallAccount
 from ttchop.frontends.worker.trace.fx_origins import NodeOrigins
 from ttchop.frontends.worker.trace.graph_breaks import DynamoBreaks
 from ttchop.frontends.worker.trace.origins import OriginTable, TraceOrigin
 from ttchop.frontends.worker.trace.placeholders import Placeholders
 from ttchop.frontends.worker.trace.tracer import FunctionTracingMode, OpTracingMode, Tracer
-from ttchop.frontends.worker.trace.translation import Translation, is_model_code
+from ttchop.frontends.worker.trace.translation import Reading, Translation, is_model_code
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.verdict import Argument, AtenCall
 
@@ -64,9 +66,10 @@ class CompiledTracer(Tracer):
         self._first_thread = threading.get_ident()
         self._node_origin: TraceOrigin | None = None  # of the FX node that is running
         self._unfinished: list[Any] = []  # the results of the latest FX graph
-        translation = Translation(tree, executed, self.account, self._running_module, self._record_error)
-        self._nodes = NodeOrigins(translation, self._record_error)
-        self.dynamo_breaks = DynamoBreaks(translation, self._running_module, self.add_break)
+        reading = Reading(executed, self.account)
+        self.translation = Translation(tree, reading, self._running_module, self._record_error)
+        self.nodes = NodeOrigins(self.translation, self._record_error)
+        self.dynamo_breaks = DynamoBreaks(self.translation, self._running_module, self.add_break)
         Bridge.COMPILE_GRAPH.set(self._instead_of_bridge)
         inline_in_callers(_CompiledFunctionMode.__torch_function__)
 
@@ -97,7 +100,23 @@ class CompiledTracer(Tracer):
         return self._unfinished
 
     def dead_calls(self) -> list[TraceOrigin]:
-        return self._nodes.dead()
+        return self.nodes.dead()
+
+    @contextmanager
+    def apart(self, account: CallAccount) -> Iterator[None]:
+        """Keeps the FX graph that runs meanwhile out of the trace's own graphs, and in another account."""
+        self._finish_graph()
+        own, self.account = self.account, account
+        try:
+            yield
+        finally:
+            self.account, self._unfinished = own, []
+
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        """Hides ttchop's own work from the trace."""
+        with collecting_code(None), _disable_current_modes(), torch._C.DisableTorchFunction():
+            yield
 
     def forget_graphs(self) -> None:
         self._finish_graph()
@@ -161,7 +180,7 @@ class CompiledTracer(Tracer):
     @contextmanager
     def _running_node(self, node: Any, caller: TraceOrigin) -> Iterator[None]:
         """Attributes the ops that are made meanwhile to an FX node's module, line and original call."""
-        outer, self._node_origin = self._node_origin, self._nodes.running(node, caller)
+        outer, self._node_origin = self._node_origin, self.nodes.running(node, caller)
         self.account.add_node(self._node_origin.path, self._node_origin.position)
         try:
             with self._scope(self._node_origin):

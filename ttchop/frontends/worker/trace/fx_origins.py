@@ -1,6 +1,6 @@
 """Gives each ATen node of a compiled graph the origin of the call that dynamo made it from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -49,6 +49,21 @@ class NodeOrigins:
         dead = sorted(self._removed.keys() - self._ran)
         return [origins[number][1]._replace(original=self._removed[number]) for number in dead]
 
+    def take(self, numbers: Collection[int], users: Mapping[Any, set[int]]) -> list[tuple[TraceOrigin, set[int]]]:
+        """Returns the calls among these of dynamo's nodes that compute, and leaves them out of `dead`.
+
+        Each comes with the results that need it. `users` has those for each node of their ATen graph.
+        """
+        ops = {number: self._removed.pop(number) for number in numbers if number in self._removed}
+        needed: dict[int, set[int]] = {number: set() for number in numbers}
+        for node, results in reversed(list(users.items())):  # the order in which dead nodes are erased
+            if (number := node.meta.get("custom", {}).get(NODE_NUMBER)) in needed:
+                needed[number] |= results
+                if _computes(node):
+                    ops.setdefault(number, _original_call(node))
+        origins = self._translation.origins
+        return [(origins[number][1]._replace(original=op), needed[number]) for number, op in ops.items()]
+
     def _number(self, node: Any) -> int | None:
         """Returns the number of dynamo's node. A backward node has only its forward op's sequence number."""
         number: int | None = node.meta.get("custom", {}).get(NODE_NUMBER)
@@ -61,10 +76,8 @@ class NodeOrigins:
 
     def _erase(self, erase: Callable[..., None], graph: Any, node: Any) -> None:
         number = node.meta.get("custom", {}).get(NODE_NUMBER)
-        if number is not None and isinstance(node.target, torch._ops.OpOverload):
-            args = torch.fx.node.map_arg(node.args, lambda one: one.meta.get("val"))
-            if computes(node.target, args, node.kwargs) and node.meta.get("val") is not None:
-                self._removed.setdefault(number, _original_call(node))
+        if number is not None and _computes(node):
+            self._removed.setdefault(number, _original_call(node))
         call_for_model(erase, graph, node)
 
     def _replace(
@@ -86,6 +99,13 @@ class NodeOrigins:
             if "example_value" in node.meta and (number := self._number(node)) is not None:
                 self._on_error(error, self._translation.origin_of_call(number, node))
             raise
+
+
+def _computes(node: Any) -> bool:
+    """Returns whether a node is an ATen call that works out values."""
+    if not isinstance(node.target, torch._ops.OpOverload) or node.meta.get("val") is None:
+        return False
+    return computes(node.target, torch.fx.node.map_arg(node.args, lambda one: one.meta.get("val")), node.kwargs)
 
 
 def _original_call(node: Any) -> str:

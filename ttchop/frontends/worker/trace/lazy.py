@@ -18,6 +18,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch_xla import _XLAC
 
+from ttchop.deps.worker.recorder import Recorder
 from ttchop.frontends.messages import DeviceLease
 from ttchop.frontends.worker.blame import call_for_model, fault_in
 from ttchop.frontends.worker.capture.forward import autocast_dtype
@@ -49,9 +50,11 @@ from ttchop.records.export import (
     ExportError,
     ExportOrigin,
     Fallback,
+    Reads,
     SplitGraph,
     UntestedCall,
 )
+from ttchop.records.linking import Linked, Linking
 from ttchop.records.module_paths import ROOT, absolute_path
 from ttchop.records.packing import pack
 from ttchop.records.run import DEAD_CODE
@@ -59,6 +62,8 @@ from ttchop.records.vetted import vetted
 from ttchop_cache.digests import Digest
 
 _LONGEST_MESSAGE = 1000
+
+LastGraph = tuple[TracedGraph, list[Packed | None]]  # with PyTorch's value for each result, where known
 
 # Importing torch-xla puts a GRU of its own into torch, and that one cannot run on the CPU.
 Xla.GRU.set(getattr(nn.GRU, "_orig", nn.GRU))
@@ -90,12 +95,15 @@ class TracePlan(Struct, frozen=True, kw_only=True):
     moved_with_to: bool = False  # see Recipe
     journal: str | None = None  # a file that is to hold the origin of the running op, in case of a crash
     earlier: Export = Export()  # the forward trace, whose steps and graphs a backward one numbers on from
+    linking: Linking | None = None  # without it, the trace is whole
+    provenance: str = ""  # the model's digest
 
 
 class LazyExport:
     """One trace: makes a call on placeholders, and splits the graphs that it gives.
 
     After `run`, `blobs` has the programs' texts, `executed` the code that ran, and `tensors` what was read.
+    If the trace was linked, `linked` says how, and `parts` has the dependencies of what it was linked from.
 
     A front end names this class or a subclass as EXPORTER in its worker's module. A subclass may override
     `rewrites`, and the methods from `warm_up` to `_callable_for`.
@@ -103,10 +111,14 @@ class LazyExport:
 
     rewrites: ClassVar[Mapping[Any, Callable[..., Any]]] = {}  # see Tracer.rewrites
 
-    def __init__(self, call: LiveCall, sources: Sources, plan: TracePlan) -> None:
+    def __init__(self, call: LiveCall, sources: Sources, plan: TracePlan, recorder: Recorder) -> None:
         self.blobs: dict[Digest, bytes] = {}
         self.executed: ExecutedCode = {}
+        self.linked: Linked | None = None
+        self.parts: list[Reads] = []
         self._call = call
+        self._sources = sources
+        self._recorder = recorder
         self._plan = plan
         self._origins = OriginTable(call.path, sources, plan.earlier.steps)
         self._placeholders = Placeholders(self._make_evaluator())
@@ -121,6 +133,11 @@ class LazyExport:
     @classmethod
     def warm_up(cls) -> None:
         """Fills the caches that each export would otherwise fill anew. It is called once, in the server."""
+
+    @classmethod
+    def kind_for(cls, plan: TracePlan) -> "type[LazyExport]":
+        """Returns the class that makes this trace."""
+        return cls
 
     @classmethod
     def load_backend(cls) -> None:
@@ -156,21 +173,20 @@ class LazyExport:
         for name in (Xla.STEP_MARKER, Xla.SYNC):  # for torch_xla.sync()
             name.set(lambda *args, **kwargs: None)
         tracer, backward = self._tracer, self._plan.backward
-        last: list[tuple[TracedGraph, list[Packed | None]]] = []
+        last: list[LastGraph] = []
         error, users_error, own = None, False, 0
         with _apart_from_the_callers():
             self._initialise_lazy_modules()
             try:
                 root = self._to_device()
                 own = len(self._placeholders.values)
-                results, expected = self._trace_backward(root) if backward else self._trace_forward(root)
-                last = [(graph, expected) for graph in self._last_graph(results)]
+                last = self._last_graphs(root)
             except (Exception, SystemExit) as raised:
                 tracer.fault = tracer.fault or fault_in(raised)
                 error, users_error = self._export_error(raised), raised_by_user(raised)
             if tracer.fault:
                 raise tracer.fault
-            identities = Identities(own, self.tensors.written())
+            identities = Identities(own, self._written())
             for graph, expected in [*((cut, []) for cut in tracer.cuts), *last]:
                 self._add_graph(graph, expected, identities)
         fallbacks = [Fallback(name, self._origins.store(one), backward) for name, one in tracer.fallbacks]
@@ -194,6 +210,15 @@ class LazyExport:
         as_given = plan.moved_with_to and self._call.path == ROOT  # tt-xla takes no gradient of an input
         with collecting_code(self.executed):  # a subclass of Tensor has code of its own for this
             return self.tensors.to_device(self._has_gradients() and not as_given, plan.attributes_on_host)
+
+    def _last_graphs(self, root: Any) -> list[LastGraph]:
+        """Traces the call. Returns the graph, if any, that follows the cuts, with its expected results."""
+        results, expected = self._trace_backward(root) if self._plan.backward else self._trace_forward(root)
+        return [(graph, expected) for graph in self._last_graph(results)]
+
+    def _written(self) -> set[int]:
+        """Returns the indexes of the placeholders that the call wrote to."""
+        return self.tensors.written()
 
     def _trace_forward(self, root: Any) -> tuple[list[Any], list[Packed | None]]:
         """Traces the call. Returns all that it returned or changed, and PyTorch's values where known."""
@@ -255,46 +280,52 @@ class LazyExport:
         """Returns the graph, if any, of the results and of all else that the model computed and keeps."""
         calls = self._tracer.account
         with calls.adding_graph(results):
-            kept = calls.kept(self._own(calls.unused()))
+            kept = calls.kept([one for one in calls.unused() if self._is_own(self._origins.numbered(one))])
             calls.add_graph(kept)
-            return [TracedGraph([*results, *kept], self._placeholders)] if results or kept else []
+            return [TracedGraph.of([*results, *kept], self._placeholders)] if results or kept else []
 
-    def _own(self, calls: list[int]) -> list[int]:
-        """Returns the calls that this trace answers for. A backward trace makes the forward calls again."""
-        return [one for one in calls if self._origins.numbered(one).backward or not self._plan.backward]
+    def _is_own(self, call: TraceOrigin) -> bool:
+        """Returns whether this trace answers for a call. A backward trace makes the forward calls again."""
+        return call.backward or not self._plan.backward
+
+    def _missed(self, failed: bool) -> list[tuple[TraceOrigin, str]]:
+        """Returns the calls of the trace that computed and are in no graph, each with the reason."""
+        found = [
+            (origin, account.EXPORT_FAILED if failed and reason == DEAD_CODE else reason)
+            for origin, reason in self._tracer.account.missed(self._origins.numbered)
+            if self._is_own(origin)
+        ]
+        return found + [(origin, DEAD_CODE) for origin in self._tracer.dead_calls() if self._is_own(origin)]
 
     def _untested(self, failed: bool) -> tuple[UntestedCall, ...]:
         """Returns the calls of the trace and of the first pass that computed and are in no graph."""
         calls, origins = self._tracer.account, self._origins
         tested = {step for graph in self._graphs for op in graph.ops for step in op.steps}
         found = []
-        unused = [one for one in calls.unused() if not self._is_torchs_own(one)]
-        for numbers, reason in ((unused, DEAD_CODE), (calls.on_host, account.ON_HOST)):
-            for origin in map(origins.numbered, self._own(numbers)):
-                if (step := origins.store(origin)) not in tested:  # else the same call is made again
-                    unfinished = failed and reason == DEAD_CODE
-                    found.append(
-                        UntestedCall(origin.torch_op, step, account.EXPORT_FAILED if unfinished else reason)
-                    )
-        for origin in () if self._plan.backward else self._tracer.dead_calls():
-            found.append(UntestedCall(origin.torch_op, origins.store(origin), DEAD_CODE))
+        order = {path: number for number, path in enumerate(self._call.tree.modules)}
+
+        def place(missed: tuple[TraceOrigin, str]) -> tuple[int, str, int, str]:
+            """Orders the calls as the source does, and so in the same way however they were traced."""
+            site = origins.record(missed[0]).site
+            file, _, line = (self._sources.locate(site) if site else ":0").rpartition(":")
+            return order.get(missed[0].path, 0), file, int(line), missed[0].torch_op
+
+        for origin, reason in sorted(self._missed(failed), key=place):
+            if (step := origins.store(origin)) not in tested:  # else the same call is made again
+                found.append(UntestedCall(origin.torch_op, step, reason))
+        calls.settle(self._sources)
         reason = account.EXPORT_FAILED if failed else account.NOT_TRACED
         for one in () if self._plan.backward else self._plan.first_pass.calls:
             path = absolute_path(one.origin.module, self._call.path)
-            if not calls.covers(self._call.tree.paths_of(path), one.span, failed):
+            if not calls.covers(self._call.tree.paths_of(path), one.origin.site, one.span, failed):
                 found.append(UntestedCall(one.torch_op, origins.store_record(one.origin), reason))
         return tuple(dict.fromkeys(found))
-
-    def _is_torchs_own(self, call: int) -> bool:
-        """Returns whether an unused call is torch's own, within a function that the model called and uses."""
-        function, origin_of = self._tracer.account.function_in_a_graph(call), self._origins.numbered
-        return function is not None and origin_of(function).position == origin_of(call).position
 
     def _breaks(self) -> tuple[ExportBreak, ...]:
         """Returns the graph breaks, with the first reason for each line of each module."""
         places: dict[object, ExportBreak] = {}
         for reason, origin in self._tracer.breaks:
-            place = origin.path, origin.position and file_and_line(origin.position)
+            place = origin.path, isinstance(origin.position, tuple) and file_and_line(origin.position)
             if place not in places:
                 places[place] = ExportBreak(self._origins.store(origin), reason)
         return tuple(places.values())
@@ -320,7 +351,7 @@ class LazyExport:
         `expected` has PyTorch's value for each result, where that is known.
         """
         whole = traced.graph
-        written = self.tensors.written()
+        written = self._written()
         for argument in whole.arguments:
             if argument.role == "constant" and argument.placeholder in written:
                 argument.role = "input"  # the compiler must not evaluate it ahead of time

@@ -4,6 +4,7 @@ import operator
 import re
 import threading
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from ttchop.frontends.worker.code.source import CodePosition, Sources
 from ttchop.frontends.worker.tensors.key_text import dtype_name
 from ttchop.ir.worker.graph import Op
-from ttchop.records.export import ExportOrigin
+from ttchop.records.export import ExportOrigin, Site
 from ttchop.records.module_paths import ModulePath, absolute_path, relative_path
 from ttchop.records.packing import pack
 from ttchop.records.verdict import Argument, AtenCall
@@ -25,7 +26,7 @@ class TraceOrigin(NamedTuple):
     """An origin as the tracer sees it, with an absolute module path and a live code object."""
 
     path: ModulePath
-    position: CodePosition | None
+    position: CodePosition | Site | None  # a site, if it was traced earlier
     aten: AtenCall | None = None
     backward: bool = False
     function: str = ""  # the torch function that was called, as aten::einsum, where `aten` is not known
@@ -39,6 +40,27 @@ class TraceOrigin(NamedTuple):
 def rebased(origin: TraceOrigin, old: ModulePath, new: ModulePath) -> TraceOrigin:
     """Returns an origin within the module `old` as it is when the module `new` runs the same code."""
     return origin._replace(path=absolute_path(relative_path(origin.path, old), new))
+
+
+def restored(record: ExportOrigin, base: ModulePath) -> TraceOrigin:
+    """Undoes `OriginTable.record` for the module at `base`."""
+    return TraceOrigin(absolute_path(record.module, base), record.site, record.aten, original=record.original)
+
+
+def position_in(code: CodeType, positions: object) -> CodePosition:
+    """Returns the first instruction with these lines and columns."""
+    return code, next((2 * index for index, one in enumerate(code.co_positions()) if one == positions), 0)
+
+
+def location_of(number: int) -> str:
+    """Returns a location in MLIR that has the tag of this origin."""
+    return f'loc("step{number}.0/")'
+
+
+def number_in(location: str) -> int:
+    """Returns the innermost tag in a location, or 0 if it has none."""
+    tags = _TAG.findall(location)
+    return int(tags[-1]) if tags else 0
 
 
 class OriginTable:
@@ -72,8 +94,7 @@ class OriginTable:
 
     def origin_of(self, op: Op) -> TraceOrigin:
         """Returns the origin of an op, by the innermost tag in its location."""
-        tags = _TAG.findall(op.location)
-        origin = self._seen[int(tags[-1]) if tags else 0]
+        origin = self._seen[number_in(op.location)]
         if origin.aten is None and (lowered := _LOWERED.findall(op.location)):
             # torch-xla took the call before we could see its arguments.
             return origin._replace(aten=AtenCall(f"aten::{lowered[-1]}", "default", (Argument("other"),)))
@@ -83,11 +104,11 @@ class OriginTable:
         """Returns an origin's index in `stored`, where it is added if it is new."""
         return self.store_record(self.record(origin))
 
-    def record(self, origin: TraceOrigin) -> ExportOrigin:
-        """Returns an origin as it is stored."""
-        site = self._sources.site(origin.position) if origin.position else None
+    def record(self, origin: TraceOrigin, base: ModulePath | None = None) -> ExportOrigin:
+        """Returns an origin as it is stored with the export, or with a trace of the module at `base`."""
+        site = self._sources.site(origin.position) if isinstance(origin.position, tuple) else origin.position
         original = "" if origin.aten and origin.aten.name == origin.original else origin.original
-        return ExportOrigin(relative_path(origin.path, self._base), site, origin.aten, original)
+        return ExportOrigin(relative_path(origin.path, base or self._base), site, origin.aten, original)
 
     def store_record(self, record: ExportOrigin) -> int:
         index = self._indexes.setdefault(pack(record), len(self.stored))

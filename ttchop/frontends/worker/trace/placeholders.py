@@ -5,8 +5,8 @@ Tracing needs no values. A value is computed only when the model reads it on the
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
-from typing import Any
+from functools import cache, cached_property, partial
+from typing import Any, cast
 
 import torch
 from torch_xla import _XLAC
@@ -15,14 +15,14 @@ from torch_xla.core import xla_builder, xla_model
 from ttchop.frontends.worker.blame import call_for_model, raise_for_model
 from ttchop.frontends.worker.trace.evaluators import Evaluator
 from ttchop.ir.worker import input_ranges, mlir
-from ttchop.ir.worker.graph import Graph, Value
+from ttchop.ir.worker.graph import Graph, Role, Value
 from ttchop.ir.worker.input_values import numpy_name
-from ttchop.ir.worker.outlining import with_composites
+from ttchop.ir.worker.link import finished
 from ttchop.ir.worker.printer import generic_text
 from ttchop.ir.worker.reader import PLACEHOLDER_MARKER, RESULT_MARKER, read_graphs
 
 LazyValue = Callable[[], Any]  # gives a tensor on the CPU, or None where a model has no weights
-_SEED_TYPE = "tensor<i64>"
+SEED_TYPE = "tensor<i64>"
 
 
 def _marked(tensors: list[Any], name: str, like: Any) -> Any:
@@ -57,6 +57,15 @@ class Placeholders:
     def __init__(self, evaluate: Evaluator) -> None:
         self.evaluate = evaluate
         self.values: list[LazyValue] = []
+        self.roles: list[Role] = []
+        self.literals: set[int] = set()  # those that stand for what the model moved to the device
+        self.link: Callable[[Graph], Graph] = lambda graph: graph  # fills in a graph's open calls
+
+    def add(self, role: str, value: LazyValue) -> int:
+        """Returns the index for a new argument of the graphs."""
+        self.values.append(cache(value))
+        self.roles.append(cast(Role, role))
+        return len(self.values) - 1
 
     def new(self, like: Any, role: str, value: LazyValue) -> Any:
         """Returns a placeholder with the shape and dtype of `like`.
@@ -66,23 +75,43 @@ class Placeholders:
         """
         if not fits_xla(like):
             raise_for_model(NotImplementedError("XLA has no sparse, quantized or nested tensors"))
-        self.values.append(cache(value))
         empty = xla_builder.create_placeholder_tensor(tuple(like.shape), like.dtype)
-        return custom_call(f"{PLACEHOLDER_MARKER}.{role}.{len(self.values) - 1}", [empty], like)
+        return custom_call(f"{PLACEHOLDER_MARKER}.{role}.{self.add(role, value)}", [empty], like)
+
+
+def lowered(tensors: Sequence[Any], placeholders: Placeholders) -> Graph:
+    """Returns the graph whose results are these tensors, with its markers still in it.
+
+    A tensor that the model moved to the device gets a placeholder's index too. So does a random seed.
+    """
+    marked = [_marked([tensor], RESULT_MARKER, tensor) for tensor in tensors]
+    graph = read_graphs(mlir.parse(_stablehlo(marked)))["main"]
+    data = _XLAC._get_tensors_xla_device_data_node(marked)[1]
+    for argument in graph.arguments:
+        if argument.placeholder is None:
+            assert argument.position is not None
+            argument.role = "input" if argument.type == SEED_TYPE else "constant"
+            argument.placeholder = placeholders.add(argument.role, partial(_on_host, data, argument.position))
+            placeholders.literals.add(argument.placeholder)
+    return graph
+
+
+def _on_host(data: Sequence[Any], position: int) -> Any:
+    return torch.as_tensor(data[position]).cpu()
 
 
 class TracedGraph:
-    """The graph that computes some tensors. Its results are these tensors, in order."""
+    """A finished graph, with the values of its arguments and results. `dtypes` are those of the latter."""
 
-    def __init__(self, tensors: Sequence[Any], placeholders: Placeholders) -> None:
-        marked = [_marked([tensor], RESULT_MARKER, tensor) for tensor in tensors]
-        self.graph: Graph = with_composites(read_graphs(mlir.parse(_stablehlo(marked)))["main"])
-        self._data = _XLAC._get_tensors_xla_device_data_node(marked)[1]
-        self._dtypes = [tensor.dtype for tensor in tensors]
+    def __init__(self, graph: Graph, placeholders: Placeholders, dtypes: Sequence[Any] = ()) -> None:
+        self.graph = finished(placeholders.link(graph))
+        self._dtypes = dtypes
         self._placeholders = placeholders
-        for argument in self.graph.arguments:
-            if argument.placeholder is None and argument.type != _SEED_TYPE:
-                argument.role = "constant"  # the forward pass moved it to the device
+
+    @classmethod
+    def of(cls, tensors: Sequence[Any], placeholders: Placeholders) -> "TracedGraph":
+        """Returns the graph whose results are these tensors, in order."""
+        return cls(lowered(tensors, placeholders), placeholders, [tensor.dtype for tensor in tensors])
 
     def argument(self, value: Value) -> Any:
         """Returns an argument's value on the CPU, or None if it is not known.
@@ -95,11 +124,8 @@ class TracedGraph:
         return given.to(getattr(torch, numpy_name(input_ranges.tensor(value).dtype), given.dtype))
 
     def _argument_value(self, value: Value) -> Any:
-        """Returns a placeholder's value, or the data of a tensor that the model moved to the device."""
-        if value.placeholder is not None:
-            return self._placeholders.values[value.placeholder]()
-        assert value.position is not None
-        return torch.as_tensor(self._data[value.position]).cpu()
+        assert value.placeholder is not None
+        return self._placeholders.values[value.placeholder]()
 
     def result(self, index: int) -> Any:
         """Returns a result's value on the CPU, or None if it is not known."""

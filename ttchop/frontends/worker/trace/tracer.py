@@ -36,7 +36,7 @@ _TO_TEXT = (torch.Tensor.__repr__, torch.Tensor.__format__)
 _TO_NUMPY = (torch.Tensor.numpy, torch.Tensor.__array__)
 # At a cut torch-xla keeps only what the host needs, so in a loop each graph would repeat all before it. After
 # this many cuts, a graph hands on all that it computed and the model still holds.
-_PLAIN_CUTS = 8
+PLAIN_CUTS = 8
 
 
 class Tracer:
@@ -252,9 +252,9 @@ class Tracer:
 
         Later graphs then start from them, as they would after a real execution.
         """
-        if len(self.cuts) >= _PLAIN_CUTS:
+        if len(self.cuts) >= PLAIN_CUTS:
             tensors = [*tensors, *self.account.computed_with(tensors)]
-        cut = TracedGraph(tensors, self._placeholders)
+        cut = TracedGraph.of(tensors, self._placeholders)
         self.account.add_graph(tensors)
         self.cuts.append(cut)
         for index, tensor in enumerate(tensors):

@@ -7,6 +7,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +20,7 @@ from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.code.source import CodePosition
 from ttchop.frontends.worker.code.tree import ExecutedCode, ModuleTree, collecting_code
 from ttchop.frontends.worker.patches import Dynamo
-from ttchop.frontends.worker.trace.origins import TraceOrigin, function_call
+from ttchop.frontends.worker.trace.origins import TraceOrigin, function_call, position_in
 from ttchop.records.module_paths import ModulePath
 
 if TYPE_CHECKING:  # it needs torch-xla
@@ -32,8 +33,17 @@ ORIGINAL_CALL = "ttchop call"  # set by a pass that replaces the call
 _COMPILE_CHECKS = frozenset({"is_compiling", "is_dynamo_compiling"})
 
 
+@dataclass
+class Reading:
+    """What dynamo has read for one trace. A function that it reads never runs, yet it counts as executed."""
+
+    executed: ExecutedCode
+    account: "CallAccount"
+    unread: ExecutedCode = field(default_factory=dict)  # what really ran meanwhile, which dynamo did not see
+
+
 class Translation:
-    """What dynamo is translating. A function that it reads never runs, yet it is added to `executed`.
+    """What dynamo is translating. It is added to `reading`, which a template replaces with its own.
 
     `running` gives the module that Python itself is in, and `on_error` is told where an error arose.
     """
@@ -41,16 +51,14 @@ class Translation:
     def __init__(
         self,
         tree: ModuleTree,
-        executed: ExecutedCode,
-        account: "CallAccount",
+        reading: Reading,
         running: Callable[[], ModulePath],
         on_error: Callable[[BaseException, TraceOrigin], None],
     ) -> None:
         self.origins: list[tuple[ModulePath, TraceOrigin]] = []  # by node number, after the running module
         self.origin_of_error = TraceOrigin(ModulePath(""), None)  # of the latest that ended a translation
+        self.reading = reading
         self._tree = tree
-        self._executed = executed
-        self._account = account
         self._running = running
         self._on_error = on_error
         self._outermost = ModulePath("")  # the running module, while a frame is translated
@@ -76,11 +84,11 @@ class Translation:
                     break
             elif is_model_code(file := entry.f_code.co_filename):
                 if owner(file) == "user":
-                    return TraceOrigin(self._module(), _position(entry))
+                    return TraceOrigin(self.module(), _position(entry))
                 library = library or _position(entry)
-        layer = getattr(type(self._tree.modules.get(self._module())), "forward", None)
+        layer = getattr(type(self._tree.modules.get(self.module())), "forward", None)
         is_torchs = inspect.isfunction(layer) and owner(layer.__code__.co_filename) == "torch"
-        return TraceOrigin(self._module(), library or ((layer.__code__, 0) if layer and is_torchs else None))
+        return TraceOrigin(self.module(), library or ((layer.__code__, 0) if layer and is_torchs else None))
 
     def origin_of_call(self, number: int, node: Any) -> TraceOrigin:
         """Returns the origin of one of dynamo's nodes, with the call that it makes."""
@@ -93,7 +101,8 @@ class Translation:
         call = function_call(node.target, args, kwargs)
         return origin._replace(aten=call, original="" if call else getattr(node.target, "__name__", ""))
 
-    def _module(self) -> ModulePath:
+    def module(self) -> ModulePath:
+        """Returns the module that dynamo is in."""
         paths = (ModulePath(entry) for entry in reversed(self._stack) if isinstance(entry, str))
         return next(paths, self._outermost)
 
@@ -105,12 +114,12 @@ class Translation:
 
     def _translate(self, translate: Callable[[Any], None], translator: Any) -> None:
         code = translator.f_code
-        self._executed[id(code)] = code, translator.f_globals
+        self.reading.executed[id(code)] = code, translator.f_globals
         if code is self._read_variable:
             # Really read the variable, and from a frame of torch's, so that the recorder counts it.
             torch.compiler.disable(os.environ.get)(translator.symbolic_locals["key"].as_python_constant())
         if not _COMPILE_CHECKS.isdisjoint(code.co_names) and is_model_code(code.co_filename):
-            self._account.add_branching(self._module())
+            self.reading.account.add_branching(self.module())
         self._stack.append(translator)
         try:
             call_for_model(translate, translator)
@@ -124,11 +133,16 @@ class Translation:
 
     @contextmanager
     def _entering(self, enter: Any, key: str, source: Any, translator: Any, module: Any) -> Iterator[None]:
-        caller = self._module()
-        self._stack.append(self._tree.path_within(module, caller) or caller)
+        caller = self.module()
+        with self.within(self._tree.path_within(module, caller) or caller), enter(key, source, translator, module):
+            yield
+
+    @contextmanager
+    def within(self, path: ModulePath) -> Iterator[None]:
+        """Attributes what dynamo reads meanwhile to this module."""
+        self._stack.append(path)
         try:
-            with enter(key, source, translator, module):
-                yield
+            yield
         finally:
             self._stack.pop()
 
@@ -138,16 +152,14 @@ class Translation:
         self.origins.append((self._outermost, self.origin()))
         for entry in self._stack:
             if not isinstance(entry, str):
-                self._account.add_read(
-                    (entry.f_code.co_filename, *(entry.current_instruction.positions or ()))
-                )
+                self.reading.account.add_read(entry.f_code, entry.current_instruction.positions or ())
         return node
 
     def _run_node(self, run: Any, tracer: Any, node: Any, args: Any, kwargs: Any, layer: Any) -> Any:
         """Lets dynamo run a node on fake tensors. Code of the model's may run within it, unread."""
         involved = [node.target if layer is None else layer, *tree_leaves((args, kwargs))]
         if any(isinstance(one, torch.nn.Module) for one in involved):
-            self._account.add_layer(self._module())
+            self.reading.account.add_layer(self.module())
         try:
             with nullcontext() if all(map(_is_native, involved)) else self._collecting():  # that is slow
                 return call_for_model(run, tracer, node, args, kwargs, layer)
@@ -168,10 +180,11 @@ class Translation:
             with collecting_code(ran):
                 yield
         finally:
-            self._executed.update(ran)
+            self.reading.executed.update(ran)
+            self.reading.unread.update(ran)
             for code, _ in ran.values():
                 for positions in code.co_positions() if is_model_code(code.co_filename) else ():
-                    self._account.add_read((code.co_filename, *positions))
+                    self.reading.account.add_read(code, positions)
 
 
 def is_model_code(file: str) -> bool:
@@ -204,5 +217,4 @@ def _is_native(value: Any) -> bool:
 
 def _position(translator: Any) -> CodePosition:
     """Returns the instruction that a translator is at. Its own offsets are those of rewritten code."""
-    code, wanted = translator.f_code, translator.current_instruction.positions
-    return code, next((2 * index for index, one in enumerate(code.co_positions()) if one == wanted), 0)
+    return position_in(translator.f_code, translator.current_instruction.positions)

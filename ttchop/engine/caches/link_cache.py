@@ -1,0 +1,126 @@
+"""The cache of templates and skeletons, and the choice of the children that get a template."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from ttchop.engine.context.model_build import ModelBuild
+from ttchop.records.capture import FUNCTION_PART, Capture
+from ttchop.records.export import Reads
+from ttchop.records.linking import Linked, Linking, Skeleton, Template
+from ttchop.records.module_paths import ModulePath, is_within
+from ttchop.records.packing import pack, unpack_entry
+from ttchop_cache import key_of
+from ttchop_cache.digests import Key
+
+# A template costs about as much as tracing so many ATen calls inline, and must be able to save more.
+_TEMPLATE_COST = 24
+_MOST_KEYS = 4  # a module that is called in more ways would need a template for each
+_SPARE_TEMPLATES = 4  # under one key, besides those that the latest export used
+
+
+class LinkCache:
+    """Brings an export the parts that are stored for it, and stores those that it made.
+
+    `holds` says whether the files and variables that a part read are unchanged. The worker checks the rest.
+    """
+
+    def __init__(self, build: ModelBuild, capture: Capture, uses_store: bool, holds: Callable[[Reads], bool]) -> None:
+        self._build = build
+        self._capture = capture
+        self._store = build.session.store if uses_store else None
+        self._holds = holds
+        self._templates: dict[Key, list[Template]] = {}
+
+    def linking(self, call: int) -> Linking | None:
+        """Returns what a call's export is to be linked with, or None if linking could save nothing."""
+        children = linkable_children(self._capture, call)
+        if not children:
+            return None
+        for key in set(children.values()) - self._templates.keys():
+            stored = unpack_entry(self._get("template", key), list[Template]) or []
+            self._templates[key] = [one for one in stored if one.later and self._holds(one.later) and self._holds(one.reads)]
+        skeleton = unpack_entry(self._get("skeleton", self._skeleton_key(call)), Skeleton)
+        return Linking(
+            children=children,
+            templates={key: self._templates[key] for key in children.values()},
+            skeleton=skeleton if skeleton and skeleton.reads and self._holds(skeleton.reads) else None,
+        )
+
+    def save(self, call: int, linked: Linked, lasting: bool) -> None:
+        """Keeps an export's parts for this build, and with `lasting` for later ones too."""
+        store = self._store if lasting else None
+        for key, used in linked.templates.items():
+            unique = {pack(one): one for one in (*used, *self._templates[key][:_SPARE_TEMPLATES])}
+            self._templates[key] = list(unique.values())
+            if store and linked.traced:
+                store.put("template", key, pack(self._templates[key]), share=False)
+        if store and linked.skeleton:
+            store.put("skeleton", self._skeleton_key(call), pack(linked.skeleton), share=False)
+
+    def withdraw(self, call: int) -> None:
+        """Forgets the parts of a call's export, which has turned out wrong."""
+        keys = set(linkable_children(self._capture, call).values())
+        self._templates |= {key: [] for key in keys}
+        for kind, key in [("skeleton", self._skeleton_key(call)), *(("template", key) for key in keys)]:
+            if self._store:
+                self._store.withdraw(kind, key, share=False)
+
+    def _get(self, kind: str, key: Key) -> bytes | None:
+        return self._store.get(kind, key, share=False) if self._store else None
+
+    def _skeleton_key(self, call: int) -> Key:
+        """Returns a call's module key without what an edit to a child changes, for this model alone."""
+        found = self._capture.calls[call]
+        parts = self._capture.groups[found.key].parts
+        kept = {name: value for name, value in parts.items() if name not in ("aten", "children", "outputs")}
+        return key_of(kept | {"model": self._build.spec.subject, "path": found.path})
+
+
+def linkable_children(capture: Capture, call: int) -> dict[ModulePath, Key]:
+    """Returns the modules below a call that may get a template, each with the key of its templates.
+
+    Dynamo links the outermost of them, and those within only if it must trace that one inline. A module is
+    worth a template if it is repeated, or if it could be edited and leave much else unchanged. A single module
+    is passed over if more is saved by the repeats within it.
+    """
+    below = list(_calls_below(capture, call))
+    sizes = {key: group.aten.count(b" = ") for key, group in capture.groups.items()}
+    counts = Counter(capture.calls[index].key for index in below)
+    saved = dict.fromkeys([call, *below], 0)  # the ATen calls that repeats save within each call
+    for index in reversed(below):
+        one = capture.calls[index]
+        if _has_code(capture, one.key) and (counts[one.key] - 1) * sizes[one.key] >= 2 * _TEMPLATE_COST:
+            saved[index] = sizes[one.key]
+        assert one.caller is not None
+        saved[one.caller] += saved[index]
+    base, total = capture.calls[call].path, sizes[capture.calls[call].key]
+    keys: dict[ModulePath, set[Key]] = {}
+    wanted = set()
+    for index in below:
+        one = capture.calls[index]
+        keys.setdefault(one.path, set()).add(one.key)
+        size, is_users = sizes[one.key], any(name.startswith(FUNCTION_PART) for name in capture.groups[one.key].parts)
+        repeated = (counts[one.key] - 1) * size >= 2 * _TEMPLATE_COST
+        single = total - size >= 3 * _TEMPLATE_COST and 2 * saved[index] < size and (is_users or size >= 2 * _TEMPLATE_COST)
+        if _has_code(capture, one.key) and one.path != base and is_within(one.path, base) and (repeated or single):
+            wanted.add(one.path)
+    return {
+        path: key_of({"modules": " ".join(sorted(found))})
+        for path, found in keys.items()
+        if path in wanted and len(found) <= _MOST_KEYS
+    }
+
+
+def _has_code(capture: Capture, key: Key) -> bool:
+    """Returns whether dynamo reads a module's code. One of torch's own layers is a single node to it."""
+    return not capture.groups[key].parts["class"].startswith("torch.")
+
+
+def _calls_below(capture: Capture, call: int) -> Iterator[int]:
+    """Yields the calls that a call leads to. They follow it in the capture, callers first."""
+    inside: set[int | None] = {call}
+    for index in range(call + 1, len(capture.calls)):
+        if capture.calls[index].caller not in inside:
+            return
+        inside.add(index)
+        yield index

@@ -1,0 +1,123 @@
+"""The parent's side of a linked call: it gives the arguments, answers the child's steps and gets results.
+
+It does the same whether the child is being read or a template stands for it.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.variables.builder import wrap_fx_proxy
+
+from ttchop.frontends.dynamo.worker.link.values import Side, TensorType, refuse
+from ttchop.frontends.worker.blame import call_for_model
+from ttchop.records.linking import Interface, Shape, Step
+
+_LIBRARY = torch.library.Library("ttchop", "FRAGMENT")
+_LIBRARY.define("open_call(Tensor[] inputs, int call, int slot, str type) -> Tensor")
+torch.library.register_fake("ttchop::open_call", lambda *given: TensorType.parse(given[-1]).empty(), lib=_LIBRARY)
+OPEN_CALL = torch.ops.ttchop.open_call.default  # stands for one result of a child, in its parent's FX graph
+
+
+class Parent(Protocol):
+    """What a child that is being read has to do with."""
+
+    arguments: Shape  # see packed_arguments
+
+    def tensor(self, shape: Shape) -> Any:
+        """Returns a tensor that the parent hands over."""
+
+    def answer(self, step: Step) -> Shape:
+        """Takes a step for the child, and returns its result."""
+
+    def take(self, result: Shape) -> Any:
+        """Returns the call's result as the parent has it."""
+
+
+class RealParent:
+    """The parent that dynamo is reading. `number` is the call's, and `indexes` are the child's, by place."""
+
+    def __init__(
+        self, translator: Any, number: int, indexes: Mapping[str, int], args: list[Any], kwargs: dict[str, Any]
+    ) -> None:
+        self.results: dict[int, Any] = {}  # the tensors that the child handed over, by slot
+        self.side = Side(translator, self._new)
+        self._translator = translator
+        self._number = number
+        self._indexes = indexes
+        self.arguments = self.side.shape_of(packed_arguments(args, kwargs), objects=True)
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The tensors that it has handed over so far."""
+        shapes = (one for one in self.side.shapes if one.kind == "tensor" and one.slot not in self.results)
+        return list(map(self.tensor, shapes))
+
+    def tensor(self, shape: Shape) -> Any:
+        return self.side.slots[shape.slot]
+
+    def answer(self, step: Step) -> Shape:
+        translator, target = self._translator, self.side.slots[step.slot]
+        args, kwargs = unpacked_arguments(self.side.lent(step.arguments))
+        function: Callable[..., Any]
+        if step.action == "method":
+            result = call_for_model(target.call_method, translator, step.name, args, kwargs)
+        else:
+            if step.action != "call":
+                function = getattr if step.action == "getattr" else hasattr
+                name = variables.ConstantVariable.create(step.name)
+                target, args = variables.BuiltinVariable(function), [target, name]
+            result = call_for_model(target.call_function, translator, args, kwargs)
+        return self.side.shape_of(result, objects=True, by_reference=True)
+
+    def take(self, result: Shape) -> Any:
+        self.side.require_unchanged()
+        return self.side.value_of(result)
+
+    def _new(self, shape: Shape) -> Any:
+        if shape.kind == "index":
+            return variables.ConstantVariable.create(self._indexes[shape.text])
+        self.results[shape.slot] = open_call(self._translator, self.inputs, self._number, shape)
+        return self.results[shape.slot]
+
+
+class StoredParent:
+    """Stands for a parent that is not read, and answers as it did when its skeleton was made."""
+
+    def __init__(self, translator: Any, interface: Interface) -> None:
+        self.arguments = interface.arguments
+        self._translator = translator
+        self._steps = iter(interface.steps)
+
+    def tensor(self, shape: Shape) -> Any:
+        known = TensorType.parse(shape.text)
+        if known.requires_grad or known.is_parameter:
+            refuse("it is given a weight")
+        return open_call(self._translator, [], -1, shape)
+
+    def answer(self, step: Step) -> Shape:
+        known = next(self._steps, None)
+        if known is None or step != Step(known.action, known.slot, known.name, known.arguments, step.result):
+            refuse("it uses what it is given in another way")
+        return known.result
+
+    def take(self, result: Shape) -> Any:
+        return None
+
+
+def open_call(translator: Any, inputs: list[Any], number: int, shape: Shape) -> Any:
+    """Adds a node for a tensor of this shape to dynamo's graph, and returns the tensor."""
+    args = [one.as_proxy() for one in inputs], number, shape.slot, shape.text
+    return wrap_fx_proxy(translator, translator.output.create_proxy("call_function", OPEN_CALL, args, {}))
+
+
+def packed_arguments(args: list[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Returns a call's arguments as one value."""
+    named = (variables.TupleVariable([variables.ConstantVariable.create(k), v]) for k, v in kwargs.items())
+    return variables.TupleVariable([variables.TupleVariable(list(args)), *named])
+
+
+def unpacked_arguments(value: Any) -> tuple[list[Any], dict[str, Any]]:
+    args, *named = value.items
+    return list(args.items), {pair.items[0].value: pair.items[1] for pair in named}

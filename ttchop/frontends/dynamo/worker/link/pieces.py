@@ -1,0 +1,182 @@
+"""Turns a traced graph into a piece that can be stored, and fills a graph's open calls with such pieces."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from ttchop.frontends.dynamo.worker.link.values import refuse
+from ttchop.frontends.worker.trace.evaluators import packed
+from ttchop.frontends.worker.trace.origins import OriginTable, location_of, number_in, restored
+from ttchop.frontends.worker.trace.placeholders import SEED_TYPE, Placeholders
+from ttchop.ir.worker import mlir
+from ttchop.ir.worker.graph import Graph, Op, Value
+from ttchop.ir.worker.input_values import Packed
+from ttchop.ir.worker.link import depth_first, folded
+from ttchop.ir.worker.outlining import copy_of, edge_of, substitute
+from ttchop.ir.worker.printer import generic_text
+from ttchop.ir.worker.reader import read_graphs
+from ttchop.records.export import ExportOrigin
+from ttchop.records.linking import Piece, PieceArgument, Template
+from ttchop.records.module_paths import ModulePath
+from ttchop.records.packing import pack
+
+# A custom call of this name, with ".CALL.SLOT", stands for a result of an open call. Its operands are a
+# dummy, as it must have one, and then the inputs that the result needs.
+OPEN_MARKER = "ttchop.open"
+_LARGEST_LITERAL = 2**18  # values
+
+
+class Filling(NamedTuple):
+    """What fills an open call. `tensors` are the placeholders of the child's own."""
+
+    path: ModulePath
+    template: Template
+    tensors: Sequence[int]
+
+
+class Pieces:
+    """Makes and reads the pieces of one export."""
+
+    def __init__(self, origins: OriginTable, placeholders: Placeholders) -> None:
+        self._origins = origins
+        self._placeholders = placeholders
+        self._read: dict[str, Graph] = {}  # by text
+
+    def piece_of(self, graph: Graph, base: ModulePath, sources: Mapping[int, PieceArgument]) -> Piece:
+        """Returns a graph of the module at `base` as a piece. `sources` says what its placeholders are."""
+        numbers: dict[str, int] = {}  # by location
+        origins: list[ExportOrigin] = []
+        locations = [op.location for op in graph.ops]
+        for op in graph.ops:
+            if op.location not in numbers:
+                numbers[op.location] = len(origins)
+                origins.append(self._origins.record(self._origins.origin_of(op), base))
+            op.location = location_of(numbers[op.location])
+        text = generic_text(graph, mark=False, locations=True)
+        for op, location in zip(graph.ops, locations, strict=True):
+            op.location = location
+        if any(one.module.startswith("/") for one in origins):
+            refuse("it calls a module that is not within it")
+        arguments = tuple(self._source_of(one, sources) for one in graph.arguments)
+        return Piece(text=text, arguments=arguments, origins=tuple(origins))
+
+    def graph_of(self, piece: Piece, base: ModulePath) -> Graph:
+        """Returns a skeleton's graph, in which each argument has its placeholder."""
+        graph = read_graphs(mlir.parse(piece.text))["main"]
+        relocated = self._relocation(piece, base)
+        for op in graph.ops:
+            op.location = relocated(op.location)
+        for value, source in zip(graph.arguments, piece.arguments, strict=True):
+            value.placeholder = self._literal(source) if source.source == "data" else source.number
+            value.role = self._placeholders.roles[value.placeholder]
+        return graph
+
+    def linked(self, graph: Graph, fillings: Mapping[int, Filling]) -> Graph:
+        """Returns a graph with the ops of each open call's template in place of the call. It changes `graph`."""
+        opened = {op: place for op in graph.ops if (place := _place_of(op))}
+        if not opened:
+            return graph
+        arguments = {value.placeholder: value for value in graph.arguments}
+        bodies: dict[int, _Body] = {}
+        results: dict[Value, Value] = {}
+        for op in graph.ops:
+            substitute(op, results)
+            if op not in opened:
+                op.location = location_of(self._origins.add(self._origins.origin_of(op)))
+                continue
+            number, slot = opened[op]
+            filling = fillings[number]
+            inputs = dict(zip(filling.template.needs[slot], op.operands[1:], strict=True))
+            # After a cut, one input may come both as it was computed and as a placeholder.
+            if number not in bodies or not bodies[number].takes(inputs):
+                bodies[number] = self._body(filling, f"{number}.{len(results)}", arguments)
+            result = bodies[number].result(list(filling.template.needs).index(slot), inputs)
+            results[op.results[0]] = _of_type(result, op.results[0].type)
+        return folded(list(arguments.values()), [results.get(one, one) for one in graph.results])
+
+    def _body(self, filling: Filling, name: str, arguments: dict[int | None, Value]) -> "_Body":
+        """Starts a copy of a template, and adds its weights and literals to `arguments`."""
+        piece = filling.template.piece
+        assert piece
+        if piece.text not in self._read:
+            self._read[piece.text] = read_graphs(mlir.parse(piece.text))["main"]
+        body = _Body(self._read[piece.text], name, self._relocation(piece, filling.path))
+        for value, source in zip(body.graph.arguments, piece.arguments, strict=True):
+            if source.source == "input":
+                body.inputs[source.number] = value
+                continue
+            number = self._literal(source) if source.source == "data" else filling.tensors[source.number]
+            new = Value(value.type, self._placeholders.roles[number], placeholder=number)
+            body.copies[value] = _of_type(arguments.setdefault(number, new), value.type)
+        return body
+
+    def _relocation(self, piece: Piece, base: ModulePath) -> Callable[[str], str]:
+        """Returns a function that turns a piece's locations into this export's."""
+        locations = [location_of(self._origins.add(restored(one, base))) for one in piece.origins]
+        return lambda location: locations[number_in(location)]
+
+    def _source_of(self, argument: Value, sources: Mapping[int, PieceArgument]) -> PieceArgument:
+        assert argument.placeholder is not None
+        if argument.placeholder in sources:
+            return sources[argument.placeholder]
+        if argument.type == SEED_TYPE:
+            refuse("it draws random numbers")
+        if argument.placeholder not in self._placeholders.literals:
+            refuse("it uses a tensor that it neither holds nor is given")
+        if (value := self._placeholders.values[argument.placeholder]()).numel() > _LARGEST_LITERAL:
+            refuse("it moves a large tensor to the device")
+        return PieceArgument("data", data=pack(packed(value)))
+
+    def _literal(self, source: PieceArgument) -> int:
+        return self._placeholders.add("constant", partial(_unpacked, source.data))
+
+
+class _Body:
+    """One copy of a template's graph, which grows as its results are asked for."""
+
+    def __init__(self, graph: Graph, name: str, relocated: Callable[[str], str]) -> None:
+        self.graph = graph
+        self.inputs: dict[int, Value] = {}  # the graph's arguments that are inputs, by number
+        self.copies: dict[Value, Value] = {}
+        self._name = name
+        self._relocated = relocated
+
+    def takes(self, given: Mapping[int, Value]) -> bool:
+        """Returns whether these inputs agree with those that it has."""
+        known = ((self.copies.get(self.inputs[n], value), value) for n, value in given.items() if n in self.inputs)
+        return all(old is new for old, new in known)
+
+    def result(self, position: int, given: Mapping[int, Value]) -> Value:
+        for number in given.keys() & self.inputs.keys():
+            self.copies[self.inputs[number]] = _of_type(given[number], self.inputs[number].type)
+        wanted = self.graph.results[position]
+        for op in depth_first([wanted]):
+            if op.results[0] not in self.copies:
+                copy = copy_of(op, self.copies)
+                copy.location = self._relocated(op.location)
+                if edge := edge_of(op):  # no other copy may have its composite's id
+                    marker = replace(edge, composite=f"{self._name}.{edge.composite}").marker
+                    copy.attributes = op.attributes | {"call_target_name": f'"{marker}"'}
+        return self.copies[wanted]
+
+
+def _place_of(op: Op) -> tuple[int, int] | None:
+    """Returns the open call and the slot that an op stands for, if it is such a marker."""
+    name, *numbers = op.attributes.get("call_target_name", "").strip('"').rsplit(".", 2)
+    return (int(numbers[0]), int(numbers[1])) if name == OPEN_MARKER else None
+
+
+def _of_type(value: Value, wanted: str) -> Value:
+    if value.type != wanted:
+        refuse("a tensor has another type on the device than dynamo gave it")
+    return value
+
+
+def _unpacked(data: bytes) -> torch.Tensor:
+    one = msgspec.msgpack.decode(data, type=Packed)
+    flat = torch.tensor(list(one.data), dtype=torch.uint8)
+    return flat.view(getattr(torch, one.dtype)).reshape(one.shape)

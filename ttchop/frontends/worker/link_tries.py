@@ -1,0 +1,46 @@
+"""Tries a trace with less and less linked, until one holds. The last try is a whole trace."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from ttchop.frontends.messages import Exported
+from ttchop.frontends.worker.trace.lazy import TracePlan
+from ttchop.records.linking import Linked
+
+_MOST_TRIES = 4
+
+
+def trace_linked(trace: Callable[[TracePlan], Exported], plan: TracePlan) -> Exported:
+    """Returns the first try that holds. Its `linked` also has the templates and reasons of those before."""
+    if (linking := plan.linking) is None:
+        return trace(plan)
+    if linking.skeleton and (plan.samples or linking.skeleton.attributes_on_host != plan.attributes_on_host):
+        linking = replace(linking, skeleton=None)
+    total = Linked()
+    for _ in range(_MOST_TRIES):
+        made = trace(replace(plan, linking=linking))
+        if made.linked is None:  # the process died, or hung as a whole trace would
+            if made.export.error and made.export.error.kind == "timeout":
+                return made
+            break
+        total = _after(total, made.linked)
+        if not made.linked.again:
+            return replace(made, linked=total)
+        if made.linked.again == "whole":
+            break
+        templates = {key: total.templates.get(key, []) + known for key, known in plan.linking.templates.items()}
+        linking = replace(linking, templates=total.templates | templates, skeleton=None, refused=total.refused)
+    whole = Linked(traced=total.traced, refused=total.refused, notes=total.notes, templates=total.templates)
+    return replace(trace(replace(plan, linking=None)), linked=whole)
+
+
+def _after(before: Linked, now: Linked) -> Linked:
+    templates = {key: found + [one for one in before.templates.get(key, ()) if one not in found] for key, found in now.templates.items()}
+    return replace(
+        now,
+        templates=before.templates | templates,
+        traced=before.traced + now.traced,
+        refused=before.refused | ({} if now.from_skeleton and now.again else now.refused),
+        notes=before.notes + now.notes,
+    )
