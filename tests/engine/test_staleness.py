@@ -74,7 +74,7 @@ REMEMBERS = "from functools import cache\n@cache\ndef mode():\n    return (HERE 
 
 WEIGHT, BUFFER = "nn.Parameter(torch.ones(32, 32))", "self.register_buffer('on', torch.tensor([ON]))"
 WITH_A_SWITCH = f"""
-from settings import ON
+from settings import on as read
 CPU, WEIGHTS = torch.device("cpu"), []
 class Scan(torch.autograd.Function):
     forward = staticmethod(lambda context, x: -x)
@@ -108,8 +108,8 @@ class Change(NamedTuple):
 
 def switch(body, init, cause="attribute Suspect.on changed", **options):
     """A change of `ON`, which only the constructor reads, and which changes nothing on the CPU."""
-    before, after = ({"settings.py": f"ON = {on}"} for on in (0, 1))
-    return Change(net(body, WITH_A_SWITCH, init), before, after, cause, options)
+    before, after = ({"settings.py": f"def on(): return {on}"} for on in (0, 1))
+    return Change(net(body, WITH_A_SWITCH, f"ON = read()\n{init}"), before, after, cause, options)
 
 
 def backward_helper(body, init="pass", **options):

@@ -11,7 +11,7 @@ from torch._dynamo import trace_rules
 
 from ttchop.errors import ToolError
 from ttchop.frontends.worker.patches import KNOWN_RELEASES, Dynamo, Torch, check
-from ttchop.frontends.worker.reuse.fingerprint import Fingerprints
+from ttchop.frontends.worker.reuse.walk import Walk
 
 DYNAMOS_OWN_SETS = ("_builtin_function_ids", "_builtin_constant_ids", "_numpy_function_ids")
 MARKS = sorted(
@@ -52,7 +52,9 @@ def test_each_mark_that_dynamo_keeps_for_a_function_is_in_its_fingerprint(name):
         pass
 
     def fingerprint():
-        return Fingerprints(Mock(identify=str), set(), {}).of(function)
+        walk = Walk(Mock(name_of=str), {}, [])
+        walk.add("function", function)
+        return walk.run()
 
     before = fingerprint()
     getattr(trace_rules, name).add(id(function))

@@ -23,7 +23,7 @@ LARGE_BYTES = 4 * 1024**2
 # File systems round time stamps, some to 2 s, so a file this young can change again and keep its stamp.
 _YOUNG_SECONDS = 2.0
 _CLOCK_REALTIME_COARSE = 5  # Python has no name for it
-_INSTALL_MARKS = (".dist-info", ".egg-info", ".egg-link", ".pth")
+INSTALL_MARKS = (".dist-info", ".egg-info", ".egg-link", ".pth")
 
 
 def normal(path: str) -> str:
@@ -208,7 +208,7 @@ def importable(folder: str, wanted: Collection[str]) -> tuple[str, ...]:
         if name in wanted:
             is_package = os.path.exists(os.path.join(folder, name, "__init__.py"))
             found.append(f"{name}/" if is_package else name)
-        elif name.endswith(_INSTALL_MARKS) or (
+        elif name.endswith(INSTALL_MARKS) or (
             name.endswith((".py", ".pyc", ".so")) and name.partition(".")[0] in wanted
         ):
             found.append(name)

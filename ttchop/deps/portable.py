@@ -1,5 +1,7 @@
 """Carries a manifest to another machine, where files have the same paths and other stamps."""
 
+import math
+
 from msgspec.structs import replace
 
 from ttchop.deps import files
@@ -20,7 +22,8 @@ def by_content(manifest: Manifest, store: Store) -> Manifest:
 
 def taken_over(manifest: Manifest, store: Store, folder: str) -> tuple[Manifest, list[str]]:
     """Returns what `by_content` gave as this machine's own manifest, and a line for each difference here."""
-    stamps = {path: files.stamp(path) for path in manifest.installed}  # first, so that a later edit shows
+    # First, so that a later edit shows.
+    stamps = {path: files.stamp_when_loaded(path, math.inf) for path in manifest.installed}
     compared = {path: state for path, state in manifest.installed.items() if not _is_systems(path)}
     differences = changes(replace(manifest, files=manifest.files | compared, installed={}), store, folder)
     return replace(manifest, installed=stamps), list(differences)

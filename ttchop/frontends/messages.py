@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from ttchop.records.export import Export
-from ttchop.records.manifest import Manifest
+from ttchop.records.manifest import Manifest, Search
 from ttchop.records.options import ModelSpec
 from ttchop.records.targets import Target
 from ttchop.records.verdict import Program
@@ -104,7 +104,6 @@ class CheckExport(Struct, tag=True):
 
     call: int
     export: Export
-    any_layer: bool = False  # it may be that of a layer with another index
 
 
 class Exported(Struct, tag=True):
@@ -113,7 +112,7 @@ class Exported(Struct, tag=True):
     export: Export
     blobs: dict[Digest, bytes] = {}
     sources: tuple[str | None, ...] = ()  # each step's file:line, as it is now
-    installed: dict[str, str] = {}  # the stamps of the library files that it depends on
+    searches: dict[str, Search] = {}  # those that its imports make here
     stale: tuple[str, ...] = ()  # why a stored export does not hold
     read: Manifest | None = None
 

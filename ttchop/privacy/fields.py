@@ -112,7 +112,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     export.ExportBreak: {"kept": "step", "code": "reason"},
     export.ExportError: {"kept": "step kind backward", "message": "message", "trace": "trace"},
     export.Reads: {
-        "kept": "names functions libraries tensors generators state manifest",
+        "kept": "names functions imports tensors generators state manifest",
         "anchored": "folder",
     },
     manifest.Manifest: {

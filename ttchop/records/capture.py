@@ -56,6 +56,7 @@ class Capture(Struct, frozen=True, kw_only=True):
     groups: dict[Key, Group]
     manifest: Manifest
     provenance: Provenance = Provenance()
+    imported: str = ""  # a digest of all that ran while the user's files were imported
     large_files: tuple[str, ...] = ()  # the model's files whose digests the command adds to `provenance`
     weightless: bool = False  # it has no real values
     settings: ModelSettings = field(default_factory=ModelSettings)

@@ -93,7 +93,7 @@ class Reads(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     names: dict[str, tuple[str, ...]] = {}  # Python module -> the names in its functions that ran
     functions: tuple[str, ...] = ()  # the user's functions that ran, as "module::Class.name"
-    libraries: tuple[str, ...] = ()  # installed files whose code ran, relative to site-packages
+    imports: tuple[str, ...] = ()  # the top-level Python modules that it looked for
     tensors: tuple[int, ...] = ()  # the call's tensors whose values it read, by their place among them
     generators: tuple[str, ...] = ()  # the libraries from whose global random generator it drew
     state: dict[str, str] = {}  # the state of all those at the time of the export: label -> digest

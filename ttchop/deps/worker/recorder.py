@@ -67,7 +67,8 @@ class Recorder:
         self._started = files.clock()
         self._thread = _Thread()
         self._lock = threading.RLock()
-        self._records_libraries = True
+        self._apart: Manifest | None = None  # see `apart`. Only its keys are filled in
+        self._records_system = True
         self._announced: set[str] = set()  # the paths that Python is about to give to the kernel
         self._clear()
 
@@ -100,13 +101,38 @@ class Recorder:
         self._manifest.cwd = self._manifest.cwd and self._cwd
 
     def restart(self) -> None:
-        """Forgets all that was recorded, and leaves installed files out from now on.
+        """Forgets all that was recorded, and leaves out the system's files that native code opens from now on.
 
-        An export calls this, as it tracks installed files by their content.
+        An export calls this. It may be reused on another machine, where those files differ.
         """
         self.skip_log()
         self._clear()
-        self._records_libraries = False
+        self._modules = set(module_files())
+        self._records_system = False
+
+    @contextlib.contextmanager
+    def apart(self, wanted: bool) -> Iterator[Manifest]:
+        """Yields a manifest that, if `wanted`, gets the user's paths and variables that the block reads.
+
+        What a block within it reads is not its own.
+        """
+        found, before = Manifest(), self._apart
+        if not (wanted or before):
+            yield found
+            return
+        with self._up_to_date():
+            self._apart = used = Manifest() if wanted else None
+        try:
+            yield found
+        finally:
+            with self._up_to_date():
+                self._apart = before
+                if used:
+                    found.variables = used.variables
+                    if used.files:
+                        whole = self._ledger.manifest()
+                        found.merge(whole.without(whole.files.keys() - used.files.keys()))
+                        found.listings = {k: v for k, v in whole.listings.items() if k in used.files}
 
     def skip_log(self) -> None:
         """Passes over the log so far. A forked process calls this, as its siblings wrote to the same log."""
@@ -171,8 +197,7 @@ class Recorder:
     def manifest(self) -> Manifest:
         """Returns all that was read so far."""
         with self._up_to_date():
-            if self._records_libraries:
-                self._record_loaded_modules()
+            self._record_loaded_modules()
             found = self._ledger.manifest()
             found.merge(self._manifest)
             found.blind = self.is_blind
@@ -191,10 +216,11 @@ class Recorder:
         """
         if self._thread.paused:
             return
-        if self._records_libraries or _requester(sys._getframe(1), past_imports=True) == "user":
-            for folder in sys.path if path is None else path:
-                if isinstance(folder, str) and (path is None or owner(folder) == "user"):
-                    self._searches.setdefault(self._absolute(folder), set()).add(name.rpartition(".")[2])
+        for folder in sys.path if path is None else path:
+            if isinstance(folder, str) and (path is None or owner(folder) == "user"):
+                self._searches.setdefault(self._absolute(folder), set()).add(name.rpartition(".")[2])
+            elif isinstance(folder, str):  # a listing is smaller than the names of a package's modules
+                self._list_installed(files.normal(folder))
 
     # Hooks
 
@@ -317,6 +343,8 @@ class Recorder:
             self._manifest.variables[name] = files.variable(name, self._environ)
             if requester == "user":
                 self.user_variables.add(name)
+                if self._apart:
+                    self._apart.variables[name] = self._manifest.variables[name]
 
     def _on_all_variables(self, frame: FrameType, environ: object) -> None:
         if _requester(frame) == "user":
@@ -357,7 +385,9 @@ class Recorder:
         if owner(path) == "user":
             with self._up_to_date():
                 self._enter(action, path, by_user=requester == "user")
-        elif action not in ("write", "make", "list"):
+        elif action == "list":
+            self._list_installed(path)
+        elif action not in ("write", "make"):
             self._record_installed(path)
         if requester == "user":
             self.user_files.add(path)
@@ -365,6 +395,8 @@ class Recorder:
     def _enter(self, action: Action | None, path: str, by_user: bool, seen: str | None = None) -> None:
         """Enters a use of one of the user's paths in the ledger."""
         ledger = self._ledger
+        if self._apart:
+            self._apart.files[path] = ""
         if action == "list":
             ledger.folder(path)
         elif action == "make":
@@ -383,8 +415,13 @@ class Recorder:
 
     def _record_installed(self, path: str) -> None:
         """Records a library's or the system's file, by its path alone."""
-        if self._records_libraries and owner(path) not in ("python", "ttchop"):
+        if owner(path) in ("library", "torch") or (self._records_system and owner(path) == "user"):
             self._installed.add(path)
+
+    def _list_installed(self, folder: str) -> None:
+        if folder not in self._manifest.listings and owner(folder) in ("library", "torch"):
+            with self.paused():
+                self._manifest.listings[folder] = files.listing(folder)
 
     def _record_loaded_modules(self) -> None:
         for path in module_files():

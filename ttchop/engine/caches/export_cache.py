@@ -7,8 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ttchop.deps.anchors import anchored, located
-from ttchop.deps.check import changes, edited_meanwhile
+from ttchop.deps.check import edited_meanwhile
+from ttchop.engine.caches.reads_check import ReadsCheck
 from ttchop.engine.caches.verdict_cache import RealValues
 from ttchop.engine.context.model_build import ModelBuild
 from ttchop.engine.context.model_workers import ModelWorker
@@ -36,7 +36,7 @@ class ExportCache:
 
     Calls with one key can still differ on the device. They share an export if the exports of their callers
     show the same ops in them, which holds for layers that differ in an index alone, or else if the export is
-    valid for both. Below a caller whose export failed, that check leaves a layer's index out.
+    valid for both.
     """
 
     def __init__(self, build: ModelBuild, worker: ModelWorker, capture: Capture) -> None:
@@ -48,6 +48,7 @@ class ExportCache:
         self._worker = worker
         self._calls = capture.calls
         self._uses_store = build.session.settings.use_cache and not capture.manifest.blind
+        self._reads = ReadsCheck(capture, self._store, self._folder)
         self._model_vetted = capture.vetted
         self._chosen: dict[int, Exported] = {}  # by call
         self._variants: dict[Key, list[Exported]] = {}  # by module key
@@ -60,7 +61,7 @@ class ExportCache:
             trace = above.trace_of(self._calls[call].path) if above else None
             found = None if trace is None else self._by_trace.get((key, trace))
             with self._state.timing("export"):
-                found = found or self._alike(call, any_layer=above is not None and trace is None)
+                found = found or self._alike(call)
                 self._chosen[call] = found = found or self._new_variant(call)
             if trace is not None:
                 self._by_trace[key, trace] = found
@@ -89,30 +90,31 @@ class ExportCache:
 
         return [RealValues(f"{key} {values} {index}", partial(file, index)) for index in range(len(graphs))]
 
-    def _alike(self, call: int, any_layer: bool) -> Exported | None:
+    def _alike(self, call: int) -> Exported | None:
         """Returns an export of this build that holds for this call too."""
         for one in self._variants.get(self._calls[call].key, ()):
             # One that died or hung cannot be checked. It is a failure, and would cost as much again.
             if one.export.error and not one.export.reads:
                 return one
-            if one.export.reads and not self._check(call, one.export, any_layer).stale:
+            if one.export.reads and not self._check(call, one.export).stale:
                 return one
         return None
 
-    def _check(self, call: int, export: Export, any_layer: bool = False) -> Exported:
-        checked: Exported = self._worker.ask(CheckExport(call, export, any_layer), Exported)
+    def _check(self, call: int, export: Export) -> Exported:
+        checked: Exported = self._worker.ask(CheckExport(call, export), Exported)
         return checked
 
     def _new_variant(self, call: int) -> Exported:
         """Loads or makes an export for a call that can share none. A key's variants are stored apart."""
         key = self._calls[call].key
         variants = self._variants.setdefault(key, [])
-        stored_as = key_of({"module": key, "variant": str(len(variants))}) if variants else key
+        variant = key_of({"module": key, "variant": str(len(variants))}) if variants else key
+        stored_as = self._reads.key(variant, call)
         self._state.used.add(("export", stored_as))
         session = self._build.session
         with session.work.lock(("export", stored_as)) if self._uses_store else nullcontext():
             variants.append(self._load_or_make(call, stored_as))
-        self._state.read.merge(Manifest(installed=variants[-1].installed))
+        self._state.read.merge(Manifest(searches=variants[-1].searches))
         self._state.vetted = in_both(self._state.vetted, variants[-1].export.vetted)
         return variants[-1]
 
@@ -138,7 +140,8 @@ class ExportCache:
     def _contradicts(self, key: Key, made: Export, hit: Export) -> bool:
         """Returns whether a new export differs from the hit, or from the shared cache's of the same reads."""
         shared = unpack_entry(self._store.get_shared("export", key), Export)
-        copies = [hit, shared] if shared and made.reads and shared.reads == anchored(made.reads) else [hit]
+        alike = shared and made.reads and shared.reads == self._reads.stored(made.reads)
+        copies = [hit, shared] if shared and alike else [hit]
         return any(_outcome(copy) != _outcome(made) for copy in copies)
 
     def _load(self, call: int, key: Key) -> Exported | None:
@@ -147,9 +150,8 @@ class ExportCache:
         if export is None:
             self.missed.append(call)
             return None
-        if not (reads := export.reads and located(export.reads, self._folder)):
-            return None
-        if stale := list(changes(reads.manifest, self._store, self._folder)):
+        reads, stale = self._reads.loaded(export.reads) if export.reads else (None, [])
+        if reads is None:
             self._state.causes += stale
             return None
         checked = self._check(call, replace(export, reads=reads))
@@ -183,7 +185,7 @@ class ExportCache:
         if export.reads is None or (made.read and edited_meanwhile(made.read, self._store, self._folder)):
             self._state.reusable = False
         elif self._uses_store:
-            stored = replace(export, reads=anchored(export.reads), model_vetted=self._model_vetted)
+            stored = replace(export, reads=self._reads.stored(export.reads), model_vetted=self._model_vetted)
             self._store.put("export", key, pack(stored), stored.blobs())
 
 

@@ -33,7 +33,9 @@ def prepare(channel: Channel) -> None:
     tempfile.tempdir = os.getcwd()  # torch makes a folder on import, and removes it only at a normal exit
     exporter = load_exporter(setup.exporter)
     from ttchop.frontends.worker.load.preload import Preloader
+    from ttchop.frontends.worker.reuse.imports import IMPORTS
     from ttchop.frontends.worker.reuse.settings import settings_state
+    from ttchop.frontends.worker.reuse.toolchain import note_what_is_offered
     from ttchop.ir.worker import mlir
 
     # These fill caches, which each export would otherwise fill anew.
@@ -41,6 +43,8 @@ def prepare(channel: Channel) -> None:
     mlir.context()
     settings_state()
     tempfile.tempdir = None
+    note_what_is_offered()
+    IMPORTS.follow(_recorder)
     _own_modules = set(sys.modules)
     _recorder.follow_system_calls()
     _recorder.settle()

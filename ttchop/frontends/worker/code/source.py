@@ -1,6 +1,7 @@
 """Identifies the user's code by syntax tree, so that comments and layout change no key and lines can move."""
 
 import ast
+import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -47,12 +48,25 @@ class SourceFile:
 
     def __init__(self, source: bytes) -> None:
         self._tree = ast.parse(source)
-        for node in ast.walk(self._tree):
-            documented = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
-            if documented and ast.get_docstring(node, clean=False) is not None:  # type: ignore[arg-type]
-                del node.body[0]  # type: ignore[attr-defined]
+        for node in _definitions(self._tree):
+            if ast.get_docstring(node, clean=False) is not None:
+                del node.body[0]
         self.whole = SourceFunction("<module>", self._tree, 0, source.count(b"\n") + 1)
-        self.functions = list(_functions(self._tree, ""))
+
+    @cached_property
+    def functions(self) -> list[SourceFunction]:
+        return list(_functions(self._tree, ""))
+
+    @cached_property
+    def top_level(self) -> str:
+        """The digest of all that an import runs: the file without the bodies of its functions."""
+        bodies = [(one, one.body) for one in _definitions(self._tree) if isinstance(one, _FUNCTIONS)]
+        for node, _ in bodies:
+            node.body = []
+        text = ast.dump(self._tree)
+        for node, body in bodies:
+            node.body = body
+        return digest(text.encode(errors="backslashreplace"))
 
     def functions_of(self, code: CodeType) -> list[SourceFunction]:
         """Returns the function that `code` is, or is part of. Lambdas that share a line are all returned."""
@@ -69,6 +83,15 @@ class SourceFile:
         for function in self.functions:
             named.setdefault(function.name, []).append(function.digest)
         return {name: digest("".join(found).encode()) for name, found in named.items()}
+
+
+def _definitions(node: ast.AST) -> Iterator[Any]:
+    """Yields the file, classes and functions at or below a node. It enters no expression, to be quick."""
+    if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+        yield node
+    for field in ("body", "orelse", "handlers", "finalbody", "cases"):
+        for child in getattr(node, field, ()):
+            yield from _definitions(child)
 
 
 def _functions(node: ast.AST, prefix: str) -> Iterator[SourceFunction]:
@@ -94,6 +117,7 @@ class Sources:
         self.parsed: dict[str, SourceFile | None] = {}
         self._library_digests: dict[str, str] = {}
         self._known: dict[int, tuple[CodeType, list[SourceFunction]]] = {}
+        self._names: dict[int, tuple[CodeType, str]] = {}
         self._paths: dict[str, str] = {}  # as shown -> real
 
     def file(self, path: str) -> SourceFile | None:
@@ -124,7 +148,33 @@ class Sources:
             return None
         if os.path.isabs(path) and (found := self.library_digest(path)):
             return f"file {display(path, self.folder)}", found
-        return "generated code", digest(repr(_bytecode(code)).encode())
+        return "generated code", _code_digest(code)
+
+    def name_of(self, code: CodeType) -> str:
+        """Returns what tells a function from all others of its Python module.
+
+        It outlasts an edit to the body, unless the function is a lambda or has no file.
+        """
+        if id(code) not in self._names:
+            path, name = code.co_filename, code.co_qualname
+            if code.co_name == "<lambda>" or path.startswith("<"):
+                which = _code_digest(code)
+            elif owner(path) != "user":
+                which = "" if owner(path) == "ttchop" else str(code.co_firstlineno)
+            elif (file := self.file(path)) and (found := file.functions_of(code)[0]) is not file.whole:
+                which = str([one for one in file.functions if one.name == found.name].index(found))
+            else:
+                which = _code_digest(code)
+            self._names[id(code)] = code, f"{name} {which}"
+        return self._names[id(code)][1]
+
+    def as_it_ran(self, code: CodeType) -> str:
+        """Returns a digest of the user's code that ran in an import: a function, or else a file's top level."""
+        if (file := self.file(code.co_filename)) is None:
+            return _code_digest(code)
+        if not code.co_flags & inspect.CO_OPTIMIZED:  # a class in a function is part of that, which ran too
+            return file.top_level
+        return "".join(file.top_level if one is file.whole else one.digest for one in self.functions(code))
 
     def library_digest(self, path: str) -> str:
         """Returns the digest of a file's bytes, or "" if it cannot be read."""
@@ -190,10 +240,16 @@ def _line(node: ast.expr | ast.stmt) -> int:
     return node.lineno
 
 
-def _bytecode(code: CodeType) -> object:
-    """Returns what identifies code that has no file: its instructions, names and constants."""
-    constants = [_bytecode(value) if isinstance(value, CodeType) else value for value in code.co_consts]
-    return code.co_code, code.co_names, constants
+def _code_digest(code: CodeType) -> str:
+    """Returns what identifies code without its source: its instructions, names and constants."""
+
+    def constant(value: object) -> object:
+        if isinstance(value, frozenset):
+            return sorted(map(repr, value))
+        return _code_digest(value) if isinstance(value, CodeType) else value
+
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_argcount, code.co_kwonlyargcount
+    return digest(ascii((code.co_code, names, list(map(constant, code.co_consts)))).encode())
 
 
 def as_outermost(work: Callable[[], Any]) -> Any:
