@@ -228,7 +228,7 @@ def _print_result(flags: BuildFlags, built: Built, diff: Diff | None) -> None:
 
     stream = sys.stderr if flags.json else sys.stdout
     colour = wants_colour(stream)
-    causes = _lines_of_all_models(built, lambda state: state.causes)
+    causes = _lines_of_all_models(built, lambda state: state.causes + state.linking)
     differences = _lines_of_all_models(built, lambda state: state.differences)
     rechecked = sum(state.rechecked for state in built.states)
     blocks = []

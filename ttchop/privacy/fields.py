@@ -15,7 +15,9 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
         "kept": "name analysis work seconds known exit_code load_timed_out required",
         "error": "error",
     },
-    run.Work: {"kept": "captured modules_exported modules_reused ops_tested ops_reused calls_traced calls_linked"},
+    run.Work: {
+        "kept": "captured modules_exported modules_reused ops_tested ops_reused calls_traced calls_linked"
+    },
     run.KnownOutcome: {"kept": "entry state findings", "words": "note"},
     options.KnownFailure: {"kept": "ticket kind op module", "words": "message"},
     run.Analysis: {
@@ -112,7 +114,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     export.ExportBreak: {"kept": "step", "code": "reason"},
     export.ExportError: {"kept": "step kind backward", "message": "message", "trace": "trace"},
     export.Reads: {
-        "kept": "names functions libraries tensors generators state manifest",
+        "kept": "names functions imports tensors generators state manifest",
         "anchored": "folder",
     },
     manifest.Manifest: {

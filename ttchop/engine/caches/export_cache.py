@@ -7,8 +7,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ttchop.deps.anchors import anchored, located
-from ttchop.deps.check import changes, edited_meanwhile
+from ttchop.deps.check import edited_meanwhile
+from ttchop.engine.caches.link_cache import LinkCache, explained
+from ttchop.engine.caches.reads_check import ReadsCheck
 from ttchop.engine.caches.verdict_cache import RealValues
 from ttchop.engine.context.model_build import ModelBuild
 from ttchop.engine.context.model_workers import ModelWorker
@@ -20,6 +21,7 @@ from ttchop.records.cause import normalize_message
 from ttchop.records.depths import DEPTHS
 from ttchop.records.export import Export
 from ttchop.records.front_ends import FRONT_ENDS
+from ttchop.records.linking import Linked
 from ttchop.records.manifest import Manifest
 from ttchop.records.packing import pack, unpack_entry
 from ttchop.records.vetted import in_both
@@ -36,7 +38,7 @@ class ExportCache:
 
     Calls with one key can still differ on the device. They share an export if the exports of their callers
     show the same ops in them, which holds for layers that differ in an index alone, or else if the export is
-    valid for both. Below a caller whose export failed, that check leaves a layer's index out.
+    valid for both.
     """
 
     def __init__(self, build: ModelBuild, worker: ModelWorker, capture: Capture) -> None:
@@ -48,6 +50,9 @@ class ExportCache:
         self._worker = worker
         self._calls = capture.calls
         self._uses_store = build.session.settings.use_cache and not capture.manifest.blind
+        self._reads = ReadsCheck(capture, self._store, self._folder)
+        self._links = LinkCache(build, capture, self._uses_store, self._reads)
+        self._whole = build.spec.options.no_link
         self._model_vetted = capture.vetted
         self._chosen: dict[int, Exported] = {}  # by call
         self._variants: dict[Key, list[Exported]] = {}  # by module key
@@ -60,7 +65,7 @@ class ExportCache:
             trace = above.trace_of(self._calls[call].path) if above else None
             found = None if trace is None else self._by_trace.get((key, trace))
             with self._state.timing("export"):
-                found = found or self._alike(call, any_layer=above is not None and trace is None)
+                found = found or self._alike(call)
                 self._chosen[call] = found = found or self._new_variant(call)
             if trace is not None:
                 self._by_trace[key, trace] = found
@@ -79,7 +84,7 @@ class ExportCache:
         def folder() -> Path:
             made = tempfile.mkdtemp(dir=self._build.session.scratch)
             with self._state.timing("export"):
-                again = self._make(call, samples=made).export
+                again = self._make(call, self._whole, samples=made).export
             if [graph.program for graph in again.graphs] != [graph.program for graph in graphs]:
                 raise ToolError(f"{self._calls[call].path} gave other graphs when it was traced again")
             return Path(made)
@@ -89,30 +94,33 @@ class ExportCache:
 
         return [RealValues(f"{key} {values} {index}", partial(file, index)) for index in range(len(graphs))]
 
-    def _alike(self, call: int, any_layer: bool) -> Exported | None:
+    def _alike(self, call: int) -> Exported | None:
         """Returns an export of this build that holds for this call too."""
         for one in self._variants.get(self._calls[call].key, ()):
             # One that died or hung cannot be checked. It is a failure, and would cost as much again.
             if one.export.error and not one.export.reads:
                 return one
-            if one.export.reads and not self._check(call, one.export, any_layer).stale:
+            if one.export.reads and not self._check(call, one.export).stale:
                 return one
         return None
 
-    def _check(self, call: int, export: Export, any_layer: bool = False) -> Exported:
-        checked: Exported = self._worker.ask(CheckExport(call, export, any_layer), Exported)
+    def _check(self, call: int, export: Export) -> Exported:
+        checked: Exported = self._worker.ask(CheckExport(call, export), Exported)
         return checked
 
     def _new_variant(self, call: int) -> Exported:
         """Loads or makes an export for a call that can share none. A key's variants are stored apart."""
         key = self._calls[call].key
         variants = self._variants.setdefault(key, [])
-        stored_as = key_of({"module": key, "variant": str(len(variants))}) if variants else key
+        variant = key_of({"module": key, "variant": str(len(variants))}) if variants else key
+        if self._whole and self._links.children(call):
+            variant = key_of({"whole": variant})
+        stored_as = self._reads.key(variant, call)
         self._state.used.add(("export", stored_as))
         session = self._build.session
         with session.work.lock(("export", stored_as)) if self._uses_store else nullcontext():
             variants.append(self._load_or_make(call, stored_as))
-        self._state.read.merge(Manifest(installed=variants[-1].installed))
+        self._state.read.merge(Manifest(searches=variants[-1].searches))
         self._state.vetted = in_both(self._state.vetted, variants[-1].export.vetted)
         return variants[-1]
 
@@ -120,25 +128,40 @@ class ExportCache:
         settings, state = self._build.session.settings, self._state
         work, numbers = self._build.session.work, state.log.exports
         hit = self._load(call, key) if self._uses_store else None
-        recheck = hit is not None and settings.wants_recheck()
+        links = not self._whole and bool(self._links.children(call))
+        recheck = (hit is not None or links) and settings.wants_recheck()
         if hit and not recheck and not (settings.retry_failed and hit.export.error):
             numbers.setdefault(key, set()).add(work.number_of(("export", key)))
             return hit
 
-        made = self._make(call)
-        numbers.setdefault(key, set()).add(work.make(("export", key)))
-        state.rechecked += recheck
+        path = self._calls[call].path
+        made = self._make(call, whole=not links or (recheck and hit is not None))
+        numbers.setdefault(key, set()).add(number := work.make(("export", key)))
+        linked = made.linked or Linked()
+        state.log.calls[number] = linked.traced + (not linked.from_skeleton), linked.calls
+        state.linking += explained(path, made.linked) if made.linked else []
+        state.rechecked += recheck and (hit is not None or linked.calls > 0)
         if hit and self._contradicts(key, made.export, hit.export):
             self._store.withdraw("export", key)
             if recheck:
-                state.differences.append(f"the export of {self._calls[call].path} came out otherwise")
-        self._save(key, made)
-        return replace(made, blobs={})
+                self._links.withdraw(call)
+                state.differences.append(f"the export of {path} came out otherwise")
+        elif recheck and linked.calls:
+            whole = self._make(call, whole=True)
+            if _outcome(whole.export) != _outcome(made.export):
+                self._links.withdraw(call)
+                state.differences.append(f"the linked export of {path} differs from one whole trace")
+                made = whole
+        lasting = self._save(key, made)
+        if made.linked:
+            self._links.save(call, made.linked, lasting)
+        return replace(made, blobs={}, linked=None)
 
     def _contradicts(self, key: Key, made: Export, hit: Export) -> bool:
         """Returns whether a new export differs from the hit, or from the shared cache's of the same reads."""
         shared = unpack_entry(self._store.get_shared("export", key), Export)
-        copies = [hit, shared] if shared and made.reads and shared.reads == anchored(made.reads) else [hit]
+        alike = shared and made.reads and shared.reads == self._reads.stored(made.reads)
+        copies = [hit, shared] if shared and alike else [hit]
         return any(_outcome(copy) != _outcome(made) for copy in copies)
 
     def _load(self, call: int, key: Key) -> Exported | None:
@@ -147,9 +170,8 @@ class ExportCache:
         if export is None:
             self.missed.append(call)
             return None
-        if not (reads := export.reads and located(export.reads, self._folder)):
-            return None
-        if stale := list(changes(reads.manifest, self._store, self._folder)):
+        reads, stale = self._reads.loaded(export.reads) if export.reads else (None, [])
+        if reads is None:
             self._state.causes += stale
             return None
         checked = self._check(call, replace(export, reads=reads))
@@ -159,7 +181,7 @@ class ExportCache:
         self._state.read.merge(reads.manifest)
         return checked
 
-    def _make(self, call: int, samples: str | None = None) -> Exported:
+    def _make(self, call: int, whole: bool, samples: str | None = None) -> Exported:
         """Has the worker export a call, with the target taken from the tests if the export must open it."""
         target, lease = self._build.target, None
         with ExitStack() as stack:
@@ -170,11 +192,12 @@ class ExportCache:
             listener = self._build.session.listener
             listener.waiting_for(f"the export of {self._calls[call].path}")
             stack.callback(listener.waiting_for, "")
-            made: Exported = self._worker.ask(MakeExport(call, samples, lease), Exported)
+            linking = None if whole else self._links.linking(call)
+            made: Exported = self._worker.ask(MakeExport(call, samples, lease, linking), Exported)
         return made
 
-    def _save(self, key: Key, made: Exported) -> None:
-        """Stores a new export, unless what it read is unknown or has changed since."""
+    def _save(self, key: Key, made: Exported) -> bool:
+        """Stores a new export. Returns False instead if what it read is unknown or has changed since."""
         for data in made.blobs.values():
             self._store.put_blob(data)
         if made.read:
@@ -182,9 +205,11 @@ class ExportCache:
         export = made.export
         if export.reads is None or (made.read and edited_meanwhile(made.read, self._store, self._folder)):
             self._state.reusable = False
-        elif self._uses_store:
-            stored = replace(export, reads=anchored(export.reads), model_vetted=self._model_vetted)
+            return False
+        if self._uses_store:
+            stored = replace(export, reads=self._reads.stored(export.reads), model_vetted=self._model_vetted)
             self._store.put("export", key, pack(stored), stored.blobs())
+        return True
 
 
 def _outcome(export: Export) -> object:

@@ -23,6 +23,7 @@ class BuildState:
     # What trials read, or a worker that may have died untold.
     logged: Manifest = field(default_factory=Manifest)
     causes: list[str] = field(default_factory=list)  # why there was work to do
+    linking: list[str] = field(default_factory=list)  # how its new exports were linked
     used: set[tuple[str, Key]] = field(default_factory=set)  # the kind and key of each export and verdict
     faults: list[str] = field(default_factory=list)  # why the machine gave some tests no verdict
     load_timed_out: float | None = None  # the limit that the load ran into, in seconds

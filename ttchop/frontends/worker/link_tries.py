@@ -29,14 +29,21 @@ def trace_linked(trace: Callable[[TracePlan], Exported], plan: TracePlan) -> Exp
             return replace(made, linked=total)
         if made.linked.again == "whole":
             break
-        templates = {key: total.templates.get(key, []) + known for key, known in plan.linking.templates.items()}
-        linking = replace(linking, templates=total.templates | templates, skeleton=None, refused=total.refused)
+        templates = {
+            key: total.templates.get(key, []) + known for key, known in plan.linking.templates.items()
+        }
+        linking = replace(
+            linking, templates=total.templates | templates, skeleton=None, refused=total.refused
+        )
     whole = Linked(traced=total.traced, refused=total.refused, notes=total.notes, templates=total.templates)
     return replace(trace(replace(plan, linking=None)), linked=whole)
 
 
 def _after(before: Linked, now: Linked) -> Linked:
-    templates = {key: found + [one for one in before.templates.get(key, ()) if one not in found] for key, found in now.templates.items()}
+    templates = {
+        key: found + [one for one in before.templates.get(key, ()) if one not in found]
+        for key, found in now.templates.items()
+    }
     return replace(
         now,
         templates=before.templates | templates,

@@ -43,7 +43,9 @@ def as_strided_seams(node: Any, is_beyond: Callable[[Any], bool]) -> Seams:
         return bool(getattr(one.target, "is_view", False))
 
     def is_read(one: Any) -> bool:
-        return any(is_call(user, aten.as_strided.default) or (is_view(user) and is_read(user)) for user in one.users)
+        return any(
+            is_call(user, aten.as_strided.default) or (is_view(user) and is_read(user)) for user in one.users
+        )
 
     return Seams({"as_strided"} if is_view(node) else set(), {"as_strided"} if is_read(node) else set())
 

@@ -101,7 +101,8 @@ class CallAccount:
         """Returns what `covers` needs of this trace of the module at `base`, in a form that can be stored."""
         self.settle(sources)
         layers, branching = (
-            frozenset(relative_path(path, base) for path in paths) for paths in (self._layers, self._branching)
+            frozenset(relative_path(path, base) for path in paths)
+            for paths in (self._layers, self._branching)
         )
         return Coverage(frozenset(self._reached), frozenset(self._read), layers, branching)
 

@@ -49,7 +49,9 @@ class NodeOrigins:
         dead = sorted(self._removed.keys() - self._ran)
         return [origins[number][1]._replace(original=self._removed[number]) for number in dead]
 
-    def take(self, numbers: Collection[int], users: Mapping[Any, set[int]]) -> list[tuple[TraceOrigin, set[int]]]:
+    def take(
+        self, numbers: Collection[int], users: Mapping[Any, set[int]]
+    ) -> list[tuple[TraceOrigin, set[int]]]:
         """Returns the calls among these of dynamo's nodes that compute, and leaves them out of `dead`.
 
         Each comes with the results that need it. `users` has those for each node of their ATen graph.
@@ -105,7 +107,9 @@ def _computes(node: Any) -> bool:
     """Returns whether a node is an ATen call that works out values."""
     if not isinstance(node.target, torch._ops.OpOverload) or node.meta.get("val") is None:
         return False
-    return computes(node.target, torch.fx.node.map_arg(node.args, lambda one: one.meta.get("val")), node.kwargs)
+    return computes(
+        node.target, torch.fx.node.map_arg(node.args, lambda one: one.meta.get("val")), node.kwargs
+    )
 
 
 def _original_call(node: Any) -> str:

@@ -134,7 +134,10 @@ class Translation:
     @contextmanager
     def _entering(self, enter: Any, key: str, source: Any, translator: Any, module: Any) -> Iterator[None]:
         caller = self.module()
-        with self.within(self._tree.path_within(module, caller) or caller), enter(key, source, translator, module):
+        with (
+            self.within(self._tree.path_within(module, caller) or caller),
+            enter(key, source, translator, module),
+        ):
             yield
 
     @contextmanager

@@ -118,7 +118,9 @@ class ChildCalls:
                     state = self._state(path, template.reads, template.interface)
                     holds = state.labels == template.reads.state
                     holds &= template.interface.unspecialized == _unspecialized(self._modules[path])
-                    holds &= all(variable(name, os.environ) == was for name, was in template.variables.items())
+                    holds &= all(
+                        variable(name, os.environ) == was for name, was in template.variables.items()
+                    )
                     self.frame.states[path, template] = state if holds else None
                 if found := self.frame.states[path, template]:
                     self.consulted.setdefault(id(template.reads), template.reads)
@@ -207,7 +209,9 @@ class ChildCalls:
         self._numbers += 1
         return RealParent(translator, self._numbers, self._indexes[path], list(args), kwargs)
 
-    def _link(self, translator: Any, path: ModulePath, parent: RealParent, forward: Callable[..., Any]) -> Any:
+    def _link(
+        self, translator: Any, path: ModulePath, parent: RealParent, forward: Callable[..., Any]
+    ) -> Any:
         """Returns the result of a child's call, which a template stands for from now on."""
         number = self._numbers
 
@@ -222,7 +226,9 @@ class ChildCalls:
         result = parent.take(template.interface.result)
         if context_of(translator) != self.frame.context:
             refuse("an object that it is given changes one of torch's modes")
-        foreign = self.frame.changes.require_out_of_reach(translator, parent.side.slots, template.reads, state)
+        foreign = self.frame.changes.require_out_of_reach(
+            translator, parent.side.slots, template.reads, state
+        )
         self.frame.calls[number] = LinkedCall(path, template, foreign, parent.results)
         return result
 
@@ -251,9 +257,13 @@ class ChildCalls:
         """Returns the state of a child without its indexes, and of the classes that cross its edge."""
         module = self._modules[path]
         shapes = [interface.arguments, *(step.result for step in interface.steps), interface.result]
-        call = replace(self._call, path=path, module=module, args=tuple(classes_in(shapes)), kwargs={}, used=[], roles={})
+        call = replace(
+            self._call, path=path, module=module, args=tuple(classes_in(shapes)), kwargs={}, used=[], roles={}
+        )
         places = {place: place.partition(":") for place in self._indexes[path]}
-        holders = {place: (vars(module.get_submodule(inner)), name) for place, (inner, _, name) in places.items()}
+        holders = {
+            place: (vars(module.get_submodule(inner)), name) for place, (inner, _, name) in places.items()
+        }
         for attributes, name in holders.values():
             attributes[name] = 0
         try:

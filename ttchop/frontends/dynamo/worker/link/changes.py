@@ -17,8 +17,16 @@ from ttchop.frontends.worker.tensors.key_text import class_name
 from ttchop.records.export import Reads
 
 _ANYTHING = "*"
-_NAMESPACES = (variables.NewGlobalVariable, variables.PythonModuleVariable, variables.UserDefinedClassVariable)
-_PLAIN_METACLASSES = (type.__instancecheck__, ABCMeta.__instancecheck__, type(torch.nn.Parameter).__instancecheck__)
+_NAMESPACES = (
+    variables.NewGlobalVariable,
+    variables.PythonModuleVariable,
+    variables.UserDefinedClassVariable,
+)
+_PLAIN_METACLASSES = (
+    type.__instancecheck__,
+    ABCMeta.__instancecheck__,
+    type(torch.nn.Parameter).__instancecheck__,
+)
 
 
 class Changes:

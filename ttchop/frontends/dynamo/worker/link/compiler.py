@@ -34,9 +34,7 @@ class UnlinkableError(Exception):
 class LinkingBackend:
     """Wraps the backend `compile_graph`. `lower` is called for each new template, before its parent runs."""
 
-    def __init__(
-        self, compile_graph: Callable[..., Any], children: ChildCalls, lower: Lower
-    ) -> None:
+    def __init__(self, compile_graph: Callable[..., Any], children: ChildCalls, lower: Lower) -> None:
         self.calls: dict[int, LinkedCall] = {}  # those of the graphs that have run, by number
         self.seams = Seams()  # on the parent's side of the latest graph's calls
         self.without_parent = False  # the frame only stands for a parent, whose skeleton is stored
@@ -50,12 +48,16 @@ class LinkingBackend:
         lowerings = [self._compile_draft(template, *rest) for template, rest in frame.drafts.items()]
         if not frame.calls and not lowerings:
             return call_for_model(self._compile_graph, module, examples)
-        compiled = (lambda *args: ()) if self.without_parent else self._compile_parent(frame, module, examples)
+        compiled = (
+            (lambda *args: ()) if self.without_parent else self._compile_parent(frame, module, examples)
+        )
 
         def run(*args: Any) -> Any:
             # It has no guards on what the children read, so dynamo would use it again whatever has changed.
             if not self.calls.keys().isdisjoint(frame.calls):
-                raise UnlinkableError({one.path: "its parent's graph runs twice" for one in frame.calls.values()})
+                raise UnlinkableError(
+                    {one.path: "its parent's graph runs twice" for one in frame.calls.values()}
+                )
             for lower in lowerings:
                 lower()
             self.calls |= frame.calls
@@ -69,7 +71,10 @@ class LinkingBackend:
 
         def find_seams(graph: Any, finders: Iterable[Callable[..., Seams]]) -> tuple[list[Any], list[Any]]:
             placeholders = graph.find_nodes(op="placeholder")
-            inputs, results = placeholders[len(placeholders) - len(draft.inputs) :], graph.output_node().args[0]
+            inputs, results = (
+                placeholders[len(placeholders) - len(draft.inputs) :],
+                graph.output_node().args[0],
+            )
             _add_seams(template.seams, [*inputs, *results], finders, inputs.__contains__)
             return inputs, results
 
@@ -84,7 +89,8 @@ class LinkingBackend:
                 for source in node.all_input_nodes:
                     users[source] |= users[node]
             template.needs = {
-                slot: tuple(n for n, node in enumerate(inputs) if slot in users[node]) for slot in draft.results
+                slot: tuple(n for n, node in enumerate(inputs) if slot in users[node])
+                for slot in draft.results
             }
 
         find_seams(draft.module.graph, SEAM_FINDERS)
@@ -152,7 +158,10 @@ def meta_tensor(text: str) -> Any:
 
 
 def _add_seams(
-    seams: Seams, nodes: Iterable[Any], finders: Iterable[Callable[..., Seams]], is_beyond: Callable[[Any], bool]
+    seams: Seams,
+    nodes: Iterable[Any],
+    finders: Iterable[Callable[..., Seams]],
+    is_beyond: Callable[[Any], bool],
 ) -> None:
     found = _joined(find(node, is_beyond) for node in nodes for find in finders)
     seams.tails |= found.tails

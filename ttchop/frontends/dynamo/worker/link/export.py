@@ -51,7 +51,9 @@ class LinkedExport(WholeExport):
         assert self._plan.linking
         self.linked = Linked()
         self._pieces = Pieces(self._origins, self._placeholders)
-        self._children = ChildCalls(self._plan.linking, self._call, self._tracer.translation, self._reads_of, self._state_of)
+        self._children = ChildCalls(
+            self._plan.linking, self._call, self._tracer.translation, self._reads_of, self._state_of
+        )
         self._backend = LinkingBackend(super()._prepare_backend(), self._children, self._lower)
         self._calls = self._backend.calls
         self._placeholders.link = self._link
@@ -71,11 +73,15 @@ class LinkedExport(WholeExport):
         if export.error and (children.consulted or self._backend.without_parent):
             self._try_again("whole", "the linked trace failed")
         self.parts += [*children.consulted.values(), self._reads_of(self._lowering)]
-        self.parts += filter(None, (one.later for one in dict.fromkeys(c.template for c in self._calls.values())))
+        self.parts += filter(
+            None, (one.later for one in dict.fromkeys(c.template for c in self._calls.values()))
+        )
         linked.refused = children.reasons | children.refused | linked.refused
         linked.traced, linked.calls = len(self._made), len(self._calls)
         # What a kernel of the model's reads is in no part's state.
-        if not any(is_model_code(code.co_filename) for code, _ in (kernels.EXECUTED | self._lowering).values()):
+        if not any(
+            is_model_code(code.co_filename) for code, _ in (kernels.EXECUTED | self._lowering).values()
+        ):
             used = [*self._made, *((one.path, one.template) for one in self._calls.values())]
             for key, template in dict.fromkeys((children.children[path], one) for path, one in used):
                 linked.templates.setdefault(key, []).append(template)
@@ -98,10 +104,14 @@ class LinkedExport(WholeExport):
         self._own_tensors = len(self._placeholders.values)
         try:
             graphs = self._linked_graphs(root)
-            if self._calls and len(self._tracer.cuts) > PLAIN_CUTS:  # these would hand on a child's inner tensors
+            if (
+                self._calls and len(self._tracer.cuts) > PLAIN_CUTS
+            ):  # these would hand on a child's inner tensors
                 self._refuse_all("the trace has too many graphs")
             written = self._written()
-            if paths := [one.path for one in self._calls.values() if written.intersection(self._tensors_of(one.path))]:
+            if paths := [
+                one.path for one in self._calls.values() if written.intersection(self._tensors_of(one.path))
+            ]:
                 raise UnlinkableError(dict.fromkeys(paths, "its parent writes to a tensor that it holds"))
         except Exception as error:
             for cause in causes_of(error):
@@ -118,12 +128,16 @@ class LinkedExport(WholeExport):
         found = super()._missed(failed)
         if self._skeleton_piece:
             own = [(origin, reason, ()) for origin, reason in found]
-            self._skeleton_piece = self._with_account(self._skeleton_piece, self._call.path, self._tracer.account, own)
+            self._skeleton_piece = self._with_account(
+                self._skeleton_piece, self._call.path, self._tracer.account, own
+            )
         for call in self._calls.values():
             found += self._take_account(call.template.piece, call.path, call.used)
         return found
 
-    def _with_account(self, piece: Piece, path: ModulePath, account: CallAccount, missed: list[_Missed]) -> Piece:
+    def _with_account(
+        self, piece: Piece, path: ModulePath, account: CallAccount, missed: list[_Missed]
+    ) -> Piece:
         """Returns a piece of the module at `path` with the account of its trace."""
         records = (
             Missed(self._origins.record(origin, path), origin.torch_op, reason, tuple(sorted(slots)))
@@ -131,7 +145,9 @@ class LinkedExport(WholeExport):
         )
         return replace(piece, coverage=account.coverage(self._sources, path), missed=tuple(records))
 
-    def _take_account(self, piece: Piece | None, path: ModulePath, used: set[int]) -> list[tuple[TraceOrigin, str]]:
+    def _take_account(
+        self, piece: Piece | None, path: ModulePath, used: set[int]
+    ) -> list[tuple[TraceOrigin, str]]:
         """Adds what a piece covers to the trace's account. Returns what it misses, if these results are used."""
         assert piece
         self._tracer.account.add_coverage(piece.coverage, path)
@@ -146,7 +162,9 @@ class LinkedExport(WholeExport):
                 self._skeleton_piece = self._pieces.piece_of(graph, self._call.path, own)
             except Refused:
                 self._skeleton_piece = None
-        fillings = {n: Filling(one.path, one.template, self._tensors_of(one.path)) for n, one in self._calls.items()}
+        fillings = {
+            n: Filling(one.path, one.template, self._tensors_of(one.path)) for n, one in self._calls.items()
+        }
         try:
             return self._pieces.linked(graph, fillings)
         except Refused as refusal:
@@ -166,7 +184,9 @@ class LinkedExport(WholeExport):
         with tracer.apart(account):
             before = len(tracer.cuts), len(tracer.fallbacks)
             with tracer.unseen():
-                sources |= {len(holders.values) + n: PieceArgument("input", n) for n in range(len(draft.inputs))}
+                sources |= {
+                    len(holders.values) + n: PieceArgument("input", n) for n in range(len(draft.inputs))
+                }
                 inputs = [holders.new(meta_tensor(one.text), "input", lambda: None) for one in draft.inputs]
             with collecting_code(self._lowering):
                 results = list(call_for_model(compiled, *inputs))
@@ -178,11 +198,17 @@ class LinkedExport(WholeExport):
                 piece = self._pieces.piece_of(lowered(results, holders), path, sources)
             except Refused as refusal:
                 raise UnlinkableError({path: refusal.restart_reason}) from None
-            missed: list[_Missed] = [(origin, reason, ()) for origin, reason in account.missed(self._origins.numbered)]
-            missed += [(origin, DEAD_CODE, slots) for origin, slots in tracer.nodes.take(draft.numbers, users)]
+            missed: list[_Missed] = [
+                (origin, reason, ()) for origin, reason in account.missed(self._origins.numbered)
+            ]
+            missed += [
+                (origin, DEAD_CODE, slots) for origin, slots in tracer.nodes.take(draft.numbers, users)
+            ]
             template.piece = self._with_account(piece, path, account, missed)
             template.later = self._reads_of({})
-            template.variables = {name: variable(name, os.environ) for name in template.later.manifest.variables}
+            template.variables = {
+                name: variable(name, os.environ) for name in template.later.manifest.variables
+            }
         self._children.templates[self._children.children[path]].insert(0, template)
         self._made.append((path, template))
 
@@ -216,7 +242,9 @@ class LinkedExport(WholeExport):
         return self.tensors.numbers_of(tensors_in(self._call.tree.modules[path]))
 
     def _reads_of(self, executed: ExecutedCode) -> Reads:
-        return freshness.reads_of(executed, self._sources, replace(self._recorder.manifest(), stamps={}), (), ())
+        return freshness.reads_of(
+            executed, self._sources, replace(self._recorder.manifest(), stamps={}), (), ()
+        )
 
     def _state_of(self, reads: Reads, call: LiveCall) -> freshness.State:
         with self._recorder.paused():

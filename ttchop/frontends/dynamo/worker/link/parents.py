@@ -16,7 +16,9 @@ from ttchop.records.linking import Interface, Shape, Step
 
 _LIBRARY = torch.library.Library("ttchop", "FRAGMENT")
 _LIBRARY.define("open_call(Tensor[] inputs, int call, int slot, str type) -> Tensor")
-torch.library.register_fake("ttchop::open_call", lambda *given: TensorType.parse(given[-1]).empty(), lib=_LIBRARY)
+torch.library.register_fake(
+    "ttchop::open_call", lambda *given: TensorType.parse(given[-1]).empty(), lib=_LIBRARY
+)
 OPEN_CALL = torch.ops.ttchop.open_call.default  # stands for one result of a child, in its parent's FX graph
 
 
@@ -39,7 +41,12 @@ class RealParent:
     """The parent that dynamo is reading. `number` is the call's, and `indexes` are the child's, by place."""
 
     def __init__(
-        self, translator: Any, number: int, indexes: Mapping[str, int], args: list[Any], kwargs: dict[str, Any]
+        self,
+        translator: Any,
+        number: int,
+        indexes: Mapping[str, int],
+        args: list[Any],
+        kwargs: dict[str, Any],
     ) -> None:
         self.results: dict[int, Any] = {}  # the tensors that the child handed over, by slot
         self.side = Side(translator, self._new)

@@ -147,7 +147,9 @@ class _Body:
 
     def takes(self, given: Mapping[int, Value]) -> bool:
         """Returns whether these inputs agree with those that it has."""
-        known = ((self.copies.get(self.inputs[n], value), value) for n, value in given.items() if n in self.inputs)
+        known = (
+            (self.copies.get(self.inputs[n], value), value) for n, value in given.items() if n in self.inputs
+        )
         return all(old is new for old, new in known)
 
     def result(self, position: int, given: Mapping[int, Value]) -> Value:

@@ -17,7 +17,16 @@ from torch._dynamo import variables
 
 from ttchop.deps.ownership import owner
 from ttchop.frontends.dynamo.worker.link.parents import Parent, packed_arguments, unpacked_arguments
-from ttchop.frontends.dynamo.worker.link.values import Index, Side, TensorType, class_named, fake_of, is_new, real_tensor, refuse
+from ttchop.frontends.dynamo.worker.link.values import (
+    Index,
+    Side,
+    TensorType,
+    class_named,
+    fake_of,
+    is_new,
+    real_tensor,
+    refuse,
+)
 from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.trace.account import CallAccount
 from ttchop.frontends.worker.trace.translation import NODE_NUMBER, Reading, Translation, is_model_code
@@ -42,7 +51,12 @@ class Recording:
     """One call that is being read. `indexes` are the child's integers that may go unread, by place."""
 
     def __init__(
-        self, translator: Any, translation: Translation, parent: Parent, module: Any, indexes: Mapping[str, int]
+        self,
+        translator: Any,
+        translation: Translation,
+        parent: Parent,
+        module: Any,
+        indexes: Mapping[str, int],
     ) -> None:
         self.steps: list[Step] = []
         self.looked_at: set[str] = set()  # the places of the indexes that it depends on
@@ -128,7 +142,9 @@ class Recording:
 
         def copy_of(node: Any) -> Any:
             if node not in copies:
-                if not isinstance(value := real_tensor(self._translator, node), torch.Tensor | torch.nn.Module):
+                if not isinstance(
+                    value := real_tensor(self._translator, node), torch.Tensor | torch.nn.Module
+                ):
                     refuse("it uses a value of its parent's that it was not given")
                 copies[node] = graph.get_attr(hold(value))
                 outer.append(copies[node].meta.setdefault("example_value", node.meta.get("example_value")))
@@ -232,7 +248,11 @@ def context_of(translator: Any) -> object:
     output, modes = translator.output, translator.symbolic_torch_function_state
     casts = [torch.is_autocast_enabled(one) and torch.get_autocast_dtype(one) for one in ("cpu", "xla")]
     switches = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
-    functions = len(modes.mode_stack), modes.torch_function_subclass_enabled, modes.torch_function_mode_enabled
+    functions = (
+        len(modes.mode_stack),
+        modes.torch_function_subclass_enabled,
+        modes.torch_function_mode_enabled,
+    )
     return casts, switches, functions, len(output.random_calls), len(output.side_effects.tensor_hooks)
 
 

@@ -81,10 +81,14 @@ class RelinkedExport(LinkedExport):
         def forward(args: list[Any], kwargs: dict[str, Any]) -> Any:
             if not isinstance(child := module.realize(), variables.NNModuleVariable):
                 refuse("dynamo treats it as a plain object")
-            return call_for_model(child.var_getattr(translator, "forward").call_function, translator, args, kwargs)
+            return call_for_model(
+                child.var_getattr(translator, "forward").call_function, translator, args, kwargs
+            )
 
         found = children.template_for(stored.path, lambda one: one == interface)
-        template, state = found or children.record(translator, stored.path, StoredParent(translator, interface), forward)
+        template, state = found or children.record(
+            translator, stored.path, StoredParent(translator, interface), forward
+        )
         if template.interface != interface:
             refuse("its interface changed")
         if may_reach(stored.foreign, template.reads, state):

@@ -218,7 +218,9 @@ class Side:
 
     def _type_of(self, tensor: Any) -> str:
         fake, node = fake_of(tensor), tensor.as_proxy().node
-        sizes = (*fake.shape, *fake.stride(), fake.storage_offset()) if fake.layout == torch.strided else [None]
+        sizes = (
+            (*fake.shape, *fake.stride(), fake.storage_offset()) if fake.layout == torch.strided else [None]
+        )
         if not fake.is_xla or any(type(size) is not int for size in sizes):
             refuse("a tensor on the host, or one without a fixed shape, crosses its edge")
         real = real_tensor(self._translator, node)
