@@ -1,0 +1,44 @@
+"""A Llama of 32 layers and width 512 that returns its cache, with an activation and a head of the user's."""
+
+import torch
+from torch import nn
+from transformers import LlamaConfig, LlamaModel
+
+
+class Activation(nn.Module):
+    def forward(self, x):
+        return nn.functional.silu(x) * 2  # the edit inside every layer
+
+
+class Head(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * 2  # the edit after the layers
+
+
+class Model(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        config = LlamaConfig(
+            vocab_size=32_000,
+            hidden_size=512,
+            intermediate_size=1408,
+            num_hidden_layers=layers,
+            num_attention_heads=8,
+            num_key_value_heads=4,
+        )
+        self.body = LlamaModel(config)
+        self.head = Head(512, 32_000, bias=False)
+        for layer in self.body.layers:
+            layer.mlp.act_fn = Activation()
+
+    def forward(self, input_ids):
+        result = self.body(input_ids, use_cache=True)
+        return self.head(result.last_hidden_state), result.past_key_values
+
+
+def load_model(layers=32):
+    return Model(layers).to(torch.bfloat16)
+
+
+def get_inputs():
+    return torch.randint(0, 32_000, (1, 32))
