@@ -10,13 +10,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
+from torch.utils.weak import TensorWeakRef
 
 from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.code.source import CodePosition, innermost_position
 from ttchop.frontends.worker.code.tree import ModuleTree, collecting_code
 from ttchop.frontends.worker.tensors.key_text import tensor_bytes, tensor_type
 from ttchop.frontends.worker.tensors.modes import OpMode, computes
+from ttchop.frontends.worker.tensors.plain_calls import is_plain, tensors_of
 from ttchop.frontends.worker.tensors.weightless import HostCopies
 from ttchop.records.module_paths import ROOT, ModulePath
 from ttchop_cache import digest
@@ -66,7 +67,7 @@ class AtenLog(OpMode):
         # By number, for each tensor that a logged call returned: the entry, and the place among its outputs.
         self.produced: dict[int, tuple[int, int]] = {}
         self._tree = tree
-        self._numbers = WeakIdKeyDictionary()
+        self._numbers: dict[int, int] = {}  # by id, which a later tensor may get too
         self._host_copies = host_copies
         self._guarded: dict[int, weakref.WeakSet[SavedTensor]] = {}  # by storage
         self._paused = False
@@ -83,9 +84,9 @@ class AtenLog(OpMode):
 
     def number(self, tensor: Any) -> int:
         """Returns a tensor's number, which it gets when it is first seen."""
-        found: int | None = self._numbers.get(tensor)
-        if found is None:
-            found = self._numbers[tensor] = len(self.types)
+        found = self._numbers.get(id(tensor))
+        if found is None or self.tensors[found].ref() is not tensor:
+            found = self._numbers[id(tensor)] = len(self.types)
             self.types.append(tensor_type(tensor))
             self.tensors.append(TensorWeakRef(tensor))
         return found
@@ -104,7 +105,20 @@ class AtenLog(OpMode):
     def on_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._paused:
             return func(*args, **kwargs)
-        text, inputs = _format_call(func, args, kwargs)
+        collect = sys.gettrace()
+        sys.settrace(None)  # Python is several times slower while it collects the code that runs
+        try:
+            text, inputs = _format_call(func, args, kwargs)
+            if not is_plain(func, inputs):
+                sys.settrace(collect)
+            return self._log_call(func, args, kwargs, text, inputs)
+        finally:
+            sys.settrace(collect)
+
+    def _log_call(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], text: str, inputs: list[Any]
+    ) -> Any:
+        """Makes a call and logs it. `text` and `inputs` are what `_format_call` gave."""
         numbers = tuple(map(self.number, inputs))
         for number, tensor in zip(numbers, inputs, strict=True):
             literal = func is torch.ops.aten.lift_fresh.default
@@ -116,8 +130,7 @@ class AtenLog(OpMode):
             result = self._host_copies.call(func, args, kwargs)
         else:
             result = call_for_model(func, *args, **kwargs)
-        outputs: list[Any] = []
-        _format_value(result, outputs)
+        outputs = tensors_of(result)
         produced = tuple(map(self.number, outputs))
         for place, number in enumerate(produced):
             self.produced.setdefault(number, (len(self.entries), place))

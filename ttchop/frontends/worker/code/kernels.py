@@ -15,6 +15,7 @@ from ttchop.deps.ownership import owner
 from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.code.tree import ExecutedCode, collecting_code
 from ttchop.frontends.worker.patches import Torch
+from ttchop.frontends.worker.tensors.plain_calls import EXTENDED_NAMESPACES
 
 EXECUTED: ExecutedCode = {}  # what they ran while nothing else was collecting
 PYTHON_KERNELS: set[str] = set()  # those that torch.library does not list
@@ -41,6 +42,8 @@ def _is_torchs(function: Any) -> bool:
 
 
 def _impl(add: Any, library: Any, op_name: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _is_torchs(fn):
+        EXTENDED_NAMESPACES.add(library.ns)
     return call_for_model(add, library, op_name, _observed(fn), *args, **kwargs)
 
 

@@ -32,12 +32,12 @@ from ttchop.frontends.worker.load.large_tensors import (
     bytes_in,
     loading_checkpoints,
     surely_small,
-    tensors_of,
 )
 from ttchop.frontends.worker.load.model_and_inputs import ModelAndInputs
 from ttchop.frontends.worker.load.rehearsal import Rehearsal
 from ttchop.frontends.worker.tensors.key_text import tensor_type
 from ttchop.frontends.worker.tensors.modes import OpMode
+from ttchop.frontends.worker.tensors.plain_calls import tensors_of
 from ttchop.frontends.worker.tensors.reachable import tensors_in
 from ttchop.frontends.worker.tensors.weightless import HostCopies
 from ttchop.records.options import Options

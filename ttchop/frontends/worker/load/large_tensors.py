@@ -4,17 +4,18 @@ import functools
 import math
 import os
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ttchop.frontends.worker.blame import call_for_model, raise_for_model
 from ttchop.frontends.worker.patches import Torch
 from ttchop.frontends.worker.tensors.generators import seed
 from ttchop.frontends.worker.tensors.modes import OpMode
+from ttchop.frontends.worker.tensors.plain_calls import signature_of, tensors_of
 
 _META = torch.device("meta")
 _FEW_ELEMENTS = 1 << 24
@@ -27,15 +28,11 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-def tensors_of(value: Any) -> list[Any]:
-    """Returns the tensors among an ATen call's arguments or results."""
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
 def bytes_in(tensors: list[Any]) -> int:
     return sum(one.numel() * one.element_size() for one in tensors if one.layout is torch.strided)
 
 
+@functools.cache
 def allocates(func: Any) -> bool:
     """Returns whether an op returns new tensors. Any other library's is not asked, as that runs its code."""
     return func.namespace == "aten" and not (func.is_view or func._schema.is_mutable)
@@ -58,7 +55,7 @@ class Forecasts:
     """The tensors that ATen calls would make on the host. Layers repeat, so each answer is kept."""
 
     def __init__(self) -> None:
-        self._known: dict[str, list[Any]] = {}
+        self._known: dict[Hashable, list[Any]] = {}
 
     def of(self, func: Any, args: tuple[Any, ...], kwargs: Keywords) -> list[Any]:
         """Returns a call's new results as meta tensors, or none if they cannot be told or are elsewhere."""
@@ -67,7 +64,7 @@ class Forecasts:
             return []
         if any(one.is_nested or type(one) not in (torch.Tensor, torch.nn.Parameter) for one in given):
             return []  # a subclass makes calls of its own
-        key = repr((func, tree_map_only(torch.Tensor, lambda one: (one.shape, one.dtype), (args, kwargs))))
+        key = func, signature_of((args, kwargs))
         if key not in self._known:
             try:
                 self._known[key] = tensors_of(on_meta(func, args, kwargs))

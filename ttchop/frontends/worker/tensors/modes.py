@@ -1,6 +1,7 @@
 """A dispatch mode that also sees the ATen calls inside `torch.cond`, `while_loop` and flex attention."""
 
 import re
+from functools import cache
 from typing import Any
 
 import torch
@@ -52,5 +53,10 @@ def computes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Returns whether an ATen call works out new values, so that it must be tested or listed as untested."""
     if func is torch.ops.aten._to_copy.default:
         return kwargs.get("dtype") not in (None, args[0].dtype)
+    return _always_computes(func)
+
+
+@cache
+def _always_computes(func: Any) -> bool:
     views = func.is_view or torch.Tag.view_copy in func.tags or torch.Tag.inplace_view in func.tags
     return not views and not _NOT_COMPUTING.fullmatch(func._schema.name)
