@@ -10,6 +10,8 @@ from ttchop.records.verdict import Program
 from ttchop.records.workaround import Equality
 from ttchop_cache.digests import Digest
 
+NEEDS_VALUES = "ttchop has skipped the values of this tensor"
+
 
 class ModelServerSetup(Struct):
     """A server's first message."""
@@ -51,6 +53,7 @@ class Load(Struct, tag=True):
     as_on_a_card: bool  # see FrontEndInfo
     timeout: float  # for one export
     takes_ttir: bool  # the target can test IR that is past StableHLO
+    skip_draws: bool = False  # if a random weight is then read, the worker prints NEEDS_VALUES and ends
 
 
 class Compare(Struct, tag=True):

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from ttchop.deps.anchors import anchored, located
 from ttchop.deps.check import changes, edited_meanwhile
 from ttchop.engine.caches.verdict_cache import RealValues
+from ttchop.engine.context.loaded_model import LoadedModel
 from ttchop.engine.context.model_build import ModelBuild
-from ttchop.engine.context.model_workers import ModelWorker
 from ttchop.engine.results.visit import Trace, Visit
 from ttchop.errors import ToolError
 from ttchop.frontends.messages import CheckExport, DeviceLease, Exported, HashValues, MakeExport
@@ -39,7 +39,7 @@ class ExportCache:
     valid for both. Below a caller whose export failed, that check leaves a layer's index out.
     """
 
-    def __init__(self, build: ModelBuild, worker: ModelWorker, capture: Capture) -> None:
+    def __init__(self, build: ModelBuild, worker: LoadedModel, capture: Capture) -> None:
         self.missed: list[int] = []  # the calls whose key had no export in the store
         self._build = build
         self._store = build.session.store

@@ -12,7 +12,7 @@ from ttchop.engine.context.settings import POLL_SECONDS
 from ttchop.engine.context.state import BuildState
 from ttchop.engine.context.stuck_load import describe_stuck_load
 from ttchop.errors import InputError, ToolError
-from ttchop.frontends.messages import Answer, Compare, Downloading, Load, Refusal
+from ttchop.frontends.messages import NEEDS_VALUES, Answer, Compare, Downloading, Load, Refusal
 from ttchop.records.packing import unpack
 from ttchop.targets.diagnose import machine_fault
 from ttchop.workers import admission
@@ -20,6 +20,10 @@ from ttchop.workers.process import Worker, WorkerDiedError, tail
 from ttchop_cache import format_size
 
 _LESS_MEMORY = "Give --no-weights, which needs next to none, or use smaller inputs."
+
+
+class NeedsValuesError(ToolError):
+    """A worker that skipped the draws of random weights has ended, as something read their values."""
 
 
 class ModelWorker:
@@ -60,7 +64,9 @@ class ModelWorker:
             with admission.holding(admission.LOAD_OR_EXPORT):
                 answer = self._answer(load_timeout)
         except WorkerDiedError as died:
-            said = tail(self._worker.new_output())
+            if NEEDS_VALUES in (output := self._worker.new_output()):
+                raise NeedsValuesError(NEEDS_VALUES) from None
+            said = tail(output)
             how = f"was killed ({died}). Is memory short?" if died.killed else f"died of {died}:\n{said}"
             if died.outgrown:
                 how = f"was stopped: {died}. {_LESS_MEMORY}"

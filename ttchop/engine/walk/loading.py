@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from ttchop.deps.declared import declare
 from ttchop.engine.caches import keys
 from ttchop.engine.caches.export_cache import ExportCache
+from ttchop.engine.context.loaded_model import LoadedModel
 from ttchop.engine.context.model_build import ModelBuild
 from ttchop.engine.context.model_settings import with_settings
-from ttchop.engine.context.model_workers import ModelWorker
 from ttchop.errors import InputError
 from ttchop.frontends.choice import front_end_named
 from ttchop.frontends.messages import Load
@@ -24,7 +24,7 @@ class CapturedModel:
     """A model whose forward pass has been captured, with the worker that still holds it."""
 
     build: ModelBuild  # with the compile options and the variables that the model sets
-    worker: ModelWorker
+    worker: LoadedModel
     capture: Capture
     exports: ExportCache
     declared: dict[str, str]  # the digests of the files that --depends names
@@ -46,7 +46,8 @@ def captured_model(build: ModelBuild) -> Iterator[CapturedModel]:
         timeout=options.export_timeout,
         takes_ttir=target.info.takes_ttir,
     )
-    worker, capture = session.servers.load(request, Capture, state, session.time_left, options.load_timeout)
+    worker = LoadedModel(build, request)
+    capture = worker.capture
     told_all = False
     try:
         state.log.captured = True

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ttchop.engine.caches.verdict_cache import VerdictCache
-from ttchop.engine.context.model_workers import ModelWorker
+from ttchop.engine.context.loaded_model import LoadedModel
 from ttchop.engine.context.settings import OutOfTimeError
 from ttchop.engine.results.findings import Observation
 from ttchop.errors import ToolError
@@ -28,7 +28,7 @@ def can_shrink(finding: Finding, failure: Observation) -> bool:
 
 
 def shrink(
-    failure: Observation, worker: ModelWorker, verdicts: VerdictCache, store: Store, seconds: float
+    failure: Observation, worker: LoadedModel, verdicts: VerdictCache, store: Store, seconds: float
 ) -> Key | None:
     """Returns the test key of the smallest failing part that was found. No try starts after `seconds`."""
     assert failure.graph and failure.verdict

@@ -52,14 +52,55 @@ class AtenEntry(NamedTuple):
     computing: ComputingCall | None
 
 
-class AtenLog(OpMode):
-    """A dispatch mode that logs each ATen call, with its tensors numbered.
+class AtenCalls(OpMode):
+    """A dispatch mode that makes a pass's ATen calls, and finds their results again for a replay.
 
     For a model without weights, the calls are made through `host_copies`.
     """
 
-    def __init__(self, tree: ModuleTree, host_copies: HostCopies | None) -> None:
+    def __init__(self, host_copies: HostCopies | None) -> None:
         super().__init__()
+        self._host_copies = host_copies
+        self._results: list[list[TensorWeakRef]] = []  # by call
+        self._paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Notes neither ATen calls nor executed code meanwhile, for ttchop's own work between the model's."""
+        before, self._paused = self._paused, True
+        try:
+            with collecting_code(None):
+                yield
+        finally:
+            self._paused = before
+
+    def output(self, entry: int, place: int) -> Any:
+        """Returns a tensor that a call returned, or None if there is none or it is gone."""
+        outputs = self._results[entry] if entry < len(self._results) else []
+        return outputs[place]() if place < len(outputs) else None
+
+    def on_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._paused:
+            return func(*args, **kwargs)
+        result = self._call(func, args, kwargs)
+        self._results.append(list(map(TensorWeakRef, tensors_of(result))))
+        return result
+
+    def on_wrapped_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._paused:
+            self._results.append([])
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._host_copies:
+            return self._host_copies.call(func, args, kwargs)
+        return call_for_model(func, *args, **kwargs)
+
+
+class AtenLog(AtenCalls):
+    """Logs each ATen call, with its tensors numbered. An entry's index is its call's in a replay."""
+
+    def __init__(self, tree: ModuleTree, host_copies: HostCopies | None) -> None:
+        super().__init__(host_copies)
         self.entries: list[AtenEntry] = []
         self.types: list[str] = []  # by tensor number
         self.tensors: list[TensorWeakRef] = []
@@ -68,19 +109,7 @@ class AtenLog(OpMode):
         self.produced: dict[int, tuple[int, int]] = {}
         self._tree = tree
         self._numbers: dict[int, int] = {}  # by id, which a later tensor may get too
-        self._host_copies = host_copies
         self._guarded: dict[int, weakref.WeakSet[SavedTensor]] = {}  # by storage
-        self._paused = False
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Logs neither ATen calls nor executed code meanwhile, for ttchop's own work between the model's."""
-        before, self._paused = self._paused, True
-        try:
-            with collecting_code(None):
-                yield
-        finally:
-            self._paused = before
 
     def number(self, tensor: Any) -> int:
         """Returns a tensor's number, which it gets when it is first seen."""
@@ -90,11 +119,6 @@ class AtenLog(OpMode):
             self.types.append(tensor_type(tensor))
             self.tensors.append(TensorWeakRef(tensor))
         return found
-
-    def output(self, entry: int, place: int) -> Any:
-        """Returns a tensor that a logged call returned, or None if there is none or it is gone."""
-        outputs = self.entries[entry].outputs if entry < len(self.entries) else ()
-        return self.tensors[outputs[place]]() if place < len(outputs) else None
 
     def save(self, tensor: Any) -> SavedTensor:
         """Keeps a tensor's present values, by having it copied before any call overwrites it."""
@@ -126,10 +150,7 @@ class AtenLog(OpMode):
                 self.values.setdefault(number, digest(bytes(tensor_bytes(tensor))))
         if func._schema.is_mutable:
             self._save_written(func, args, kwargs)
-        if self._host_copies:
-            result = self._host_copies.call(func, args, kwargs)
-        else:
-            result = call_for_model(func, *args, **kwargs)
+        result = self._call(func, args, kwargs)
         outputs = tensors_of(result)
         produced = tuple(map(self.number, outputs))
         for place, number in enumerate(produced):

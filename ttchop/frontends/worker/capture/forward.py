@@ -33,7 +33,7 @@ class CallAddress(Struct, frozen=True):
     path: ModulePath
     inputs: str  # the outline of its arguments
     model_tensors: tuple[int, ...]  # the ids of the parameters and buffers that it used
-    earlier_results: tuple[tuple[int, int], ...]  # those of earlier ATen calls that it used: AtenLog.output
+    earlier_results: tuple[tuple[int, int], ...]  # those of earlier ATen calls that it used: AtenCalls.output
 
 
 class Recording(NamedTuple):

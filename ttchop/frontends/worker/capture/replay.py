@@ -12,7 +12,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +24,7 @@ from msgspec import Struct
 from ttchop.errors import InputError, ToolError, describe_error
 from ttchop.frontends.messages import Answer, Refusal
 from ttchop.frontends.worker.blame import fault_in
-from ttchop.frontends.worker.capture.aten_log import AtenLog
+from ttchop.frontends.worker.capture.aten_log import AtenCalls
 from ttchop.frontends.worker.capture.forward import CallAddress
 from ttchop.frontends.worker.code.tree import ModuleTree
 from ttchop.frontends.worker.file_positions import FilePositions
@@ -189,7 +189,7 @@ class _Replay:
         self._roles = loaded.roles()
         self._model_tensors = {id(one): one for one in (*loaded.model.parameters(), *loaded.model.buffers())}
         self._host_copies = HostCopies()
-        self._log = AtenLog(self._tree, self._host_copies if loaded.weightless else None)
+        self._log = AtenCalls(self._host_copies if loaded.weightless else None)
         self._ordinals = itertools.count()
         self._question = self._next_question()
 
@@ -198,7 +198,7 @@ class _Replay:
         forward_pass = self._loaded.forward_pass(self._host_copies)
         self._limit_time(self._timeout)
         try:
-            with self._tree.tracking_calls(self._on_call), self._log:
+            with self._loaded.skipped or nullcontext(), self._tree.tracking_calls(self._on_call), self._log:
                 forward_pass()
         except Exception as error:
             if fault := fault_in(error):

@@ -12,18 +12,25 @@ from ttchop.frontends.worker.load.loader import loader_recipe, naming_requiremen
 from ttchop.frontends.worker.load.model_and_inputs import ModelAndInputs, load_model_and_inputs
 from ttchop.frontends.worker.load.no_weights import without_weights
 from ttchop.frontends.worker.load.recipe import Recipe
+from ttchop.frontends.worker.load.skipped_draws import SkippedDraws
 from ttchop.frontends.worker.load.zoo import is_loader
 from ttchop.frontends.worker.tensors.generators import seed
 from ttchop.records.options import ModelSpec
 
 
-def load_named(spec: ModelSpec, train: bool = False) -> tuple[ModelAndInputs, Recipe]:
-    """Returns the model with its inputs, and its recipe. `train` asks for training mode."""
+def load_named(
+    spec: ModelSpec, train: bool = False, skip_draws: bool = False
+) -> tuple[ModelAndInputs, Recipe]:
+    """Returns the model with its inputs, and its recipe.
+
+    `train` asks for training mode. `skip_draws` lets random weights stay unfilled (see skipped_draws.py).
+    """
     sys.argv = spec.files[:1] or [spec.subject]  # a file that parses its arguments must not find ours
     seed()
     room = HostRoom(spec.options)
     make_recipe = hub_recipe if spec.hub_model else loader_recipe if _is_loaders(spec) else functions_recipe
-    with room.watching(), naming_what_is_missing(spec):
+    skipped = SkippedDraws() if skip_draws and not spec.options.no_weights else None
+    with skipped.watching() if skipped else nullcontext(), room.watching(), naming_what_is_missing(spec):
         if spec.options.no_weights:
             recipe = without_weights(sparing_memory(make_recipe)(spec))  # a file may build it on import
             recipe = replace(
@@ -31,9 +38,12 @@ def load_named(spec: ModelSpec, train: bool = False) -> tuple[ModelAndInputs, Re
             )
         else:
             recipe = make_recipe(spec)
-        loaded = load_model_and_inputs(recipe.load, recipe.get_inputs, recipe.cast_to, train or recipe.train)
+        load = skipped.skipping(recipe.load) if skipped else recipe.load
+        loaded = load_model_and_inputs(load, recipe.get_inputs, recipe.cast_to, train or recipe.train)
         loaded.weightless |= spec.options.no_weights  # also with no weights to drop, for its activations
         room.after_load(loaded)
+    if skipped and skipped.unfilled:
+        loaded.skipped = skipped
     return loaded, recipe
 
 

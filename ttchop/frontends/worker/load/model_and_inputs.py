@@ -14,6 +14,7 @@ from torch._dynamo import OptimizedModule
 from ttchop.errors import InputError
 from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.code.source import as_outermost
+from ttchop.frontends.worker.load.skipped_draws import SkippedDraws
 from ttchop.frontends.worker.load.user_file import name_of, user_code
 from ttchop.frontends.worker.patches import Torch
 from ttchop.frontends.worker.tensors.generators import seed
@@ -31,6 +32,7 @@ class ModelAndInputs:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     weightless: bool  # it runs on the meta device
+    skipped: SkippedDraws | None = None  # if some weights are unfilled, each pass needs this mode
 
     def roles(self) -> dict[int, str]:
         """Returns the role of each of the model's tensors, by its id. Any other tensor is an input."""

@@ -75,6 +75,11 @@ class Rehearsal:
         Torch.START_SAVING.set(self.finish)  # it opens its file in native code
 
     def _on_audit(self, event: str, args: tuple[Any, ...]) -> None:
-        writes = event == "open" and args[2] & os.O_ACCMODE != os.O_RDONLY
-        if writes or (event.startswith(_OUTWARD) and event not in _HARMLESS):
+        if reaches_outward(event, args):
             self.finish()
+
+
+def reaches_outward(event: str, args: tuple[Any, ...]) -> bool:
+    """Returns whether an audit event is for writing a file, starting a program or using the network."""
+    writes = event == "open" and args[2] & os.O_ACCMODE != os.O_RDONLY
+    return writes or (event.startswith(_OUTWARD) and event not in _HARMLESS)

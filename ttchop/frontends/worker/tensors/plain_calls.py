@@ -55,7 +55,7 @@ def signature_of(value: Any) -> Hashable:
 
 
 class ResultTypes:
-    """Makes each plain call once, where the values of its results are of no use. Layers repeat their calls."""
+    """Makes each plain call once, where the values of its results are of no use."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Callable[[], Any]] = {}
@@ -72,15 +72,15 @@ class ResultTypes:
         if key in self._known:
             return self._known[key]()
         result = make()
-        if again := _maker_of(func, result, tensors_of((args, kwargs))):
+        if again := _maker_of(result, tensors_of((args, kwargs))):
             self._known[key] = again
         return result
 
 
-def _maker_of(func: Any, result: Any, given: list[Any]) -> Callable[[], Any] | None:
+def _maker_of(result: Any, given: list[Any]) -> Callable[[], Any] | None:
     """Returns a function that makes a result's like, or None unless it is all new and dense tensors."""
     made = list(result) if type(result) is tuple else [result]
-    if func._schema.is_mutable or not all(isinstance(one, torch.Tensor) and is_dense(one) for one in made):
+    if not all(isinstance(one, torch.Tensor) and is_dense(one) for one in made):
         return None
     storages = {one.untyped_storage()._cdata for one in made} - {
         one.untyped_storage()._cdata for one in given
@@ -91,9 +91,8 @@ def _maker_of(func: Any, result: Any, given: list[Any]) -> Callable[[], Any] | N
     several = type(result) is tuple
 
     def again() -> Any:
-        new = [
-            torch.empty_strided(size, strides, dtype=dtype, device=at) for size, strides, dtype, at in types
-        ]
+        with torch._C._DisableTorchDispatch():  # they take no memory, so no other mode need see them
+            new = [torch.empty_strided(*layout, dtype=dtype, device=at) for *layout, dtype, at in types]
         return tuple(new) if several else new[0]
 
     return again

@@ -51,8 +51,9 @@ class HostCopies:
         if on_meta and not func._schema.is_mutable and not all(tensor.is_meta for tensor in tensors):
             mixed = tree_map_only(torch.Tensor, lambda one: self.to_meta(one) if one.dim() else one, mixed)
         make = partial(call_for_model, func, *mixed[0], **mixed[1])
+        only_returns = on_meta and not (func.is_view or func._schema.is_mutable)
         # Most of torch's meta kernels are written in Python, and are slow.
-        repeats = on_meta and not func.is_view and is_plain(func, tensors) and all(map(is_dense, tensors))
+        repeats = only_returns and is_plain(func, tensors) and all(map(is_dense, tensors))
         try:
             result = self._result_types.result(func, *mixed, make) if repeats else make()
         except (NotImplementedError, RuntimeError):
