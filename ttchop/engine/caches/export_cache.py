@@ -11,8 +11,8 @@ from ttchop.deps.check import edited_meanwhile
 from ttchop.engine.caches.link_cache import LinkCache, explained
 from ttchop.engine.caches.reads_check import ReadsCheck
 from ttchop.engine.caches.verdict_cache import RealValues
+from ttchop.engine.context.loaded_model import LoadedModel
 from ttchop.engine.context.model_build import ModelBuild
-from ttchop.engine.context.model_workers import ModelWorker
 from ttchop.engine.results.visit import Trace, Visit
 from ttchop.errors import ToolError
 from ttchop.frontends.messages import CheckExport, DeviceLease, Exported, HashValues, MakeExport
@@ -41,7 +41,7 @@ class ExportCache:
     valid for both.
     """
 
-    def __init__(self, build: ModelBuild, worker: ModelWorker, capture: Capture) -> None:
+    def __init__(self, build: ModelBuild, worker: LoadedModel, capture: Capture) -> None:
         self.missed: list[int] = []  # the calls whose key had no export in the store
         self._build = build
         self._store = build.session.store

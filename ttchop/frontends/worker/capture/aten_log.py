@@ -10,13 +10,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
+from torch.utils.weak import TensorWeakRef
 
 from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.code.source import CodePosition, innermost_position
 from ttchop.frontends.worker.code.tree import ModuleTree, collecting_code
 from ttchop.frontends.worker.tensors.key_text import tensor_bytes, tensor_type
 from ttchop.frontends.worker.tensors.modes import OpMode, computes
+from ttchop.frontends.worker.tensors.plain_calls import is_plain, tensors_of
 from ttchop.frontends.worker.tensors.weightless import HostCopies
 from ttchop.records.module_paths import ROOT, ModulePath
 from ttchop_cache import digest
@@ -51,29 +52,21 @@ class AtenEntry(NamedTuple):
     computing: ComputingCall | None
 
 
-class AtenLog(OpMode):
-    """A dispatch mode that logs each ATen call, with its tensors numbered.
+class AtenCalls(OpMode):
+    """A dispatch mode that makes a pass's ATen calls, and finds their results again for a replay.
 
     For a model without weights, the calls are made through `host_copies`.
     """
 
-    def __init__(self, tree: ModuleTree, host_copies: HostCopies | None) -> None:
+    def __init__(self, host_copies: HostCopies | None) -> None:
         super().__init__()
-        self.entries: list[AtenEntry] = []
-        self.types: list[str] = []  # by tensor number
-        self.tensors: list[TensorWeakRef] = []
-        self.values: dict[int, str] = {}  # by number: digests of the literals and scalars in a program
-        # By number, for each tensor that a logged call returned: the entry, and the place among its outputs.
-        self.produced: dict[int, tuple[int, int]] = {}
-        self._tree = tree
-        self._numbers = WeakIdKeyDictionary()
         self._host_copies = host_copies
-        self._guarded: dict[int, weakref.WeakSet[SavedTensor]] = {}  # by storage
+        self._results: list[list[TensorWeakRef]] = []  # by call
         self._paused = False
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Logs neither ATen calls nor executed code meanwhile, for ttchop's own work between the model's."""
+        """Notes neither ATen calls nor executed code meanwhile, for ttchop's own work between the model's."""
         before, self._paused = self._paused, True
         try:
             with collecting_code(None):
@@ -81,19 +74,51 @@ class AtenLog(OpMode):
         finally:
             self._paused = before
 
+    def output(self, entry: int, place: int) -> Any:
+        """Returns a tensor that a call returned, or None if there is none or it is gone."""
+        outputs = self._results[entry] if entry < len(self._results) else []
+        return outputs[place]() if place < len(outputs) else None
+
+    def on_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._paused:
+            return func(*args, **kwargs)
+        result = self._call(func, args, kwargs)
+        self._results.append(list(map(TensorWeakRef, tensors_of(result))))
+        return result
+
+    def on_wrapped_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._paused:
+            self._results.append([])
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._host_copies:
+            return self._host_copies.call(func, args, kwargs)
+        return call_for_model(func, *args, **kwargs)
+
+
+class AtenLog(AtenCalls):
+    """Logs each ATen call, with its tensors numbered. An entry's index is its call's in a replay."""
+
+    def __init__(self, tree: ModuleTree, host_copies: HostCopies | None) -> None:
+        super().__init__(host_copies)
+        self.entries: list[AtenEntry] = []
+        self.types: list[str] = []  # by tensor number
+        self.tensors: list[TensorWeakRef] = []
+        self.values: dict[int, str] = {}  # by number: digests of the literals and scalars in a program
+        # By number, for each tensor that a logged call returned: the entry, and the place among its outputs.
+        self.produced: dict[int, tuple[int, int]] = {}
+        self._tree = tree
+        self._numbers: dict[int, int] = {}  # by id, which a later tensor may get too
+        self._guarded: dict[int, weakref.WeakSet[SavedTensor]] = {}  # by storage
+
     def number(self, tensor: Any) -> int:
         """Returns a tensor's number, which it gets when it is first seen."""
-        found: int | None = self._numbers.get(tensor)
-        if found is None:
-            found = self._numbers[tensor] = len(self.types)
+        found = self._numbers.get(id(tensor))
+        if found is None or self.tensors[found].ref() is not tensor:
+            found = self._numbers[id(tensor)] = len(self.types)
             self.types.append(tensor_type(tensor))
             self.tensors.append(TensorWeakRef(tensor))
         return found
-
-    def output(self, entry: int, place: int) -> Any:
-        """Returns a tensor that a logged call returned, or None if there is none or it is gone."""
-        outputs = self.entries[entry].outputs if entry < len(self.entries) else ()
-        return self.tensors[outputs[place]]() if place < len(outputs) else None
 
     def save(self, tensor: Any) -> SavedTensor:
         """Keeps a tensor's present values, by having it copied before any call overwrites it."""
@@ -104,7 +129,20 @@ class AtenLog(OpMode):
     def on_op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._paused:
             return func(*args, **kwargs)
-        text, inputs = _format_call(func, args, kwargs)
+        collect = sys.gettrace()
+        sys.settrace(None)  # Python is several times slower while it collects the code that runs
+        try:
+            text, inputs = _format_call(func, args, kwargs)
+            if not is_plain(func, inputs):
+                sys.settrace(collect)
+            return self._log_call(func, args, kwargs, text, inputs)
+        finally:
+            sys.settrace(collect)
+
+    def _log_call(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], text: str, inputs: list[Any]
+    ) -> Any:
+        """Makes a call and logs it. `text` and `inputs` are what `_format_call` gave."""
         numbers = tuple(map(self.number, inputs))
         for number, tensor in zip(numbers, inputs, strict=True):
             literal = func is torch.ops.aten.lift_fresh.default
@@ -112,12 +150,8 @@ class AtenLog(OpMode):
                 self.values.setdefault(number, digest(bytes(tensor_bytes(tensor))))
         if func._schema.is_mutable:
             self._save_written(func, args, kwargs)
-        if self._host_copies:
-            result = self._host_copies.call(func, args, kwargs)
-        else:
-            result = call_for_model(func, *args, **kwargs)
-        outputs: list[Any] = []
-        _format_value(result, outputs)
+        result = self._call(func, args, kwargs)
+        outputs = tensors_of(result)
         produced = tuple(map(self.number, outputs))
         for place, number in enumerate(produced):
             self.produced.setdefault(number, (len(self.entries), place))
