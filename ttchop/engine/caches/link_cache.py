@@ -123,8 +123,8 @@ def linkable_children(capture: Capture, call: int) -> dict[ModulePath, list[int]
     """Returns the modules below a call that may get a template, each with one call for each of its keys.
 
     Dynamo links the outermost of them, and those within only if it must trace that one inline. A module is
-    worth a template if it is repeated, or if it could be edited and leave much else unchanged. A single module
-    is passed over if more is saved by the repeats within it.
+    worth a template if it is repeated, or if it could be edited and leave much else unchanged. A single
+    module is passed over if more is saved by the repeats within it.
     """
     below = list(_calls_below(capture, call))
     sizes = {key: group.aten.count(b" = ") for key, group in capture.groups.items()}

@@ -75,8 +75,9 @@ class CallExporter:
             return self._state(request.reads, call, request.provenance)
         linking, notes = request.linking, []
         if linking and (reads := linking.skeleton and linking.skeleton.reads):
-            if changed := freshness.changed_state(reads, self._state(reads, call, request.provenance)):
-                linking, notes = replace(linking, skeleton=None), [f"it was read again, as {changed[0]}"]
+            changed = freshness.changed_state(reads, self._state(reads, call, request.provenance))
+            notes = [f"it was read again, as {line}" for line in changed[:1]]
+            linking = replace(linking, skeleton=None) if changed else linking
         made = self._export(call, replace(request, linking=linking))
         if made.linked:
             made.linked.notes[:0] = notes

@@ -17,7 +17,7 @@ def trace_linked(trace: Callable[[TracePlan], Exported], plan: TracePlan) -> Exp
         return trace(plan)
     if linking.skeleton and (plan.samples or linking.skeleton.attributes_on_host != plan.attributes_on_host):
         linking = replace(linking, skeleton=None)
-    total = Linked()
+    total, stored = Linked(), linking.templates
     for _ in range(_MOST_TRIES):
         made = trace(replace(plan, linking=linking))
         if made.linked is None:  # the process died, or hung as a whole trace would
@@ -29,9 +29,7 @@ def trace_linked(trace: Callable[[TracePlan], Exported], plan: TracePlan) -> Exp
             return replace(made, linked=total)
         if made.linked.again == "whole":
             break
-        templates = {
-            key: total.templates.get(key, []) + known for key, known in plan.linking.templates.items()
-        }
+        templates = {key: total.templates.get(key, []) + known for key, known in stored.items()}
         linking = replace(
             linking, templates=total.templates | templates, skeleton=None, refused=total.refused
         )

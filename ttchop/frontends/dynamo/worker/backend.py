@@ -21,7 +21,7 @@ from ttchop.frontends.dynamo.worker.rms_norm import fuse_rms_norms, rms_norm_sea
 from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.patches import Dynamo
 
-# For dynamo's graph and for that of ATen ops. Each takes a node, and whether a node comes from beyond an edge.
+# For dynamo's graph and for that of ATen ops. Each takes a node, and a test for nodes from beyond an edge.
 SEAM_FINDERS = (rms_norm_seams, topk_seams)
 ATEN_SEAM_FINDERS = (bmm_seams, aten_passes.as_strided_seams)
 

@@ -274,7 +274,7 @@ class ChildCalls:
 
     def _compile(self, compile_frame: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self.frames:
-            ran = self._translation.reading.executed.values()
+            ran = list(self._translation.reading.executed.values())
             self.starts_clean = not any(is_model_code(code.co_filename) for code, _ in ran)
         self.frames += 1
         return call_for_model(compile_frame, *args, **kwargs)

@@ -19,7 +19,7 @@ from ttchop.frontends.worker.trace.placeholders import custom_call
 from ttchop.records.linking import Seams, Template
 from ttchop.records.module_paths import ModulePath
 
-# Takes a child's path, its template, its draft, its compiled function, and the results that need each ATen node.
+# Takes a child's path, template, draft and compiled function, and the results that need each ATen node.
 Lower = Callable[[ModulePath, Template, Draft, Callable[..., Any], Mapping[Any, set[int]]], None]
 
 

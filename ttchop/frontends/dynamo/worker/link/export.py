@@ -104,9 +104,7 @@ class LinkedExport(WholeExport):
         self._own_tensors = len(self._placeholders.values)
         try:
             graphs = self._linked_graphs(root)
-            if (
-                self._calls and len(self._tracer.cuts) > PLAIN_CUTS
-            ):  # these would hand on a child's inner tensors
+            if self._calls and len(self._tracer.cuts) > PLAIN_CUTS:  # they hand on a child's inner tensors
                 self._refuse_all("the trace has too many graphs")
             written = self._written()
             if paths := [
@@ -136,7 +134,7 @@ class LinkedExport(WholeExport):
         return found
 
     def _with_account(
-        self, piece: Piece, path: ModulePath, account: CallAccount, missed: list[_Missed]
+        self, piece: Piece, path: ModulePath, account: CallAccount, missed: Iterable[_Missed]
     ) -> Piece:
         """Returns a piece of the module at `path` with the account of its trace."""
         records = (
@@ -148,7 +146,7 @@ class LinkedExport(WholeExport):
     def _take_account(
         self, piece: Piece | None, path: ModulePath, used: set[int]
     ) -> list[tuple[TraceOrigin, str]]:
-        """Adds what a piece covers to the trace's account. Returns what it misses, if these results are used."""
+        """Adds what a piece covers to the trace's account. Returns what it misses with these results."""
         assert piece
         self._tracer.account.add_coverage(piece.coverage, path)
         missed = (one for one in piece.missed if used.isdisjoint(one.unless))

@@ -76,7 +76,7 @@ class Pieces:
         return graph
 
     def linked(self, graph: Graph, fillings: Mapping[int, Filling]) -> Graph:
-        """Returns a graph with the ops of each open call's template in place of the call. It changes `graph`."""
+        """Returns a graph with its template's ops in place of each open call. It changes `graph`."""
         opened = {op: place for op in graph.ops if (place := _place_of(op))}
         if not opened:
             return graph

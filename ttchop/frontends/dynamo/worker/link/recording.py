@@ -127,7 +127,8 @@ class Recording:
 
     def draft(self) -> tuple[Draft, tuple[int, ...]]:
         """Moves the child's nodes into a graph of their own. Also returns the results that share storage."""
-        side, graph, held = self._side, torch.fx.Graph(), {}
+        side, graph = self._side, torch.fx.Graph()
+        held: dict[int, tuple[str, Any]] = {}  # its weights and layers by id, each with a name
         copies: dict[Any, Any] = {}
         outer = []  # the fake tensors of its inputs and weights
         for shape in self._inputs:

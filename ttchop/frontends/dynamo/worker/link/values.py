@@ -84,11 +84,11 @@ class Index(variables.ConstantVariable):  # type: ignore[misc]
     @property
     def value(self) -> Any:
         self.on_look(self.place)
-        return vars(self)["value"]
+        return self.__dict__["value"]
 
     @value.setter
     def value(self, value: int) -> None:
-        vars(self)["value"] = value
+        self.__dict__["value"] = value
 
 
 def is_new(value: Any) -> bool:
