@@ -33,6 +33,7 @@ class Step(Struct, frozen=True, array_like=True):
     slot: int
     name: str
     arguments: Shape
+    hidden: tuple[str, ...]  # the attributes and globals that the child has set for the while
     result: Shape
 
 

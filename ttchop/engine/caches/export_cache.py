@@ -148,7 +148,7 @@ class ExportCache:
                 state.differences.append(f"the export of {path} came out otherwise")
         elif recheck and linked.calls:
             whole = self._make(call, whole=True)
-            if _outcome(whole.export) != _outcome(made.export):
+            if _with_blame(whole.export) != _with_blame(made.export):
                 self._links.withdraw(call)
                 state.differences.append(f"the linked export of {path} differs from one whole trace")
                 made = whole
@@ -218,3 +218,12 @@ def _outcome(export: Export) -> object:
     breaks = [one.step for one in export.breaks]
     rest = replace(export, log=None, reads=None, steps=(), error=None, breaks=(), notes=(), model_vetted=())
     return rest, breaks, message
+
+
+def _with_blame(export: Export) -> object:
+    """Returns an export's outcome with its origins. A place in the user's code counts by its syntax node."""
+    sites = (
+        one.site and ((one.site.function, one.site.node) if one.site.function else one.site)
+        for one in export.steps
+    )
+    return _outcome(export), list(sites), [replace(one, site=None) for one in export.steps]

@@ -149,6 +149,17 @@ class Translation:
         finally:
             self._stack.pop()
 
+    @contextmanager
+    def code_read(self) -> Iterator[ExecutedCode]:
+        """Yields the code that dynamo reads meanwhile, whether or not it has read it before."""
+        outer = self.reading
+        self.reading = inner = Reading({}, outer.account, outer.unread)
+        try:
+            yield inner.executed
+        finally:
+            self.reading = outer
+            outer.executed.update(inner.executed)
+
     def _create_node(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         node = call_for_model(create, *args, **kwargs)
         node.meta["custom"] = node.meta.get("custom", {}) | {NODE_NUMBER: len(self.origins)}

@@ -207,7 +207,9 @@ class ChildCalls:
 
     def _parent(self, translator: Any, path: ModulePath, args: Any, kwargs: Any) -> RealParent:
         self._numbers += 1
-        return RealParent(translator, self._numbers, self._indexes[path], list(args), kwargs)
+        return RealParent(
+            translator, self._translation, self._numbers, self._indexes[path], list(args), kwargs
+        )
 
     def _link(
         self, translator: Any, path: ModulePath, parent: RealParent, forward: Callable[..., Any]

@@ -3,15 +3,17 @@
 It does the same whether the child is being read or a template stands for it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import torch
+from msgspec.structs import replace
 from torch._dynamo import variables
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from ttchop.frontends.dynamo.worker.link.values import Side, TensorType, refuse
 from ttchop.frontends.worker.blame import call_for_model
+from ttchop.frontends.worker.trace.translation import Translation
 from ttchop.records.linking import Interface, Shape, Step
 
 _LIBRARY = torch.library.Library("ttchop", "FRAGMENT")
@@ -43,6 +45,7 @@ class RealParent:
     def __init__(
         self,
         translator: Any,
+        translation: Translation,
         number: int,
         indexes: Mapping[str, int],
         args: list[Any],
@@ -51,6 +54,7 @@ class RealParent:
         self.results: dict[int, Any] = {}  # the tensors that the child handed over, by slot
         self.side = Side(translator, self._new)
         self._translator = translator
+        self._translation = translation
         self._number = number
         self._indexes = indexes
         self.arguments = self.side.shape_of(packed_arguments(args, kwargs), objects=True)
@@ -65,22 +69,27 @@ class RealParent:
         return self.side.slots[shape.slot]
 
     def answer(self, step: Step) -> Shape:
-        translator, target = self._translator, self.side.slots[step.slot]
-        args, kwargs = unpacked_arguments(self.side.lent(step.arguments))
-        function: Callable[..., Any]
-        if step.action == "method":
-            result = call_for_model(target.call_method, translator, step.name, args, kwargs)
-        else:
-            if step.action != "call":
-                function = getattr if step.action == "getattr" else hasattr
-                name = variables.ConstantVariable.create(step.name)
-                target, args = variables.BuiltinVariable(function), [target, name]
-            result = call_for_model(target.call_function, translator, args, kwargs)
+        with self._translation.code_read() as executed:
+            result = self._take(step)
+        # A template sets nothing, so a step would see other values with it than without.
+        named = {name for code, _ in executed.values() for name in (*code.co_names, *code.co_consts)}
+        if seen := (named | {step.name}).intersection(step.hidden):
+            refuse(f"an object that it is given may read {min(seen)}, which it has set")
         return self.side.shape_of(result, objects=True, by_reference=True)
 
     def take(self, result: Shape) -> Any:
         self.side.require_unchanged()
         return self.side.value_of(result)
+
+    def _take(self, step: Step) -> Any:
+        translator, target = self._translator, self.side.slots[step.slot]
+        args, kwargs = unpacked_arguments(self.side.lent(step.arguments))
+        if step.action == "method":
+            return call_for_model(target.call_method, translator, step.name, args, kwargs)
+        if step.action != "call":
+            function = variables.BuiltinVariable(getattr if step.action == "getattr" else hasattr)
+            target, args = function, [target, variables.ConstantVariable.create(step.name)]
+        return call_for_model(target.call_function, translator, args, kwargs)
 
     def _new(self, shape: Shape) -> Any:
         if shape.kind == "index":
@@ -105,7 +114,7 @@ class StoredParent:
 
     def answer(self, step: Step) -> Shape:
         known = next(self._steps, None)
-        if known is None or step != Step(known.action, known.slot, known.name, known.arguments, step.result):
+        if known is None or step != replace(known, result=step.result):
             refuse("it uses what it is given in another way")
         return known.result
 

@@ -27,6 +27,7 @@ from ttchop.records.packing import pack
 # A custom call of this name, with ".CALL.SLOT", stands for a result of an open call. Its operands are a
 # dummy, as it must have one, and then the inputs that the result needs.
 OPEN_MARKER = "ttchop.open"
+_NO_MODULE = "."  # in the origin of an op without a tag, which belongs to whichever module is exported
 _LARGEST_LITERAL = 2**18  # values
 
 
@@ -54,7 +55,7 @@ class Pieces:
         for op in graph.ops:
             if op.location not in numbers:
                 numbers[op.location] = len(origins)
-                origins.append(self._origins.record(self._origins.origin_of(op), base))
+                origins.append(self._record_of(op, base))
             op.location = location_of(numbers[op.location])
         text = generic_text(graph, mark=False, locations=True)
         for op, location in zip(graph.ops, locations, strict=True):
@@ -116,8 +117,17 @@ class Pieces:
 
     def _relocation(self, piece: Piece, base: ModulePath) -> Callable[[str], str]:
         """Returns a function that turns a piece's locations into this export's."""
-        locations = [location_of(self._origins.add(restored(one, base))) for one in piece.origins]
+        unknown = self._origins.unknown
+        origins = (
+            unknown._replace(aten=one.aten) if one.module == _NO_MODULE else restored(one, base)
+            for one in piece.origins
+        )
+        locations = [location_of(self._origins.add(one)) for one in origins]
         return lambda location: locations[number_in(location)]
+
+    def _record_of(self, op: Op, base: ModulePath) -> ExportOrigin:
+        record = self._origins.record(self._origins.origin_of(op), base)
+        return record if number_in(op.location) else replace(record, module=_NO_MODULE)
 
     def _source_of(self, argument: Value, sources: Mapping[int, PieceArgument]) -> PieceArgument:
         assert argument.placeholder is not None

@@ -82,7 +82,8 @@ class Recording:
         arguments = unpacked_arguments(self._side.lent(self._parent.arguments))
         with self._reading(True):
             result = call_for_model(forward, *arguments)
-        self._require_no_effect()
+        if names := self._still_set():
+            refuse(f"it sets {names[0]}, which outlives the call")
         shape = self._side.shape_of(result)
         self._side.require_unchanged()
         unread = [code.co_filename for code, _ in self.reading.unread.values()]
@@ -94,9 +95,10 @@ class Recording:
 
     def take_step(self, action: Any, slot: int, name: str, args: Any = (), kwargs: Any = None) -> Any:
         """Has the parent take a step on a given object, and returns the result as the child gets it."""
-        self._require_no_effect()
+        if "cell_contents" in (hidden := self._still_set()):  # code gets at it under any name
+            refuse("it sets a variable of an enclosing function")
         arguments = self._side.shape_of(packed_arguments(args, kwargs or {}))
-        step = Step(action, slot, name, arguments, _NO_RESULT)
+        step = Step(action, slot, name, arguments, hidden, _NO_RESULT)
         with self._reading(False):
             self.steps.append(step := replace(step, result=self._parent.answer(step)))
             return self._side.value_of(step.result)
@@ -203,14 +205,17 @@ class Recording:
         paths = {self._paths.get(id(one)) for one in module.modules()}
         self.looked_at.update(place for place in self._indexes if place.partition(":")[0] in paths)
 
-    def _require_no_effect(self) -> None:
+    def _still_set(self) -> tuple[str, ...]:
+        """Returns the attributes that the child has set and not put back. Refuses a change of mode."""
         if context_of(self._translator) != self._context:
             refuse("it changes one of torch's modes")
+        names = set()
         for (item, name), before in self._stored.items():
             now = self._output.side_effects.store_attr_mutations[item][name].realize()
             constants = all(type(one) is variables.ConstantVariable for one in (before, now))
             if now is not before and not (constants and repr(now) == repr(before)):
-                refuse(f"it sets {name} of a {item.python_type_name()}")
+                names.add(name)
+        return tuple(sorted(names))
 
 
 class _StandIn(variables.VariableTracker):  # type: ignore[misc]
