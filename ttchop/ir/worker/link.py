@@ -1,14 +1,19 @@
 """Puts a linked graph into the form that one whole trace would have given it.
 
-torch-xla's last steps see the whole graph: XLA orders its ops, and MLIR then folds and merges them. Both are
-repeated here in that order, as the order of the ops decides how much memory the graph needs.
+torch-xla's last steps see the whole graph: XLA orders its ops, and MLIR then folds and merges them. So the
+parts are linked as they were before those steps, which are then repeated here. The order of the ops decides
+how much memory the graph needs, and an op that is folded away still has its say in it.
 """
 
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
+from jaxlib import _jax
 from jaxlib.mlir import passmanager
-from jaxlib.mlir.dialects import mhlo
+from jaxlib.mlir.dialects import mhlo, stablehlo
 
 from ttchop.ir.worker import mlir
 from ttchop.ir.worker.graph import Graph, Op, Value
@@ -17,40 +22,102 @@ from ttchop.ir.worker.printer import generic_text
 from ttchop.ir.worker.reader import read_graphs
 
 MULTIPLY_MARKER = "ttchop.multiply"  # a custom call for a multiply that torch-xla would widen to float32
-_FOLDS = "builtin.module(stablehlo-legalize-to-hlo, canonicalize, cse, hlo-legalize-to-stablehlo)"
+_IMPORT = "hlo-legalize-to-stablehlo, symbol-dce"
+_FOLDS = (
+    "stablehlo-legalize-to-hlo, func.func(mhlo-legalize-dot-to-dot-general, canonicalize),"
+    " hlo-legalize-to-stablehlo, func.func(canonicalize, cse)"
+)
 _LITERAL = "stablehlo.constant"
 
 
-def depth_first(results: list[Value]) -> list[Op]:
-    """Returns the ops that compute these values in XLA's order: each after its operands, left to right."""
+class OrderError(Exception):
+    """The order that XLA would give a graph's ops is not known."""
+
+
+def unfolded(hlo: bytes) -> Graph:
+    """Returns the graph of an HLO module's proto, with each of its ops."""
+    return _after(_IMPORT, mlir.parse(_jax.mlir.hlo_to_stablehlo(hlo)))
+
+
+def folded(graph: Graph) -> Graph:
+    """Returns what torch-xla makes of an unfolded graph. Its ops keep their locations.
+
+    The ops that one of torch-xla's nodes was lowered to must have one location, which no other op has.
+    """
+    ops = _depth_first([*_loose_ends(graph), *_producers(graph.results)], _operands)
+    text = generic_text(Graph(graph.arguments, ops, graph.results), mark=False, locations=True)
+    # The portable form has no attribute with its default value, and torch-xla's graphs come in that form.
+    result = _after(_FOLDS, mlir.parse(text), portable=True)
+    for new, old in zip(result.arguments, graph.arguments, strict=True):
+        new.role, new.placeholder = old.role, old.placeholder
+    return result
+
+
+def lowered_for(graph: Graph) -> Callable[[list[Value]], set[Op]]:
+    """Returns a function that gives the ops which torch-xla lowers for some values: its nodes, each whole."""
+    nodes = defaultdict(list)
+    for op in graph.ops:
+        nodes[op.location].append(op)
+    return lambda values: set(_depth_first(_producers(values), lambda op: _operands(op) + nodes[op.location]))
+
+
+def _loose_ends(graph: Graph) -> list[Op]:
+    """Returns the ops that nothing uses, such as a pool's indices, in the order in which they were lowered.
+
+    XLA begins its order with these. Theirs is known only if each one's node needs that of the one before.
+    """
+    live, lowered = set(_depth_first(_producers(graph.results), _operands)), lowered_for(graph)(graph.results)
+    dead = [op for op in graph.ops if op in lowered and op not in live]
+    used = {one for op in dead for one in _operands(op)}
+    ends = defaultdict(list)  # by node
+    for op in dead:
+        if op not in used and any(
+            one in live and one.name != _LITERAL for one in _depth_first([op], _operands)
+        ):
+            ends[op.location].append(op)
+    needs = {node: {op.location for op in _depth_first(ops, _operands)} for node, ops in ends.items()}
+    nodes = sorted(ends, key=lambda node: len(needs[node]))
+    if any(first not in needs[second] for first, second in pairwise(nodes)):
+        raise OrderError
+    return [op for node in nodes for op in ends[node]]
+
+
+def _depth_first(roots: list[Op], inputs: Callable[[Op], list[Op]]) -> list[Op]:
+    """Returns ops in XLA's order: each after its inputs, from left to right."""
     ordered: list[Op] = []
     seen: set[Op] = set()
-    pending: list[Value | Op] = [*reversed(results)]
+    pending = [(op, False) for op in reversed(roots)]
     while pending:
-        item = pending.pop()
-        if isinstance(item, Op):
-            ordered.append(item)
-        elif (op := item.producer) and op not in seen:
+        op, is_ready = pending.pop()
+        if is_ready:
+            ordered.append(op)
+        elif op not in seen:
             seen.add(op)
-            pending += [op, *reversed(op.inputs())]
+            pending += [(op, True), *((one, False) for one in reversed(inputs(op)) if one not in seen)]
     return ordered
 
 
-def folded(arguments: list[Value], results: list[Value]) -> Graph:
-    """Returns the graph of these results, ordered and folded. Its ops keep their locations."""
-    text = generic_text(Graph(arguments, depth_first(results), results), mark=False, locations=True)
-    module = mlir.parse(text)
-    folding_passes().run(module.operation)
-    graph = read_graphs(module)["main"]
-    for new, old in zip(graph.arguments, arguments, strict=True):
-        new.role, new.placeholder = old.role, old.placeholder
-    return graph
+def _operands(op: Op) -> list[Op]:
+    return _producers(op.inputs() if op.regions else op.operands)
+
+
+def _producers(values: Iterable[Value]) -> list[Op]:
+    return [value.producer for value in values if value.producer]
+
+
+def _after(passes: str, module: Any, portable: bool = False) -> Graph:
+    _pipeline(passes).run(module.operation)
+    if portable:
+        module = mlir.parse(
+            bytes(stablehlo.serialize_portable_artifact(module, stablehlo.get_current_version()))
+        )
+    return read_graphs(module)["main"]
 
 
 @cache
-def folding_passes() -> Any:
+def _pipeline(passes: str) -> Any:
     mhlo.register_mhlo_passes()
-    return passmanager.PassManager.parse(_FOLDS, mlir.context())
+    return passmanager.PassManager.parse(f"builtin.module({passes})", mlir.context())
 
 
 def finished(graph: Graph) -> Graph:
@@ -63,11 +130,12 @@ def finished(graph: Graph) -> Graph:
             op.name, op.attributes = "stablehlo.multiply", {}
     graph = with_composites(graph)
     for callee in (callee for op in graph.ops for callee in op.callees.values()):
-        callee.ops = _constants_first(callee).ops
-    return _constants_first(graph)
+        callee.ops = constants_first(callee).ops
+    return constants_first(graph)
 
 
-def _constants_first(graph: Graph) -> Graph:
+def constants_first(graph: Graph) -> Graph:
+    """Returns a graph with its constants first, in the order of their use."""
     rest = [op for op in graph.ops if op.name != _LITERAL]
     used = (value.producer for value in [*(one for op in rest for one in op.inputs()), *graph.results])
     literals = dict.fromkeys(op for op in used if op and op.name == _LITERAL)

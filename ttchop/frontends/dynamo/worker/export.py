@@ -4,16 +4,10 @@ from ttchop.frontends.dynamo.worker.link.export import LinkedExport
 from ttchop.frontends.dynamo.worker.link.relink import RelinkedExport
 from ttchop.frontends.dynamo.worker.whole import WholeExport
 from ttchop.frontends.worker.trace.lazy import LazyExport, TracePlan
-from ttchop.ir.worker.link import folding_passes
 
 
 class DynamoExport(WholeExport):
     """The front end's exporter."""
-
-    @classmethod
-    def warm_up(cls) -> None:
-        folding_passes()
-        super().warm_up()
 
     @classmethod
     def kind_for(cls, plan: TracePlan) -> type[LazyExport]:

@@ -42,13 +42,15 @@ def fits_xla(tensor: Any) -> bool:
     return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
-def _stablehlo(tensors: list[Any]) -> Any:
+def as_written(tensors: list[Any]) -> Graph:
+    """Returns the graph of these tensors as torch-xla writes it."""
     try:
-        return xla_model.get_stablehlo_bytecode(tensors)
+        bytecode = xla_model.get_stablehlo_bytecode(tensors)
     except RuntimeError as error:
         print(error, file=sys.stderr)  # for the export's log: it quotes the whole graph
         cause = str(error).strip().partition("\n")[0]
         raise_for_model(RuntimeError(f"torch-xla cannot write the graph as StableHLO: {cause}"))
+    return read_graphs(mlir.parse(bytecode))["main"]
 
 
 class Placeholders:
@@ -59,7 +61,7 @@ class Placeholders:
         self.values: list[LazyValue] = []
         self.roles: list[Role] = []
         self.literals: set[int] = set()  # those that stand for what the model moved to the device
-        self.link: Callable[[Graph], Graph] = lambda graph: graph  # fills in a graph's open calls
+        self.graph_of: Callable[[Sequence[Any]], Graph] = self.lowered  # a linked export has its own way
 
     def add(self, role: str, value: LazyValue) -> int:
         """Returns the index for a new argument of the graphs."""
@@ -78,22 +80,21 @@ class Placeholders:
         empty = xla_builder.create_placeholder_tensor(tuple(like.shape), like.dtype)
         return custom_call(f"{PLACEHOLDER_MARKER}.{role}.{self.add(role, value)}", [empty], like)
 
+    def lowered(self, tensors: Sequence[Any], read: Callable[[list[Any]], Graph] = as_written) -> Graph:
+        """Returns the graph whose results are these tensors, with its markers still in it.
 
-def lowered(tensors: Sequence[Any], placeholders: Placeholders) -> Graph:
-    """Returns the graph whose results are these tensors, with its markers still in it.
-
-    A tensor that the model moved to the device gets a placeholder's index too. So does a random seed.
-    """
-    marked = [_marked([tensor], RESULT_MARKER, tensor) for tensor in tensors]
-    graph = read_graphs(mlir.parse(_stablehlo(marked)))["main"]
-    data = _XLAC._get_tensors_xla_device_data_node(marked)[1]
-    for argument in graph.arguments:
-        if argument.placeholder is None:
-            assert argument.position is not None
-            argument.role = "input" if argument.type == SEED_TYPE else "constant"
-            argument.placeholder = placeholders.add(argument.role, partial(_on_host, data, argument.position))
-            placeholders.literals.add(argument.placeholder)
-    return graph
+        A tensor that the model moved to the device gets a placeholder's index too. So does a random seed.
+        """
+        marked = [_marked([tensor], RESULT_MARKER, tensor) for tensor in tensors]
+        graph = read(marked)
+        data = _XLAC._get_tensors_xla_device_data_node(marked)[1]
+        for argument in graph.arguments:
+            if argument.placeholder is None:
+                assert argument.position is not None
+                argument.role = "input" if argument.type == SEED_TYPE else "constant"
+                argument.placeholder = self.add(argument.role, partial(_on_host, data, argument.position))
+                self.literals.add(argument.placeholder)
+        return graph
 
 
 def _on_host(data: Sequence[Any], position: int) -> Any:
@@ -104,14 +105,14 @@ class TracedGraph:
     """A finished graph, with the values of its arguments and results. `dtypes` are those of the latter."""
 
     def __init__(self, graph: Graph, placeholders: Placeholders, dtypes: Sequence[Any] = ()) -> None:
-        self.graph = finished(placeholders.link(graph))
+        self.graph = finished(graph)
         self._dtypes = dtypes
         self._placeholders = placeholders
 
     @classmethod
     def of(cls, tensors: Sequence[Any], placeholders: Placeholders) -> "TracedGraph":
         """Returns the graph whose results are these tensors, in order."""
-        return cls(lowered(tensors, placeholders), placeholders, [tensor.dtype for tensor in tensors])
+        return cls(placeholders.graph_of(tensors), placeholders, [tensor.dtype for tensor in tensors])
 
     def argument(self, value: Value) -> Any:
         """Returns an argument's value on the CPU, or None if it is not known.

@@ -1,7 +1,7 @@
 """An export whose children are linked, and whose parent dynamo reads."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
@@ -25,7 +25,6 @@ from ttchop.frontends.worker.tensors.reachable import tensors_in
 from ttchop.frontends.worker.trace.account import CallAccount
 from ttchop.frontends.worker.trace.lazy import LastGraph
 from ttchop.frontends.worker.trace.origins import TraceOrigin, restored
-from ttchop.frontends.worker.trace.placeholders import lowered
 from ttchop.frontends.worker.trace.tracer import PLAIN_CUTS
 from ttchop.frontends.worker.trace.translation import is_model_code
 from ttchop.ir.worker.graph import Graph
@@ -56,7 +55,7 @@ class LinkedExport(WholeExport):
         )
         self._backend = LinkingBackend(super()._prepare_backend(), self._children, self._lower)
         self._calls = self._backend.calls
-        self._placeholders.link = self._link
+        self._placeholders.graph_of = self._graph_of
         self._tensors_of = cache(self._placeholders_of)
         self._made: list[tuple[ModulePath, Template]] = []
         self._lowering: ExecutedCode = {}  # what ran as torch-xla traced those
@@ -152,14 +151,23 @@ class LinkedExport(WholeExport):
         missed = (one for one in piece.missed if used.isdisjoint(one.unless))
         return [(restored(one.origin, path)._replace(function=one.torch_op), one.reason) for one in missed]
 
-    def _link(self, graph: Graph) -> Graph:
-        """Fills the open calls of one of the trace's graphs."""
-        if self._calls and not (self._backend.without_parent or self._tracer.cuts):
+    def _graph_of(self, tensors: Sequence[Any]) -> Graph:
+        """Returns one of the trace's graphs, with its open calls filled."""
+        if not self._calls:
+            return self._placeholders.lowered(tensors)
+        try:
+            graph = self._pieces.traced(tensors)
+        except Refused as refusal:
+            self._refuse_all(refusal.restart_reason)
+        if not self._tracer.cuts:
             own = {number: PieceArgument("tensor", number) for number in range(self._own_tensors)}
             try:
                 self._skeleton_piece = self._pieces.piece_of(graph, self._call.path, own)
             except Refused:
                 self._skeleton_piece = None
+        return self._filled(graph)
+
+    def _filled(self, graph: Graph) -> Graph:
         fillings = {
             n: Filling(one.path, one.template, self._tensors_of(one.path)) for n, one in self._calls.items()
         }
@@ -193,7 +201,7 @@ class LinkedExport(WholeExport):
         with tracer.unseen():
             account.add_graph(results)
             try:
-                piece = self._pieces.piece_of(lowered(results, holders), path, sources)
+                piece = self._pieces.piece_of(self._pieces.traced(results), path, sources)
             except Refused as refusal:
                 raise UnlinkableError({path: refusal.restart_reason}) from None
             missed: list[_Missed] = [

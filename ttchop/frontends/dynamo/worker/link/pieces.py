@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
 from msgspec.structs import replace
+from torch_xla import _XLAC
 
 from ttchop.frontends.dynamo.worker.link.values import refuse
 from ttchop.frontends.worker.trace.evaluators import packed
 from ttchop.frontends.worker.trace.origins import OriginTable, location_of, number_in, restored
-from ttchop.frontends.worker.trace.placeholders import SEED_TYPE, Placeholders
+from ttchop.frontends.worker.trace.placeholders import SEED_TYPE, Placeholders, as_written
 from ttchop.ir.worker import mlir
 from ttchop.ir.worker.graph import Graph, Op, Value
 from ttchop.ir.worker.input_values import Packed
-from ttchop.ir.worker.link import depth_first, folded
+from ttchop.ir.worker.link import OrderError, constants_first, folded, lowered_for, unfolded
 from ttchop.ir.worker.outlining import copy_of, edge_of, substitute
 from ttchop.ir.worker.printer import generic_text
 from ttchop.ir.worker.reader import read_graphs
@@ -45,7 +46,31 @@ class Pieces:
     def __init__(self, origins: OriginTable, placeholders: Placeholders) -> None:
         self._origins = origins
         self._placeholders = placeholders
-        self._read: dict[str, Graph] = {}  # by text
+        self._untagged: set[str] = set()  # the locations that were given to ops without a tag
+        self._read: dict[str, _Template] = {}  # by text
+
+    def traced(self, tensors: Sequence[Any]) -> Graph:
+        """Returns the unfolded graph of these tensors, in which each of torch-xla's nodes has a location.
+
+        Refuses one that would not be folded here as torch-xla folds it.
+        """
+        return self._placeholders.lowered(tensors, self._unfolded)
+
+    def _unfolded(self, tensors: list[Any]) -> Graph:
+        graph = unfolded(_XLAC._get_xla_tensors_hlo_proto(tensors))
+        locations: dict[object, str] = {}
+        for op in graph.ops:
+            node = op.location if number_in(op.location) else op
+            if node not in locations:
+                locations[node] = location_of(self._origins.add(self._origins.origin_of(op)))
+                self._untagged.update([locations[node]] if node is op else [])
+            op.location = locations[node]
+        ours, theirs = (
+            generic_text(constants_first(one), mark=False) for one in (_folded(graph), as_written(tensors))
+        )
+        if ours != theirs:
+            refuse("jaxlib does not fold its ops as torch-xla does")
+        return graph
 
     def piece_of(self, graph: Graph, base: ModulePath, sources: Mapping[int, PieceArgument]) -> Piece:
         """Returns a graph of the module at `base` as a piece. `sources` says what its placeholders are."""
@@ -78,33 +103,31 @@ class Pieces:
 
     def linked(self, graph: Graph, fillings: Mapping[int, Filling]) -> Graph:
         """Returns a graph with its template's ops in place of each open call. It changes `graph`."""
-        opened = {op: place for op in graph.ops if (place := _place_of(op))}
-        if not opened:
-            return graph
+        ops: list[Op] = []
         arguments = {value.placeholder: value for value in graph.arguments}
         bodies: dict[int, _Body] = {}
         results: dict[Value, Value] = {}
         for op in graph.ops:
             substitute(op, results)
-            if op not in opened:
-                op.location = location_of(self._origins.add(self._origins.origin_of(op)))
+            if not (place := _place_of(op)):
+                ops.append(op)
                 continue
-            number, slot = opened[op]
+            number, slot = place
             filling = fillings[number]
             inputs = dict(zip(filling.template.needs[slot], op.operands[1:], strict=True))
             # After a cut, one input may come both as it was computed and as a placeholder.
             if number not in bodies or not bodies[number].takes(inputs):
                 bodies[number] = self._body(filling, f"{number}.{len(results)}", arguments)
-            result = bodies[number].result(list(filling.template.needs).index(slot), inputs)
+            result = bodies[number].result(list(filling.template.needs).index(slot), inputs, ops)
             results[op.results[0]] = _of_type(result, op.results[0].type)
-        return folded(list(arguments.values()), [results.get(one, one) for one in graph.results])
+        return _folded(Graph(list(arguments.values()), ops, [results.get(one, one) for one in graph.results]))
 
     def _body(self, filling: Filling, name: str, arguments: dict[int | None, Value]) -> "_Body":
         """Starts a copy of a template, and adds its weights and literals to `arguments`."""
         piece = filling.template.piece
         assert piece
         if piece.text not in self._read:
-            self._read[piece.text] = read_graphs(mlir.parse(piece.text))["main"]
+            self._read[piece.text] = _Template(read_graphs(mlir.parse(piece.text))["main"])
         body = _Body(self._read[piece.text], name, self._relocation(piece, filling.path))
         for value, source in zip(body.graph.arguments, piece.arguments, strict=True):
             if source.source == "input":
@@ -127,7 +150,7 @@ class Pieces:
 
     def _record_of(self, op: Op, base: ModulePath) -> ExportOrigin:
         record = self._origins.record(self._origins.origin_of(op), base)
-        return record if number_in(op.location) else replace(record, module=_NO_MODULE)
+        return replace(record, module=_NO_MODULE) if op.location in self._untagged else record
 
     def _source_of(self, argument: Value, sources: Mapping[int, PieceArgument]) -> PieceArgument:
         assert argument.placeholder is not None
@@ -145,11 +168,20 @@ class Pieces:
         return self._placeholders.add("constant", partial(_unpacked, source.data))
 
 
+class _Template:
+    """A template's graph, with the ops that each of its results needs."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        needed = map(lowered_for(graph), ([value] for value in graph.results))
+        self.ops = [list(filter(some.__contains__, graph.ops)) for some in needed]
+
+
 class _Body:
     """One copy of a template's graph, which grows as its results are asked for."""
 
-    def __init__(self, graph: Graph, name: str, relocated: Callable[[str], str]) -> None:
-        self.graph = graph
+    def __init__(self, template: _Template, name: str, relocated: Callable[[str], str]) -> None:
+        self.graph, self._ops = template.graph, template.ops
         self.inputs: dict[int, Value] = {}  # the graph's arguments that are inputs, by number
         self.copies: dict[Value, Value] = {}
         self._name = name
@@ -162,24 +194,31 @@ class _Body:
         )
         return all(old is new for old, new in known)
 
-    def result(self, position: int, given: Mapping[int, Value]) -> Value:
+    def result(self, position: int, given: Mapping[int, Value], into: list[Op]) -> Value:
+        """Returns a result's copy, and appends the ops that are new."""
         for number in given.keys() & self.inputs.keys():
             self.copies[self.inputs[number]] = _of_type(given[number], self.inputs[number].type)
-        wanted = self.graph.results[position]
-        for op in depth_first([wanted]):
+        for op in self._ops[position]:
             if op.results[0] not in self.copies:
-                copy = copy_of(op, self.copies)
+                into.append(copy := copy_of(op, self.copies))
                 copy.location = self._relocated(op.location)
                 if edge := edge_of(op):  # no other copy may have its composite's id
                     marker = replace(edge, composite=f"{self._name}.{edge.composite}").marker
                     copy.attributes = op.attributes | {"call_target_name": f'"{marker}"'}
-        return self.copies[wanted]
+        return self.copies[self.graph.results[position]]
 
 
 def _place_of(op: Op) -> tuple[int, int] | None:
     """Returns the open call and the slot that an op stands for, if it is such a marker."""
     name, *numbers = op.attributes.get("call_target_name", "").strip('"').rsplit(".", 2)
     return (int(numbers[0]), int(numbers[1])) if name == OPEN_MARKER else None
+
+
+def _folded(graph: Graph) -> Graph:
+    try:
+        return folded(graph)
+    except OrderError:
+        refuse("XLA's order of its ops is not known, as parallel ones have unused results")
 
 
 def _of_type(value: Value, wanted: str) -> Value:

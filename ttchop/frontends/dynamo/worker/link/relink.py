@@ -52,7 +52,7 @@ class RelinkedExport(LinkedExport):
                 self._give_up(stored, "its results come from other inputs")
         require_linkable([(call, self._stored.seams) for call in self._calls.values()])
         graph = self._pieces.graph_of(self._stored.piece, self._call.path)
-        return [(TracedGraph(graph, self._placeholders), [])]
+        return [(TracedGraph(self._filled(graph), self._placeholders), [])]
 
     def _written(self) -> set[int]:
         return set(self._stored.written)
