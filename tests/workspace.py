@@ -89,7 +89,7 @@ class Workspace:
         """Returns what a command printed: `out`, `err` and `json()`. It must exit with `code`."""
         with self.started(*command) as process:
             out, err = process.communicate()
-        assert process.returncode == code, out + err
+        assert process.returncode in (code if isinstance(code, tuple) else (code,)), out + err
         return SimpleNamespace(out=out, err=err, json=lambda: json.loads(out))
 
     def ttchop(self, *arguments, code=0):

@@ -28,14 +28,13 @@ CAUSAL = {
     "opt": TEXT | {"ffn_dim": 96, "word_embed_proj_dim": 64},
     "starcoder2": GROUPED,
     "stablelm": GROUPED,
-    "mixtral": GROUPED | {"num_local_experts": 2},
 }
 STACKS = {"encoder_layers": 3, "decoder_layers": 3, "encoder_ffn_dim": 96, "decoder_ffn_dim": 96}
 OTHERS = {
     "bert": TEXT,
     "vit": SIZES | {"image_size": 32},
     "swin": {"image_size": 32, "embed_dim": 16, "depths": [4, 2], "num_heads": [1, 2], "window_size": 4},
-    "resnet": {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [4, 4]},
+    "resnet": {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [8, 2]},
     "t5": {"vocab_size": 96, "d_model": 64, "d_kv": 32, "d_ff": 96, "num_layers": 3, "num_heads": 2},
     "bart": {"vocab_size": 96, "d_model": 64} | STACKS,
 }

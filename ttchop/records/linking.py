@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from ttchop.records.export import ExportOrigin, Reads
+from ttchop.records.export import ExportOrigin, Reads, Site
 from ttchop.records.module_paths import ModulePath
 from ttchop_cache.digests import Key
 
@@ -33,6 +33,8 @@ class Step(Struct, frozen=True, array_like=True):
     slot: int
     name: str
     arguments: Shape
+    module: str  # the one within the child that takes it, as a relative path
+    site: Site | None  # the line that its ops are blamed on, unless the object's own code is the user's
     hidden: tuple[str, ...]  # the attributes and globals that the child has set for the while
     result: Shape
 

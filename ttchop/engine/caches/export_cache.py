@@ -28,6 +28,8 @@ from ttchop.records.vetted import in_both
 from ttchop_cache import key_of
 from ttchop_cache.digests import Key
 
+_VIEWS = {f"stablehlo.{name}" for name in ("reshape", "broadcast_in_dim", "transpose", "slice")}
+
 
 class ExportCache:
     """Returns each call's export from the store, or has the model's worker make it and stores the result.
@@ -221,9 +223,24 @@ def _outcome(export: Export) -> object:
 
 
 def _with_blame(export: Export) -> object:
-    """Returns an export's outcome with its origins. A place in the user's code counts by its syntax node."""
-    sites = (
-        one.site and ((one.site.function, one.site.node) if one.site.function else one.site)
-        for one in export.steps
-    )
-    return _outcome(export), list(sites), [replace(one, site=None) for one in export.steps]
+    """Returns what must be the same in a linked export and a whole one: the outcome, and each op's origin.
+
+    After a write to a tensor, torch makes its views anew at the line that next uses them, which a linked
+    child knows nothing of. So the place of an op that may be a view does not count.
+    """
+
+    def origin(step: int, op: str = "") -> object:
+        one = export.steps[step]
+        site = replace(one.site, file="", line=0) if one.site and one.site.function else one.site
+        return one.aten if op in _VIEWS else replace(one, site=site)
+
+    graphs = [
+        (
+            replace(graph, ops=()),
+            [(op.program, op.lines, [origin(n, op.program.op) for n in op.steps]) for op in graph.ops],
+        )
+        for graph in export.graphs
+    ]
+    calls = [(replace(one, step=0), origin(one.step)) for one in (*export.fallbacks, *export.untested)]
+    rest = _outcome(replace(export, graphs=(), fallbacks=(), untested=(), breaks=()))
+    return graphs, calls, [origin(one.step) for one in export.breaks], rest

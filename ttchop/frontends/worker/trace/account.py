@@ -84,6 +84,10 @@ class CallAccount:
         """Notes that dynamo read the call with these lines and columns."""
         self._read_positions[cast(Span, (code.co_filename, *positions))] = code
 
+    def add_read_site(self, site: Site) -> None:
+        """Notes that dynamo read a call of the user's, as it made a template."""
+        self._read.add(_mark(site, cast(Span, ())))
+
     def add_node(self, path: ModulePath, position: CodePosition | Site | None) -> None:
         """Notes that an FX node with this origin ran."""
         self.add_position(position)

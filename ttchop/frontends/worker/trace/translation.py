@@ -21,6 +21,7 @@ from ttchop.frontends.worker.code.source import CodePosition
 from ttchop.frontends.worker.code.tree import ExecutedCode, ModuleTree, collecting_code
 from ttchop.frontends.worker.patches import Dynamo
 from ttchop.frontends.worker.trace.origins import TraceOrigin, function_call, position_in
+from ttchop.records.export import Site
 from ttchop.records.module_paths import ModulePath
 
 if TYPE_CHECKING:  # it needs torch-xla
@@ -62,7 +63,7 @@ class Translation:
         self._running = running
         self._on_error = on_error
         self._outermost = ModulePath("")  # the running module, while a frame is translated
-        self._stack: list[Any] = []  # the translators and the paths of the modules that dynamo has entered
+        self._stack: list[Any] = []  # the translators that dynamo is in, and what `within` adds
         read_variable: Any = type(os.environ).__getitem__
         read_variable._torchdynamo_inline = inspect.unwrap(read_variable)
         self._read_variable = inspect.unwrap(read_variable).__code__
@@ -82,6 +83,8 @@ class Translation:
             if isinstance(entry, str):
                 if library:
                     break
+            elif isinstance(entry, Site):
+                return TraceOrigin(self.module(), entry)
             elif is_model_code(file := entry.f_code.co_filename):
                 if owner(file) == "user":
                     return TraceOrigin(self.module(), _position(entry))
@@ -141,13 +144,14 @@ class Translation:
             yield
 
     @contextmanager
-    def within(self, path: ModulePath) -> Iterator[None]:
-        """Attributes what dynamo reads meanwhile to this module."""
-        self._stack.append(path)
+    def within(self, path: ModulePath, site: Site | None = None) -> Iterator[None]:
+        """Attributes what dynamo reads meanwhile to this module, as if the user's code called it at `site`."""
+        depth = len(self._stack)
+        self._stack += filter(None, (path, site))
         try:
             yield
         finally:
-            self._stack.pop()
+            del self._stack[depth:]
 
     @contextmanager
     def code_read(self) -> Iterator[ExecutedCode]:
@@ -165,7 +169,9 @@ class Translation:
         node.meta["custom"] = node.meta.get("custom", {}) | {NODE_NUMBER: len(self.origins)}
         self.origins.append((self._outermost, self.origin()))
         for entry in self._stack:
-            if not isinstance(entry, str):
+            if isinstance(entry, Site):
+                self.reading.account.add_read_site(entry)
+            elif not isinstance(entry, str):
                 self.reading.account.add_read(entry.f_code, entry.current_instruction.positions or ())
         return node
 

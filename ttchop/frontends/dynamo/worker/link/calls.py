@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -29,6 +30,7 @@ from ttchop.frontends.worker.code.tree import ExecutedCode
 from ttchop.frontends.worker.patches import Dynamo
 from ttchop.frontends.worker.reuse.freshness import State
 from ttchop.frontends.worker.tensors.reachable import tensors_in
+from ttchop.frontends.worker.trace.origins import OriginTable
 from ttchop.frontends.worker.trace.translation import Translation, is_model_code
 from ttchop.records.export import Reads
 from ttchop.records.linking import Interface, Linking, Template
@@ -78,6 +80,7 @@ class ChildCalls:
         linking: Linking,
         call: LiveCall,
         translation: Translation,
+        origins: OriginTable,
         reads_of: Callable[[ExecutedCode], Reads],
         state_of: Callable[[Reads, LiveCall], State],
     ) -> None:
@@ -93,6 +96,7 @@ class ChildCalls:
         self._call = call
         self._modules = call.tree.modules
         self._translation = translation
+        self._origins = origins
         self._reads_of, self._state_of = reads_of, state_of
         self._indexes = _varying_integers(linking.children, call.tree.modules)
         self._recording: Recording | None = None
@@ -132,7 +136,10 @@ class ChildCalls:
     ) -> tuple[Template, State]:
         """Has dynamo read a child's call through `forward`. Returns its template, and the child's state."""
         module, indexes = self._modules[path], self._indexes[path]
-        self._recording = recording = Recording(translator, self._translation, parent, module, indexes)
+        record_of = partial(self._origins.record, base=path)
+        self._recording = recording = Recording(
+            translator, self._translation, parent, module, indexes, record_of
+        )
         try:
             result = recording.run(forward)
         finally:
@@ -236,7 +243,7 @@ class ChildCalls:
 
     def _replay(self, path: ModulePath, interface: Interface, parent: RealParent) -> None:
         """Takes a template's steps on the real objects. Another answer has dynamo start again."""
-        if any(parent.answer(step) != step.result for step in interface.steps):
+        if any(parent.answer(step) != step for step in interface.steps):
             self._misfits.add((path, interface))
             refuse("")  # no reason, as the child can still get a template of its own
 

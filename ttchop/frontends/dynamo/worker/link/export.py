@@ -51,7 +51,12 @@ class LinkedExport(WholeExport):
         self.linked = Linked()
         self._pieces = Pieces(self._origins, self._placeholders)
         self._children = ChildCalls(
-            self._plan.linking, self._call, self._tracer.translation, self._reads_of, self._state_of
+            self._plan.linking,
+            self._call,
+            self._tracer.translation,
+            self._origins,
+            self._reads_of,
+            self._state_of,
         )
         self._backend = LinkingBackend(super()._prepare_backend(), self._children, self._lower)
         self._calls = self._backend.calls

@@ -11,10 +11,12 @@ from msgspec.structs import replace
 from torch._dynamo import variables
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
+from ttchop.deps.ownership import owner
 from ttchop.frontends.dynamo.worker.link.values import Side, TensorType, refuse
 from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.trace.translation import Translation
 from ttchop.records.linking import Interface, Shape, Step
+from ttchop.records.module_paths import absolute_path
 
 _LIBRARY = torch.library.Library("ttchop", "FRAGMENT")
 _LIBRARY.define("open_call(Tensor[] inputs, int call, int slot, str type) -> Tensor")
@@ -32,8 +34,8 @@ class Parent(Protocol):
     def tensor(self, shape: Shape) -> Any:
         """Returns a tensor that the parent hands over."""
 
-    def answer(self, step: Step) -> Shape:
-        """Takes a step for the child, and returns its result."""
+    def answer(self, step: Step) -> Step:
+        """Takes a step for the child, and returns it with its result."""
 
     def take(self, result: Shape) -> Any:
         """Returns the call's result as the parent has it."""
@@ -56,6 +58,7 @@ class RealParent:
         self._translator = translator
         self._translation = translation
         self._number = number
+        self._path = translation.module()
         self._indexes = indexes
         self.arguments = self.side.shape_of(packed_arguments(args, kwargs), objects=True)
 
@@ -68,14 +71,21 @@ class RealParent:
     def tensor(self, shape: Shape) -> Any:
         return self.side.slots[shape.slot]
 
-    def answer(self, step: Step) -> Shape:
-        with self._translation.code_read() as executed:
+    def answer(self, step: Step) -> Step:
+        nodes = len(self._translation.origins)
+        site = step.site if step.site and step.site.function else None
+        within = self._translation.within(absolute_path(step.module, self._path), site)
+        with within, self._translation.code_read() as executed:
             result = self._take(step)
         # A template sets nothing, so a step would see other values with it than without.
         named = {name for code, _ in executed.values() for name in (*code.co_names, *code.co_consts)}
         if seen := (named | {step.name}).intersection(step.hidden):
             refuse(f"an object that it is given may read {min(seen)}, which it has set")
-        return self.side.shape_of(result, objects=True, by_reference=True)
+        shape = self.side.shape_of(result, objects=True, by_reference=True)
+        # Where the site has no say, an edit to the child's function need not change its interface.
+        is_users = owner(next(iter(executed.values()))[0].co_filename) == "user" if executed else False
+        has_say = not is_users and len(self._translation.origins) > nodes
+        return replace(step, site=step.site if has_say else None, result=shape)
 
     def take(self, result: Shape) -> Any:
         self.side.require_unchanged()
@@ -112,11 +122,11 @@ class StoredParent:
             refuse("it is given a weight")
         return open_call(self._translator, [], -1, shape)
 
-    def answer(self, step: Step) -> Shape:
+    def answer(self, step: Step) -> Step:
         known = next(self._steps, None)
-        if known is None or step != replace(known, result=step.result):
+        if known is None or known != replace(step, site=known.site and step.site, result=known.result):
             refuse("it uses what it is given in another way")
-        return known.result
+        return known
 
     def take(self, result: Shape) -> Any:
         return None

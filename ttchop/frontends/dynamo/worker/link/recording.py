@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch._dynamo import variables
 
 from ttchop.deps.ownership import owner
@@ -29,10 +28,13 @@ from ttchop.frontends.dynamo.worker.link.values import (
 )
 from ttchop.frontends.worker.blame import call_for_model
 from ttchop.frontends.worker.trace.account import CallAccount
+from ttchop.frontends.worker.trace.origins import TraceOrigin
 from ttchop.frontends.worker.trace.translation import NODE_NUMBER, Reading, Translation, is_model_code
+from ttchop.records.export import ExportOrigin, Site
 from ttchop.records.linking import Shape, Step
 
 _NO_RESULT = Shape("constant")
+_LIBRARY_SITE = Site("", 0)
 _UNSET = object()
 
 
@@ -57,6 +59,7 @@ class Recording:
         parent: Parent,
         module: Any,
         indexes: Mapping[str, int],
+        record_of: Callable[[TraceOrigin], ExportOrigin],
     ) -> None:
         self.steps: list[Step] = []
         self.looked_at: set[str] = set()  # the places of the indexes that it depends on
@@ -69,6 +72,7 @@ class Recording:
         self._parents_reading = translation.reading
         self._parent = parent
         self._indexes = indexes
+        self._record_of = record_of
         self._paths = {id(one): path for path, one in module.named_modules()}
         self._side = Side(translator, self._new)
         self._inputs: list[Shape] = []
@@ -98,9 +102,11 @@ class Recording:
         if "cell_contents" in (hidden := self._still_set()):  # code gets at it under any name
             refuse("it sets a variable of an enclosing function")
         arguments = self._side.shape_of(packed_arguments(args, kwargs or {}))
-        step = Step(action, slot, name, arguments, hidden, _NO_RESULT)
+        origin = self._record_of(self._translation.origin())
+        site = origin.site if origin.site and origin.site.function else _LIBRARY_SITE
+        step = Step(action, slot, name, arguments, origin.module, site, hidden, _NO_RESULT)
         with self._reading(False):
-            self.steps.append(step := replace(step, result=self._parent.answer(step)))
+            self.steps.append(step := self._parent.answer(step))
             return self._side.value_of(step.result)
 
     def attribute(self, module: Any, name: str, value: Any) -> Any:

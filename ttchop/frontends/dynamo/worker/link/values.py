@@ -31,6 +31,7 @@ _SEQUENCES = {
     "slice": variables.SliceVariable,
 }
 _MUTABLE = (variables.ListVariable, variables.ConstDictVariable)
+_METHODS = (variables.UserMethodVariable, variables.GetAttrVariable)
 _INSTANCES = (variables.UserDefinedObjectVariable, FrozenDataClassVariable, UserDefinedDictVariable)
 _NAMED = ("object", "instance", "container")  # the kinds of shape that can name a class
 _CONSTANTS: dict[type, Callable[[str], Any]] = {
@@ -136,7 +137,7 @@ class Side:
         if kind is variables.ConstantVariable and type(value.value) in _CONSTANTS:
             return Shape("constant", f"{type(value.value).__name__} {value.value}")
         is_object = kind in _INSTANCES and not isinstance(value.value, Enum)
-        if (objects and is_object) or (by_reference and kind in (*_MUTABLE, variables.UserMethodVariable)):
+        if (objects and is_object) or (by_reference and kind in (*_MUTABLE, *_METHODS)):
             return self._add(value, Shape("object", _name_of(_class_of(value)), len(self.slots)))
 
         def shapes(items: Iterable[Any]) -> tuple[Shape, ...]:
@@ -273,7 +274,7 @@ def classes_in(shapes: Iterable[Shape]) -> list[type]:
 
 
 def _class_of(value: Any) -> type:
-    kind: type = object if type(value) is variables.UserMethodVariable else value.python_type()
+    kind: type = object if type(value) in _METHODS else value.python_type()
     return kind
 
 
