@@ -17,7 +17,10 @@ pytestmark = pytest.mark.slow
 
 IMPORTS = "the code that runs as your files are imported changed"
 ATTRIBUTE = "attribute Suspect.on changed"
-TOP = "import collections, contextvars, enum, functools, io, itertools, logging, re, threading, types, weakref\n"
+TOP = """\
+import collections, contextvars, enum, functools, io, itertools
+import logging, re, threading, types, weakref
+"""
 LIBRARY = """
 import torch
 OPTIONS, FLAG = {}, 0
@@ -174,7 +177,7 @@ CHANGES = {
     "librarys_class_attribute": in_library("layers.Config.mode = ON", "class Config changed"),
     "librarys_class_table": in_library("layers.Config.table['on'] = ON", "class Config changed"),
     "librarys_default": in_library("layers.Config.method.__defaults__ = (ON,)", "class Config changed"),
-    "librarys_closure": in_library("self.inner = layers.activation(ON)", "attribute Suspect.inner changed"),
+    "librarys_closure": in_library("del self.inner; self.inner = layers.activation(ON)", "attribute Suspect.inner changed"),
     # The user's code
     "function_that_ran": case("f()", "function model.f changed", top="def f(): return ON"),
     "function_outside_sys_modules": case(

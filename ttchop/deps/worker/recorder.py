@@ -101,7 +101,7 @@ class Recorder:
         self._manifest.cwd = self._manifest.cwd and self._cwd
 
     def restart(self) -> None:
-        """Forgets all that was recorded, and leaves out the system's files that native code opens from now on.
+        """Forgets what was recorded, and from now on leaves out the system's files that native code opens.
 
         An export calls this. It may be reused on another machine, where those files differ.
         """

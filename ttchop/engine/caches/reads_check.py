@@ -1,4 +1,4 @@
-"""The engine's part of the rule for reuse (frontends/worker/reuse/freshness.py): what a trace read from disk."""
+"""Checks what a trace read from disk. frontends/worker/reuse/freshness.py has the whole rule for reuse."""
 
 import secrets
 
@@ -18,8 +18,8 @@ from ttchop_cache.digests import Key
 class ReadsCheck:
     """Stores and checks the dependencies of one model's traces, in a form that holds on any machine.
 
-    What the load read of installed code is the same for all of them, so it is in their keys. Models with other
-    libraries then have entries of their own, and so do models whose files run other code as they are imported.
+    What the load read of installed code is the same for all of them, so it is in their keys. Models with
+    other libraries then have entries of their own, as do models whose files run other code on import.
     """
 
     def __init__(self, capture: Capture, store: Store, folder: str) -> None:
@@ -35,7 +35,7 @@ class ReadsCheck:
                 self._users |= {index, call.caller}
 
     def key(self, key: Key, call: int | None = None) -> Key:
-        """Returns the key under which a trace must be stored. `call` is its place in the capture, if known."""
+        """Returns the key under which a trace is stored. `call` is its place in the capture, if known."""
         imported = self._imported if call is None or call in self._users else ""
         parts = {"trace": key, "installed": self._installed, "imported": imported}
         return key_of(parts) if self._installed or imported else key
@@ -53,7 +53,7 @@ class ReadsCheck:
 
 
 def _installed_digest(load: Manifest, store: Store) -> str:
-    """Returns a digest of the installed files that a load read, the folders it listed and the imports it found.
+    """Returns a digest of the installed files, folders and imports that a load read, listed or found.
 
     What was absent is left out: a load that finds it gives another digest. The user's own native code counts
     too, as nothing tells whether a trace ran it.

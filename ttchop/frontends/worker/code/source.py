@@ -169,7 +169,7 @@ class Sources:
         return self._names[id(code)][1]
 
     def as_it_ran(self, code: CodeType) -> str:
-        """Returns a digest of the user's code that ran in an import: a function, or else a file's top level."""
+        """Returns a digest of the user's code that ran in an import: a function or a file's top level."""
         if (file := self.file(code.co_filename)) is None:
             return _code_digest(code)
         if not code.co_flags & inspect.CO_OPTIMIZED:  # a class in a function is part of that, which ran too

@@ -61,7 +61,7 @@ class Imports:
 def _states(read: Manifest, recorder: Recorder, importing: str) -> list[str]:
     """Returns what a file found as it was imported, in words that hold in any folder.
 
-    Source files are left out, as their comments do not count. So is what is absent, which shows when it comes.
+    Source files are left out, as their comments do not count. So is an absent file, which counts once found.
     """
     found = {
         path: state
