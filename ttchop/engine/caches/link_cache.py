@@ -168,7 +168,7 @@ def linkable_children(capture: Capture, call: int) -> dict[ModulePath, list[int]
 
 def _has_code(capture: Capture, key: Key) -> bool:
     """Returns whether dynamo reads a module's code. One of torch's own layers is a single node to it."""
-    return not capture.groups[key].parts["class"].startswith("torch.")
+    return not capture.groups[key].parts.get("class", "").startswith("torch.")
 
 
 def _calls_below(capture: Capture, call: int) -> Iterator[int]:
