@@ -1,7 +1,7 @@
 """Compares the states of small models directly, as a model's worker would, without a build or a trace.
 
-`python -m tests.engine.states CASES.json` takes {name: [file before, file after]}, and prints {name: the
-reasons why an export of the first would be stale for the second}. Each model is loaded in a fork of its own.
+`python -m tests.engine.states CASES.json` takes {name: model files}. For each file but a name's first, it
+prints the reasons why an export of the first would be stale for it. Each model is loaded in a fork.
 A call on the CPU while `torch.compiler.is_compiling()` is true stands in for the export.
 """
 
@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,6 +22,18 @@ from ttchop.records.packing import pack, unpack
 RECORDER = Recorder(dict(os.environ), "/no/scratch", seccomp=False)
 RECORDER.install()
 load_exporter("ttchop.frontends.worker.trace.lazy")
+
+# ruff: noqa: E402  These import torch, which must come after the recorder and the exporter.
+from ttchop.frontends.worker.capture.replay import LiveCall
+from ttchop.frontends.worker.code.source import Sources
+from ttchop.frontends.worker.code.tree import ModuleTree, collecting_code
+from ttchop.frontends.worker.load.model_and_inputs import load_model_and_inputs
+from ttchop.frontends.worker.load.user_file import load_function
+from ttchop.frontends.worker.patches import Torch
+from ttchop.frontends.worker.reuse import freshness
+from ttchop.frontends.worker.reuse.imports import IMPORTS
+from ttchop.frontends.worker.reuse.toolchain import note_what_is_offered
+from ttchop.frontends.worker.tensors.weightless import HostCopies
 
 
 def in_fork(work, expected):
@@ -42,15 +55,6 @@ def in_fork(work, expected):
 
 def with_state(file, reads=None):
     """Returns dependencies with their state for a model's `block.suspect`. By default they are its own."""
-    from ttchop.frontends.worker.capture.replay import LiveCall
-    from ttchop.frontends.worker.code.source import Sources
-    from ttchop.frontends.worker.code.tree import ModuleTree, collecting_code
-    from ttchop.frontends.worker.load.model_and_inputs import load_model_and_inputs
-    from ttchop.frontends.worker.load.user_file import load_function
-    from ttchop.frontends.worker.patches import Torch
-    from ttchop.frontends.worker.reuse import freshness
-    from ttchop.frontends.worker.tensors.weightless import HostCopies
-
     functions = [load_function(f"{file}::{name}") for name in ("load_model", "get_inputs")]
     loaded = load_model_and_inputs(*functions, None)
     sources, module = Sources(os.path.dirname(file), RECORDER.sources), loaded.model.block.suspect
@@ -68,17 +72,13 @@ def with_state(file, reads=None):
     return replace(reads, state=freshness.state_of(reads, call, sources, "the same").labels)
 
 
-def reasons(before, after):
-    from ttchop.frontends.worker.reuse.freshness import changed_state
-
-    stored = in_fork(lambda: with_state(before), Reads)
-    return changed_state(stored, in_fork(lambda: with_state(after, stored), Reads).state)
+def reasons(first, *others):
+    stored = in_fork(partial(with_state, first), Reads)
+    states = [in_fork(partial(with_state, other, stored), Reads).state for other in others]
+    return [freshness.changed_state(stored, state) for state in states]
 
 
 if __name__ == "__main__":
-    from ttchop.frontends.worker.reuse.imports import IMPORTS
-    from ttchop.frontends.worker.reuse.toolchain import note_what_is_offered
-
     note_what_is_offered()
     IMPORTS.follow(RECORDER)
     RECORDER.settle()

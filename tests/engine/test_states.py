@@ -165,6 +165,12 @@ CHANGES = {
     "patched_method": case(
         "-x is x", "class Tensor changed", "if ON: torch.Tensor.__neg__ = torch.Tensor.abs"
     ),
+    "closure_of_a_patch": case(
+        "-x is x", "class Tensor changed", "on = ON\ntorch.Tensor.__neg__ = lambda x: x * on"
+    ),
+    "arguments_of_a_patch": case(
+        "-x is x", "class Tensor changed", "torch.Tensor.__neg__ = functools.partialmethod(torch.mul, ON)"
+    ),
     "native_setting": case(
         "0", "torch's setting cudnn_benchmark changed", "torch.backends.cudnn.benchmark = bool(ON)"
     ),
@@ -232,31 +238,31 @@ def reasons(shared):
     """By case: the reasons after its switch is turned, and after a move to another folder with a comment."""
     install(shared, layers=LIBRARY)
     shared.env["PYTHONPATH"] += f":{Path(__file__).parents[2]}"
-    pairs = {}
+    cases = {}
     for name, (files, _) in (CHANGES | NO_CHANGES | OPAQUE).items():
         for folder, on, comment in (("a", "0", ""), ("b", "1", ""), ("c/d", "0", "# a comment\n\n")):
             for file, text in files.items():
                 text = comment * (file != "data") + re.sub(r"\bON\b", on, text)
                 shared.write(f"{name}/{folder}/{file.replace('ON', on)}.py", text)
-        before, turned, moved = (str(shared.path / name / one / "model.py") for one in ("a", "b", "c/d"))
-        pairs |= {f"{name} turned": (before, turned), f"{name} moved": (before, moved)}
-    shared.write("cases.json", json.dumps(pairs))
+        cases[name] = [str(shared.path / name / one / "model.py") for one in ("a", "b", "c/d")]
+    shared.write("cases.json", json.dumps(cases))
     return shared.run(sys.executable, "-P", "-m", "tests.engine.states", "cases.json").json()
 
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_the_change_is_named_and_a_comment_or_another_folder_is_none(reasons, name):
-    assert CHANGES[name][1] in reasons[f"{name} turned"]
-    assert reasons[f"{name} moved"] == []
+    turned, moved = reasons[name]
+    assert CHANGES[name][1] in turned
+    assert moved == []
 
 
 @pytest.mark.parametrize("name", NO_CHANGES)
 def test_what_cannot_shape_the_export_is_no_change(reasons, name):
-    assert reasons[f"{name} turned"] == []
+    assert reasons[name] == [[], []]
 
 
 @pytest.mark.parametrize(
     ("name", "kind"), [("generator", "builtins.generator"), ("native_object", "_hashlib.HASH")]
 )
 def test_what_cannot_be_taken_apart_is_a_miss(reasons, name, kind):
-    assert reasons[f"{name} moved"] == [f"attribute Suspect.on holds a {kind}, which cannot be compared"]
+    assert reasons[name][1] == [f"attribute Suspect.on holds a {kind}, which cannot be compared"]

@@ -4,7 +4,7 @@ The walk takes every object apart (contents.py), and one that does not come apar
 stops only at what is installed and has a name. There it still looks for what a model's code may have set:
 
 - of an installed module, it follows the members that the code which ran has named;
-- of an installed class, it follows those and the data, and takes the name of each other member;
+- of an installed class, it follows those, the data and the user's patches, and takes the others' names;
 - of any other object that the toolchain offers (toolchain.py), it takes the plain attributes.
 
 A function counts by its identity, defaults and closure. Its body and its globals count if it ran.
@@ -37,6 +37,7 @@ OPAQUE = "opaque"  # begins the state of a label that leads to an object which d
 _PLAIN = PLAIN_TYPES - {bytes}
 _IMMUTABLE_TYPE = 1 << 8
 _REGISTERED = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch.library.Library)
+_NATIVE_FUNCTIONS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "_hooks" in name)
 # Python writes these into a module or a class. They say where it lies, or are comments or caches.
 _NOTES = frozenset(
@@ -162,6 +163,8 @@ class Walk:
             return "{}.{}".format(*OFFERED[id(value)])
         if kind is types.FunctionType:
             return f"{value.__globals__.get('__name__')} {self._sources.name_of(value.__code__)}"
+        if kind in _NATIVE_FUNCTIONS:
+            return f"{kind.__name__} {value.__qualname__}"
         if kind in (classmethod, staticmethod, property):
             return f"{kind.__name__} {self._name(_function_in(value))}"
         return class_name(value if issubclass(kind, type) else kind)
@@ -241,7 +244,7 @@ class Walk:
                 if type(function) is types.FunctionType and _may_run_unseen(kind, name, one):
                     words += [found.digest for found in self._sources.functions(function.__code__)]
             installed = _is_installed(kind)
-            followed = {name for name, one in own.items() if not installed or _is_data(name, one)}
+            followed = {name for name, one in own.items() if not installed or _has_state(name, one)}
             known = _OUTLINES[id(kind)] = now, digest(ascii(words).encode()), followed
         return known[1:]
 
@@ -283,8 +286,13 @@ def _is_special(name: str) -> bool:
     return str(name).startswith("__") and name.endswith("__")
 
 
-def _is_data(name: str, member: Any) -> bool:
-    return not (_is_special(name) or callable(member) or hasattr(type(member), "__get__"))
+def _has_state(name: str, member: Any) -> bool:
+    """Returns whether a member of an installed class is more than its name: data, or a patch."""
+    if type(function := _function_in(member)) is types.FunctionType:
+        return owner(function.__code__.co_filename) == "user"
+    if callable(member) or hasattr(type(member), "__get__"):
+        return type(member) is functools.partialmethod or _owner_of(type(member)) == "user"
+    return not _is_special(name)
 
 
 def _may_run_unseen(kind: type, name: str, member: Any) -> bool:
