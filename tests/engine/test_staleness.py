@@ -1,4 +1,8 @@
-"""Each change here turns a passing model into a failing one without touching the model's own file."""
+"""Changes that turn a passing model into a failing one, through the command and with real traces.
+
+CI builds a few of them, and `make test-full` all, in each set-up. What the walk of a call's state sees is
+tested in one process (test_states.py), and so is what the recorder sees (tests/deps).
+"""
 
 import json
 import os
@@ -14,37 +18,6 @@ from tests.stored import search
 from tests.workspace import WITHOUT_RESIDENTS
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(("dynamo", {}), id="dynamo, residents"),
-        pytest.param(("torch-xla", WITHOUT_RESIDENTS), id="torch-xla, no residents"),
-        pytest.param(("dynamo", WITHOUT_RESIDENTS), id="dynamo, no residents", marks=pytest.mark.full),
-        pytest.param(("torch-xla", {}), id="torch-xla, residents", marks=pytest.mark.full),
-    ],
-)
-def set_up(request):
-    """Gives a project a front end, and residents or none."""
-
-    def apply(project):
-        front_end, variables = request.param
-        project.env |= variables
-        project.build = partial(project.build, f"--front-end={front_end}")
-        return project
-
-    return apply
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory, set_up):
-    return set_up(Project(tmp_path_factory.mktemp("shared")))
-
-
-@pytest.fixture
-def project(project, set_up):
-    return set_up(project)
 
 
 BY_FLAG = f"{BAD} if {{}} else {GOOD}"
@@ -67,9 +40,7 @@ def bad(x):
 library.impl("apply", good, "CompositeImplicitAutograd")
 """
 WITH_KERNEL = XLA_KERNEL + 'library.impl("apply", {}, "AutogradXLA")'
-HOOK = f"def hook(on):\n    return lambda module, given, x: {ON_XLA.format(BY_FLAG.format('on'))}"
 POOL = "from concurrent.futures import ThreadPoolExecutor\nPOOL = ThreadPoolExecutor(1)"
-REMEMBERS = "from functools import cache\n@cache\ndef mode():\n    return (HERE / 'mode').read_text()"
 
 
 WEIGHT, BUFFER = "nn.Parameter(torch.ones(32, 32))", "self.register_buffer('on', torch.tensor([ON]))"
@@ -84,6 +55,9 @@ class Scan(torch.autograd.Function):
 
 def if_on_xla(condition):
     return ON_XLA.format(BY_FLAG.format(condition))
+
+
+BY_VERSION = net(if_on_xla("{0}.__version__ > 1"), "import {0}")
 
 
 def helper(expression):
@@ -101,7 +75,7 @@ class Function(torch.autograd.Function):
 class Change(NamedTuple):
     model: str
     before: dict
-    after: dict  # a file's new text, None to delete it, or "$NAME" for a variable
+    after: dict  # a file's new text, or None to delete it. "site/" is installed, "$NAME" a variable
     cause: str
     options: dict = {}  # noqa: RUF012
 
@@ -119,41 +93,17 @@ def backward_helper(body, init="pass", **options):
 
 
 CHANGES = {
-    "constant": Change(
-        net(BY_FLAG.format("settings.ON"), "import settings"),
-        {"settings.py": "ON = 0"},
-        {"settings.py": "ON = 1"},
-        "file settings.py changed",
-    ),
     "helper": Change(
         net("ops.apply(x)", "import ops"),
         {"ops.py": helper(GOOD)},
         {"ops.py": helper(BAD)},
         "function ops.py::apply changed",
     ),
-    "global_of_a_helper": Change(
-        net("ops.apply(x)", "import ops"),
-        {"ops.py": "ON = [0]\n" + helper(BY_FLAG.format("ON[0]"))},
-        {"ops.py": "ON = [1]\n" + helper(BY_FLAG.format("ON[0]"))},
-        "file ops.py changed",
-    ),
     "xla_helper": Change(
         net(ON_XLA.format("ops.apply(x)"), "import ops"),
         {"ops.py": helper(GOOD)},
         {"ops.py": helper(BAD)},
         "function ops.apply changed",
-    ),
-    "xla_constant": Change(
-        net(ON_XLA.format(BY_FLAG.format("settings.ON")), "import settings"),
-        {"settings.py": "ON = 0"},
-        {"settings.py": "ON = 1"},
-        "global model.settings.ON changed",
-    ),
-    "xla_attribute": Change(
-        net(ON_XLA.format(BY_FLAG.format("self.on")), "import settings", "self.on = settings.ON"),
-        {"settings.py": "ON = 0"},
-        {"settings.py": "ON = 1"},
-        "file settings.py changed",
     ),
     "xla_import": Change(
         net(ON_XLA.format("__import__('late').apply(x)")),
@@ -173,79 +123,13 @@ CHANGES = {
         {"$ON_DEVICE": "1"},
         "variable ON_DEVICE is now set",
     ),
-    "xla_variable_that_the_model_sets": Change(
-        net(ON_XLA.format(BY_FLAG.format("os.environ['OWN_MODE'] == 'b'")), "import settings"),
-        {"settings.py": "import os\nos.environ['OWN_MODE'] = 'a'"},
-        {"settings.py": "import os\nos.environ['OWN_MODE'] = 'b'"},
-        "variable OWN_MODE changed",
-    ),
-    "xla_class_constant": Change(
-        net(ON_XLA.format(BY_FLAG.format("self.config.on")), "import settings", "self.config = settings.C()"),
-        {"settings.py": "class C:\n    on = 0"},
-        {"settings.py": "class C:\n    on = 1"},
-        "attribute C.on changed",
-    ),
-    "xla_class_constant_of_a_global": Change(
-        net(ON_XLA.format(BY_FLAG.format("CONFIGS[0].on")), "from settings import CONFIGS"),
-        {"settings.py": "class C:\n    on = 0\nCONFIGS = [C]"},
-        {"settings.py": "class C:\n    on = 1\nCONFIGS = [C]"},
-        "attribute C.on changed",
-    ),
-    "xla_getattr": Change(
-        net(ON_XLA.format(BY_FLAG.format("getattr(settings, 'on'.upper())")), "import settings"),
-        {"settings.py": "ON = 0"},
-        {"settings.py": "ON = 1"},
-        "global model.settings.ON changed",
-    ),
-    "xla_default": Change(
-        net(ON_XLA.format(BY_FLAG.format("on")), "import settings").replace(
-            "(self, x):", "(self, x, on=settings.ON):", 1
-        ),
-        {"settings.py": "ON = 0"},
-        {"settings.py": "ON = 1"},
-        "file settings.py changed",
-    ),
-    "xla_hook": Change(
-        net("x", f"import settings\n{HOOK}", "self.register_forward_hook(hook(settings.ON))"),
-        {"settings.py": "ON = 0"},
-        {"settings.py": "ON = 1"},
-        "file settings.py changed",
-    ),
-    "xla_remembered_result": Change(
-        net(ON_XLA.format(BY_FLAG.format("mode() == 'b'")), f"{HERE}\n{REMEMBERS}", "mode()"),
-        {"mode": "a"},
-        {"mode": "b"},
-        "global model.mode changed",
-    ),
     "xla_alias_of_the_device": switch(
         f"where = x.device\nreturn {GOOD} if where == CPU or not self.on else {BAD}", "self.on = ON"
     ),
-    "xla_table_by_device": switch(
-        BY_FLAG.format("self.on[0].get(x.device, self.on[1])"), "self.on = {CPU: 0}, ON"
-    ),
-    "xla_deep_attribute": switch(
-        f"on = self.on\nwhile isinstance(on, list): on = on[0]\nreturn {if_on_xla('on')}",
-        "self.on = ON\nfor _ in range(50): self.on = [self.on]",
-    ),
-    "xla_native_object": switch(if_on_xla("next(self.on)"), "self.on = __import__('itertools').repeat(ON)"),
-    "xla_thread_local": switch(
-        if_on_xla("self.on.value"), "self.on = __import__('threading').local()\nself.on.value = ON"
-    ),
-    "xla_context_variable": switch(
-        if_on_xla("self.on.get()"), "self.on = __import__('contextvars').ContextVar('on')\nself.on.set(ON)"
-    ),
-    "xla_event": switch(
-        if_on_xla("self.on.is_set()"), "self.on = __import__('threading').Event()\nif ON: self.on.set()"
-    ),
-    "xla_log_level": switch(
-        if_on_xla("self.on.isEnabledFor(10)"),
-        "self.on = __import__('logging').getLogger('mine.part')\nif ON: self.on.parent.setLevel(10)",
-    ),
-    "xla_stream": switch(if_on_xla("self.on.read() == '1'"), "self.on = __import__('io').StringIO(str(ON))"),
     "xla_global_of_a_thread": Change(
-        net(if_on_xla("POOL.submit(settings.read).result()"), f"import settings\n{POOL}"),
-        {"settings.py": "ON = 0\ndef read(): return ON"},
-        {"settings.py": "ON = 1\ndef read(): return ON"},
+        net(if_on_xla("POOL.submit(settings.read).result()"), f"import settings\n{POOL}", "settings.put()"),
+        {"settings.py": "def read(): return ON\ndef put(): global ON; ON = 0"},
+        {"settings.py": "def read(): return ON\ndef put(): global ON; ON = 1"},
         "global settings.ON changed",
     ),
     "xla_file_of_a_thread": Change(
@@ -254,24 +138,18 @@ CHANGES = {
         {"on": "1"},
         "file on changed",
     ),
-    "xla_native_setting": switch(
-        if_on_xla("torch.backends.cudnn.benchmark"),
-        "torch.backends.cudnn.benchmark = bool(ON)",
-        "torch's setting cudnn_benchmark changed",
-    ),
     "xla_random_generator": Change(
-        net(if_on_xla("torch.rand(()) > 0.6"), "from settings import ON").replace(
-            "return self.block(", "torch.default_generator.manual_seed(ON)\n        return self.block("
+        net(if_on_xla("torch.rand(()) > 0.6"), "from settings import on", load="model.on = on()").replace(
+            "return self.block(", "torch.default_generator.manual_seed(self.on)\n        return self.block("
         ),
-        {"settings.py": "ON = 0"},
-        {"settings.py": "ON = 1"},
+        {"settings.py": "def on(): return 0"},
+        {"settings.py": "def on(): return 1"},
         "the random generator of torch changed",
         {"all_modules": True},
     ),
     "xla_attribute_that_the_pass_resets": switch(
         f"on, self.on = self.on, 0\nreturn {if_on_xla('on')}", "self.on = ON"
     ),
-    "xla_attribute_of_a_weight": switch(if_on_xla("self.on.mark"), f"self.on = {WEIGHT}\nself.on.mark = ON"),
     "xla_requires_grad": switch(
         if_on_xla("WEIGHTS[0].requires_grad"),
         f"self.on = {WEIGHT}.requires_grad_(bool(ON))\nWEIGHTS.append(self.on)",
@@ -284,11 +162,6 @@ CHANGES = {
         if_on_xla("WEIGHTS[0][1].item()"),
         "WEIGHTS.append(torch.tensor([0, ON]))",
         "global model.WEIGHTS changed",
-    ),
-    "xla_autocast": switch(
-        if_on_xla("torch.is_autocast_enabled('xla')"),
-        "torch.set_autocast_enabled('xla', bool(ON))",
-        "the setting for autocast on XLA changed",
     ),
     "backward_hook": switch(
         GOOD,
@@ -313,12 +186,6 @@ CHANGES = {
         f"if x.is_cpu: return {GOOD}\nwith torch.inference_mode(False):\n"
         "    x = x.clone().requires_grad_()\n    return torch.autograd.grad(Function.apply(x), x, x)[0]"
     ),
-    "xla_tensor_method": Change(
-        net(ON_XLA.format("x.neg()"), "import patches"),
-        {"patches.py": ""},
-        {"patches.py": f"import torch\ntorch.Tensor.neg = lambda x: {BAD}"},
-        "attribute Tensor.neg changed",
-    ),
     "xla_new_kernel": Change(
         net("torch.ops.mine.apply(x)", "import ops"),
         {"ops.py": XLA_KERNEL},
@@ -333,12 +200,6 @@ CHANGES = {
     ),
     "monkeypatch": Change(
         net("torch.nn.functional.softsign(x)", "import patches"),
-        {"patches.py": ""},
-        {"patches.py": f"import torch\ntorch.nn.functional.softsign = lambda x: {BAD}"},
-        "file patches.py changed",
-    ),
-    "xla_monkeypatch": Change(
-        net(ON_XLA.format("torch.nn.functional.softsign(x)"), "import patches"),
         {"patches.py": ""},
         {"patches.py": f"import torch\ntorch.nn.functional.softsign = lambda x: {BAD}"},
         "file patches.py changed",
@@ -401,13 +262,90 @@ CHANGES = {
         "file mode changed",
         {"depends": ["child_process/mode"]},
     ),
+    "arguments_of_a_decorator": switch(
+        f"return {BAD} if self.on(x, x).dtype == torch.bfloat16 else {GOOD}",
+        "self.on = torch.autocast('xla', torch.bfloat16, enabled=bool(ON))(lambda a, b: a @ b)",
+    ),
+    "lambdas_on_one_line": switch(
+        ON_XLA.format("self.on(x)"), f"self.on = [lambda x: {GOOD}, lambda x: {BAD}][ON]"
+    ),
+    "tied_weights": switch(
+        if_on_xla("self.a is self.on"), f"self.a = {WEIGHT}\nself.on = self.a if ON else {WEIGHT}"
+    ),
+    "base_class": Change(
+        net(if_on_xla("isinstance(self.part, parts.Fast)"), "import parts", "self.part = parts.Part()"),
+        {"parts.py": "class Fast: pass\nclass Part: pass"},
+        {"parts.py": "class Fast: pass\nclass Part(Fast): pass"},
+        "file parts.py changed",
+    ),
+    "version": Change(
+        BY_VERSION.format("release"),
+        {"release.py": "__version__ = 1"},
+        {"release.py": "__version__ = 2"},
+        "file release.py changed",
+    ),
+    "version_of_a_library": Change(
+        BY_VERSION.format("versioned"),
+        {"site/versioned/__init__.py": "__version__ = 1"},
+        {"site/versioned/__init__.py": "__version__ = 2"},
+        "package versioned changed (versioned/__init__.py)",
+    ),
+    "library_that_the_trace_imports": Change(
+        net(f"if x.is_cpu: return {GOOD}\nimport on_demand\nreturn {BY_FLAG.format('on_demand.ON')}"),
+        {"site/on_demand/__init__.py": "ON = 0"},
+        {"site/on_demand/__init__.py": "ON = 1"},
+        "package on_demand changed (on_demand/__init__.py)",
+    ),
+    "new_file_in_a_library": Change(
+        net("growing.apply(x)", "import growing"),
+        {"site/growing/__init__.py": helper(GOOD) + "try: from .extra import *\nexcept ImportError: pass"},
+        {"site/growing/extra.py": helper(BAD)},
+        "folder growing has other entries",
+    ),
 }
+IN_CI = [
+    "variable",
+    "xla_helper",
+    "new_file_in_a_library",
+    "library_that_the_trace_imports",
+    "xla_file",
+    "xla_value_of_a_buffer",
+    "xla_other_kernel",
+    "helper_of_a_backward_function",
+]
+
+
+class SetUp(NamedTuple):
+    front_end: str
+    variables: dict
+    changes: tuple = tuple(CHANGES)
+
+    def project(self, folder):
+        project = Project(folder)
+        project.env |= self.variables
+        project.build = partial(project.build, f"--front-end={self.front_end}")
+        return project
+
+
+SET_UPS = {
+    f"{front_end}, {name}": SetUp(front_end, variables)
+    for front_end in ("dynamo", "torch-xla")
+    for name, variables in (("residents", {}), ("no residents", WITHOUT_RESIDENTS))
+}
+FULL = [pytest.param(one, id=name, marks=pytest.mark.full) for name, one in SET_UPS.items()]
+FEW = [
+    pytest.param(SetUp("dynamo", {}, IN_CI), id="a few, dynamo, residents"),
+    pytest.param(SetUp("torch-xla", WITHOUT_RESIDENTS, IN_CI[:3]), id="a few, torch-xla, no residents"),
+]
+FAILED = [("unsupported", "block.suspect")]
 
 
 def apply(project, name, contents):
     for file, text in contents.items():
         if file.startswith("$"):
             project.env[file[1:]] = text
+        elif file.startswith("site/"):
+            project.write(f"{project.site}/{file.removeprefix('site/')}", text)
         elif text is None:
             (project.path / name / file).unlink()
         else:
@@ -425,34 +363,43 @@ def write_unseen(project, name, text):
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-@pytest.fixture(scope="module")
-def after(shared):
-    shared.add("untouched", net(GOOD, "open('/dev/null').read(), open('/proc/uptime').read()"))
-    for name, change in CHANGES.items():
-        shared.add(name, change.model, **change.options)
-        apply(shared, name, change.before)
-    shared.build(code=0)
-    assert work(shared.build(code=0)) == (False, 0, 0)
-    for name, change in CHANGES.items():
-        apply(shared, name, change.after)
-    return shared.build()
+@pytest.fixture(scope="module", params=FEW + FULL)
+def built(request, tmp_path_factory):
+    """A project, with the `changes` that it has had and its build `after` them."""
+    project = request.param.project(tmp_path_factory.mktemp("changes"))
+    project.site = install(project)
+    project.changes = {name: CHANGES[name] for name in request.param.changes}
+    project.add("untouched", net(GOOD, "open('/dev/null').read(), open('/proc/uptime').read()"))
+    for name, change in project.changes.items():
+        project.add(name, change.model, **change.options)
+        apply(project, name, change.before)
+    project.build(code=0)
+    assert work(project.build(code=0)) == (False, 0, 0)
+    for name, change in project.changes.items():
+        apply(project, name, change.after)
+    project.after = project.build()
+    return project
 
 
-@pytest.mark.parametrize("name", CHANGES)
-def test_the_change_is_noticed_and_named(after, name):
-    assert failures(after["models"][name]) == [("unsupported", "block.suspect")]
-    assert f"{name}: {CHANGES[name].cause}" in after["explain"]
+def test_each_change_is_noticed(built):
+    assert [name for name in built.changes if failures(built.after["models"][name]) != FAILED] == []
 
 
-def test_a_model_beside_them_is_not_built_again(after):
-    assert work(after["models"]["untouched"]) == (False, 0, 0)
+def test_each_change_is_named(built):
+    causes = {f"{name}: {change.cause}" for name, change in built.changes.items()}
+    assert causes - set(built.after["explain"]) == set()
+    assert [line for line in built.after["explain"] if "cannot be compared" in line] == []
 
 
-def test_no_variables_value_is_stored(shared, after):
+def test_a_model_beside_them_is_not_built_again(built):
+    assert work(built.after["models"]["untouched"]) == (False, 0, 0)
+
+
+def test_no_variables_value_is_stored(built):
     secrets = [CHANGES["variable"].before["$MODEL_TOKEN"], CHANGES["variable"].after["$MODEL_TOKEN"]]
-    found = search(shared.path.parent, [*secrets, "MODEL_TOKEN", "stablehlo.reduce_window"])
+    found = search(built.path.parent, [*secrets, "MODEL_TOKEN", "stablehlo.reduce_window"])
     assert [found[secret] for secret in secrets] == [set(), set()]
-    assert not [secret for secret in secrets if secret in json.dumps(after)]
+    assert not [secret for secret in secrets if secret in json.dumps(built.after)]
     # The same search finds what is stored, in each kind of file and under each encoding.
     for value, where in [
         ("MODEL_TOKEN", "store/index/*/cache.db sqlite"),
@@ -463,6 +410,15 @@ def test_no_variables_value_is_stored(shared, after):
         ("stablehlo.reduce_window", "work/ttchop-out/variable/analysis_report.html base64 zlib"),
     ]:
         assert any(fnmatch(" ".join(place), where) for place in found[value]), where
+
+
+@pytest.mark.parametrize("set_up", FEW[:1] + FULL)
+def test_two_models_that_differ_only_on_the_device_have_their_own_verdicts(tmp_path, set_up):
+    project = set_up.project(tmp_path)
+    for name, version in (("old", 1), ("new", 2)):
+        project.add(name, BY_VERSION.format("release"))
+        project.write(f"{name}/release.py", f"__version__ = {version}")
+    assert [failures(one) for one in project.build()["models"].values()] == [[], FAILED]
 
 
 # torch and torch-xla keep these in native code. Each changes the graph, and nothing on the CPU.
@@ -511,10 +467,10 @@ EDITED_MEANWHILE = {
 }
 
 
-@pytest.fixture(scope="module")
-def twice(tmp_path_factory, set_up):
+@pytest.fixture(scope="module", params=FULL)
+def twice(request, tmp_path_factory):
     """Two builds of a suite, with `graphs` added to each. Between them settings and libraries change."""
-    project = set_up(Project(tmp_path_factory.mktemp("twice")))
+    project = request.param.project(tmp_path_factory.mktemp("twice"))
     site = install(project, layers=LIBRARY)
     project.env["PYTHONPATH"] += f"{os.pathsep}{project.path / 'checkout'}"
     for name, source in (PACKAGES | EDITED_MEANWHILE).items():
@@ -543,9 +499,7 @@ def test_a_setting_that_the_models_file_makes(twice, name):
 
 
 def test_a_package_that_is_upgraded_or_editable(twice):
-    assert [failures(twice[1]["models"][name]) for name in PACKAGES] == [
-        [("unsupported", "block.suspect")]
-    ] * 3
+    assert [failures(twice[1]["models"][name]) for name in PACKAGES] == [FAILED] * 3
     assert "installed: package upgraded changed (upgraded/__init__.py)" in twice[1]["explain"]
 
 
@@ -557,13 +511,16 @@ def test_what_only_a_librarys_branch_for_the_device_reads(twice, name):
 @pytest.mark.parametrize("name", EDITED_MEANWHILE)
 def test_an_edit_during_the_build_is_not_taken_for_built(twice, name):
     assert "During the build" in twice[0]["models"][name]["notes"][-1]
-    assert failures(twice[1]["models"][name]) == [("unsupported", "block.suspect")]
+    assert failures(twice[1]["models"][name]) == FAILED
 
 
-def test_a_native_librarys_state_is_not_seen_from_the_devices_branch(project):
-    top = "import locale\nlocale.setlocale(locale.LC_TIME, {!r})"
-    for name in ("C", "C.UTF-8"):
-        project.write("model.py", net(if_on_xla("locale.setlocale(locale.LC_TIME) != 'C'"), top.format(name)))
-        result = project.build("model.py", code=0)
-    assert work(result) == (True, 0, 0)
-    assert project.build("model.py", "--recheck", code=3)["recheck"]["differences"]
+def test_recheck_finds_what_no_key_sees(project):
+    """The device's branch asks a native library for a setting that a function of the load has made."""
+    body, load = (
+        if_on_xla("locale.setlocale(locale.LC_TIME) != 'C'"),
+        "locale.setlocale(locale.LC_TIME, {!r})",
+    )
+    for name, code, flags in (("C", 0, ()), ("C.UTF-8", 3, ("--recheck",))):
+        project.write("model.py", net(body, "import locale", load=load.format(name)))
+        result = project.build("model.py", "--front-end=torch-xla", *flags, code=code)
+    assert "the export of full_model came out otherwise" in result["recheck"]["differences"]

@@ -52,6 +52,7 @@ def in_library(init, cause):
 
 WEIGHT = "nn.Parameter(torch.ones(2))"
 SETTINGS = "MODE = 0\nTABLE = {}\ndef read(): return MODE"
+MLIR = "from jaxlib.mlir import ir"
 HIDES = "class Hides:\n    def __reduce__(self): return Hides, ()"
 CHANGES = {
     # The call's state
@@ -183,7 +184,9 @@ CHANGES = {
     "librarys_class_attribute": in_library("layers.Config.mode = ON", "class Config changed"),
     "librarys_class_table": in_library("layers.Config.table['on'] = ON", "class Config changed"),
     "librarys_default": in_library("layers.Config.method.__defaults__ = (ON,)", "class Config changed"),
-    "librarys_closure": in_library("del self.inner; self.inner = layers.activation(ON)", "attribute Suspect.inner changed"),
+    "librarys_closure": in_library(
+        "del self.inner; self.inner = layers.activation(ON)", "attribute Suspect.inner changed"
+    ),
     # The user's code
     "function_that_ran": case("f()", "function model.f changed", top="def f(): return ON"),
     "function_outside_sys_modules": case(
@@ -225,6 +228,7 @@ NO_CHANGES = {
     "hooks_elsewhere": case(
         "0", "", "if ON: nn.ReLU().register_forward_hook(print)\nself.register_forward_hook(lambda *_: None)"
     ),
+    "native_methods": case("0", "", "self.on = vars(torch._C.Graph)['nodes'], ir.Type.parse", MLIR),
     "global_that_no_code_names": case("0", "", "KEPT.append(ON)", "KEPT = []"),
 }
 OPAQUE = {

@@ -89,9 +89,21 @@ def test_a_branch_for_the_device_does_not_make_other_edits_cost_more(project):
     source = net(body, top, "self.config = Config()")
     project.write("model.py", source)
     project.build(*BUILD, code=0)
-    edited = source.replace("unread = 1", "unread = 2").replace("self.stem(x))", "-self.stem(x))")
-    project.write("model.py", edited.replace("return model", "torch.manual_seed(1)\n    return Net()"))
+    source = source.replace("self.stem(x))", "-self.stem(x))")
+    source = source.replace("return model", "torch.manual_seed(1)\n    return Net()")
+    project.write("model.py", source)
     assert work(project.build(*BUILD, code=0)) == (True, 1, 2)  # the root, its new op and its graph
+    # A statement that runs on import may have any effect, so the user's three modules are traced again.
+    project.write("model.py", source.replace("unread = 1", "unread = 2"))
+    again = project.build(*BUILD, code=0)
+    assert work(again) == (True, 3, 0)
+    assert again["explain"][1:] == ["the code that runs as your files are imported changed"]
+
+
+def test_a_new_width_exports_the_modules_that_it_changed(built):
+    wider = "model.block.before = nn.Linear(32, 64, bias=False)"
+    built.write("model.py", net(BAD, load=wider))
+    assert work(built.build(*BUILD))[:2] == (True, 4)  # all but the stem
 
 
 def test_new_weights_cost_no_export_and_no_test(built):

@@ -31,6 +31,7 @@ class Call(Struct, frozen=True, array_like=True):
 
 # In Group.parts, what begins the name of each part that is a function of the user's.
 FUNCTION_PART = "function "
+IMPORTED = "the code that runs as your files are imported"  # what an explanation calls Capture.imported
 
 
 class Group(Struct, frozen=True):

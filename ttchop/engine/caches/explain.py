@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 
 from ttchop.deps.files import ABSENT
 from ttchop.engine.caches.keys import BuildParts
-from ttchop.records.capture import FUNCTION_PART, Capture
+from ttchop.records.capture import FUNCTION_PART, IMPORTED, Capture
 from ttchop.records.packing import pack, unpack
 from ttchop.records.run import Provenance
 from ttchop_cache import digest
+from ttchop_cache.digests import Key
 
 # The parts of a module key that an explanation names, the most telling first.
 _MODULE_PARTS = {
@@ -40,7 +41,7 @@ def changed_code(before: Provenance, now: Provenance) -> Iterator[str]:
 
 def module_digests(capture: Capture) -> bytes:
     """Encodes, for each module path, the parts of its first call's key. `changed_modules` reads them."""
-    by_key = {key: part_digests(group.parts) for key, group in capture.groups.items()}
+    by_key = {key: _digests(capture, key) for key in capture.groups}
     by_path = {call.path: by_key[call.key] for call in reversed(capture.calls)}
     return pack(by_path)
 
@@ -54,13 +55,19 @@ def changed_modules(before: bytes, capture: Capture, missed: list[int]) -> Itera
         if call.path not in old:
             yield f"module {call.path} is new"
             continue
-        parts = part_digests(capture.groups[call.key].parts)
+        parts = _digests(capture, call.key)
         differing = [name for name in parts if parts[name] != old[call.path].get(name)]
         yield from (f"package {name} changed" for name in PACKAGES if name in differing)
         if any(name.startswith(FUNCTION_PART) or name == "children" for name in differing):
             continue
         if reason := next((words for name, words in _MODULE_PARTS.items() if name in differing), None):
             yield f"module {call.path}: {reason} changed"
+        elif differing == ["imported"]:
+            yield f"{IMPORTED} changed"
+
+
+def _digests(capture: Capture, key: Key) -> dict[str, str]:
+    return part_digests(capture.groups[key].parts) | {"imported": capture.imported}
 
 
 def _differing(before: Mapping[str, str], now: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:

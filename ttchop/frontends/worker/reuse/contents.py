@@ -91,6 +91,8 @@ def _layout(kind: type) -> tuple[list[str], Callable[[Any], Iterable[Any]]]:
     pointers = len(slots) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
     if kind.__basicsize__ <= object.__basicsize__ + pointers * struct.calcsize("P"):
         return slots, lambda _: ()
+    if kind.__module__ == "nanobind" or kind.__name__ == "instancemethod":  # a C++ function, as bound
+        return slots, lambda one: [one.__module__, one.__qualname__]
     return slots, next((read for base, read in _READERS.items() if issubclass(kind, base)), _as_pickled)
 
 

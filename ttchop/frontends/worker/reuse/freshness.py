@@ -39,9 +39,12 @@ from ttchop.frontends.worker.tensors.generators import generator_states
 from ttchop.frontends.worker.tensors.key_text import tensor_bytes, tensor_type
 from ttchop.frontends.worker.tensors.subclasses import parts_of
 from ttchop.frontends.worker.tensors.weightless import HostCopies
+from ttchop.records.capture import IMPORTED
 from ttchop.records.export import Reads
 from ttchop.records.manifest import Manifest, Search
 from ttchop_cache import digest
+
+_MLIR = "jaxlib.mlir."  # ttchop itself runs it, on each graph that ends in the middle of a trace
 
 
 class State(NamedTuple):
@@ -66,8 +69,8 @@ def reads_of(
     names: dict[str, set[str]] = {}
     functions = set()
     for code, namespace in executed.values():
-        whose = owner(code.co_filename)
-        if whose in ("user", "library") and isinstance(module := namespace.get("__name__"), str):
+        whose, module = owner(code.co_filename), namespace.get("__name__")
+        if whose in ("user", "library") and isinstance(module, str) and not module.startswith(_MLIR):
             quoted = [one for one in code.co_consts if isinstance(one, str) and one.isidentifier()]
             names.setdefault(module, set()).update(
                 code.co_names, map(hidden, quoted) if whose == "user" else quoted
@@ -126,7 +129,7 @@ def state_of(reads: Reads, call: LiveCall, sources: Sources, provenance: str) ->
         walk.add_globals_of_code(vars(sys.modules[name]))
     state = walk.run() | settings_state()
     if reads.functions or reads.manifest.files:
-        state["the code that runs as your files are imported"] = IMPORTS.digest(sources)
+        state[IMPORTED] = IMPORTS.digest(sources)
         state |= _bodies(reads, walk.reached, sources, provenance)
     state |= {f"import {name}": _found_at(name, sources.folder) for name in reads.imports}
     # The manifest has the command's values of these, but the model may have set others since.
