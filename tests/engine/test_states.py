@@ -17,7 +17,10 @@ pytestmark = pytest.mark.slow
 
 IMPORTS = "the code that runs as your files are imported changed"
 ATTRIBUTE = "attribute Suspect.on changed"
-TOP = "import collections, contextvars, enum, functools, io, itertools, logging, re, threading, types, weakref\n"
+TOP = """\
+import collections, contextvars, enum, functools, io, itertools
+import logging, re, threading, types, weakref
+"""
 LIBRARY = """
 import torch
 OPTIONS, FLAG = {}, 0
@@ -49,6 +52,7 @@ def in_library(init, cause):
 
 WEIGHT = "nn.Parameter(torch.ones(2))"
 SETTINGS = "MODE = 0\nTABLE = {}\ndef read(): return MODE"
+MLIR = "from jaxlib.mlir import ir"
 HIDES = "class Hides:\n    def __reduce__(self): return Hides, ()"
 CHANGES = {
     # The call's state
@@ -162,6 +166,12 @@ CHANGES = {
     "patched_method": case(
         "-x is x", "class Tensor changed", "if ON: torch.Tensor.__neg__ = torch.Tensor.abs"
     ),
+    "closure_of_a_patch": case(
+        "-x is x", "class Tensor changed", "on = ON\ntorch.Tensor.__neg__ = lambda x: x * on"
+    ),
+    "arguments_of_a_patch": case(
+        "-x is x", "class Tensor changed", "torch.Tensor.__neg__ = functools.partialmethod(torch.mul, ON)"
+    ),
     "native_setting": case(
         "0", "torch's setting cudnn_benchmark changed", "torch.backends.cudnn.benchmark = bool(ON)"
     ),
@@ -174,7 +184,9 @@ CHANGES = {
     "librarys_class_attribute": in_library("layers.Config.mode = ON", "class Config changed"),
     "librarys_class_table": in_library("layers.Config.table['on'] = ON", "class Config changed"),
     "librarys_default": in_library("layers.Config.method.__defaults__ = (ON,)", "class Config changed"),
-    "librarys_closure": in_library("self.inner = layers.activation(ON)", "attribute Suspect.inner changed"),
+    "librarys_closure": in_library(
+        "del self.inner; self.inner = layers.activation(ON)", "attribute Suspect.inner changed"
+    ),
     # The user's code
     "function_that_ran": case("f()", "function model.f changed", top="def f(): return ON"),
     "function_outside_sys_modules": case(
@@ -216,6 +228,7 @@ NO_CHANGES = {
     "hooks_elsewhere": case(
         "0", "", "if ON: nn.ReLU().register_forward_hook(print)\nself.register_forward_hook(lambda *_: None)"
     ),
+    "native_methods": case("0", "", "self.on = vars(torch._C.Graph)['nodes'], ir.Type.parse", MLIR),
     "global_that_no_code_names": case("0", "", "KEPT.append(ON)", "KEPT = []"),
 }
 OPAQUE = {
@@ -229,31 +242,31 @@ def reasons(shared):
     """By case: the reasons after its switch is turned, and after a move to another folder with a comment."""
     install(shared, layers=LIBRARY)
     shared.env["PYTHONPATH"] += f":{Path(__file__).parents[2]}"
-    pairs = {}
+    cases = {}
     for name, (files, _) in (CHANGES | NO_CHANGES | OPAQUE).items():
         for folder, on, comment in (("a", "0", ""), ("b", "1", ""), ("c/d", "0", "# a comment\n\n")):
             for file, text in files.items():
                 text = comment * (file != "data") + re.sub(r"\bON\b", on, text)
                 shared.write(f"{name}/{folder}/{file.replace('ON', on)}.py", text)
-        before, turned, moved = (str(shared.path / name / one / "model.py") for one in ("a", "b", "c/d"))
-        pairs |= {f"{name} turned": (before, turned), f"{name} moved": (before, moved)}
-    shared.write("cases.json", json.dumps(pairs))
+        cases[name] = [str(shared.path / name / one / "model.py") for one in ("a", "b", "c/d")]
+    shared.write("cases.json", json.dumps(cases))
     return shared.run(sys.executable, "-P", "-m", "tests.engine.states", "cases.json").json()
 
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_the_change_is_named_and_a_comment_or_another_folder_is_none(reasons, name):
-    assert CHANGES[name][1] in reasons[f"{name} turned"]
-    assert reasons[f"{name} moved"] == []
+    turned, moved = reasons[name]
+    assert CHANGES[name][1] in turned
+    assert moved == []
 
 
 @pytest.mark.parametrize("name", NO_CHANGES)
 def test_what_cannot_shape_the_export_is_no_change(reasons, name):
-    assert reasons[f"{name} turned"] == []
+    assert reasons[name] == [[], []]
 
 
 @pytest.mark.parametrize(
     ("name", "kind"), [("generator", "builtins.generator"), ("native_object", "_hashlib.HASH")]
 )
 def test_what_cannot_be_taken_apart_is_a_miss(reasons, name, kind):
-    assert reasons[f"{name} moved"] == [f"attribute Suspect.on holds a {kind}, which cannot be compared"]
+    assert reasons[name][1] == [f"attribute Suspect.on holds a {kind}, which cannot be compared"]
