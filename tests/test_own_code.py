@@ -1,12 +1,21 @@
 """The digests of ttchop's own code: what changes them, and what does not."""
 
+import re
 import shutil
 
 import pytest
 
 from ttchop import own_code
+from ttchop.engine.caches import keys
+from ttchop.records.front_ends import IR_FILES, PYTORCH_FRONT_ENDS
+from ttchop.records.options import ModelSpec
+from ttchop.records.targets import TARGETS, Target
 from ttchop_cache import Store
 
+EVERY_TARGET = [
+    Target(name=name, arch="", plugin=None, label="", parts={}, harness=harness)
+    for name, harness in (*((name, None) for name in TARGETS), ("mock", "tt-xla"))
+]
 STEP = '''"""A step."""
 import os
 from typing import TYPE_CHECKING
@@ -91,12 +100,74 @@ def test_the_version_the_help_of_an_option_and_the_store_do_not_count(digest_wit
     store.mkdir()
     monkeypatch.setattr(own_code, "_PACKAGES", (*own_code._PACKAGES, str(store)))
 
-    def digest(text, shapes="test"):
+    def digest(text, shapes="test", flag="--seed"):
         (store / "__init__.py").write_text(f"x = {text!r}")
-        step = f"import ttchop_cache\nseed = Option({shapes!r}, {text!r})"
-        return digest_with({"__init__.py": f"__version__ = {text!r}", "step.py": step})
+        options = f"seed = Option({shapes!r}, {text!r}, 'N', {flag!r})"
+        step = "import ttchop_cache, ttchop.records.options"
+        version = f"__version__ = {text!r}"
+        return digest_with({"__init__.py": version, "records/options.py": options, "step.py": step})
 
-    assert digest("1") == digest("2") != digest("2", "export")
+    assert digest("1") == digest("2")
+    assert len({digest("2"), digest("2", shapes="export"), digest("2", flag="--other")}) == 3
+
+
+@pytest.mark.parametrize("source", ["__version__ = '{}'", "x = Option('test', '{}')"])
+def test_what_looks_like_the_version_or_help_counts_in_any_other_module(digest_with, source):
+    assert digest_with({"step.py": source.format(1)}) != digest_with({"step.py": source.format(2)})
+
+
+@pytest.fixture
+def verdict_digests(monkeypatch):
+    """Gives the digest of the code in each target's test keys, after an edit to one of ttchop's own files."""
+    files, parse = own_code._files(), own_code._parse
+
+    def digests(path="ttchop/__init__.py", old="", new=""):
+        assert old.encode() in files[path]
+        edited = files | {path: files[path].replace(old.encode(), new.encode(), 1)}
+        with monkeypatch.context() as patch:
+            patch.setattr(own_code, "_files", lambda: edited)
+            [module] = (name for name, file in own_code._modules().items() if file == path)
+            changed = parse.__wrapped__(module)
+            patch.setattr(own_code, "_parse", lambda name: changed if name == module else parse(name))
+            return [own_code.code_digest(keys.verdict_code(target)) for target in EVERY_TARGET]
+
+    own_code.files_digest()  # so that it is not that of an edit
+    own_code.covered_modules(name for target in EVERY_TARGET for name in keys.verdict_code(target))
+    return digests
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("ttchop/__init__.py", '__version__ = "', '__version__ = "1'),
+        ("ttchop/records/options.py", "The chip.", "Which chip."),
+        (
+            "ttchop/records/options.py",
+            "    backward: ",
+            "    new: Annotated[int, Option('test', '')] = 0\n    backward: ",
+        ),
+        ("ttchop/records/front_ends.py", "does not see", "misses"),
+        ("ttchop/cli/setup.py", "The chip.", "Which chip."),
+    ],
+)
+def test_a_version_a_help_text_or_a_new_option_keeps_every_targets_verdicts(verdict_digests, edit):
+    assert verdict_digests(*edit) == verdict_digests()
+
+
+@pytest.mark.parametrize("name", ["pools/retry", "records/kinds", "targets/diagnose", "workers/server"])
+def test_an_edit_to_code_that_judges_discards_every_targets_verdicts(verdict_digests, name):
+    edited = verdict_digests(f"ttchop/{name}.py", "\nfrom ", "\nx = 1\nfrom ")
+    assert not set(edited) & set(verdict_digests())
+
+
+def test_no_code_of_an_export_or_a_verdict_reads_what_its_digest_leaves_out():
+    steps = [keys.verdict_code(target) for target in EVERY_TARGET]
+    steps += [keys.export_code(ModelSpec(), name) for name in PYTORCH_FRONT_ENDS]
+    steps += [keys.export_code(ModelSpec(ir=("a",)), IR_FILES)]
+    for module in own_code.covered_modules(name for step in steps for name in step):
+        source = own_code._files()[own_code._modules()[module]].decode()
+        assert "ttchop.__version__" not in own_code._parse(module).imports, module
+        assert not re.search(r"\bttchop\.__version__|\.help\b", source), module
 
 
 def test_every_change_of_meaning_counts(digest_with):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGES = (PACKAGE, os.path.dirname(os.path.abspath(ttchop_cache.__file__)))
+_OPTIONS = "ttchop.records.options"
 
 
 class _Parsed(NamedTuple):
@@ -104,10 +105,10 @@ def _parse(module: str) -> _Parsed:
         match node:
             case ast.Expr(ast.Constant(str())):  # a docstring
                 pass
-            case ast.Assign([ast.Name("__version__")]):
+            case ast.Assign([ast.Name("__version__")], ast.Constant()) if module == "ttchop":
                 pass
-            case ast.Call(ast.Name("Option"), [shapes, *_], keywords):  # the rest is help
-                visit([shapes, *keywords])
+            case ast.Call(ast.Name("Option"), [shapes, _help, *rest], keywords) if module == _OPTIONS:
+                visit([shapes, *rest, *keywords])
             case ast.If(ast.Name("TYPE_CHECKING")):  # its body never runs
                 visit(node.orelse)
             case ast.AST():

@@ -11,13 +11,12 @@ from msgspec.structs import replace
 from ttchop.records.depths import Depth, Evidence, RankedEvidence
 from ttchop.records.front_ends import FrontEndName
 from ttchop.records.kinds import Kind
-from ttchop.records.targets import GRAPH_TIMEOUT, OP_TIMEOUT, TargetInfo, TargetName
+from ttchop.records.targets import GRAPH_TIMEOUT, OP_TIMEOUT, Arch, TargetInfo, TargetName
 
 CONFIG_FILE = "ttchop.toml"
 HUB_PREFIX = "hf:"  # of a transformers model, before its name on the Hugging Face hub or its folder
 HUB_CONFIG = "config.json"
 
-Arch = Literal["blackhole", "wormhole"]
 Phase = Literal["prefill", "decode"]
 
 # What an option shapes. All but the last two are in the build key.

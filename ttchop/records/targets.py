@@ -7,6 +7,7 @@ from msgspec import Struct
 from ttchop.records.depths import DEPTHS, Depth, Evidence
 
 OP_TIMEOUT, GRAPH_TIMEOUT = 300.0, 1800.0
+Arch = Literal["blackhole", "wormhole"]
 
 
 class TargetInfo(NamedTuple):

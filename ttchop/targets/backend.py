@@ -6,13 +6,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ttchop.errors import TargetError
-from ttchop.records.options import Options
 from ttchop.records.targets import Target, TargetInfo
 from ttchop_cache import Store
 
-# A build with no change resolves its target, and needs none of these.
+# A build with no change resolves its target, and needs none of these. No backend imports Options either, as
+# a new option would then discard every verdict. Options reach a test only through its Target and its Job.
 if TYPE_CHECKING:
     from ttchop.records.job import Job
+    from ttchop.records.options import Options
     from ttchop.targets.runner import Runner, RunnerSetup, ServerSetup
     from ttchop.workers.fork_server import ForkServer
 
@@ -23,7 +24,7 @@ class Backend(ABC):
     worker: str  # the module of its fork server. The test key covers it, and the backend's own module
 
     @abstractmethod
-    def resolve(self, name: str, options: Options, store: Store, environ: Mapping[str, str]) -> Target:
+    def resolve(self, name: str, options: "Options", store: Store, environ: Mapping[str, str]) -> Target:
         """Finds the target's files, and puts all that can change a verdict into `Target.parts`.
 
         Every build calls it, so it loads no part of the toolchain.

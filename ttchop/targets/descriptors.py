@@ -4,15 +4,18 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ttchop.deps.files import content_digest
 from ttchop.deps.variables import MESH_DESCRIPTOR, MOCK_DESCRIPTOR
 from ttchop.errors import InputError
-from ttchop.records.options import Options
 from ttchop.records.targets import Target
 from ttchop_cache import Store
+
+if TYPE_CHECKING:
+    from ttchop.records.options import Options
 
 _FILES = {MOCK_DESCRIPTOR: "cluster descriptor", MESH_DESCRIPTOR: "mesh graph descriptor"}
 
@@ -24,7 +27,7 @@ def existing_file(path: str, what: str) -> str:
     return os.path.abspath(path)
 
 
-def arch_in(descriptor: str, options: Options) -> str:
+def arch_in(descriptor: str, options: "Options") -> str:
     """Returns the chip that a YAML descriptor names. Raises InputError if --arch names another."""
     text = Path(descriptor).read_text(errors="replace")
     found = re.search(r"^[^#\n]*?(blackhole|wormhole)", text, re.I | re.M)

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ttchop.deps.variables import MESH_DESCRIPTOR, RUNTIME_ROOT, VISIBLE_DEVICES
 from ttchop.errors import InputError, TargetError
-from ttchop.records.options import Options
 from ttchop.records.targets import Target
 from ttchop.targets.cards import all_cards, driver_version, family_of, usable_cards
 from ttchop.targets.pjrt.backend import PjrtBackend, plugin_target
 from ttchop_cache import Store
+
+if TYPE_CHECKING:
+    from ttchop.records.options import Options
 
 # A worker sees one chip. Of these boards that is only a part, so the runtime must be told the mesh of a
 # board that has one such chip.
@@ -22,7 +25,7 @@ _MESH = "tt_metal/fabric/mesh_graph_descriptors/{}_mesh_graph_descriptor.textpro
 class DeviceBackend(PjrtBackend):
     """Runs programs on this machine's cards."""
 
-    def resolve(self, name: str, options: Options, store: Store, environ: Mapping[str, str]) -> Target:
+    def resolve(self, name: str, options: "Options", store: Store, environ: Mapping[str, str]) -> Target:
         return on_cards(plugin_target(name, options, store, environ), options, environ, "--target mock")
 
     def late_variables(self, target: Target, environ: Mapping[str, str]) -> dict[str, str]:
@@ -40,7 +43,7 @@ class DeviceBackend(PjrtBackend):
         return {MESH_DESCRIPTOR: str(mesh)}
 
 
-def on_cards(target: Target, options: Options, environ: Mapping[str, str], alternative: str) -> Target:
+def on_cards(target: Target, options: "Options", environ: Mapping[str, str], alternative: str) -> Target:
     """Returns the target with the facts of the usable cards. `alternative` is what needs no card."""
     cards = usable_cards(environ, options.arch)
     if not cards:

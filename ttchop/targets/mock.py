@@ -12,8 +12,7 @@ from ttchop.deps.files import tree_digest
 from ttchop.deps.variables import MOCK_DESCRIPTOR, RUNTIME_ROOT, changed_environ
 from ttchop.errors import InputError, TargetError
 from ttchop.records.depths import DEPTHS
-from ttchop.records.options import Arch, Options
-from ttchop.records.targets import WITHOUT_CARD, Target
+from ttchop.records.targets import WITHOUT_CARD, Arch, Target
 from ttchop.targets import libtt, ttnn_wheel
 from ttchop.targets.descriptors import arch_in, users_cluster, users_cluster_digest, with_system_desc
 from ttchop.targets.pjrt.backend import PjrtBackend, plugin_target
@@ -21,6 +20,7 @@ from ttchop_cache import Store
 
 if TYPE_CHECKING:
     from ttchop.records.job import Job
+    from ttchop.records.options import Options
 
 _DESCRIPTORS = "tt_metal/third_party/umd/tests/cluster_descriptor_examples"
 _MOCK_CARDS = {"blackhole": "blackhole_P150.yaml", "wormhole": "wormhole_N150.yaml"}
@@ -36,7 +36,7 @@ class MockBackend(PjrtBackend):
     With a system descriptor there is no device at all, and programs are only compiled.
     """
 
-    def resolve(self, name: str, options: Options, store: Store, environ: Mapping[str, str]) -> Target:
+    def resolve(self, name: str, options: "Options", store: Store, environ: Mapping[str, str]) -> Target:
         target = plugin_target(name, options, store, environ)
         if options.system_desc:
             if DEPTHS[options.depth].runs:
@@ -91,7 +91,7 @@ class MockBackend(PjrtBackend):
         return None
 
 
-def mock_of(target: Target, options: Options, store: Store, environ: Mapping[str, str]) -> Target:
+def mock_of(target: Target, options: "Options", store: Store, environ: Mapping[str, str]) -> Target:
     """Returns the mock of the chip that a card or a simulator has, with the same plugin."""
     arch = next((arch for arch in get_args(Arch) if arch == target.arch), None)
     if arch is None:

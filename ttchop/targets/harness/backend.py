@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from ttchop.errors import InputError
 from ttchop.records.depths import DEPTHS
-from ttchop.records.options import Options
 from ttchop.records.targets import TARGETS, WITHOUT_CARD, Target
 from ttchop.targets import fingerprint
 from ttchop.targets.backend import Backend, backend_of
@@ -19,6 +18,7 @@ from ttchop.targets.kernel_sources import kernel_parts
 from ttchop_cache import Store
 
 if TYPE_CHECKING:
+    from ttchop.records.options import Options
     from ttchop.targets.runner import Runner, RunnerSetup, ServerSetup
     from ttchop.workers.fork_server import ForkServer
 
@@ -33,7 +33,7 @@ class HarnessBackend(Backend):
 
     worker = "ttchop.targets.harness.worker"
 
-    def resolve(self, name: str, options: Options, store: Store, environ: Mapping[str, str]) -> Target:
+    def resolve(self, name: str, options: "Options", store: Store, environ: Mapping[str, str]) -> Target:
         assert options.harness
         if options.compile_options or options.plugin:
             raise InputError(

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from ttchop.deps.installed import INSTALL_COMMAND, distribution
 from ttchop.errors import TargetError
-from ttchop.records.options import Options
 from ttchop.records.targets import Target
 from ttchop.targets import fingerprint
 from ttchop.targets.backend import Backend
@@ -13,6 +12,7 @@ from ttchop.targets.descriptors import existing_file
 from ttchop_cache import Store
 
 if TYPE_CHECKING:
+    from ttchop.records.options import Options
     from ttchop.targets.runner import Runner, RunnerSetup, ServerSetup
     from ttchop.workers.fork_server import ForkServer
 
@@ -58,7 +58,7 @@ def client_parts(environ: Mapping[str, str]) -> dict[str, str]:
     return fingerprint.environment_parts(environ) | {"jaxlib": jaxlib.version}
 
 
-def plugin_target(name: str, options: Options, store: Store, environ: Mapping[str, str]) -> Target:
+def plugin_target(name: str, options: "Options", store: Store, environ: Mapping[str, str]) -> Target:
     """Returns a target with the plugin that --plugin names, or else the installed one."""
     parts = client_parts(environ)
     plugin = _find_plugin(options)
@@ -71,7 +71,7 @@ def plugin_target(name: str, options: Options, store: Store, environ: Mapping[st
     )
 
 
-def _find_plugin(options: Options) -> str:
+def _find_plugin(options: "Options") -> str:
     if options.plugin:
         return existing_file(options.plugin, "plugin")
     for name in (fingerprint.OFFICIAL, fingerprint.COMMUNITY):

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from ttchop.deps.files import content_digest
 from ttchop.deps.variables import SIMULATOR, changed_environ
 from ttchop.errors import InputError, TargetError
-from ttchop.records.options import Arch, Options
-from ttchop.records.targets import WITHOUT_CARD, Target
+from ttchop.records.targets import WITHOUT_CARD, Arch, Target
 from ttchop.targets import fingerprint, ttnn_wheel
 from ttchop.targets.descriptors import arch_in, existing_file, users_cluster, users_cluster_digest
 from ttchop.targets.mock import with_borrowed_files
@@ -23,6 +22,7 @@ from ttchop_cache import Store, key_of
 
 if TYPE_CHECKING:
     from ttchop.records.job import Job
+    from ttchop.records.options import Options
     from ttchop.targets.runner import Runner, RunnerSetup
 
 # The driver holds this message only if it was built without the simulator.
@@ -35,7 +35,7 @@ class SimulatorBackend(PjrtBackend):
 
     worker = "ttchop.targets.sim.worker.main"
 
-    def resolve(self, name: str, options: Options, store: Store, environ: Mapping[str, str]) -> Target:
+    def resolve(self, name: str, options: "Options", store: Store, environ: Mapping[str, str]) -> Target:
         target = plugin_target(name, options, store, environ)
         home = ttnn_wheel.home(environ)
         library = _library(options, home, environ)
@@ -104,7 +104,7 @@ class SimulatorBackend(PjrtBackend):
         )
 
 
-def _library(options: Options, home: Path, environ: Mapping[str, str]) -> str:
+def _library(options: "Options", home: Path, environ: Mapping[str, str]) -> str:
     """Returns the simulator that the user names, or else the installed one of the chip."""
     if given := options.simulator or environ.get(SIMULATOR):
         return existing_file(given, "simulator")
