@@ -43,9 +43,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# ARGS are further flags, as in ARGS='--only qwen3 --rounds 3'.
 bench: install
 	$(BIN)/python -m compileall -q ttchop cache
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # ttchop takes each variable that starts with TT for a setting of the toolchain, and puts it in the keys.
 unexport TT_XLA

@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.subject import Subject
+from benchmarks.table import Samples
 
 _MODEL = """import torch
 
@@ -31,18 +32,18 @@ _GROW = "steps.append(self.step(steps))"
 _READ = "steps[0] = steps[0].tanh(); steps[0].sum().item()"
 
 
-def measure_growth(folder: Path, repeats: int) -> dict[str, list[float]]:
+def measure_growth(folder: Path, rounds: int) -> Samples:
     """Returns the samples of each row."""
     short, long, reads = (
-        Subject(folder / f"loop-{count}", _MODEL.format(count=count, statement=statement))
+        Subject(folder / f"loop-{count}", _MODEL.format(count=count, statement=statement), "torch-xla")
         for count, statement in ((500, _GROW), (2000, _GROW), (200, _READ))
     )
     found = defaultdict(list)
-    for _ in range(repeats):
-        few, many = (subject.cold().result["seconds"]["capture"] for subject in (short, long))
+    for _ in range(rounds):
+        few, many = (subject.cold("compile").result["seconds"]["capture"] for subject in (short, long))
         found["Capture of a list that grows to 2,000, s"].append(many)
         found["4 × the list: capture"].append(many / few)
-        floor, built = reads.floor().seconds, reads.cold()
+        floor, built = reads.script("more/floor.py").seconds, reads.cold("compile")
         found["Floor, s"].append(floor)
         found["200 host reads: cold build, s"].append(built.seconds)
         found["200 host reads: export ÷ floor"].append(built.result["seconds"]["export"] / floor)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.subject import TTCHOP, timed, with_residents
+from benchmarks.table import Samples
 
 # Each model's layers, and the shape of its input.
 _MODELS = {
@@ -28,9 +29,8 @@ load_model, get_inputs = lambda: nn.Sequential({}), lambda: torch.randn{}
 """
 
 
-def measure_suite(folder: Path, repeats: int) -> dict[str, list[float]]:
+def measure_suite(folder: Path, rounds: int) -> Samples:
     """Returns the samples of each row. Each build has an empty store."""
-    folder.mkdir()
     for name, (layers, shape) in _MODELS.items():
         (folder / f"{name}.py").write_text(_FILE.format(layers, shape))
     (folder / "ttchop.toml").write_text(
@@ -45,7 +45,7 @@ def measure_suite(folder: Path, repeats: int) -> dict[str, list[float]]:
 
     found = defaultdict(list)
     seconds(2, with_residents())
-    for _ in range(repeats):
+    for _ in range(rounds):
         for remark, environ in (("", with_residents()), (", without residents", None)):
             one, two = seconds(1, environ), seconds(2, environ)
             found[f"`-j 1`{remark}, s"].append(one)

@@ -5,7 +5,8 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.subject import TTCHOP, Subject, timed
+from benchmarks.subject import TTCHOP, BenchmarkError, Subject, timed
+from benchmarks.table import Samples
 from ttchop.records.depths import Depth
 
 ONE_OP = """func.func @main(%x: tensor<32x32xf32>) -> tensor<32x32xf32> {
@@ -15,7 +16,7 @@ ONE_OP = """func.func @main(%x: tensor<32x32xf32>) -> tensor<32x32xf32> {
 """
 
 
-def measure_fit(subject: Subject, repeats: int) -> dict[str, list[float]]:
+def measure_fit(subject: Subject, rounds: int) -> Samples:
     """Returns the samples of each row. `run` takes minutes, so it is timed once, after the last round."""
     kernels = subject.folder / "kernels"
     environ = os.environ | {"TTCHOP_KERNEL_DIR": str(kernels)}
@@ -30,7 +31,7 @@ def measure_fit(subject: Subject, repeats: int) -> dict[str, list[float]]:
         _remove_kernels(kernels)
         done = subject.cold(depth, environ=environ)
         if (done.result["evidence"], done.result["findings"]) != (evidence, []):
-            raise SystemExit(
+            raise BenchmarkError(
                 f"at depth {depth} the build gave {done.result['findings'] or done.result['evidence']}"
             )
         found[f"No kernel built: `{depth}`, s"].append(done.seconds)
@@ -38,7 +39,7 @@ def measure_fit(subject: Subject, repeats: int) -> dict[str, list[float]]:
 
     (subject.folder / "one.mlir").write_text(ONE_OP)
     found["Once for each plugin, s"].append(one_op() - one_op())
-    for _ in range(repeats):
+    for _ in range(rounds):
         fitting = cold("fit", "fits")
         found["`fit` ÷ `compile`"].append(fitting / cold("compile", "compiled"))
     found["`run` ÷ `fit`"].append(cold("run", "ran") / fitting)

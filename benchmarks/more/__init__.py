@@ -1,0 +1,1 @@
+"""The speed targets that `make bench` leaves out, as they take about half an hour."""
