@@ -48,6 +48,7 @@ UNREAD = {
         "x: self.narrow(x.bfloat16())", "nn.init.zeros_(m.narrow.bias)\nm = copy.deepcopy(m).bfloat16()"
     ),
     "seeded_again": model(load="torch.manual_seed(1)\nm.scale = torch.randint(2, 999, ()).item()"),
+    "drawn_on_meta": model(load="nn.Linear(32, 32, device='meta'), torch.randn(2, device='meta')"),
     "inputs_drawn": model("x: self.narrow(x) * x[0, 0].item()"),
     "layers": model(
         "x: self.narrow(self.norm(self.conv(x[None]))[0] + self.table).softmax(-1)",

@@ -95,9 +95,11 @@ class SkippedDraws(OpMode):
         result = None
         if _is_blind(func):
             result = self._skip_call(self.unfilled, func, args, kwargs) if self.unfilled else None
-        elif _draws(func) and (result := self._skip_draw(func, args, kwargs)) is None:
+        elif _draws(func) and not _is_on_meta(args, kwargs):
+            result = self._skip_draw(func, args, kwargs)
             given = [one for one in (*args, *kwargs.values()) if isinstance(one, torch.Generator)]
-            if self.unfilled and self._has_missed_draws(given[0] if given else torch.default_generator):
+            generator = given[0] if given else torch.default_generator
+            if result is None and self.unfilled and self._has_missed_draws(generator):
                 self.unfilled.give_up()
         return call_for_model(func, *args, **kwargs) if result is None else result
 
@@ -187,6 +189,12 @@ def _is_models_act(event: str, args: tuple[Any, ...]) -> bool:
 @cache
 def _draws(func: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in func.tags
+
+
+def _is_on_meta(args: tuple[Any, ...], kwargs: Keywords) -> bool:
+    """Returns whether a call is made on the meta device, as in a rehearsal. No generator is read there."""
+    device, given = kwargs.get("device"), tensors_of((args, kwargs))
+    return bool(device.type == "meta" if device else given and all(one.is_meta for one in given))
 
 
 @cache
