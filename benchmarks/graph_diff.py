@@ -21,6 +21,7 @@ SHOWN_LINES = 40
 
 
 def checkout(commit: str | None, folder: Path) -> Path:
+    """Returns a folder with a commit's files. None stands for the working tree."""
     if commit is None:
         return ROOT
     archive = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=subprocess.PIPE, check=True)
@@ -29,14 +30,16 @@ def checkout(commit: str | None, folder: Path) -> Path:
 
 
 def graphs(commit: str | None, models: list[Path], flags: list[str]) -> dict[str, str]:
-    """Builds the models with one commit's code. Returns the text of each graph, or a model's error."""
+    """Builds the models with one commit's code. Returns the text of each graph, by its name."""
     with tempfile.TemporaryDirectory() as temporary:
         code, work = Path(temporary, "code"), Path(temporary, "work")
-        code.mkdir(), work.mkdir()
+        code.mkdir()
+        work.mkdir()
         code = checkout(commit, code)
         tables = (f"[models.m{n}]\nmodel = {json.dumps(str(path))}\n" for n, path in enumerate(models))
         (work / "ttchop.toml").write_text("".join(tables))
         environ = os.environ | {"PYTHONPATH": f"{code}{os.pathsep}{code / 'cache'}"}
+        environ.setdefault("TTCHOP_KERNEL_DIR", str(ROOT / ".pytest_cache/kernels"))
         environ |= {"TTCHOP_SERVER": "0", "TTCHOP_REMOTE_CACHE": ""}
         command = ["build", "--target=mock", "--depth=compile", "--cache-dir=store", "--dir=out", *flags]
         done = subprocess.run(
@@ -44,16 +47,14 @@ def graphs(commit: str | None, models: list[Path], flags: list[str]) -> dict[str
         )
         if not (work / "out/run.json").exists():
             raise SystemExit(f"{commit or 'the working tree'} made no run:\n{done.stderr}")
-        found = {}
+        found, runs = {}, json.loads((work / "out/run.json").read_text())["models"]
         with Store(work / "store") as store:
-            for path, run in zip(
-                models, json.loads((work / "out/run.json").read_text())["models"], strict=True
-            ):
-                if not run.get("analysis"):
-                    found[str(path)] = run["error"]
-                for unit in (run.get("analysis") or {}).get("units", ()):
+            for path, run in zip(models, runs, strict=True):
+                if run.get("error"):  # two equal errors would pass for two equal graphs
+                    raise SystemExit(f"{commit or 'the working tree'} cannot build {path}:\n{run['error']}")
+                for unit in run["analysis"]["units"]:
                     for number, graph in enumerate(unit.get("graphs", ())):
-                        name = f"{path} {unit['occurrences'][0]} graph {number}"
+                        name = f"{os.path.relpath(path)} {unit['occurrences'][0]} graph {number}"
                         found[name] = store.get_blob(graph["text"]).decode()
         return found
 
@@ -74,7 +75,7 @@ def main() -> None:
         lines = list(difflib.unified_diff(*texts, f"old {name}", f"new {name}", lineterm="", n=1))
         print(*(line[:200] for line in lines[:SHOWN_LINES]), sep="\n")
     print(f"{len(differing)} of {len(old | new)} graphs differ, in {len(models)} models")
-    sys.exit(bool(differing))
+    sys.exit(bool(differing) or not old)
 
 
 if __name__ == "__main__":
