@@ -3,7 +3,7 @@ BIN := .venv/bin
 TT_TORCH := .venv/torch-2.11
 PIP := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: install demo test test-fast test-full lint bench agreement check-install
+.PHONY: install bytecode demo test test-fast test-full lint bench agreement check-install
 
 install: .venv/installed
 
@@ -23,18 +23,22 @@ $(TT_TORCH)/installed: .venv/installed
 		torch==2.11.0 jax==0.7.1 jaxlib==0.7.1 psutil pytest pytest-timeout
 	touch $@
 
+# Where PYTHONDONTWRITEBYTECODE is set, each command and each worker would compile ttchop again.
+bytecode: install
+	$(BIN)/python -m compileall -q ttchop cache
+
 # The model has a failure on purpose, which is exit code 1.
 demo: install
 	$(BIN)/ttchop build examples/running_max.py --depth fit --dir out/demo; test $$? -eq 1
 
-test: install
+test: bytecode
 	$(BIN)/pytest -rs -m 'not full' -n 3 --dist loadfile
 
-test-full: install $(TT_TORCH)/installed
+test-full: bytecode $(TT_TORCH)/installed
 	$(TT_TORCH)/bin/pytest -rs tests/torch_alone
 	$(BIN)/pytest -rs -m full
 
-test-fast: install
+test-fast: bytecode
 	$(BIN)/pytest -m 'not slow' -n 2 --dist loadfile
 
 lint: install
@@ -44,8 +48,7 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 
 # ARGS are further flags, as in ARGS='--only qwen3 --rounds 3'.
-bench: install
-	$(BIN)/python -m compileall -q ttchop cache
+bench: bytecode
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # ttchop takes each variable that starts with TT for a setting of the toolchain, and puts it in the keys.

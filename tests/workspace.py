@@ -5,9 +5,17 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
+
+from ttchop.engine.caches import keys
+from ttchop.own_code import code_digest
+from ttchop.records.front_ends import IR_FILES, PYTORCH_FRONT_ENDS
+from ttchop.records.options import ModelSpec
+from ttchop.records.targets import TARGETS, Target
+from ttchop_cache import Store
 
 MODEL = """\
 import torch
@@ -64,11 +72,26 @@ def kill_with_descendants(pid):
                 act(process)
 
 
+def note_code_digests(folder):
+    """Makes a store that knows the digests of ttchop's code, which take a first build half a second."""
+    steps = [["ttchop.engine"], keys.export_code(ModelSpec(ir=("a",)), IR_FILES)]
+    steps += [keys.export_code(ModelSpec(), name) for name in PYTORCH_FRONT_ENDS]
+    steps += [
+        keys.verdict_code(Target(name=name, arch="", plugin=None, label="", parts={})) for name in TARGETS
+    ]
+    with Store(folder) as store:
+        for step in steps:
+            code_digest(step, store)
+
+
 class Workspace:
+    _own_store = ""
+
     def __init__(self, home):
         self.path = home / "work"
         self.path.mkdir()
-        self.env = os.environ | {"TTCHOP_CACHE_DIR": str(home / "store")}
+        self._own_store = str(home / "store")
+        self.env = os.environ | {"TTCHOP_CACHE_DIR": self._own_store}
         self.env.pop("TTCHOP_REMOTE_CACHE", None)
 
     def model(self, expression, file="model.py", name="suspect"):
@@ -93,4 +116,7 @@ class Workspace:
         return SimpleNamespace(out=out, err=err, json=lambda: json.loads(out))
 
     def ttchop(self, *arguments, code=0):
+        is_own = self.env.get("TTCHOP_CACHE_DIR") == self._own_store and "--cache-dir" not in arguments
+        if arguments[:1] == ("build",) and is_own and not os.path.exists(self._own_store):
+            note_code_digests(Path(self._own_store))
         return self.run(sys.executable, "-m", "ttchop", *arguments, code=code)
