@@ -91,7 +91,7 @@ POOL = "F.max_pool2d({}, 3, 1, 1)"
 LINKED = {
     "plain": (stack(), 1),
     "tied": (stack(setup="self.blocks[2].weight = self.blocks[0].weight"), 1),
-    "folds_across": (stack("return work(x.transpose(2, 3)).transpose(2, 3)"), 2),  # the strides differ
+    "folds_across": (stack("return work(x.transpose(2, 3)).transpose(2, 3)"), 1),
     "shared_ops": (stack("return work(x) + cache.cos()", each("x = block(x, table)", "table = x.abs()")), 1),
     "cache": (stack("return work(cache.update(x * 2, self.index))", WITH_CACHE), 1),
     "global_put_back": (stack(SCALED_MEANWHILE, WITH_CACHE, top=FLAG), 1),
@@ -115,7 +115,10 @@ LINKED = {
         1,
     ),
     "unused_indices": (stack(f"return {POOL.format('work(x.cos()) + x')} * x"), 1),
-    "result_that_parent_drops": (stack("return work(x).sort(-1)[:2]", each("x = x + block(x)[0]")), 1),
+    "result_that_parent_drops": (
+        stack("values, indices = work(x).sort(-1)\nreturn values, indices", each("x = x + block(x)[0]")),
+        1,
+    ),
     "composite": (stack("return F.gelu(F.layer_norm(work(x), [32], self.weight))"), 1),
     "literal": (stack("return work(x) + torch.tensor([1.5] * 32, device=x.device)"), 1),
     "dead_code": (stack("x.exp()\nreturn work(x)"), 1),
@@ -141,7 +144,7 @@ INLINE = {
     "reads_parents_change": (
         stack(
             "return work(x) * STATE.scale",
-            each("STATE.scale += 1\nx = block(x)", "STATE.scale = 1"),
+            each(before="STATE.scale = 2"),
             top=FLAG,
         ),
         "it can read something that its parent has changed",
@@ -221,10 +224,10 @@ def test_backward_and_no_link_trace_whole(rechecked, name):
     assert calls(rechecked["models"][name]) == (1, 0)
 
 
-def test_a_linked_child_has_the_blame_and_the_untested_ops_of_each_call(rechecked):
+def test_a_linked_child_has_the_blame_and_the_untested_ops_of_each_call(shared, rechecked):
     blocks = [f"blocks.{index}" for index in range(3)]
     assert failures(rechecked["models"]["unsupported_op"]) == [("unsupported", *blocks)]
-    assert [one["module"] for one in rechecked["models"]["dead_code"]["untested"]] == blocks
+    assert [one["module"] for one in shared.analysis(name="dead_code")["untested"]] == blocks
 
 
 # What each edit makes of a model, and the calls that its root then traces and links.
@@ -233,9 +236,13 @@ EDITS = {
     "child": ("x * 2, self", "x * 3, self", (1, 3)),
     "helper_of_child": (".tanh()", ".cos()", (1, 3)),
     "child_reads_a_global": ("x * 2, self", "x * STATE.scale * 4, self", (1, 3)),
-    "child_looks_at_its_index": ("x * 2, self", "x * (self.index + 5), self", (3, 3)),
+    "child_looks_at_its_index": (
+        "x * 2, self",
+        "x * (self.index + 5 if torch.compiler.is_compiling() else 7), self",
+        (3, 3),
+    ),
     "parent": ("x * 5", "x * 6", (1, 3)),
-    "cache": ("x + 1", "x + 2", (1, 3)),
+    "cache": ("x + 1", "x + 2", (2, 3)),
     "interface": ("return work(cache.update(x * 2, self.index))", "return work(x)", (2, 3)),
     "comment": ("F = nn", "# a comment\nF = nn", (0, 0)),
 }
@@ -252,7 +259,8 @@ def test_an_edit_traces_what_it_changed_and_gives_the_graph_of_a_whole_trace(pro
         assert old in sources[name]
         project.write(f"{name}/model.py", sources[name].replace(old, new))
     warm = project.build("--explain", code=0)
-    assert {name: calls(warm["models"][name]) for name in EDITS} == {k: v[2] for k, v in EDITS.items()}
+    for name, (*_, expected) in EDITS.items():
+        assert calls(warm["models"][name]) == expected, explained(warm, name)
     assert "from its stored skeleton" in explained(warm, "child")
     assert "it was read again because of blocks.0" in explained(warm, "interface")
 

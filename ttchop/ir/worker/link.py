@@ -67,13 +67,12 @@ def _loose_ends(graph: Graph) -> list[Op]:
     XLA begins its order with these. Theirs is known only if each one's node needs that of the one before.
     """
     live, lowered = set(_depth_first(_producers(graph.results), _operands)), lowered_for(graph)(graph.results)
-    dead = [op for op in graph.ops if op in lowered and op not in live]
-    used = {one for op in dead for one in _operands(op)}
+    used = {*graph.results, *(value for op in lowered for value in op.inputs())}
     ends = defaultdict(list)  # by node
-    for op in dead:
-        if op not in used and any(
-            one in live and one.name != _LITERAL for one in _depth_first([op], _operands)
-        ):
+    for op in filter(lowered.__contains__, graph.ops):
+        # In HLO an op of its own takes each result out of a tuple, but an argmax takes only the one it needs.
+        is_used = used.issuperset(op.results) or (op.name == "stablehlo.reduce" and op in live)
+        if not is_used and any(one in live and one.name != _LITERAL for one in _depth_first([op], _operands)):
             ends[op.location].append(op)
     needs = {node: {op.location for op in _depth_first(ops, _operands)} for node, ops in ends.items()}
     nodes = sorted(ends, key=lambda node: len(needs[node]))

@@ -145,7 +145,7 @@ class Translation:
 
     @contextmanager
     def within(self, path: ModulePath, site: Site | None = None) -> Iterator[None]:
-        """Attributes what dynamo reads meanwhile to this module, as if the user's code called it at `site`."""
+        """Attributes what dynamo reads meanwhile to this module, and to a `site` in the user's code."""
         depth = len(self._stack)
         self._stack += filter(None, (path, site))
         try:

@@ -72,11 +72,12 @@ class RealParent:
         return self.side.slots[shape.slot]
 
     def answer(self, step: Step) -> Step:
+        arguments = unpacked_arguments(self.side.lent(step.arguments))
         nodes = len(self._translation.origins)
         site = step.site if step.site and step.site.function else None
         within = self._translation.within(absolute_path(step.module, self._path), site)
         with within, self._translation.code_read() as executed:
-            result = self._take(step)
+            result = self._take(step, *arguments)
         # A template sets nothing, so a step would see other values with it than without.
         named = {name for code, _ in executed.values() for name in (*code.co_names, *code.co_consts)}
         if seen := (named | {step.name}).intersection(step.hidden):
@@ -91,9 +92,8 @@ class RealParent:
         self.side.require_unchanged()
         return self.side.value_of(result)
 
-    def _take(self, step: Step) -> Any:
+    def _take(self, step: Step, args: list[Any], kwargs: dict[str, Any]) -> Any:
         translator, target = self._translator, self.side.slots[step.slot]
-        args, kwargs = unpacked_arguments(self.side.lent(step.arguments))
         if step.action == "method":
             return call_for_model(target.call_method, translator, step.name, args, kwargs)
         if step.action != "call":
