@@ -12,6 +12,7 @@ from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.linking import Linked, Linking, Skeleton, Template
 from ttchop.records.module_paths import ModulePath, is_within
 from ttchop.records.packing import pack, unpack_entry
+from ttchop.text import count
 from ttchop_cache import key_of
 from ttchop_cache.digests import Key
 
@@ -107,8 +108,9 @@ class LinkCache:
 
 def explained(path: ModulePath, linked: Linked) -> list[str]:
     """Returns the lines in which `--explain` says how a module's export was linked."""
-    how = "from its stored skeleton" if linked.from_skeleton else "traced"
-    lines = [f"{path} was {how}, with {linked.calls} calls linked and {linked.traced} templates traced"]
+    how = "made from its stored skeleton" if linked.from_skeleton else "traced"
+    counts = f"{count(linked.calls, 'call')} linked and {count(linked.traced, 'template')} traced"
+    lines = [f"{path} was {how}, with {counts}"]
     lines += [f"{path}: {note}" for note in linked.notes]
     by_reason: dict[str, list[ModulePath]] = {}
     for child, reason in linked.refused.items():

@@ -64,6 +64,7 @@ class LinkedExport(WholeExport):
         self._tensors_of = cache(self._placeholders_of)
         self._made: list[tuple[ModulePath, Template]] = []
         self._lowering: ExecutedCode = {}  # what ran as torch-xla traced those
+        self._moving: ExecutedCode = {}  # what ran as the call's tensors were moved
         self._own_tensors = 0  # how many placeholders there were before the call
         self._skeleton_piece: Piece | None = None
 
@@ -74,6 +75,7 @@ class LinkedExport(WholeExport):
         except ToolError as error:  # one that linking did not cause comes again
             export = Export()
             self._try_again("whole", str(error).strip().rpartition("\n")[2])
+        self.executed |= self._moving
         if export.error and (children.consulted or self._backend.without_parent):
             self._try_again("whole", "the linked trace failed")
         self.parts += [*children.consulted.values(), self._reads_of(self._lowering)]
@@ -102,6 +104,13 @@ class LinkedExport(WholeExport):
 
     def _prepare_backend(self) -> Callable[..., Any]:
         return self._backend
+
+    def _to_device(self) -> Any:
+        root = super()._to_device()
+        # An export from the skeleton does this too, so it must not count against `starts_clean`.
+        self._moving = dict(self.executed)
+        self.executed.clear()
+        return root
 
     def _last_graphs(self, root: Any) -> list[LastGraph]:
         self._backend.dummy = self._placeholders.new(torch.zeros(1), "constant", lambda: torch.zeros(1))
