@@ -125,6 +125,7 @@ class Skeleton(Struct, frozen=True, kw_only=True):
     interfaces: tuple[Interface, ...]
     seams: Seams
     written: tuple[int, ...]  # the placeholders that it writes to
+    dynamic: tuple[ModulePath, ...]  # the modules whose classes dynamo came to treat as plain ones
     refused: dict[ModulePath, str]  # see Linked
     attributes_on_host: bool  # see TracePlan
     reads: Reads | None = None

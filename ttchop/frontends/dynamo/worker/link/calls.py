@@ -142,6 +142,9 @@ class ChildCalls:
         )
         try:
             result = recording.run(forward)
+        except Exception:  # dynamo may have learnt from it, as that a class is dynamic
+            self._translation.reading.executed.update(recording.reading.executed)
+            raise
         finally:
             self._recording = None
             reads = self._reads_of(recording.reading.executed)

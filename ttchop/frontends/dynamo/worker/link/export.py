@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from msgspec.structs import replace
+from torch._dynamo.mutation_guard import GenerationTracker
 
 from ttchop.deps.files import variable
 from ttchop.errors import ToolError
@@ -245,12 +246,16 @@ class LinkedExport(WholeExport):
             )
             for number, call in self._calls.items()
         )
+        modules = self._call.tree.modules
         return Skeleton(
             piece=piece,
             calls=calls,
             interfaces=tuple(interfaces),
             seams=self._backend.seams,
             written=tuple(self._written()),
+            dynamic=tuple(
+                path for path, one in modules.items() if type(one) in GenerationTracker.dynamic_classes
+            ),
             refused=self.linked.refused,
             attributes_on_host=self._plan.attributes_on_host,
         )

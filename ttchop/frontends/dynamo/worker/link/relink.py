@@ -4,6 +4,7 @@ from typing import Any
 
 from torch._dynamo import variables
 from torch._dynamo.external_utils import wrap_inline
+from torch._dynamo.mutation_guard import GenerationTracker
 
 from ttchop.frontends.dynamo.worker.link.calls import LinkedCall, reason_in
 from ttchop.frontends.dynamo.worker.link.changes import may_reach
@@ -43,6 +44,8 @@ class RelinkedExport(LinkedExport):
 
     def _linked_graphs(self, root: Any) -> list[LastGraph]:
         # Within a frame of dynamo's, all is as it was when the templates' states were taken.
+        for path in self._stored.dynamic:
+            GenerationTracker.mark_class_dynamic(type(self._call.tree.modules[path]))
         modules = tuple(self._call.tree.modules[one.path] for one in self._stored.calls)
         self._trace(lambda: self._call_compiled(wrap_inline(_instead_of_parent), modules))
         if len(self._calls) != len(self._stored.calls):
