@@ -153,6 +153,7 @@ CHANGES = {
     "xla_requires_grad": switch(
         if_on_xla("WEIGHTS[0].requires_grad"),
         f"self.on = {WEIGHT}.requires_grad_(bool(ON))\nWEIGHTS.append(self.on)",
+        "global model.WEIGHTS changed",
     ),
     "xla_value_of_a_buffer": switch(if_on_xla("self.on[0].item()"), BUFFER, "a tensor's value changed"),
     "xla_value_that_the_cpu_reads_too": switch(
