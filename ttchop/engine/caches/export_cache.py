@@ -241,6 +241,7 @@ def _with_blame(export: Export) -> object:
         )
         for graph in export.graphs
     ]
-    calls = [(replace(one, step=0), origin(one.step)) for one in (*export.fallbacks, *export.untested)]
+    fallbacks = [(one.torch_op, origin(one.step)) for one in export.fallbacks]
+    untested = [(one.torch_op, one.reason, origin(one.step)) for one in export.untested]
     rest = _outcome(replace(export, graphs=(), fallbacks=(), untested=(), breaks=()))
-    return graphs, calls, [origin(one.step) for one in export.breaks], rest
+    return graphs, fallbacks, untested, [origin(one.step) for one in export.breaks], rest
