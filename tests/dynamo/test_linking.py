@@ -123,6 +123,12 @@ LINKED = {
     "literal": (stack("return work(x) + torch.tensor([1.5] * 32, device=x.device)"), 1),
     "dead_code": (stack("x.exp()\nreturn work(x)"), 1),
     "unsupported_op": (stack(f"x = work(x)\nreturn {BAD}"), 1),
+    "break_in_parent": (
+        stack(
+            parent="x = self.blocks[0](x)\ntorch._dynamo.graph_break()\nreturn self.blocks[2](self.blocks[1](x))"
+        ),
+        1,
+    ),
     "hook_on_child": (
         stack(setup="for block in self.blocks:\n    block.register_forward_hook(lambda _, given, x: x * 3)"),
         1,

@@ -4,7 +4,6 @@ Tenstorrent's backend knows five spellings, call for call and argument for argum
 out on a card, and so it does here. The patterns use methods, as under a mode dynamo records an operator so.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -67,6 +66,13 @@ _SPELLINGS = [
         (_gemma4_without_weight, None),
     )
 ]
+_INNER_EDGES = [
+    (f"an RMS norm/{number} {inner.name}", inner, user)
+    for number, (matcher, _) in enumerate(_SPELLINGS)
+    for inner in matcher.pattern.nodes
+    for user in inner.users
+    if inner.op != "placeholder" and user.op != "output"
+]
 
 
 def rms_norm_seams(node: Any, is_beyond: Callable[[Any], bool]) -> Seams:
@@ -81,16 +87,14 @@ def rms_norm_seams(node: Any, is_beyond: Callable[[Any], bool]) -> Seams:
         return is_beyond(found) or (same_call and all(map(could_be, found.args, wanted.args)))
 
     seams = Seams()
-    for number, (matcher, _) in enumerate(_SPELLINGS):
-        for inner in matcher.pattern.nodes:
-            later = [one for one in inner.users if one.op != "output"] if inner.op != "placeholder" else []
-            place = f"an RMS norm/{number} {inner.name}"
-            if later and not is_beyond(node) and could_be(node, inner):
-                seams.tails.add(place)
-            for user, wanted in itertools.product(node.users, later):
-                takes_it = any(a is node and b is inner for a, b in zip(user.args, wanted.args, strict=False))
-                if takes_it and not is_beyond(user) and could_be(user, wanted):
-                    seams.heads.add(place)
+    is_own, users = not is_beyond(node), [one for one in node.users if not is_beyond(one)]
+    for place, inner, wanted in _INNER_EDGES:
+        if is_own and could_be(node, inner):
+            seams.tails.add(place)
+        for user in users:
+            takes_it = any(a is node and b is inner for a, b in zip(user.args, wanted.args, strict=False))
+            if takes_it and could_be(user, wanted):
+                seams.heads.add(place)
     return seams
 
 

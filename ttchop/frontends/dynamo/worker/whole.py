@@ -40,4 +40,6 @@ def _run(module: Any, *arguments: Any) -> Any:
 
 
 def _on_device(tensor: Any) -> Any:
-    return call_for_model(tensor.to, torch_xla.device()) if tensor.is_cpu else tensor
+    with torch._C.DisableTorchFunction():  # the tracer would look for the line of each weight's call
+        is_there = tensor.is_xla
+    return call_for_model(tensor.to, torch_xla.device()) if not is_there and tensor.is_cpu else tensor
