@@ -31,6 +31,7 @@ def measure_no_change(subject: Subject, rounds: int) -> Samples:
 
 def _no_change(subject: Subject) -> float:
     builds = [subject.build("compile") for _ in range(7)]
-    if any(done.result["work"]["captured"] for done in builds):
-        raise BenchmarkError("a build with no change loaded the model")
+    for done in builds:
+        if done.result["work"]["captured"]:
+            raise BenchmarkError(f"a build with no change loaded the model: {done.result['explain']}")
     return statistics.median(done.seconds for done in builds)
