@@ -127,7 +127,8 @@ def test_another_model_with_the_same_ops_tests_none(built):
 @pytest.mark.parametrize(
     ("flags", "variables", "cause"),
     [
-        (("--depth", "run"), {}, "option depth changed: compile -> run"),
+        (("--depth", "fit"), {}, "option depth changed: compile -> fit"),
+        pytest.param(("--depth", "run"), {}, "option depth changed: compile -> run", marks=pytest.mark.full),
         (("--option", "optimization_level=0"), {}, "option compile_options changed"),
         ((), {"TT_SOMETHING_NEW": "1"}, "variable TT_SOMETHING_NEW is now set"),
     ],
