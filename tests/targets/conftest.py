@@ -1,4 +1,5 @@
 import contextlib
+import shutil
 
 import pytest
 
@@ -13,15 +14,18 @@ from ttchop_cache import Store
 
 
 @pytest.fixture
-def store(tmp_path):
-    with Store(tmp_path / "store") as opened:
+def store(tmp_path, tmp_path_factory):
+    """It is empty. The path of the kernels is in a resident's name, so all tests have the same."""
+    with Store(tmp_path / "store", kernel_dir=tmp_path_factory.getbasetemp() / "kernels") as opened:
         yield opened
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
-    """It has no card until one is added."""
-    made = FakeMachine(tmp_path / "machine")
+def machine(tmp_path_factory, monkeypatch):
+    """It has no card until one is added. Each test's is new but at one path, so that they share residents."""
+    root = tmp_path_factory.getbasetemp() / "fake-machine"
+    shutil.rmtree(root, ignore_errors=True)
+    made = FakeMachine(root)
     monkeypatch.setattr(cards, "ROOT", made.root)
     monkeypatch.delenv("TT_VISIBLE_DEVICES", raising=False)
     for name, value in made.environ().items():
