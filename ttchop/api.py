@@ -85,8 +85,8 @@ class Work:
     modules_reused: int
     ops_tested: int
     ops_reused: int
-    calls_traced: int
-    calls_linked: int
+    calls_traced: int = 0
+    calls_linked: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
