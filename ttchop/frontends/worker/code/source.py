@@ -74,7 +74,10 @@ class SourceFile:
         starting = [one for one in self.functions if one.first_line == line]
         if exact := [one for one in starting if one.name.rpartition(".")[2] == code.co_name]:
             return exact
-        return [one for one in self.functions if one.first_line <= line <= one.last_line][-1:] or [self.whole]
+        around = [one for one in self.functions if one.first_line <= line <= one.last_line]
+        # After a graph break dynamo resumes in code that starts at that line, where a lambda may start too.
+        resumed = [one for one in around if f"_in_{one.name.rpartition('.')[2]}_at_" in code.co_name]
+        return (resumed or around)[-1:] or [self.whole]
 
     @cached_property
     def digests(self) -> dict[str, str]:
