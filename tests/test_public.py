@@ -38,7 +38,8 @@ NAMES = {
         "Run": "*id *passed *undecided? *evidence *complete *modules *findings *work *folder",
         "ToolError": None,
         "TtchopError": None,
-        "Work": "*captured *modules_exported *modules_reused *ops_tested *ops_reused *calls_traced? *calls_linked?",
+        "Work": "*captured *modules_exported *modules_reused *ops_tested *ops_reused"
+        " *calls_traced? *calls_linked?",
         "build": "model? *inputs? *ir? *dir? *target? *depth? *tags? *cache_dir? **options",
         "diff": "old new *cache_dir?",
         "load_run": "run? *cache_dir?",

@@ -92,7 +92,11 @@ class LinkedExport(WholeExport):
             used = [*self._made, *((one.path, one.template) for one in self._calls.values())]
             for key, template in dict.fromkeys((children.children[path], one) for path, one in used):
                 linked.templates.setdefault(key, []).append(template)
-            is_simple = len(export.graphs) == 1 and not (export.breaks or self._tracer.cuts or linked.again)
+            # A skeleton gives back one graph and its untested calls, and so no fallback or graph break.
+            plain = Export(graphs=export.graphs[:1], steps=export.steps, untested=export.untested)
+            is_simple = replace(export, vetted=(), notes=()) == plain and not (
+                self._tracer.cuts or linked.again
+            )
             if is_simple and children.frames == 1 and children.starts_clean and self._skeleton_piece:
                 linked.skeleton = self._skeleton(self._skeleton_piece)
         return export
