@@ -181,6 +181,12 @@ CHANGES = {
     "variable": case("os.environ['OWN']", "variable OWN changed", "os.environ['OWN'] = str(ON)"),
     "librarys_registry": in_library("layers.OPTIONS['on'] = ON", "global layers.OPTIONS changed"),
     "librarys_flag": in_library("layers.FLAG = ON", "global layers.FLAG changed"),
+    "librarys_flag_from_a_list": case(
+        "any(getattr(layers, name) for name in ('FLAG', 'OPTIONS'))",
+        "global layers.FLAG changed",
+        "layers.FLAG = ON",
+        "import layers",
+    ),
     "librarys_class_attribute": in_library("layers.Config.mode = ON", "class Config changed"),
     "librarys_class_table": in_library("layers.Config.table['on'] = ON", "class Config changed"),
     "librarys_default": in_library("layers.Config.method.__defaults__ = (ON,)", "class Config changed"),

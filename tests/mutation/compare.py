@@ -138,7 +138,9 @@ def main(count, seed="0", *models):
             for one in itertools.islice(series, int(count)):
                 totals.update(mutations=1, reusing=int(one.reused > 0), linking=int(one.linked > 0))
                 totals.update(differing=int(one.difference != ""))
-                print(f"{one.model}, {one.mutation}: {json.dumps(totals)}\n{one.difference}".strip(), flush=True)
+                print(f"{one.model}, {one.mutation}: {json.dumps(totals)}", flush=True)
+                if one.difference:
+                    print(one.difference)
     finally:
         Registry(residents_folder()).stop()
     return totals["differing"] > 0

@@ -71,11 +71,12 @@ def contents(value: Any) -> list[Any]:
 
     Raises OpaqueError if it has native state that it does not give out.
     """
-    slots, read = _layout(type(value))
+    kind: Any = type(value)
+    slots, read = _layout(kind)
     attributes = own_dict(value) or {}
     if "__wrapped__" in attributes:  # a decorator has copied the docstring, which is a comment
         attributes = {name: one for name, one in attributes.items() if name != "__doc__"}
-    held = [type(value), attributes or None]
+    held = [kind, attributes or None]
     for slot in slots:
         try:
             held.append(object.__getattribute__(value, slot))
@@ -98,11 +99,11 @@ def _layout(kind: type) -> tuple[list[str], Callable[[Any], Iterable[Any]]]:
 
 def _as_pickled(value: Any) -> list[Any]:
     """Returns what pickle would save of a native object, and what the garbage collector sees in it."""
-    kind = type(value)
+    kind: Any = type(value)
     try:
         with warnings.catch_warnings(action="ignore"):
             reduce = copyreg.dispatch_table.get(kind)
-            saved = reduce(value) if reduce else kind.__reduce_ex__(value, 4)
+            saved: Any = reduce(value) if reduce else kind.__reduce_ex__(value, 4)
             if not isinstance(saved, str):
                 saved = [*saved[:3], *(list(items or ()) for items in saved[3:5])]
     except Exception as error:

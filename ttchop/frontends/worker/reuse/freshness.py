@@ -20,7 +20,7 @@ import importlib.util
 import os
 import sys
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -71,7 +71,7 @@ def reads_of(
     for code, namespace in executed.values():
         whose, module = owner(code.co_filename), namespace.get("__name__")
         if whose in ("user", "library") and isinstance(module, str) and not module.startswith(_MLIR):
-            quoted = [one for one in code.co_consts if isinstance(one, str) and one.isidentifier()]
+            quoted = _quoted_names(code.co_consts)
             names.setdefault(module, set()).update(
                 code.co_names, map(hidden, quoted) if whose == "user" else quoted
             )
@@ -175,6 +175,15 @@ def values_digest(tensors: list[Any], host_copies: HostCopies) -> str:
         if not torch.nn.parameter.is_lazy(tensor) and (value := host_copies.value(tensor)) is not None:
             state.update(tensor_bytes(value))
     return state.hexdigest()
+
+
+def _quoted_names(constants: Iterable[object]) -> Iterator[str]:
+    """Yields the strings among a function's constants that it may use as names, as with `getattr`."""
+    for one in constants:
+        if isinstance(one, tuple | frozenset):
+            yield from _quoted_names(one)
+        elif isinstance(one, str) and one.isidentifier():
+            yield one
 
 
 def _bodies(reads: Reads, reached: dict[int, Any], sources: Sources, provenance: str) -> dict[str, str]:
