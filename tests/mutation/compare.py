@@ -14,7 +14,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ from ttchop.engine.context.settings import Settings
 from ttchop.engine.context.state import BuildState
 from ttchop.engine.context.work_log import RunWork
 from ttchop.engine.walk.loading import captured_model
+from ttchop.errors import InputError
 from ttchop.records.options import ModelSpec, Options
 from ttchop.workers.registry import Registry
 from ttchop_cache import Store
@@ -73,12 +74,15 @@ def _mutated(history, chance, folder):
 
 
 def _export(session, folder, paths, no_link=False):
-    """Returns the lines of the exports of a model and of its module at the last path, and the work done."""
+    """Returns the lines of the exports of a model and of its module at the last path, and the work done.
+
+    There are no lines if the model fails on the CPU.
+    """
     file, options = folder / "model.py", Options(target="mock", depth="compile", no_link=no_link)
     spec = ModelSpec(model=f"{file}::load_model", inputs=f"{file}::get_inputs", options=options)
     lines, state = [], BuildState()
     session.work = RunWork()  # or what an earlier build made would count as new work
-    with captured_model(start_build(session, spec, state)) as model:
+    with suppress(InputError), captured_model(start_build(session, spec, state)) as model:
         for index, call in enumerate(model.capture.calls):
             if call.caller is None or call.path in paths:
                 export = model.exports.export(index).export
@@ -113,12 +117,14 @@ def outcomes(home, seed, models):
             (subject, paths), folder = SUBJECTS[name], home / name
             history = [subject()]
             history[0].write(folder)
-            _export(warm, folder, paths)
+            assert _export(warm, folder, paths)[0], f"{name} does not run"
             for _ in range(_IN_A_ROW):
                 mutation, version = _mutated(history, chance, home / "trial")
                 version.write(folder)
                 got, work = _export(warm, folder, paths)
                 whole, _ = _export(cold, folder, paths[-1:], no_link=True)
+                if not (got or whole):  # it works on some random inputs, and not on the build's
+                    continue
                 difference = []
                 if got != whole:
                     linked, _ = _export(cold, folder, paths[-1:])
