@@ -124,9 +124,7 @@ LINKED = {
     "dead_code": (stack("x.exp()\nreturn work(x)"), 1),
     "unsupported_op": (stack(f"x = work(x)\nreturn {BAD}"), 1),
     "break_in_parent": (
-        stack(
-            parent="x = self.blocks[0](x)\ntorch._dynamo.graph_break()\nreturn self.blocks[2](self.blocks[1](x))"
-        ),
+        stack(parent="a, b, c = self.blocks\nx = a(x)\ntorch._dynamo.graph_break()\nreturn c(b(x))"),
         1,
     ),
     "hook_on_child": (

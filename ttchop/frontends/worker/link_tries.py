@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ttchop.frontends.messages import Exported
 from ttchop.frontends.worker.trace.lazy import TracePlan
+from ttchop.records.kinds import KINDS
 from ttchop.records.linking import Linked
 
 _MOST_TRIES = 4
@@ -21,7 +22,7 @@ def trace_linked(trace: Callable[[TracePlan], Exported], plan: TracePlan) -> Exp
     for _ in range(_MOST_TRIES):
         made = trace(replace(plan, linking=linking))
         if made.linked is None:  # the process died, or hung as a whole trace would
-            if made.export.error and made.export.error.kind == "timeout":
+            if made.export.error and KINDS[made.export.error.kind].hangs:
                 return made
             break
         total = _after(total, made.linked)
