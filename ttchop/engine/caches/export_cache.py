@@ -140,7 +140,7 @@ class ExportCache:
         made = self._make(call, whole=not links or (recheck and hit is not None))
         numbers.setdefault(key, set()).add(number := work.make(("export", key)))
         linked = made.linked or Linked()
-        state.log.calls[number] = linked.traced + (not linked.from_skeleton), linked.calls
+        work.calls[number] = linked.traced + (not linked.from_skeleton), linked.calls
         state.linking += explained(path, made.linked) if made.linked else []
         state.rechecked += recheck and (hit is not None or linked.calls > 0)
         if hit and self._contradicts(key, made.export, hit.export):
