@@ -61,7 +61,7 @@ class WorkLog:
                 counted.update(numbers)
             return found
 
-        calls = [run.calls[number] for number in set().union(*self.exports.values()) - counted - {0}]
+        calls = [run.calls[one] for one in (run.calls.keys() - counted) & set().union(*self.exports.values())]
         exported, tested = new_in(self.exports.values()), new_in(self.programs.values())
         own = self.given or Work(
             captured=self.captured,
