@@ -133,7 +133,8 @@ class ExportCache:
         links = not self._whole and bool(self._links.children(call))
         recheck = (hit is not None or links) and settings.wants_recheck()
         if hit and not recheck and not (settings.retry_failed and hit.export.error):
-            numbers.setdefault(key, set()).add(work.number_of(("export", key)))
+            numbers.setdefault(key, set()).add(number := work.number_of(("export", key)))
+            state.log.calls[number] = work.calls[number]
             return hit
 
         path = self._calls[call].path
@@ -141,6 +142,7 @@ class ExportCache:
         numbers.setdefault(key, set()).add(number := work.make(("export", key)))
         linked = made.linked or Linked()
         work.calls[number] = linked.traced + (not linked.from_skeleton), linked.calls
+        state.log.calls[number] = work.calls[number]
         state.linking += explained(path, made.linked) if made.linked else []
         state.rechecked += recheck and (hit is not None or linked.calls > 0)
         if hit and self._contradicts(key, made.export, hit.export):

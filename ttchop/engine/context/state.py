@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 
-from ttchop.engine.context.work_log import RunWork, WorkLog
+from ttchop.engine.context.work_log import WorkLog
 from ttchop.records.manifest import Manifest
 from ttchop.records.run import Work
 from ttchop.records.vetted import Vetted
@@ -38,7 +38,7 @@ class BuildState:
     @property
     def work(self) -> Work:
         """The counts, for a model that is alone in its run."""
-        return self.log.count(RunWork())
+        return self.log.count(set())
 
     def all_read(self) -> Manifest:
         """Returns all that a change to could give another outcome, also after an error."""

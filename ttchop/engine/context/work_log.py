@@ -21,7 +21,7 @@ class RunWork:
 
     def __init__(self) -> None:
         self.counted: set[int] = set()  # for the models whose results are final
-        self.calls: dict[int, tuple[int, int]] = {}  # by an export's number: those traced, and those linked
+        self.calls = {0: (0, 0)}  # by an export's number: the module calls that it traced, and that it linked
         self._latest: dict[Entry, int] = {}
         self._numbers = itertools.count(1)
         self._locks: dict[Entry, threading.Lock] = {}
@@ -46,13 +46,13 @@ class WorkLog:
         self.captured = False
         self.exports: dict[Hashable, set[int]] = {}
         self.programs: dict[Hashable, set[int]] = {}
+        self.calls: dict[int, tuple[int, int]] = {}  # as in RunWork, for the exports that it uses
         self.own: set[int] = set()  # what this model started itself
         self.given: Work | None = None  # the counts, if they are known in another way
         self.trials: list[WorkLog] = []  # of workarounds. Their new work counts, and not what they reuse
 
-    def count(self, run: RunWork) -> Work:
-        """Returns the counts. What the run has counted is reused, and what is counted now joins that."""
-        counted = run.counted
+    def count(self, counted: set[int]) -> Work:
+        """Returns the counts. What is in `counted` is reused, and what is counted now is added to it."""
 
         def new_in(items: Iterable[set[int]]) -> int:
             found = 0
@@ -61,7 +61,7 @@ class WorkLog:
                 counted.update(numbers)
             return found
 
-        calls = [run.calls[one] for one in (run.calls.keys() - counted) & set().union(*self.exports.values())]
+        calls = [pair for number, pair in self.calls.items() if number not in counted]
         exported, tested = new_in(self.exports.values()), new_in(self.programs.values())
         own = self.given or Work(
             captured=self.captured,
@@ -72,7 +72,7 @@ class WorkLog:
             calls_traced=sum(traced for traced, _ in calls),
             calls_linked=sum(linked for _, linked in calls),
         )
-        works = [own, *(trial.count(run) for trial in self.trials)]
+        works = [own, *(trial.count(counted) for trial in self.trials)]
         return replace(
             own,
             captured=any(one.captured for one in works),

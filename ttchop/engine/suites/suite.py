@@ -74,7 +74,7 @@ def build_models(
                         raise outcome.error
                 if outcome.error and config is None:
                     raise outcome.error
-                models.append(model_run(spec, outcome, outcome.state.log.count(session.work)))
+                models.append(model_run(spec, outcome, outcome.state.log.count(session.work.counted)))
                 if index not in not_tested and (rest := waiting[index:]):
                     so_far(_run(specs, config, [*models, *rest], None), index + 1)
     except KeyboardInterrupt:
@@ -85,7 +85,7 @@ def build_models(
         for index in range(len(models), len(specs)):
             outcome = analysed.get(index) or Outcome(BuildState(), not_tested=f"{INTERRUPTED} before its end")
             states.append(outcome.state)
-            models.append(model_run(specs[index], outcome, outcome.state.log.count(session.work)))
+            models.append(model_run(specs[index], outcome, outcome.state.log.count(session.work.counted)))
     finally:
         git = _read_git_status(git_status)
     return _run(specs, config, models, git)
