@@ -33,7 +33,7 @@ STACKS = {"encoder_layers": 3, "decoder_layers": 3, "encoder_ffn_dim": 96, "deco
 OTHERS = {
     "bert": TEXT,
     "vit": SIZES | {"image_size": 32},
-    "swin": {"image_size": 32, "embed_dim": 16, "depths": [4, 2], "num_heads": [1, 2], "window_size": 4},
+    "swin": {"image_size": 32, "embed_dim": 16, "depths": [4, 2], "num_heads": [1, 2], "window_size": 2},
     "resnet": {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [8, 2]},
     "t5": {"vocab_size": 96, "d_model": 64, "d_kv": 32, "d_ff": 96, "num_layers": 3, "num_heads": 2},
     "bart": {"vocab_size": 96, "d_model": 64} | STACKS,

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch._dynamo
 
-from tests.dynamo import test_staleness
+from tests.dynamo import test_linking, test_staleness
 from tests.engine.project import BAD, GOOD, net, work
 
 pytestmark = pytest.mark.slow
@@ -150,3 +150,12 @@ def test_a_change_that_only_dynamo_meets_is_noticed(builds, name):
 
 def test_a_comment_costs_no_export(builds):
     assert work(builds[2])[:2] == (True, 0)
+
+
+def test_only_a_torch_on_which_linking_was_checked_links(project):
+    project.env["PYTHONPATH"] = str(STAND_IN)
+    project.write("model.py", test_linking.stack())
+    said = "\n".join(project.build("model.py", "--explain", "--root-only", flags=ON_CPU)["explain"])
+    assert ("linking has been checked only on torch 2.9" in said) == (
+        not torch.__version__.startswith("2.9.")
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from msgspec.structs import replace
 
 from ttchop.frontends.messages import Exported
@@ -10,12 +11,17 @@ from ttchop.records.kinds import KINDS
 from ttchop.records.linking import Linked
 
 _MOST_TRIES = 4
+# Linking rests on dynamo's private parts. Only a release with a torch-xla can be held against a whole trace.
+_CHECKED_TORCH = "2.9"
 
 
 def trace_linked(trace: Callable[[TracePlan], Exported], plan: TracePlan) -> Exported:
     """Returns the first try that holds. Its `linked` also has the templates and reasons of those before."""
     if (linking := plan.linking) is None:
         return trace(plan)
+    if not torch.__version__.startswith(f"{_CHECKED_TORCH}."):
+        note = f"it was traced whole, as linking has been checked only on torch {_CHECKED_TORCH}"
+        return replace(trace(replace(plan, linking=None)), linked=Linked(notes=[note]))
     if linking.skeleton and (plan.samples or linking.skeleton.attributes_on_host != plan.attributes_on_host):
         linking = replace(linking, skeleton=None)
     total, stored = Linked(), linking.templates
