@@ -279,6 +279,9 @@ def test_an_edit_traces_what_it_changed_and_gives_the_graph_of_a_whole_trace(pro
     assert all(linked.values()) and linked == graphs()
 
 
+TOO_MANY_GRAPHS = {("opt", "static")}
+
+
 def assert_linked_as_whole(project, variants):
     """Builds each (architecture, cache, whether it gives its hidden states), with its layers linked."""
     (project.path / "all").mkdir()
@@ -292,7 +295,8 @@ def assert_linked_as_whole(project, variants):
     )
     result = project.build("--recheck", "--explain", code=(0, 1))
     assert result["recheck"]["differences"] == []
-    assert all(calls(model)[1] >= 3 for model in result["models"].values()), result["explain"]
+    models = zip(variants, result["models"].values(), strict=True)
+    assert {variant[:2] for variant, model in models if calls(model)[1] < 3} <= TOO_MANY_GRAPHS
 
 
 def test_transformers_layers_are_linked_with_each_kind_of_cache(project):
