@@ -41,6 +41,11 @@ class Group(Struct, frozen=True):
     signature: Signature
     aten: bytes = b""  # the listing whose digest is the part "aten"
 
+    @property
+    def ran_users_code(self) -> bool:
+        """Whether the call itself, apart from its callees, ran a function of the user's."""
+        return any(name.startswith(FUNCTION_PART) for name in self.parts)
+
 
 class ModelSettings(Struct):
     """What a model's code sets for Tenstorrent's stack, as it loads or in its forward pass."""

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ttchop.engine.caches.reads_check import ReadsCheck
 from ttchop.engine.context.model_build import ModelBuild
-from ttchop.records.capture import FUNCTION_PART, Capture
+from ttchop.records.capture import Capture
 from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.linking import Linked, Linking, Skeleton, Template
 from ttchop.records.module_paths import ModulePath, is_within
@@ -144,15 +144,12 @@ def linkable_children(capture: Capture, call: int) -> dict[ModulePath, list[int]
     for index in below:
         one = capture.calls[index]
         keys.setdefault(one.path, {}).setdefault(one.key, index)
-        size, is_users = (
-            sizes[one.key],
-            any(name.startswith(FUNCTION_PART) for name in capture.groups[one.key].parts),
-        )
+        size = sizes[one.key]
         repeated = (counts[one.key] - 1) * size >= 2 * _TEMPLATE_COST
         single = (
             total - size >= 3 * _TEMPLATE_COST
             and 2 * saved[index] < size
-            and (is_users or size >= 2 * _TEMPLATE_COST)
+            and (capture.groups[one.key].ran_users_code or size >= 2 * _TEMPLATE_COST)
         )
         if (
             _has_code(capture, one.key)

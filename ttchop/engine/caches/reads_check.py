@@ -8,7 +8,7 @@ from ttchop.deps import files
 from ttchop.deps.anchors import anchored, located
 from ttchop.deps.ownership import site_relative
 from ttchop.deps.portable import by_content, taken_over
-from ttchop.records.capture import FUNCTION_PART, Capture
+from ttchop.records.capture import Capture
 from ttchop.records.export import Reads
 from ttchop.records.manifest import Manifest
 from ttchop_cache import Store, digest, key_of
@@ -29,14 +29,12 @@ class ReadsCheck:
         self._imported = capture.imported
         self._users: set[int | None] = set()  # the calls within which the user's code ran on the CPU
         for index, call in reversed(list(enumerate(capture.calls))):
-            if index in self._users or any(
-                one.startswith(FUNCTION_PART) for one in capture.groups[call.key].parts
-            ):
+            if index in self._users or capture.groups[call.key].ran_users_code:
                 self._users |= {index, call.caller}
 
-    def key(self, key: Key, call: int | None = None) -> Key:
-        """Returns the key under which a trace is stored. `call` is its place in the capture, if known."""
-        imported = self._imported if call is None or call in self._users else ""
+    def key(self, key: Key, call: int) -> Key:
+        """Returns the key under which a trace is stored. `call` is its place in the capture."""
+        imported = self._imported if call in self._users else ""
         parts = {"trace": key, "installed": self._installed, "imported": imported}
         return key_of(parts) if self._installed or imported else key
 

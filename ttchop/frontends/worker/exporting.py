@@ -149,11 +149,7 @@ class CallExporter:
         drawn = [name for name, state in generator_states().items() if state != before[name]]
         manifest = self._recorder.manifest()
         reads = freshness.reads_of(
-            lazy.executed | kernels.EXECUTED,
-            self._sources,
-            replace(manifest, stamps={}),
-            lazy.tensors.read,
-            drawn,
+            lazy.executed | kernels.EXECUTED, self._sources, manifest, lazy.tensors.read, drawn
         )
         if lazy.linked and lazy.linked.skeleton:
             lazy.linked.skeleton = replace(lazy.linked.skeleton, reads=reads)

@@ -79,7 +79,8 @@ def reads_of(
                 functions |= {f"{module}::{one.name}" for one in sources.functions(code)}
     # A search of `sys.path` counts by the name that was sought, which holds on any machine.
     on_path = {folder: one for folder, one in manifest.searches.items() if one.names and folder in _path()}
-    manifest = replace(manifest, searches={k: v for k, v in manifest.searches.items() if k not in on_path})
+    searches = {folder: one for folder, one in manifest.searches.items() if folder not in on_path}
+    manifest = replace(manifest, searches=searches, stamps={})
     paths = (*manifest.files, *manifest.listings, *manifest.searches)
     return Reads(
         names={module: tuple(sorted(found)) for module, found in sorted(names.items())},

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn
 
@@ -41,7 +42,7 @@ _Missed = tuple[TraceOrigin, str, Iterable[int]]
 class LinkedExport(WholeExport):
     """A trace that leaves its children's calls open, and fills them in as StableHLO.
 
-    Whatever goes wrong in it, it asks for another try. So an export's error is always that of a whole trace.
+    Whatever goes wrong in it, it asks for another try. So any error but a timeout is that of a whole trace.
     """
 
     linked: Linked
@@ -180,10 +181,8 @@ class LinkedExport(WholeExport):
             self._refuse_all(refusal.restart_reason)
         if not self._tracer.cuts:
             own = {number: PieceArgument("tensor", number) for number in range(self._own_tensors)}
-            try:
+            with suppress(Refused):  # the export then stores no skeleton
                 self._skeleton_piece = self._pieces.piece_of(graph, self._call.path, own)
-            except Refused:
-                self._skeleton_piece = None
         return self._filled(graph)
 
     def _filled(self, graph: Graph) -> Graph:
@@ -271,9 +270,7 @@ class LinkedExport(WholeExport):
         return self.tensors.numbers_of(tensors_in(self._call.tree.modules[path]))
 
     def _reads_of(self, executed: ExecutedCode) -> Reads:
-        return freshness.reads_of(
-            executed, self._sources, replace(self._recorder.manifest(), stamps={}), (), ()
-        )
+        return freshness.reads_of(executed, self._sources, self._recorder.manifest(), (), ())
 
     def _state_of(self, reads: Reads, call: LiveCall) -> freshness.State:
         with self._recorder.paused():
