@@ -275,6 +275,7 @@ def test_an_edit_traces_what_it_changed_and_gives_the_graph_of_a_whole_trace(pro
         }
 
     linked = graphs()
+    assert project.build("child", "--recheck", code=0)["recheck"]["differences"] == []
     project.build("--no-link", code=0)
     assert all(linked.values()) and linked == graphs()
 

@@ -152,7 +152,7 @@ class ExportCache:
                 state.differences.append(f"the export of {path} came out otherwise")
         elif recheck and linked.calls:
             whole = self._make(call, whole=True)
-            if _with_blame(whole.export) != _with_blame(made.export):
+            if _outcome(whole.export) != _outcome(made.export):
                 self._links.withdraw(call)
                 state.differences.append(f"the linked export of {path} differs from one whole trace")
                 made = whole
@@ -217,15 +217,7 @@ class ExportCache:
 
 
 def _outcome(export: Export) -> object:
-    """Returns what a recheck compares of an export: all that its tests and findings are made from."""
-    message = export.error and normalize_message(export.error.message)
-    breaks = [one.step for one in export.breaks]
-    rest = replace(export, log=None, reads=None, steps=(), error=None, breaks=(), notes=(), model_vetted=())
-    return rest, breaks, message
-
-
-def _with_blame(export: Export) -> object:
-    """Returns what must be the same in a linked export and a whole one: the outcome, and each op's origin.
+    """Returns what a recheck compares of an export: its graphs and findings, and each op's origin.
 
     After a write to a tensor, torch makes its views anew at the line that next uses them, which a linked
     child knows nothing of. So the place of an op that may be a view does not count.
@@ -245,5 +237,7 @@ def _with_blame(export: Export) -> object:
     ]
     fallbacks = [(one.torch_op, origin(one.step)) for one in export.fallbacks]
     untested = [(one.torch_op, one.reason, origin(one.step)) for one in export.untested]
-    rest = _outcome(replace(export, graphs=(), fallbacks=(), untested=(), breaks=()))
-    return graphs, fallbacks, untested, [origin(one.step) for one in export.breaks], rest
+    message = export.error and normalize_message(export.error.message)
+    rest = replace(export, graphs=(), fallbacks=(), untested=(), breaks=(), error=None, steps=())
+    rest = replace(rest, log=None, reads=None, notes=(), model_vetted=())
+    return graphs, fallbacks, untested, [origin(one.step) for one in export.breaks], message, rest
