@@ -126,18 +126,22 @@ def linkable_children(capture: Capture, call: int) -> dict[ModulePath, list[int]
 
     Dynamo links the outermost of them, and those within only if it must trace that one inline. A module is
     worth a template if it is repeated, or if it could be edited and leave much else unchanged. A single
-    module is passed over if more is saved by the repeats within it.
+    module is passed over if more is saved by the repeats within it. So is a library's that calls the user's
+    code, as each edit to that would trace all of it again.
     """
     below = list(_calls_below(capture, call))
     sizes = {key: group.aten.count(b" = ") for key, group in capture.groups.items()}
     counts = Counter(capture.calls[index].key for index in below)
     saved = dict.fromkeys([call, *below], 0)  # the ATen calls that repeats save within each call
+    above_users = set()  # the calls that lead to the user's code
     for index in reversed(below):
         one = capture.calls[index]
         if _has_code(capture, one.key) and (counts[one.key] - 1) * sizes[one.key] >= 2 * _TEMPLATE_COST:
             saved[index] = sizes[one.key]
         assert one.caller is not None
         saved[one.caller] += saved[index]
+        if index in above_users or capture.groups[one.key].ran_users_code:
+            above_users.add(one.caller)
     base, total = capture.calls[call].path, sizes[capture.calls[call].key]
     keys: dict[ModulePath, dict[Key, int]] = {}
     wanted = set()
@@ -145,11 +149,12 @@ def linkable_children(capture: Capture, call: int) -> dict[ModulePath, list[int]
         one = capture.calls[index]
         keys.setdefault(one.path, {}).setdefault(one.key, index)
         size = sizes[one.key]
+        lasts = size >= 2 * _TEMPLATE_COST and index not in above_users
         repeated = (counts[one.key] - 1) * size >= 2 * _TEMPLATE_COST
         single = (
             total - size >= 3 * _TEMPLATE_COST
             and 2 * saved[index] < size
-            and (capture.groups[one.key].ran_users_code or size >= 2 * _TEMPLATE_COST)
+            and (capture.groups[one.key].ran_users_code or lasts)
         )
         if (
             _has_code(capture, one.key)
