@@ -389,7 +389,9 @@ def test_each_change_is_noticed(built):
 def test_each_change_is_named(built):
     causes = {f"{name}: {change.cause}" for name, change in built.changes.items()}
     assert causes - set(built.after["explain"]) == set()
-    assert [line for line in built.after["explain"] if "cannot be compared" in line] == []
+    # A pool's queue is opaque, so that model is exported again in any case. No other may rest on that.
+    opaque = {line.split(":")[0] for line in built.after["explain"] if "cannot be compared" in line}
+    assert opaque == built.changes.keys() & {"xla_global_of_a_thread"}
 
 
 def test_a_model_beside_them_is_not_built_again(built):
