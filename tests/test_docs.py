@@ -191,10 +191,7 @@ def check_outcome(line, code, printed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(page, marks=() if page == README else pytest.mark.full, id=page.name) for page in RUNNABLE],
-)
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_the_commands_run(reader, page):
     check_commands(reader, runnable_commands(page))
 

@@ -44,7 +44,6 @@ def test_the_findings_are_those_of_a_local_build_and_serve_the_next_one(local, l
     assert work(site.build()) == (0, 0)
 
 
-@pytest.mark.full
 def test_a_node_that_is_killed_midway_changes_nothing(local, lab, site):
     with started_on_both_nodes(site, lab) as build:
         lab.gates["one"].open()
@@ -55,7 +54,6 @@ def test_a_node_that_is_killed_midway_changes_nothing(local, lab, site):
     assert warning.startswith("warning: a card of node two was lost: ")
 
 
-@pytest.mark.full
 def test_a_toolchain_that_no_node_has_is_exit_3_and_no_run(lab, site, store):
     site.env["TT_METAL_WATCHER"] = "1"
     error = site.build("--ray", lab.address, code=3)["err"].partition("error: ")[2]
@@ -65,13 +63,11 @@ def test_a_toolchain_that_no_node_has_is_exit_3_and_no_run(lab, site, store):
 
 
 @pytest.mark.skipif(has_card(), reason="needs a machine without a card")
-@pytest.mark.full
 def test_it_is_the_nodes_that_are_asked_for_a_card(lab, site):
     error = site.build("--ray", lab.address, "--target", "device", code=3)["err"]
     assert "the Ray cluster has no card to use:\n  node one: there is no card" in error
 
 
-@pytest.mark.full
 def test_the_nodes_skip_their_kernels_at_depth_fit(local, lab, site):
     result = site.build("--ray", lab.address, "--depth", "fit")
     assert (result["evidence"], result["modules"]) == ("fits", local.result["modules"])

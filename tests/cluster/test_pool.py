@@ -26,7 +26,7 @@ from ttchop.records.options import Options
 from ttchop.records.targets import Machine
 from ttchop.targets.resolve import has_card, resolve
 
-pytestmark = [pytest.mark.slow, pytest.mark.full]
+pytestmark = pytest.mark.slow
 
 ON_THE_FAKE_MACHINE = f"""
 import os, pathlib, runpy
@@ -94,6 +94,7 @@ def test_a_killed_node_s_job_runs_elsewhere(lab, new_pool, capfd):
     assert warning.startswith("warning: a card of node two was lost: ")
 
 
+@pytest.mark.full
 def test_with_one_job_at_a_time_a_killed_actor_is_replaced(lab, new_pool):
     with new_pool(lab.address, jobs=1) as pool:
         assert outcomes(map(pool.submit, compiles(1))) == [COMPILED]
@@ -158,6 +159,7 @@ def test_a_bad_compile_option_is_bad_input(lab, new_pool):
         pool.submit(job(ADD, "compile", compile_options={"optimization_level": "high"})).result(300)
 
 
+@pytest.mark.full
 def test_a_second_pool_waits_for_the_cards_of_the_first(lab, new_pool):
     with contextlib.ExitStack() as stack:
         with new_pool(lab.address):
@@ -185,6 +187,7 @@ def test_with_no_card_anywhere_auto_is_the_mock_and_device_an_error(lab, store):
         resolve_on_cluster(Options(target="device"), lab.address, store)
 
 
+@pytest.mark.full
 def test_a_machine_without_a_card_tests_on_those_of_a_node(lab, store, tmp_path):
     """The cards are stand-ins."""
     machine = FakeMachine(tmp_path / "machine")
@@ -222,6 +225,7 @@ def test_a_port_that_is_not_ray_s_costs_a_bounded_wait(lab, new_pool, monkeypatc
         assert "gave no answer in 4 s" in str(pool.submit(job(ADD)).exception(300))
 
 
+@pytest.mark.full
 def test_a_lost_head_ends_the_jobs_and_not_the_command(lab, new_pool):
     with new_pool(lab.address) as pool:
         with lab.both_hold_a_job():
