@@ -14,6 +14,7 @@ install: .venv/installed
 	$(PIP) --compile-bytecode --editable '.[dev]'
 	$(PIP) --no-deps --target .venv/new-plugin jax-tt-plugin==0.1.3
 	$(PIP) --no-deps --compile-bytecode --target .venv/new-jax jax==0.10.2 jaxlib==0.10.2
+	$(BIN)/ttchop setup runtime
 	touch $@
 
 # Tenstorrent's torch and Python, for which there is no public torch-xla. pyenv needs the variable.

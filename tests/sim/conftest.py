@@ -14,9 +14,9 @@ from ttchop.config.store import open_store
 from ttchop.pools.pool import open_pool
 from ttchop.records.options import Options
 from ttchop.records.targets import Machine
-from ttchop.setup.runtime import TTNN_VERSION, install_runtime
+from ttchop.setup.runtime import install_runtime
 from ttchop.targets.resolve import resolve
-from ttchop.targets.ttnn_wheel import wheel_in
+from ttchop.targets.ttnn_wheel import TTNN_VERSION, wheel_in
 
 SIMULATOR = os.environ.get("TTCHOP_TEST_SIMULATOR")  # read now, as the tests run without such variables
 needs_simulator = pytest.mark.skipif(not SIMULATOR, reason="needs TTCHOP_TEST_SIMULATOR")

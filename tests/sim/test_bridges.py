@@ -12,9 +12,9 @@ from tests.targets.programs import module
 from ttchop.deps.variables import SIMULATOR
 from ttchop.ir.translate import bridges
 from ttchop.ir.translate.script import translate
-from ttchop.targets.sim.runner import wheel_environment
-from ttchop.targets.sim.worker.runtime import Runtime, StoppedError
 from ttchop.targets.ttnn_wheel import simulator_in, wheel_in
+from ttchop.targets.wheel.session import wheel_environment
+from ttchop.targets.wheel.worker.runtime import Runtime, StoppedError
 from ttchop.targets.worker import saved_values
 
 pytestmark = pytest.mark.slow
@@ -53,9 +53,9 @@ def test_the_numbers_are_exact_and_without_the_clamps_bridge_wrong(
     script, wheel = translate(ttnn_of(mock_pool, ROWS)), wheel_in(simulator_home)
     environ = wheel_environment(wheel, dict(os.environ), simulator_home.parent / "bridge-kernels")
     environ[SIMULATOR] = str(simulator_in(simulator_home, "blackhole"))
-    saved_values.save(tmp_path / "values.npz", [TABLE, INDICES])
+    saved_values.save(tmp_path / "repro_ttnn.npz", [TABLE, INDICES])
     with contextlib.closing(Runtime(wheel.python, environ, tmp_path)) as runtime:
-        runtime.start(script, tmp_path / "values.npz")
+        runtime.start(script, tmp_path)
         list(runtime.calls(script))
         [rows] = runtime.results(script)
     assert (rows.tobytes() == TABLE[np.minimum(INDICES, 7)].tobytes()) == bridged

@@ -14,7 +14,7 @@ from ttchop.records.job import Tolerance
 from ttchop.runs.codec import decode_run
 from ttchop.targets.pjrt.worker.client import Host
 from ttchop.targets.sim.worker import exact
-from ttchop.targets.sim.worker.runtime import StoppedError, made_by
+from ttchop.targets.wheel.worker.runtime import StoppedError, made_by
 from ttchop.targets.worker import saved_values
 from ttchop.targets.worker.compare import compare
 from ttchop_cache import Store

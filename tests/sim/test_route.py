@@ -121,7 +121,7 @@ def test_the_key_holds_the_simulator_the_runtime_and_the_kernel_compiler(tmp_pat
 def test_wormhole_works_on_the_mock_once_the_wheel_is_there(project, wheel_home):
     project.write("model.py", MODEL)
     flags = ["model.py", "--target", "mock", "--arch", "wormhole", "--front-end", "torch-xla"]
-    assert "ttchop setup sim --arch wormhole" in project.ttchop("build", *flags, code=3).err
+    assert "ttchop setup runtime" in project.ttchop("build", *flags, code=3).err
     project.env["TTCHOP_HOME"] = str(wheel_home)
     result = project.build(*flags, code=0, flags=())
     assert (result["evidence"], result["toolchain"]["arch"]) == ("ran", "wormhole")

@@ -1,4 +1,4 @@
-"""`ttchop setup sim`, with a server on loopback in place of the release's address."""
+"""`ttchop setup`, with a server on loopback in place of the simulator's address."""
 
 import hashlib
 import http.server
@@ -156,6 +156,16 @@ def test_it_downloads_installs_adds_and_can_be_run_again(project, home, served):
     served.clear()
     assert "is installed already" in project.ttchop("setup", "sim").err
     assert sorted(os.listdir(home)) == ["blackhole", "runtime"]
+
+
+def test_the_runtime_is_set_up_without_a_simulator_and_doctor_tries_it(project, home, wheel_home):
+    home.mkdir()
+    wheel_in(home).folder.symlink_to(wheel_in(wheel_home).folder)
+    said = project.ttchop("setup", "runtime")
+    assert "is installed already" in said.err and "The runtime is set up" in said.out
+    assert os.listdir(home) == ["runtime"]
+    checks = {one["name"]: one["state"] for one in project.ttchop("doctor", "--json").json()["checks"]}
+    assert (checks["runtime"], checks["simulator"]) == ("ok", "note")
 
 
 def test_the_runtime_shares_no_file_with_another_environment(wheel_home):

@@ -2,15 +2,13 @@
 
 import os
 
-import numpy as np
-
 from tests.targets.programs import ADD, job
 from ttchop.deps.variables import MOCK_DESCRIPTOR
 from ttchop.ir.translate.script import translate
-from ttchop.targets.sim.runner import wheel_environment
-from ttchop.targets.sim.worker.runtime import Runtime, StoppedError
 from ttchop.targets.skipped_kernels import SkippedKernels
 from ttchop.targets.ttnn_wheel import wheel_in
+from ttchop.targets.wheel.session import wheel_environment
+from ttchop.targets.wheel.worker.runtime import Runtime, StoppedError
 
 
 def ttnn_of(pool, source, **fields):
@@ -26,23 +24,23 @@ class WheelOnMock:
         with pool.reserve_device() as plugins:
             card = plugins[MOCK_DESCRIPTOR]
         kernels = home.parent / "wheel-kernels"
-        self.environ = wheel_environment(self._wheel, dict(os.environ), kernels / "cache")
-        self.environ |= {MOCK_DESCRIPTOR: card, "TT_METAL_SLOW_DISPATCH_MODE": "1"}
-        skipped = SkippedKernels(self.environ, kernels, folder)
-        if not skipped.has_samples:
+        kernels.mkdir(exist_ok=True)
+        building = wheel_environment(self._wheel, os.environ, kernels / "cache")
+        building |= {MOCK_DESCRIPTOR: card, "TT_METAL_SLOW_DISPATCH_MODE": "1"}
+
+        def add(skipping):
+            self.environ = building | skipping
             self.run(ttnn_of(pool, ADD))
             self.close()
-            skipped.collect_samples()
-        self.environ |= skipped.variables()
+
+        SkippedKernels(building, kernels, folder).set_up(add)
 
     def run(self, ttnn):
         """Returns the ops that ran. Raises StoppedError at a refusal, or at a result unlike the IR's."""
-        script, values = translate(ttnn), self._folder / "values.npz"
-        shapes = (value.type.shape for value in script.graph.arguments)
-        np.savez(values, **{f"input_{n}": np.zeros(shape, bool) for n, shape in enumerate(shapes)})
+        script = translate(ttnn)
         self._runtime = self._runtime or Runtime(self._wheel.python, self.environ, self._folder)
         try:
-            self._runtime.start(script, values, fetch=False)
+            self._runtime.start(script, self._folder, fetch=False)
             ops = {call.op for call, _ in self._runtime.calls(script)}
             self._runtime.results(script)
         except StoppedError:

@@ -16,9 +16,30 @@ def setup() -> None:
     """Install what a target needs.
 
     \b
-    Example:
+    Examples:
+      ttchop setup runtime
       ttchop setup sim
     """
+
+
+@app.command()
+def runtime(cache_dir: CacheDir = None) -> None:
+    """Install Tenstorrent's runtime, which runs models of any size on the mock card.
+
+    It goes into TTCHOP_HOME, by default ~/.local/share/ttchop. It is safe to run again.
+
+    \b
+    Example:
+      ttchop setup runtime
+    """
+    from ttchop.config.store import open_store
+    from ttchop.setup.install import set_up_runtime
+    from ttchop.targets.ttnn_wheel import home
+    from ttchop_cache.notices import notify
+
+    with open_store(cache_dir, remote="") as store:
+        set_up_runtime(store, notify)
+    show(f"The runtime is set up in {home()}. Builds use it from now on.")
 
 
 @app.command()
@@ -45,12 +66,12 @@ def sim(
 
     from ttchop.config.store import open_store
     from ttchop.records.options import Options
-    from ttchop.setup.sim import set_up
+    from ttchop.setup.install import set_up_simulator
     from ttchop.targets.ttnn_wheel import home
     from ttchop_cache.notices import notify
 
     options = Options(simulator=simulator and os.path.expanduser(simulator), arch=arch)
     with open_store(cache_dir, remote="") as store:
-        chip = set_up(options, store, notify, sha256)
+        chip = set_up_simulator(options, store, notify, sha256)
     show(f"The {chip} simulator is set up in {home()}, and added two tensors correctly.")
     show(f"Use it with: ttchop build model.py --target sim --arch {chip}")

@@ -10,15 +10,15 @@ from ttchop.config.store import open_store
 from ttchop.doctor import Check
 from ttchop.doctor.installation import installation
 from ttchop.doctor.self_test import self_test
-from ttchop.doctor.trials import ANOTHER_STORE, try_export, try_store, try_target
+from ttchop.doctor.trials import ANOTHER_STORE, try_export, try_store, try_target, try_wheel
 from ttchop.errors import InputError, ToolError, TtchopError
 from ttchop.frontends import choice
 from ttchop.records.front_ends import DEFAULT_FRONT_END
 from ttchop.records.options import ModelSpec, Options
-from ttchop.records.targets import Arch, Machine, Target
+from ttchop.records.targets import WITHOUT_CARD, Arch, Machine, Target
 from ttchop.targets.cards import with_only
 from ttchop.targets.resolve import resolve
-from ttchop.targets.ttnn_wheel import SETUP_COMMAND, home, simulator_in
+from ttchop.targets.ttnn_wheel import RUNTIME_COMMAND, SETUP_COMMAND, home, simulator_in, wheel_in
 from ttchop_cache import Store, StoreError
 
 _COMMITS = ("tt-xla", "tt-mlir", "tt-metal")  # the parts of a target that are commits, shown if it has them
@@ -59,6 +59,8 @@ def examine(
         export = None if skipped else background.submit(try_export, front_end)
         if target:
             yield from map(record, try_target(target, machine, store))
+            if target.info.tenstorrent_code and not target.info.simulates:
+                yield _try_runtime(options, store)
             if not target.info.simulates:
                 yield from _try_simulators(options, store)
         if export:
@@ -67,6 +69,21 @@ def examine(
             yield from self_test(target, options, machine, store)
         elif run_self_test:
             yield Check("self-test", "note", "not run: mend the problems above first")
+
+
+def _try_runtime(options: Options, store: Store) -> Check:
+    """Checks the `ttnn` wheel on its mock card, if it is installed."""
+    version = wheel_in(home()).version
+    if version is None:
+        return Check(
+            "runtime", "note", f"no ttnn wheel; `{RUNTIME_COMMAND}` lets large models run on the mock"
+        )
+    try:
+        check = try_wheel(resolve(Options(target=WITHOUT_CARD, plugin=options.plugin), store), store)
+    except TtchopError as error:
+        check = Check("runtime", "problem", str(error).partition("\n")[0])
+    remedy = None if check.state == "ok" else f"remove {wheel_in(home()).folder}, and run {RUNTIME_COMMAND}"
+    return Check("runtime", check.state, f"{check.detail} (ttnn {version}, in {home()})", remedy)
 
 
 def _try_simulators(options: Options, store: Store) -> Iterator[Check]:

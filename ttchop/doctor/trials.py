@@ -14,6 +14,7 @@ from ttchop.errors import ToolError
 from ttchop.frontends.choice import front_end_named
 from ttchop.frontends.toolchain import worker_environment
 from ttchop.pools.pool import open_pool
+from ttchop.records.job import Job
 from ttchop.records.targets import Machine, Target
 from ttchop.targets import sfpi
 from ttchop.targets.cards import visible_cards
@@ -28,6 +29,7 @@ import torch, torch_xla, torch_xla.core.xla_model as xm
 assert "stablehlo.tanh" in xm.get_stablehlo([torch.ones(2).to("xla").tanh()])
 """
 _EXPORT_TIMEOUT = 300.0
+_COMPARED = replace(CANARY, tolerance=CANARY_TOLERANCE)
 # The free space that a store needs: a plugin's runtime, twice over while it is unpacked, and the kernels
 # of a few models.
 _ROOM = 2 * 1024**3
@@ -80,10 +82,15 @@ def try_target(target: Target, machine: Machine, store: Store) -> list[Check]:
     return [_try_canary(name, target, each, store) for name, each in machines.items()]
 
 
-def _try_canary(name: str, target: Target, machine: Machine, store: Store) -> Check:
+def try_wheel(mock: Target, store: Store) -> Check:
+    """Runs an addition on the mock card of the `ttnn` wheel, which takes what exceeds the host budget."""
+    return _try_canary("runtime", mock, Machine(jobs=1), store, replace(CANARY, depth="fit", host_budget=1))
+
+
+def _try_canary(name: str, target: Target, machine: Machine, store: Store, job: Job = _COMPARED) -> Check:
     try:
         with contextlib.closing(open_pool(target, machine, store, runs=True)) as pool:
-            verdict = pool.submit(replace(CANARY, tolerance=CANARY_TOLERANCE)).result().verdict
+            verdict = pool.submit(job).result().verdict
     except (ToolError, StoreError) as error:
         if sfpi.MISSING in str(error):
             return Check(name, "problem", str(error).partition("\n")[0], sfpi.INSTALL_COMMAND)

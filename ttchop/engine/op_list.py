@@ -19,7 +19,7 @@ from ttchop.records.capture import Capture, ModelSettings
 from ttchop.records.kinds import Kind
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Origin, Work
-from ttchop.records.verdict import Program, Test, own_ops_note
+from ttchop.records.verdict import Program, Test, toolchain_notes
 from ttchop.records.vetted import Vetted
 from ttchop.targets.backend import backend_of
 
@@ -69,9 +69,9 @@ class OpTests:
     @property
     def notes(self) -> list[str]:
         """The limits of the listing, and of the tests so far."""
-        verdicts = (test.verdict for test in self._verdicts.tests.values())
+        verdicts = [test.verdict for test in self._verdicts.tests.values()]
         of_target = backend_of(self.target.info).notes(self.target)
-        return list(filter(None, [*of_target, *self.listed.notes, own_ops_note(verdicts)]))
+        return [*of_target, *self.listed.notes, *toolchain_notes(verdicts)]
 
     def start(self, ops: Iterable[ListedOp]) -> None:
         """Starts the tests of these ops, without waiting for any."""

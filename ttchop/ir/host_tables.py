@@ -11,6 +11,16 @@ _TILE, _LONGEST_RUN = 32, 16  # a run ends with a row of a tile's face
 _BYTES_PER_RUN = 32  # four words, in a list for each tile and again in one flat list
 
 
+def why_tables_do_not_fit(ttnn: str, host_budget: int | None) -> str:
+    """Says that a program cannot be run within the budget, or returns "" if its tables allow that."""
+    if not (host_budget and ttnn) or (tables := table_bytes(ttnn)) <= host_budget:
+        return ""
+    return (
+        f"it was compiled and not run: the runtime's table for a reshape takes {tables} B,"
+        f" beyond the host budget of {host_budget} B"
+    )
+
+
 def table_bytes(ttnn: str) -> int:
     """Returns a lower bound for the largest table. Each is freed before the next is built."""
     parsed, names, largest = Ttnn(ttnn), ["main"], 0

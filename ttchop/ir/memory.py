@@ -40,7 +40,7 @@ _MAY_RELABEL = {
 _PERMUTATION = re.compile(r"permutation = array<i64: ([\d, ]+)>")
 _TRACE = "ttnn.capture_or_execute_trace"
 _SLOTS = re.compile(r"allocate_slots_callee = @([\w.$-]+)")
-_TRACE_REGION = "TT_RUNTIME_TRACE_REGION_SIZE"
+TRACE_REGION = "TT_RUNTIME_TRACE_REGION_SIZE"
 _TRACE_PAGE = 8192  # the runtime spreads the region for traces over the banks, in whole pages
 _DEEPEST = 64  # of calls and regions
 
@@ -86,9 +86,9 @@ def account_of(ttnn: str, trace_bytes: int = 0) -> Account:
 
 def trace_region(environ: Mapping[str, str]) -> int:
     """Returns the bytes that the plugin sets aside for traces as it opens the chip, whether used or not."""
-    digits = re.match(r"\s*\+?(\d+)", environ.get(_TRACE_REGION, "0"))  # as C++ reads a number
+    digits = re.match(r"\s*\+?(\d+)", environ.get(TRACE_REGION, "0"))  # as C++ reads a number
     if digits is None:
-        raise UnreadableTtnnError(f"the size in {_TRACE_REGION}")
+        raise UnreadableTtnnError(f"the size in {TRACE_REGION}")
     return int(digits[1])
 
 

@@ -37,6 +37,7 @@ class LocalPool:
         self._backend = backend_of(target.info)
         self._opened = opened = self._backend.opened_by_plugin(target)
         self._runs = runs
+        self._store = store
         self._residence = machine.residence
         self._queue = admission.Queue()
         self._takes_cores = not (machine.jobs or target.info.uses_cards)
@@ -107,6 +108,7 @@ class LocalPool:
             kernels=self._kernels,
             server_environ=self._environ,
             slot_environ=environ,
+            store=self._store,
         )
         runner = self._backend.runner(setup)
         return CardSlot(runner, environ, card, self._resets) if card else JobSlot(runner, environ)

@@ -86,7 +86,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     verdict.Tensor: {"kept": "shape dtype role low high"},
     verdict.Verdict: {
         "kept": "stage kind evidence bytes_wanted bytes_available numbers levels first_bad_line divergence"
-        " errors seconds depth memory own_ops vetted",
+        " errors seconds depth memory own_ops wheel vetted",
         "message": "message",
         "trace": "trace",
         "lowered": "ttir ttnn script",

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -109,6 +109,7 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     depth: Depth | None = None  # the depth that was asked for; None in a run of the first release
     memory: Memory | None = None  # None without a TTNN graph
     own_ops: tuple[str, ...] = ()  # the TTNN ops in its graph that only the community build has
+    wheel: str = ""  # a digest of the `ttnn` wheel's files, if its mock judged in place of the plugin's
     vetted: Vetted = ()  # of the program's numbers and the test's inputs
 
     @property
@@ -193,9 +194,13 @@ def host_bytes(program: Program, compared: bool) -> int:
     return sum(map(byte_size, [*program.inputs, *(program.outputs if compared else ())]))
 
 
-def own_ops_note(verdicts: Iterable[Verdict]) -> str:
-    """Says which ops of the community build some of these passes rest on, or returns "" if none do."""
-    ops = sorted({op for verdict in verdicts if not is_failure(verdict.kind) for op in verdict.own_ops})
-    if not ops:
-        return ""
-    return f"A pass rests on {', '.join(ops)}, which only libtt has. Tenstorrent's own plugin may fail there."
+def toolchain_notes(verdicts: Sequence[Verdict]) -> Iterator[str]:
+    """Says how many programs the `ttnn` wheel judged, and which ops of libtt's own the passes rest on."""
+    if count := len({verdict.ttnn for verdict in verdicts if verdict.wheel}):
+        yield (
+            f"Tenstorrent's ttnn wheel judged {count:,} {'program' if count == 1 else 'programs'} on its mock"
+            " card, in place of the plugin's own runtime: the large ones, and those with an op that it lacks."
+        )
+    if ops := sorted({op for one in verdicts if not is_failure(one.kind) for op in one.own_ops}):
+        names = ", ".join(ops)
+        yield f"A pass rests on {names}, which only libtt has. Tenstorrent's own plugin may fail there."

@@ -23,7 +23,7 @@ from ttchop.records.depths import EVIDENCE_ORDER, Evidence, reaches
 from ttchop.records.front_ends import front_end_info
 from ttchop.records.kinds import KINDS, Kind, evidence_needed
 from ttchop.records.options import Options
-from ttchop.records.verdict import WHOLE_GRAPH, Verdict, own_ops_note
+from ttchop.records.verdict import WHOLE_GRAPH, Verdict, toolchain_notes
 from ttchop.replay.recorded import RecordedTest, logged_tests, read_case, reproducer_folder
 from ttchop.report.repro.torch_script import UnscriptableError, call_expression
 from ttchop.runs.evidence import why_weak
@@ -129,8 +129,7 @@ def _replay_program(session: Session, recorded: RecordedTest, adjust: Adjust) ->
         result.doubt = why_not_covered(recorded, verdict)
     if recorded.plugin not in (None, target.label):
         result.notes.append(f"it was found with {recorded.plugin}, and replayed with {target.label}")
-    if note := own_ops_note([verdict]):
-        result.notes.append(note)
+    result.notes += toolchain_notes([verdict])
     if program != recorded.program:
         result.notes.append("the program was edited since")
     return result

@@ -10,6 +10,7 @@ from ttchop.records.run import Analysis, Finding
 from ttchop.records.verdict import WHOLE_GRAPH, Test
 from ttchop.report.memory import ways_to_fit
 from ttchop.report.owners import Owner, is_padding, owner_of, tracker
+from ttchop.report.runtimes import INSTALL_STEP, needs_wheel
 from ttchop.report.workarounds import ShownWorkaround, shown_workaround, why_none
 from ttchop.workarounds.candidates import candidates, particular_candidates
 from ttchop.workarounds.methods import summary_of
@@ -161,6 +162,7 @@ _ON_WEIGHTS_ALONE = (
 )
 _LIBTT = re.compile(r"community build|libtt\.so")  # in a plugin's label
 _IN_FLOAT32 = "The model is in float32, and tt-xla's own tests use bfloat16: try --dtype bfloat16."
+_BY_THE_WHEEL = "Tenstorrent's ttnn wheel judged it, in place of the plugin's own runtime."
 _ONLY_TOGETHER = "Its ops pass one by one, so the fault is in how they are combined."
 
 
@@ -177,6 +179,8 @@ def advice_on(finding: Finding, analysis: Analysis, tickets: Container[str] = ()
         meaning += f" {_ONLY_TOGETHER}"
     if _libtt_may_be_the_cause(finding, analysis):
         meaning += f" {_ON_WEIGHTS_ALONE}"
+    if (test := analysis.first_test(finding)) and test.verdict.wheel:
+        meaning += f" {_BY_THE_WHEEL}"
     if finding.behind:
         meaning += f" It was hidden behind {', '.join(finding.behind)}, and shows only with workarounds."
     steps = [] if workaround and workaround.verified else _steps(finding, analysis, hint)
@@ -246,7 +250,7 @@ def _ops_pass_alone(finding: Finding, analysis: Analysis) -> bool:
 def _steps(finding: Finding, analysis: Analysis, hint: Hint) -> list[str]:
     """Returns what to try: the hint's own step, and what the search for workarounds offers or has done."""
     if not finding.fails:
-        return [hint.step]
+        return [INSTALL_STEP if needs_wheel(finding.message, analysis) else hint.step]
     steps = [hint.step, _IN_FLOAT32 if _may_fit_in_bfloat16(finding, analysis) else ""]
     if analysis.workarounds:
         return [*steps, why_none(finding, analysis.workarounds)]

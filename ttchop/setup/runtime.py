@@ -10,12 +10,9 @@ from ttchop.deps.installed import INSTALL_COMMAND, distribution
 from ttchop.errors import ToolError
 from ttchop.setup.tethered import run_tethered
 from ttchop.targets import fingerprint, libtt, sfpi
-from ttchop.targets.ttnn_wheel import PYTHON, Wheel
+from ttchop.targets.ttnn_wheel import LIBTT_VERSION, PYTHON, TTNN_VERSION, Wheel
 from ttchop.workers.process import tail
 
-TTNN_VERSION = "0.76.0"
-# The wheel has no kernel compiler. This release of libtt holds the very one that it was made for.
-_LIBTT_VERSION = "0.1.0"
 _UNPACK = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).GetPjrtApi()"
 
 
@@ -26,7 +23,7 @@ def install_runtime(wheel: Wheel, scratch: Path, say: Callable[[str], None]) -> 
     _uv("venv", "--no-project", "--relocatable", "--python", PYTHON, wheel.folder, PYENV_VERSION=PYTHON)
     say(f"Installing ttnn {TTNN_VERSION}, which takes 0.5 GB")
     _uv("pip", "install", "--python", wheel.python, f"ttnn=={TTNN_VERSION}")
-    say(f"Unpacking the kernel compiler from {fingerprint.COMMUNITY} {_LIBTT_VERSION}")
+    say(f"Unpacking the kernel compiler from {fingerprint.COMMUNITY} {LIBTT_VERSION}")
     _run([wheel.python, "-I", "-c", _UNPACK, _libtt(wheel, scratch)], {"TMPDIR": str(scratch)})
     [unpacked] = scratch.glob(libtt.UNPACKED)
     shutil.move(unpacked / sfpi.IN_RUNTIME, wheel.root / sfpi.IN_RUNTIME)
@@ -38,11 +35,11 @@ def _libtt(wheel: Wheel, scratch: Path) -> str | Path:
     found = distribution(fingerprint.COMMUNITY)
     if (
         found
-        and found.version == _LIBTT_VERSION
+        and found.version == LIBTT_VERSION
         and (path := fingerprint.installed_plugin(fingerprint.COMMUNITY))
     ):
         return path
-    wanted = f"{fingerprint.COMMUNITY}=={_LIBTT_VERSION}"
+    wanted = f"{fingerprint.COMMUNITY}=={LIBTT_VERSION}"
     _uv("pip", "install", "--python", wheel.python, "--no-deps", "--target", scratch / "plugin", wanted)
     return next((scratch / "plugin").rglob("libtt.so"))
 

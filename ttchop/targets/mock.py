@@ -21,6 +21,7 @@ from ttchop_cache import Store
 if TYPE_CHECKING:
     from ttchop.records.job import Job
     from ttchop.records.options import Options
+    from ttchop.targets.runner import Runner, RunnerSetup
 
 _DESCRIPTORS = "tt_metal/third_party/umd/tests/cluster_descriptor_examples"
 _MOCK_CARDS = {"blackhole": "blackhole_P150.yaml", "wormhole": "wormhole_N150.yaml"}
@@ -33,8 +34,11 @@ _CONV_WEIGHT_LIMIT = 1024**2
 class MockBackend(PjrtBackend):
     """Runs programs on the runtime's mock card, which validates and allocates but executes no kernel.
 
+    The `ttnn` wheel, if it is installed, runs those that are too large for the plugin's runtime or beyond it.
     With a system descriptor there is no device at all, and programs are only compiled.
     """
+
+    worker = "ttchop.targets.wheel.worker.main"
 
     def resolve(self, name: str, options: "Options", store: Store, environ: Mapping[str, str]) -> Target:
         target = plugin_target(name, options, store, environ)
@@ -49,7 +53,15 @@ class MockBackend(PjrtBackend):
         if descriptor := environ.get(MOCK_DESCRIPTOR):
             parts = {"descriptor": users_cluster_digest(environ, store)}
             target = replace(target, arch=arch_in(descriptor, options), parts=target.parts | parts)
-        return with_borrowed_files(target, store, environ)
+        if version := (wheel := ttnn_wheel.wheel_in(ttnn_wheel.home(environ))).version:
+            # Its files are many, so only the verdicts that it gives depend on them: see Verdict.wheel.
+            target = replace(target, ttnn=str(wheel.folder), parts=target.parts | {"ttnn": version})
+        return with_borrowed_files(target, store)
+
+    def runner(self, setup: "RunnerSetup") -> "Runner":
+        from ttchop.targets.wheel.runner import TwoRuntimes
+
+        return TwoRuntimes(setup, super().runner(setup)) if setup.target.ttnn else super().runner(setup)
 
     def variables(self, target: Target) -> dict[str, str]:
         if target.system_desc:
@@ -103,20 +115,19 @@ def mock_of(target: Target, options: "Options", store: Store, environ: Mapping[s
     return replace(with_board(mock, board) if board else mock, stands_for=target.name)
 
 
-def with_borrowed_files(target: Target, store: Store, environ: Mapping[str, str]) -> Target:
-    """Returns the target with the `ttnn` wheel, if its plugin needs files of that to open the chip."""
+def with_borrowed_files(target: Target, store: Store) -> Target:
+    """Returns the target with the digest of the wheel's files that its plugin needs to open the chip."""
     if target.arch != "wormhole" or not libtt.is_libtt(target):
         return target
-    wheel = ttnn_wheel.wheel_in(ttnn_wheel.home(environ))
-    if wheel.version is None:
+    if target.ttnn is None:
         raise TargetError(
-            f"{target.label} lacks the files of a Wormhole. To install them:\n"
-            f"  {ttnn_wheel.SETUP_COMMAND} --arch wormhole"
+            f"{target.label} lacks the files of a Wormhole. To install them:\n  {ttnn_wheel.RUNTIME_COMMAND}"
         )
+    wheel = ttnn_wheel.Wheel(Path(target.ttnn))
     found = sorted(path for name in libtt.WORMHOLE_FILES for path in (wheel.root / name).rglob("*"))
     paths = {str(path.relative_to(wheel.root)): str(path) for path in found if path.is_file()}
     parts = {libtt.BORROWED_FILES: tree_digest(paths, store)}
-    return replace(target, ttnn=str(wheel.folder), parts=target.parts | parts)
+    return replace(target, parts=target.parts | parts)
 
 
 def with_board(mock: Target, board: str) -> Target:

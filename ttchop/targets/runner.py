@@ -9,7 +9,7 @@ from ttchop.records.job import Job, Result, Tolerance
 from ttchop.records.targets import Residence, Target
 from ttchop.records.verdict import Program, Tensor
 from ttchop.targets.servers import Servers
-from ttchop_cache import digest
+from ttchop_cache import Store, digest
 
 _TILE = Tensor((32, 32), "bf16")
 _CANARY_TEXT = """module {
@@ -65,6 +65,7 @@ class RunnerSetup(NamedTuple):
     kernels: Path
     server_environ: Mapping[str, str]
     slot_environ: Mapping[str, str]  # what this slot's workers add to the server's, such as their card
+    store: Store  # it remembers the digests of files
 
 
 class Runner(Protocol):

@@ -9,17 +9,20 @@ each build and which no other process is ever pointed at, so it stays harmless i
 Only the samples last, and they are real kernels under a name that the runtime never looks for.
 """
 
+import fcntl
 import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ttchop.deps.variables import RUNTIME_ROOT
 from ttchop.targets import sfpi
 from ttchop.targets.environment import KERNEL_CACHE, has_space
+from ttchop.text import one_line
 
+_LONGEST_REASON = 300
 # These would pass the script's answers on to a cache that real builds share.
 _SHARING_VARIABLES = ("TT_METAL_CCACHE", "TT_METAL_JIT_SERVER")
 
@@ -47,6 +50,9 @@ echo "$output: nothing" > "$dependencies"
 class CannotSkipError(Exception):
     """Kernels must be built with this toolchain. The message says why."""
 
+    def notice(self, runtime: str) -> str:
+        return f"Building kernels, as {runtime} cannot skip them: {one_line(str(self), _LONGEST_REASON)}"
+
 
 class SkippedKernels:
     """One job slot's way to skip kernels.
@@ -68,16 +74,21 @@ class SkippedKernels:
             raise CannotSkipError(f"its kernel compiler is not in {self._root / sfpi.IN_RUNTIME}")
         self._sfpi = found
 
-    @property
-    def has_samples(self) -> bool:
-        return self._samples.is_dir()
+    def set_up(self, pass_canary: Callable[[dict[str, str | None]], None]) -> None:
+        """Makes the samples if there are none, and shows that skipping works. Raises CannotSkipError.
 
-    @property
-    def was_used(self) -> bool:
-        """Whether the runtime has called the script."""
-        return self._used.exists()
+        `pass_canary` runs an addition with these variables. With none, it builds the kernels.
+        """
+        with self._samples.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not self._samples.is_dir():
+                pass_canary({})
+                self._collect_samples()
+        pass_canary(self.variables())
+        if not self._used.exists():
+            raise CannotSkipError("it does not look for its kernel compiler in its runtime's folder")
 
-    def collect_samples(self) -> None:
+    def _collect_samples(self) -> None:
         """Takes samples from the kernels that have really been built.
 
         The smallest of each kind is taken, as the runtime refuses a program whose kernels are too large.

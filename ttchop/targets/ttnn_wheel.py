@@ -1,4 +1,4 @@
-"""Finds what `ttchop setup sim` has installed: Tenstorrent's `ttnn` wheel, and the simulators."""
+"""Finds what `ttchop setup` has installed: Tenstorrent's `ttnn` wheel, and the simulators."""
 
 import os
 import re
@@ -12,7 +12,10 @@ from ttchop.targets import sfpi
 from ttchop_cache import Store
 
 PYTHON = "3.12"  # the wheel has no build for 3.11
-SETUP_COMMAND = "ttchop setup sim"
+TTNN_VERSION = "0.76.0"
+# The wheel has no kernel compiler. This release of libtt holds the very one that it was made for.
+LIBTT_VERSION = "0.1.0"
+SETUP_COMMAND, RUNTIME_COMMAND = "ttchop setup sim", "ttchop setup runtime"
 CHIP_FILE = "soc_descriptor.yaml"  # the runtime looks for it beside the simulator
 _CHIPS = {"blackhole": "blackhole_140_arch.yaml", "wormhole": "wormhole_b0_80_arch.yaml"}
 
@@ -41,16 +44,21 @@ class Wheel(NamedTuple):
     def chip_file(self, arch: str) -> Path:
         return self.root / "tt_metal/soc_descriptors" / _CHIPS[arch]
 
-    def parts(self, store: Store) -> dict[str, str]:
-        """Returns the key parts of the runtime and of its kernel compiler, which hold every file of both."""
-        runtime: dict[str, str] = {}
-        compiler: dict[str, str] = {}
+    def files(self) -> dict[str, str]:
+        """Returns the path of every file of the runtime and of its kernel compiler, by its name."""
+        found: dict[str, str] = {}
         for top in (self.root, self.root.with_name("ttnn.libs")):
             for folder, folders, names in os.walk(top):
                 folders[:] = sorted(name for name in folders if name != "__pycache__")
                 inside = folder.removeprefix(f"{self.root.parent}/")
-                found = compiler if inside.startswith(f"ttnn/{sfpi.IN_RUNTIME}") else runtime
                 found |= {f"{inside}/{name}": f"{folder}/{name}" for name in sorted(names)}
+        return found
+
+    def parts(self, store: Store) -> dict[str, str]:
+        """Returns the key parts of the runtime and of its kernel compiler, which hold every file of both."""
+        paths = self.files()
+        compiler = {name: path for name, path in paths.items() if name.startswith(f"ttnn/{sfpi.IN_RUNTIME}/")}
+        runtime = {name: path for name, path in paths.items() if name not in compiler}
         return {
             "ttnn": str(self.version),
             "runtime": files.tree_digest(runtime, store),

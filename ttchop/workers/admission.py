@@ -55,7 +55,8 @@ def most_at_once(jobs: int | None, only_compiles: bool = False) -> int:
 def need_of(job: Job, takes_core: bool) -> Need:
     """Returns what a test holds. It takes no core where --jobs or the cards say how many run."""
     depth = DEPTHS[job.depth]
-    tensors = 2 * host_bytes(job.program, compared=bool(job.tolerance)) if depth.runs else 0
+    size = host_bytes(job.program, compared=bool(job.tolerance)) if depth.runs else 0
+    tensors = 0 if job.host_budget and size > job.host_budget else 2 * size  # beyond it, none is made
     compilers = min(cores(), _COMPILERS_PER_TEST) if depth.builds_kernels else 0
     return Need(int(takes_core), _WORKER_BYTES + tensors + compilers * _COMPILER_BYTES)
 

@@ -16,6 +16,7 @@ from ttchop.engine.caches import keys
 from ttchop.engine.caches.faults import stops_every_test
 from ttchop.engine.caches.op_log import op_line
 from ttchop.engine.caches.sim_budget import SimBudget
+from ttchop.engine.caches.wheel_verdicts import WheelVerdicts
 from ttchop.engine.context.session import Session
 from ttchop.engine.context.settings import POLL_SECONDS, OutOfTimeError
 from ttchop.engine.context.state import BuildState
@@ -48,7 +49,7 @@ class _PendingTest:
 
     program: Program
     depth: Depth  # the one that was asked for
-    skip_run_reason: str  # why it is compiled and not run
+    skip_run_reason: str  # why it is tested at a lesser depth
     future: "Future[Result] | None" = None  # None if the time budget was spent
     number: int = 0  # in the run's work, if this run has tested it
     submitted: bool = False  # it went to the pool in this pass
@@ -104,6 +105,7 @@ class VerdictCache:
         self._submitted = 0
         self._plugin_stamp = stamp(target.plugin or os.devnull)
         self._shared_parts = keys.shared_test_parts(target, session.store)
+        self._wheel = WheelVerdicts(target, session.store, state)
 
     def ask(self, program: Program, depth: Depth, real: RealValues | None = None) -> Key:
         """Starts a test, unless its verdict is known or under way. Returns the key to wait for it by."""
@@ -111,12 +113,11 @@ class VerdictCache:
         if self._first_pass and (settled := self._first_pass._settled(program, runs)):
             self.tests[settled] = self._first_pass.tests[settled]
             return settled
-        skip_run_reason = self._skip_run_reason(program) if runs else ""
-        if skip_run_reason:
-            depth, real = "compile", None
+        depth, skip_run_reason = self._depth_within_reach(program, depth)
+        real = None if skip_run_reason else real
         job = self._job(program, depth, has_real_values=real is not None)
         stored_key = keys.key_of_test(self._shared_parts, job, real.digest if real else None)
-        # A run that is skipped shares the stored verdict of compiling, but is another test in the report.
+        # A run that is skipped shares the stored verdict of a lesser depth, but is another test in reports.
         key = key_of({"test": stored_key, "too large": skip_run_reason}) if skip_run_reason else stored_key
         if key not in self._pending:
             self._state.used.add(entry := ("verdict", stored_key))
@@ -164,7 +165,7 @@ class VerdictCache:
         if result.notice:
             self._session.notify_once(result.notice)
         verdict = replace(result.verdict, depth=pending.depth)
-        self._state.reusable &= result.reusable
+        self._state.reusable &= self._wheel.holds(verdict) and result.reusable
         self._count(pending, verdict)
         if pending.skip_run_reason and verdict.kind is None:
             size = host_bytes(pending.program, self.target.info.compares_numbers)
@@ -209,15 +210,23 @@ class VerdictCache:
         self._state.complete = False
         return None
 
-    def _skip_run_reason(self, program: Program) -> str:
-        """Returns why the host cannot make the tensors to run a program, or "". A card has no budget."""
+    def _depth_within_reach(self, program: Program, depth: Depth) -> tuple[Depth, str]:
+        """Returns the depth for which the host can make a program's tensors, and why if that is a lesser one.
+
+        A card has no budget, and the wheel's mock needs no tensors from the host.
+        """
+        if not DEPTHS[depth].runs:
+            return depth, ""
         if any(size < 0 for tensor in program.inputs for size in tensor.shape):
-            return "it was compiled and not run, as an input has a dynamic size"
-        size = host_bytes(program, self.target.info.compares_numbers)
-        if size > self._options.host_budget and not self.target.info.uses_cards:
-            limit = f"the host budget of {self._options.host_budget} B"
-            return f"it was compiled and not run: its tensors take {size} B, beyond {limit}"
-        return ""
+            return "compile", "it was compiled and not run, as an input has a dynamic size"
+        info, budget = self.target.info, self._options.host_budget
+        size = host_bytes(program, info.compares_numbers)
+        if size <= budget or info.uses_cards or (self.target.ttnn and not info.compares_at(depth)):
+            return depth, ""
+        beyond = f"its tensors take {size} B, beyond the host budget of {budget} B"
+        if self.target.ttnn:
+            return "fit", f"it was not simulated: {beyond}"
+        return "compile", f"it was compiled and not run: {beyond}"
 
     def _job(self, program: Program, depth: Depth, has_real_values: bool) -> Job:
         """Returns a test's job without its text and sample, which are needed only after a miss."""
@@ -242,6 +251,7 @@ class VerdictCache:
         """Gives `pending` its future, from the store or the pool. It gets none once the budget is spent."""
         settings = self._session.settings
         stored = unpack_entry(self._store.get("verdict", key), Verdict) if settings.use_cache else None
+        stored = stored if stored and self._wheel.holds(stored) else None
         pending.rechecks = stored is not None and settings.wants_recheck()
         future: Future[Result] = Future()
         if stored and not pending.rechecks and not (settings.retry_failed and stored.kind):

@@ -4,7 +4,7 @@ from ttchop.engine.context.model_build import ModelBuild
 from ttchop.engine.results.visit import TestedGraph, Visit
 from ttchop.records.capture import Capture
 from ttchop.records.compile_options import option_notes
-from ttchop.records.verdict import Verdict, own_ops_note
+from ttchop.records.verdict import Verdict, toolchain_notes
 
 
 def notes_of(build: ModelBuild, capture: Capture, visits: list[Visit]) -> tuple[str, ...]:
@@ -14,7 +14,7 @@ def notes_of(build: ModelBuild, capture: Capture, visits: list[Visit]) -> tuple[
         notes.append(f"The tests got the variables that the model sets, which a replay needs too: {names}.")
     notes += [*capture.notes, *(note for visit in visits for note in visit.export.notes)]
     verdicts = [one for visit in visits for tested in visit.graphs for one in tested.verdicts if one]
-    notes += [own_ops_note(verdicts), _miscount_note(verdicts)]
+    notes += [*toolchain_notes(verdicts), _miscount_note(verdicts)]
     notes += [_wrong_call_note(visit, tested) for visit in visits for tested in visit.graphs]
     return tuple(dict.fromkeys(filter(None, notes)))
 

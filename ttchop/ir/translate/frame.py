@@ -5,7 +5,7 @@ from typing import Literal
 VALUES_FILE = "repro_ttnn.npz"
 
 # Where a script's inputs come from. Only saved ones come with results to expect.
-Inputs = Literal["saved", "seeded", "zeros"]
+Inputs = Literal["saved", "seeded", "zeros", "allocated"]
 
 HEAD = '''\
 """A TTNN graph as calls of `ttnn`. It needs ttnn and numpy alone, and exits with 1 if it shows a fault.
@@ -29,6 +29,7 @@ ABOUT_INPUTS: dict[Inputs, str] = {
     "seeded": "Its inputs are seeded\nvalues, and not the model's own, on which the numbers went wrong. "
     "It has no results to expect, so it exits\nwith 2. ttchop's --share-values gives a script that has both.",
     "zeros": "Its inputs are zeros,\nand its results are not compared.",
+    "allocated": "Its inputs are zeros,\nor only allocated if they are large. Its results are not compared.",
 }
 
 HELPERS = """\
@@ -38,7 +39,8 @@ def open_device():
         os.environ.setdefault("TT_METAL_DISABLE_SFPLOADMACRO", "1")
         # The simulator would show more cores than a card, and split the work in another way.
         os.environ.setdefault("TT_METAL_CORE_GRID_OVERRIDE_TODEPRECATE", f"{CORES[0] - 1},{CORES[1] - 1}")
-    return ttnn.open_device(device_id=0, l1_small_size=65536)
+    for_traces = int(os.environ.get("TT_RUNTIME_TRACE_REGION_SIZE") or 0)
+    return ttnn.open_device(device_id=0, l1_small_size=65536, trace_region_size=for_traces)
 
 
 def from_array(array, dtype, layout, device=None, memory_config=None):
@@ -116,7 +118,12 @@ def main():
     return 0
 """
 
-MAIN: dict[Inputs, str] = {"saved": _MAIN_WITH_VALUES, "seeded": _MAIN_SEEDED, "zeros": _MAIN_WITHOUT_VALUES}
+MAIN: dict[Inputs, str] = {
+    "saved": _MAIN_WITH_VALUES,
+    "seeded": _MAIN_SEEDED,
+    "zeros": _MAIN_WITHOUT_VALUES,
+    "allocated": _MAIN_WITHOUT_VALUES,
+}
 
 END = """\
 if __name__ == "__main__":

@@ -54,6 +54,7 @@ OPS = {
     # Making tensors
     "full": Op("full", "", "shape fill_value", _CREATED),
     "zeros": Op("zeros", "", "shape", _CREATED),
+    "empty": Op("empty", "", "shape", _CREATED),
     "ones": Op("ones", "", "shape", _CREATED),
     "arange": Op("arange", "", "start end step", _CREATED),
     # Changing their type or place

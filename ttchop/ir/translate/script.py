@@ -5,6 +5,7 @@ import textwrap
 from typing import NamedTuple
 
 from ttchop.ir.translate import UntranslatableError, frame
+from ttchop.ir.translate.allocated import allocated
 from ttchop.ir.translate.bridges import bridge_for
 from ttchop.ir.translate.calls import Invocation, invocation_of, loading
 from ttchop.ir.translate.graph import Call, Graph, read_graph
@@ -24,6 +25,8 @@ class Script(NamedTuple):
 def translate(ttnn: str, inputs: frame.Inputs = "saved") -> Script:
     """Returns the script for a program's TTNN IR. Raises UntranslatableError."""
     graph, body = read_graph(ttnn), _Body()
+    if inputs == "allocated":
+        graph = allocated(graph)
     for number, argument in enumerate(graph.arguments):
         body.assign(argument.name, loading(f"inputs[{number}]", argument.type))
     for call in graph.calls:

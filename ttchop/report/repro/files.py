@@ -116,7 +116,9 @@ def _add_ttnn_script(view: View, verdict: Verdict, files: dict[str, bytes]) -> l
     mismatch = bool(verdict.info and verdict.info.wrong_numbers)
     if mismatch and not values and verdict.numbers and verdict.numbers.level == "export":
         return []  # it went wrong before the compiler
-    inputs: Inputs = "saved" if values else "seeded" if mismatch else "zeros"
+    inputs: Inputs = (
+        "saved" if values else "seeded" if mismatch else "allocated" if verdict.wheel else "zeros"
+    )
     try:
         script = translate(files["ttnn.mlir"].decode(errors="replace"), inputs)
     except UntranslatableError as unknown:

@@ -1,6 +1,5 @@
 """Tries jobs in a long-lived worker that holds the plugin."""
 
-import fcntl
 import shutil
 
 from msgspec.structs import replace
@@ -14,12 +13,10 @@ from ttchop.targets.pjrt.messages import OpenDevice
 from ttchop.targets.pjrt.opening import open_worker, spawn
 from ttchop.targets.runner import CANARY, MachineFaultError, RunnerSetup
 from ttchop.targets.skipped_kernels import CannotSkipError, SkippedKernels
-from ttchop.text import one_line
 from ttchop.workers.fork_server import ForkServer
 from ttchop.workers.process import Worker
 
 _CLOSE_GRACE = 30.0
-_LONGEST_REASON = 300
 # The runtime keeps much of what it has run, so a worker that has grown by this much is replaced.
 _MOST_GROWTH = 1024**3
 
@@ -79,8 +76,7 @@ class PjrtRunner:
             try:
                 self._skipped = self._set_up_skipping()
             except CannotSkipError as error:
-                why = one_line(str(error), _LONGEST_REASON)
-                self._notice = f"Building kernels, as {self._target.label} cannot skip them: {why}"
+                self._notice = error.notice(self._target.label)
         return self._skipped is not None
 
     def _set_up_skipping(self) -> SkippedKernels:
@@ -89,20 +85,13 @@ class PjrtRunner:
         spawn(setup.servers.first).stop()  # by now the plugin has unpacked its runtime
         added = environment.after_loading(self._target, setup.kernels, setup.server_environ)
         skipped = SkippedKernels({**setup.server_environ, **added}, setup.kernels, setup.scratch)
-        with (setup.kernels / "samples.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not skipped.has_samples:
-                self._pass_canary(CANARY, skip=False)
-                skipped.collect_samples()
-        self._skipping = skipped.variables()
-        self._pass_canary(replace(CANARY, depth="fit"), skip=True)
-        if not skipped.was_used:
-            raise CannotSkipError("it does not look for its kernel compiler in its runtime's folder")
+        skipped.set_up(self._pass_canary)
         return skipped
 
-    def _pass_canary(self, canary: Job, skip: bool) -> None:
+    def _pass_canary(self, skipping: dict[str, str | None]) -> None:
+        self._skipping, skip = skipping, bool(skipping)
         try:
-            outcome = self._attempt(canary, skip).verdict
+            outcome = self._attempt(replace(CANARY, depth="fit" if skip else "run"), skip).verdict
         except (MachineFaultError, TargetError) as error:
             if not skip:
                 raise

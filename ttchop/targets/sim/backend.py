@@ -15,6 +15,7 @@ from ttchop.errors import InputError, TargetError
 from ttchop.records.targets import WITHOUT_CARD, Arch, Target
 from ttchop.targets import fingerprint, ttnn_wheel
 from ttchop.targets.descriptors import arch_in, existing_file, users_cluster, users_cluster_digest
+from ttchop.targets.mock import BACKEND as MOCK
 from ttchop.targets.mock import with_borrowed_files
 from ttchop.targets.pjrt.backend import PjrtBackend, plugin_target
 from ttchop.targets.ttnn_wheel import CHIP_FILE, SETUP_COMMAND
@@ -56,7 +57,7 @@ class SimulatorBackend(PjrtBackend):
         chip = existing_file(chip, "chip for the simulator")
         parts = {"simulator": content_digest(library, store), "descriptor": content_digest(chip, store)}
         target = replace(target, arch=arch_in(chip, options), parts=target.parts | parts)
-        return with_borrowed_files(target, store, environ) if target.ttnn else target
+        return with_borrowed_files(target, store) if target.ttnn else target
 
     def opened_by_plugin(self, target: Target) -> Target:
         return replace(target, name=WITHOUT_CARD, simulator=None) if target.ttnn else target
@@ -65,7 +66,7 @@ class SimulatorBackend(PjrtBackend):
         from ttchop.targets.sim.runner import ScriptRunner
 
         mock = setup._replace(target=self.opened_by_plugin(setup.target))
-        return ScriptRunner(setup, super().runner(mock)) if setup.target.ttnn else super().runner(setup)
+        return ScriptRunner(setup, MOCK.runner(mock)) if setup.target.ttnn else super().runner(setup)
 
     def variables(self, target: Target) -> dict[str, str]:
         assert target.simulator

@@ -1,14 +1,11 @@
 """Tests a job on the mock, and then runs its script on the simulator."""
 
-import os
 import shutil
-import time
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ttchop.deps.variables import MESH_DESCRIPTOR, MOCK_DESCRIPTOR, OWN_KERNELS, RUNTIME_ROOT, SIMULATOR
-from ttchop.errors import TargetError
+from ttchop.deps.variables import SIMULATOR
 from ttchop.ir.translate import UntranslatableError
 from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.records.depths import DEPTHS
@@ -16,25 +13,21 @@ from ttchop.records.job import Job, Result
 from ttchop.records.packing import pack
 from ttchop.records.verdict import Verdict
 from ttchop.targets.compared import verdict_of_run
-from ttchop.targets.diagnose import cause_in, plain
-from ttchop.targets.environment import KERNEL_CACHE, has_space
-from ttchop.targets.pjrt.messages import Broken, SoFar
-from ttchop.targets.pjrt.opening import spawn
-from ttchop.targets.runner import LONGEST_LOG, MachineFaultError, NotOpenedError, Runner, RunnerSetup
+from ttchop.targets.pjrt.messages import SoFar
+from ttchop.targets.runner import LONGEST_LOG, MachineFaultError, Runner, RunnerSetup
 from ttchop.targets.sim import stops
 from ttchop.targets.sim.cost import estimate
-from ttchop.targets.sim.messages import Opened, OpenSimulator, Simulate, Simulated, Stopped, Untranslated
+from ttchop.targets.sim.messages import Simulate, Simulated
 from ttchop.targets.ttnn_wheel import CHIP_FILE, Wheel
-from ttchop.workers.process import Worker, WorkerDiedError, tail
-from ttchop_cache import key_of
+from ttchop.targets.wheel.messages import Stopped
+from ttchop.targets.wheel.session import WheelNotOpenedError, WheelSession, kernels_of, wheel_environment
+from ttchop.workers.process import WorkerDiedError, tail
 
-_OPEN_TIMEOUT = 600.0
 _SLOWEST = 5  # times the estimate, which a job gets on top of its time limit
 # A longer program starts on a fresh simulator, as that costs less than trying it again on one.
 _SHORT_SECONDS = 30.0
 _JOBS_PER_SIMULATOR = 300
 
-_Reply = Opened | SoFar | Simulated | Stopped | Untranslated | Broken
 _Ending = Simulated | Stopped | SoFar | TimeoutError
 
 
@@ -48,8 +41,7 @@ class ScriptRunner:
     def __init__(self, setup: RunnerSetup, mock: Runner) -> None:
         self._setup = setup
         self._mock = mock
-        self._worker: Worker | None = None
-        self._jobs_simulated = 0  # by the present worker
+        self._session: WheelSession | None = None
 
     @property
     def jobs_in_worker(self) -> int:
@@ -70,9 +62,9 @@ class ScriptRunner:
             )
         ttnn = fits.blobs[fits.verdict.ttnn].decode() if fits.verdict.ttnn else ""
         seconds = estimate(ttnn)
-        if seconds > _SHORT_SECONDS or self._jobs_simulated >= _JOBS_PER_SIMULATOR:
+        if seconds > _SHORT_SECONDS or (self._session and self._session.scripts >= _JOBS_PER_SIMULATOR):
             self._stop_simulator()
-        job, was_used = replace(job, timeout=job.timeout + _SLOWEST * seconds), self._jobs_simulated > 0
+        job, was_used = replace(job, timeout=job.timeout + _SLOWEST * seconds), self._session is not None
         try:
             result = self._simulate(job, ttnn, fits)
             if result.verdict.kind and was_used:
@@ -90,14 +82,10 @@ class ScriptRunner:
 
     def _simulate(self, job: Job, ttnn: str, fits: Result) -> Result:
         """Runs a program once. `fits` is its result on the mock, which stands if there are no numbers."""
-        folder = self._setup.scratch / "script"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        worker = self._open()
-        worker.send(Simulate(job, ttnn, str(folder)))
-        ending = self._follow(worker, job)
-        output = plain(worker.new_output())
-        self._jobs_simulated += 1
+        session = self._session = self._session or _open(self._setup)
+        folder = session.new_folder()
+        ending = self._follow(session, Simulate(job, ttnn, str(folder)))
+        output = session.output()
         if not isinstance(ending, Simulated):
             self._stop_simulator()
 
@@ -132,48 +120,29 @@ class ScriptRunner:
             verdict, ttir=fits.ttir, ttnn=fits.ttnn, memory=fits.memory, own_ops=fits.own_ops, seconds=seconds
         )
 
-    def _follow(self, worker: Worker, job: Job) -> _Ending:
+    def _follow(self, session: WheelSession, request: Simulate) -> _Ending:
         """Waits for a job's end. Raises MachineFaultError if that says nothing of the program."""
-        deadline, opened = time.monotonic() + _OPEN_TIMEOUT, False
         so_far: SoFar | None = None
-        while True:
-            try:
-                reply = worker.receive(_Reply, deadline - time.monotonic())
-            except (WorkerDiedError, TimeoutError) as error:
-                killed = isinstance(error, WorkerDiedError) and error.killed
-                if so_far and not killed:
-                    return so_far
-                if opened and isinstance(error, TimeoutError):
-                    return error
-                reply = Broken(f"{plain(worker.new_output())}\n{error or 'no answer'}")
-            match reply:
-                case Opened():
-                    deadline, opened = time.monotonic() + job.timeout, True
-                case SoFar():
-                    so_far = reply
-                case Untranslated():
-                    raise UntranslatableError(reply.what)
-                case Broken():
-                    raise MachineFaultError(f"simulating {job.program.op} failed:\n{tail(reply.trace)}")
-                case Stopped() if not opened:
-                    stops.check_processor(reply.exit_code)
-                    said = f"{plain(worker.new_output())}\n{reply.reason}"
-                    why = cause_in(said) or tail(said, 3)
-                    raise NotOpenedError(f"the {self._setup.target.arch} simulator did not open: {why}")
-                case Simulated() | Stopped():
-                    return reply
-
-    def _open(self) -> Worker:
-        if self._worker is None:
-            request = _opening(self._setup)
-            self._worker = spawn(self._setup.servers.first)
-            self._worker.send(request)
-        return self._worker
+        replies = session.replies(request, SoFar | Simulated, request.job.timeout)
+        try:
+            while isinstance(reply := next(replies), SoFar):
+                so_far = reply
+        except WheelNotOpenedError as error:
+            stops.check_processor(error.ended_with)
+            raise
+        except TimeoutError as error:
+            return so_far or error
+        except MachineFaultError as error:
+            if so_far and isinstance(death := error.__cause__, WorkerDiedError) and not death.killed:
+                return so_far
+            raise
+        ending: Simulated | Stopped = reply
+        return ending
 
     def _stop_simulator(self) -> None:
-        worker, self._worker, self._jobs_simulated = self._worker, None, 0
-        if worker:
-            worker.stop()
+        session, self._session = self._session, None
+        if session:
+            session.stop()
 
 
 def _undecided(fits: Result, message: str, trace: str = "", reusable: bool = True) -> Result:
@@ -189,32 +158,15 @@ def _for_the_mock(job: Job) -> Job:
     return replace(job, depth="fit", tolerance=None, sample=None)
 
 
-def _opening(setup: RunnerSetup) -> OpenSimulator:
-    """Lays the simulator beside its chip's file, and returns the request that points the wheel at both."""
+def _open(setup: RunnerSetup) -> WheelSession:
+    """Lays the simulator beside its chip's file, and starts a worker that points the wheel at both."""
     target, inherited = setup.target, {**setup.server_environ, **setup.slot_environ}
     assert target.ttnn and target.simulator
     wheel, folder = Wheel(Path(target.ttnn)), setup.scratch / "simulator"
-    if has_space(wheel.folder):
-        raise TargetError(f"ttnn cannot build kernels in {wheel.folder}, as that path has a space")
+    environ = wheel_environment(wheel, inherited, kernels_of(setup, target.parts))
     library, chip = folder / "libttsim.so", Path(target.simulator).with_name(CHIP_FILE)
     if not folder.exists():
         folder.mkdir()
         library.symlink_to(target.simulator)
         shutil.copyfile(chip if chip.is_file() else wheel.chip_file(target.arch), folder / CHIP_FILE)
-    kernels = key_of({name: target.parts[name] for name in ("runtime", "kernel compiler")})
-    environ = wheel_environment(wheel, inherited, setup.kernels / f"ttnn-{kernels[:16]}")
-    return OpenSimulator(str(wheel.python), environ | {SIMULATOR: str(library)}, str(folder))
-
-
-def wheel_environment(wheel: Wheel, inherited: dict[str, str], kernels: Path) -> dict[str, str]:
-    """Returns the variables for a process that runs the wheel, less those that name another runtime."""
-    others = (MOCK_DESCRIPTOR, MESH_DESCRIPTOR, OWN_KERNELS, "LD_LIBRARY_PATH")
-    return {name: value for name, value in inherited.items() if name not in others} | {
-        RUNTIME_ROOT: os.fspath(wheel.root),
-        KERNEL_CACHE: os.fspath(kernels),
-        "TT_METAL_INSPECTOR": "0",
-        "TT_METAL_INSPECTOR_RPC": "0",
-        "TT_LOGGER_LEVEL": "error",  # at the default level, each core logs each call
-        "LOGURU_LEVEL": "ERROR",
-        "MAKE": "false",  # the kernel compiler would link through a makefile
-    }
+    return WheelSession(setup, environ | {SIMULATOR: str(library)}, f"{target.arch} simulator")

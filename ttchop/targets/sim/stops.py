@@ -3,10 +3,9 @@
 import re
 import signal
 
-from ttchop.targets.diagnose import diagnose, machine_fault
 from ttchop.targets.runner import MachineFaultError
-from ttchop.targets.sim.messages import Stopped
-from ttchop.workers.process import WorkerDiedError
+from ttchop.targets.wheel.messages import Stopped
+from ttchop.targets.wheel.stops import cause_of, where
 
 _SIMULATOR_ERROR = re.compile(r"ERROR: (\w+): .*")
 _GAPS = (
@@ -21,15 +20,9 @@ _OF_THE_MACHINE = ("SystemError", "ConfigurationError")
 
 def explain(stopped: Stopped, output: str) -> tuple[str, bool]:
     """Returns the reason in one line, and whether it may be stored. Raises MachineFaultError."""
-    at = f" at ttnn.{stopped.call}" if stopped.call else ""
-    death = None if stopped.exit_code is None else WorkerDiedError(stopped.exit_code)
-    if death and death.killed:
-        raise MachineFaultError(f"the simulator was killed ({death}){at}. Is memory short?")
-    if fault := machine_fault(f"{output}\n{stopped.reason}"):
-        raise MachineFaultError(f"this machine failed while simulating: {fault}")
+    found, at = cause_of(stopped, output), where(stopped)
     if reason := simulator_error(output, at):
         return reason, True
-    found = diagnose(output, f"it died of {death}" if death else stopped.reason, True, crashed=bool(death))
     return f"the plugin's runtime took it, and the ttnn wheel's does not{at}: {found.message}", found.reusable
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ttchop.deps import files
-from ttchop.ir.host_tables import table_bytes
+from ttchop.ir.host_tables import why_tables_do_not_fit
 from ttchop.ir.memory import account_of, trace_region
 from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.ir.ttnn import UnreadableTtnnError
@@ -107,11 +107,8 @@ def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finish
     if compiled.refusal or not runs:
         return Finished()
 
-    if job.host_budget and ttnn and (tables := table_bytes(ttnn)) > job.host_budget:
-        return Finished(
-            unable=f"it was compiled and not run: the runtime's table for a reshape takes {tables} B,"
-            f" beyond the host budget of {job.host_budget} B"
-        )
+    if why := why_tables_do_not_fit(ttnn, job.host_budget):
+        return Finished(unable=why)
     sample = sample_of(job)
     if sample:
         inputs = [packed.array() for packed in sample.inputs]

@@ -9,7 +9,7 @@ from ttchop.ir.translate.graph import Call, Graph, Value
 from ttchop.ir.worker.input_values import Array
 from ttchop.records.verdict import CallError, Cause, Comparison, Divergence
 from ttchop.targets.sim.worker import exact
-from ttchop.targets.sim.worker.runtime import made_by
+from ttchop.targets.wheel.worker.runtime import made_by
 
 # Compares results with the expected ones, within the job's tolerance.
 Compare = Callable[[Sequence[Array], Sequence[Array]], Comparison]

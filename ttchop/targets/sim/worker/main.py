@@ -1,7 +1,6 @@
-"""The sim target's worker: one that holds the plugin, or one that runs scripts on the simulator."""
+"""The sim target's worker: like the mock's, and it also runs scripts on the simulator."""
 
 import time
-import traceback
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -14,12 +13,14 @@ from ttchop.ir.worker.input_values import Array
 from ttchop.records.job import Job
 from ttchop.records.verdict import Divergence
 from ttchop.targets.compared import Compared
-from ttchop.targets.pjrt.messages import Broken, OpenDevice, SoFar
+from ttchop.targets.pjrt.messages import SoFar
 from ttchop.targets.pjrt.worker import client
-from ttchop.targets.pjrt.worker.main import dependencies, prepare, serve_device
-from ttchop.targets.sim.messages import Opened, OpenSimulator, Simulate, Simulated, Stopped, Untranslated
+from ttchop.targets.pjrt.worker.main import dependencies, prepare
+from ttchop.targets.sim.messages import Simulate, Simulated
 from ttchop.targets.sim.worker.call_errors import CallErrors, Compare
-from ttchop.targets.sim.worker.runtime import Runtime, StoppedError
+from ttchop.targets.wheel.messages import Opened, Place
+from ttchop.targets.wheel.worker.main import place, serve_with
+from ttchop.targets.wheel.worker.runtime import Runtime
 from ttchop.targets.worker import saved_values
 from ttchop.targets.worker.compare import coarsest_float, compare
 from ttchop.targets.worker.numbers import compare_levels
@@ -30,21 +31,7 @@ __all__ = ["dependencies", "prepare", "serve"]
 
 def serve(channel: Channel) -> None:
     """Answers jobs until the runner hangs up."""
-    opening = channel.receive(OpenDevice | OpenSimulator)
-    if isinstance(opening, OpenDevice):
-        serve_device(channel, opening)
-        return
-    runtime = Runtime(opening.python, opening.environ, opening.folder)
-    while True:
-        request = channel.receive(Simulate)
-        try:
-            channel.send(_simulate(request, runtime, channel))
-        except UntranslatableError as error:
-            channel.send(Untranslated(str(error)))
-        except StoppedError as error:
-            channel.send(Stopped(error.call, str(error), error.exit_code))
-        except Exception:
-            channel.send(Broken(traceback.format_exc()))
+    serve_with(channel, Place | Simulate, {Place: place, Simulate: _simulate})
 
 
 def _simulate(request: Simulate, runtime: Runtime, channel: Channel) -> Simulated:
@@ -59,12 +46,12 @@ def _simulate(request: Simulate, runtime: Runtime, channel: Channel) -> Simulate
         raise UntranslatableError("arguments of other shapes than the StableHLO has")
     values = Path(request.folder, VALUES_FILE)
     saved_values.save(values, inputs)
-    runtime.start(script, values, fetch=job.tolerance is not None)
+    runtime.start(script, values.parent, fetch=job.tolerance is not None)
     channel.send(Opened())
 
     started = time.perf_counter()
     if job.tolerance is None:
-        _ = list(runtime.calls(script)), runtime.results(script)
+        runtime.finish(script)
         return Simulated(Compared(), {"run": time.perf_counter() - started})
 
     rules = partial(compare, "device", tolerance=job.tolerance, coarsest=coarsest_float(job.text))

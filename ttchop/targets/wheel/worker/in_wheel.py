@@ -37,8 +37,11 @@ def _run(request: dict[str, Any], names: dict[str, Any], connection: Connection)
     [forward] = [
         one for one in ast.parse(Path(path).read_bytes()).body if getattr(one, "name", "") == "forward"
     ]
-    with np.load(request["values"]) as saved:
-        names["inputs"] = [saved[name] for name in saved.files if name.startswith("input_")]
+    if request["values"]:
+        with np.load(request["values"]) as saved:
+            names["inputs"] = [saved[name] for name in saved.files if name.startswith("input_")]
+    else:
+        names["inputs"] = [np.zeros(shape, bool) for shape in request["shapes"]]
     for statement in forward.body:  # type: ignore[attr-defined]
         if isinstance(statement, ast.Return):
             wanted = request["results"]

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from ttchop.ir.translate.calls import changed_by
+from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.ir.translate.graph import Call, Value
 from ttchop.ir.translate.script import Script
 from ttchop.ir.translate.settings import dtype_of
 from ttchop.ir.worker.input_values import Array
+from ttchop.targets.wheel.messages import Stopped
 
 
 class StoppedError(Exception):
@@ -21,8 +24,12 @@ class StoppedError(Exception):
 
     def __init__(self, reason: str, exit_code: int | None = None) -> None:
         super().__init__(reason)
-        self.exit_code = exit_code  # if its process died
-        self.call = ""  # the TTNN op that it had got to
+        self.stopped = Stopped(reason, exit_code)
+
+    def locate(self, call: Call) -> None:
+        """Notes the call that the runtime had got to."""
+        dtypes = tuple(value.type.layout.dtype for value in (*call.operands, *call.results))
+        self.stopped = replace(self.stopped, call=call.op, source_line=call.source_line, dtypes=dtypes)
 
 
 class Runtime:
@@ -38,16 +45,18 @@ class Runtime:
                 cwd=folder,
             )
 
-    def start(self, script: Script, values: Path, fetch: bool = True) -> None:
-        """Starts a script on the inputs in `values`, and waits until the device is open.
+    def start(self, script: Script, folder: Path, fetch: bool = True) -> None:
+        """Starts a script, and waits until the device is open.
 
-        Without `fetch`, the arrays that follow are empty.
+        Its inputs are those that are saved in `folder`, and else zeros. Without `fetch`, the arrays that
+        follow are empty.
         """
-        path = values.with_suffix(".py")
+        values, path = folder / VALUES_FILE, folder / "script.py"
         path.write_text(script.text)
         request = {
             "script": str(path),
-            "values": str(values),
+            "values": str(values) if values.exists() else None,
+            "shapes": [value.type.shape for value in script.graph.arguments],
             "lines": {line: [one.name for one in made_by(call)] for line, call in script.calls.items()},
             "results": [value.name for value in script.graph.results],
             "fetch": fetch,
@@ -66,12 +75,18 @@ class Runtime:
             try:
                 yield call, [self._tensor(value) for value in made_by(call)]
             except StoppedError as error:
-                error.call = call.op
+                error.locate(call)
                 raise
 
     def results(self, script: Script) -> list[Array]:
         """Returns the results of the script, once `calls` has ended."""
         return [self._tensor(value) for value in script.graph.results]
+
+    def finish(self, script: Script) -> None:
+        """Waits until the script that was started has run to its end."""
+        for _ in self.calls(script):
+            pass
+        self.results(script)
 
     def close(self) -> None:
         self._connection.close()

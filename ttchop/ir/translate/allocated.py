@@ -1,0 +1,90 @@
+"""Rewrites a graph so that its large tensors are only allocated on the device, and take no host memory.
+
+The device sees the same buffers and the same calls. What is left out is the host's work on large tensors:
+filling them, converting them, and copying them to and from the device.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ttchop.ir.translate.graph import Call, Graph, Value
+
+_LARGE = 1024**2  # bytes. A smaller tensor keeps its zeros, as it may hold indices
+_THROUGH_THE_HOST = ("constant", "full", "zeros", "ones", "arange", "to_device", "from_device")
+_TABLE_ROWS = 32
+
+
+def allocated(graph: Graph) -> Graph:
+    """Returns the graph with only its small arguments, and with the large tensors allocated or left out."""
+    large = list(filter(_is_large, graph.arguments))
+    absent = set(filter(_on_host, large))
+    calls = [_made("empty", value) for value in large if value not in absent]
+    for call in graph.calls:
+        tensors = [*call.operands, *call.results]
+        if call.op == "deallocate" and absent.issuperset(call.operands):
+            continue
+        if (
+            call.results
+            and any(map(_is_large, call.results))
+            and (call.op in _THROUGH_THE_HOST or all(map(_on_host, tensors)))
+        ):
+            absent.update(filter(_on_host, call.results))
+            calls += [_like(call, _made("empty", value)) for value in call.results if value not in absent]
+            continue
+        # An op that takes a weight from the host, as a convolution does, has zeros for as long as it runs.
+        needed = [value for value in dict.fromkeys(call.operands) if value in absent]
+        calls += [_like(call, _made("zeros", value)) for value in needed]
+        calls += _without_bridge(call)
+        calls += [_like(call, _freed(value)) for value in needed]
+    calls += [_made("zeros", value) for value in dict.fromkeys(graph.results) if value in absent]
+    return graph._replace(arguments=[one for one in graph.arguments if not _is_large(one)], calls=calls)
+
+
+def _without_bridge(call: Call) -> Iterator[Call]:
+    """Yields the call. A look-up in a large float32 table gets a short one, as its bridge would read it."""
+    if (
+        call.op != "embedding"
+        or call.operands[1].type.layout.dtype != "f32"
+        or not _is_large(call.operands[1])
+    ):
+        yield call
+        return
+    (indices, table), [result] = call.operands, call.results
+    shape = (*table.type.shape[:-2], _TABLE_ROWS, table.type.shape[-1])
+    short, rows = (
+        _in_bfloat16(table, f"{result.name}_table", shape),
+        _in_bfloat16(result, f"{result.name}_rows"),
+    )
+    yield _like(call, _made("empty", short))
+    yield call._replace(operands=[indices, short], results=[rows])
+    yield from (_like(call, one) for one in (_freed(short), _freed(rows), _made("empty", result)))
+
+
+def _in_bfloat16(value: Value, name: str, shape: tuple[int, ...] | None = None) -> Value:
+    layout = value.type.layout._replace(dtype="bf16")
+    return Value(name, value.type._replace(shape=shape or value.type.shape, layout=layout))
+
+
+def _made(op: str, value: Value) -> Call:
+    return _call(op, [], [value], {"shape": list(value.type.shape)})
+
+
+def _freed(value: Value) -> Call:
+    return _call("deallocate", [value], [], {"force": False})
+
+
+def _call(op: str, operands: list[Value], results: list[Value], attributes: dict[str, Any]) -> Call:
+    return Call(op, operands, results, attributes, line=0, source_line=None, on_weights=False)
+
+
+def _like(place: Call, call: Call) -> Call:
+    """Returns `call` at the place of another."""
+    return call._replace(line=place.line, source_line=place.source_line, on_weights=place.on_weights)
+
+
+def _is_large(value: Value) -> bool:
+    return value.type.layout.size() > _LARGE
+
+
+def _on_host(value: Value) -> bool:
+    return value.type.layout.space == "system_memory"
