@@ -1,4 +1,4 @@
-"""Time cold builds and rebuilds against the peer, and print a Markdown table. Exits 1 on a missed target."""
+"""Time builds against the peer, and fit against compile at real size. Exits 1 on a missed target."""
 
 import argparse
 import re
@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from benchmarks import large
 from benchmarks.subject import (
     ROOT,
     BenchmarkError,
@@ -111,26 +112,51 @@ def measure(work: Path, name: str, rounds: int) -> Samples:
     return found
 
 
+def against_the_peer(work: Path, names: list[str], rounds: int) -> bool:
+    """Prints the table of these models. Returns whether each gave figures that meet the targets."""
+    columns = {}
+    for name in names:
+        try:
+            columns[name] = measure(work, name, rounds)
+        except BenchmarkError as error:
+            print(f"{name} has no figures: {error}", file=sys.stderr)
+        stop_residents()
+    return print_table(columns, TARGETS) and len(columns) == len(names)
+
+
+def of_real_size(work: Path, names: list[str], rounds: int) -> bool:
+    """Does the same for the large models."""
+    cases = {f"{name}, {case}": flags for name in names for case, flags in large.CASES[name].items()}
+    rows = {}
+    for case, arguments in cases.items():
+        try:
+            verdict, figures = large.measure(work, arguments, rounds)
+            rows[f"{case}: `{verdict}`"] = figures
+        except BenchmarkError as error:
+            print(f"{case} has no figures: {error}", file=sys.stderr)
+    return print_table(rows, large.TARGETS, turned=True) and len(rows) == len(cases)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    usual = [*TUNED, *large.CASES]
     parser.add_argument(
         "--only",
         action="append",
-        choices=TUNED + UNTUNED,
-        help=f"may be repeated. Default: {', '.join(TUNED)}",
+        choices=[*usual, *UNTUNED],
+        help=f"may be repeated. Default: {', '.join(usual)}",
     )
     parser.add_argument("--rounds", type=int, default=1, choices=range(1, 10), metavar="N", help="default: 1")
     given = parser.parse_args()
 
-    names, columns = dict.fromkeys(given.only or TUNED), {}
+    names = dict.fromkeys(given.only or usual)
+    tables = {
+        against_the_peer: [name for name in names if name not in large.CASES],
+        of_real_size: [name for name in names if name in large.CASES],
+    }
     with workspace() as work:
-        for name in names:
-            try:
-                columns[name] = measure(work, name, given.rounds)
-            except BenchmarkError as error:
-                print(f"{name} has no figures: {error}", file=sys.stderr)
-            stop_residents()
-    sys.exit(not print_table(columns, TARGETS) or len(columns) < len(names))
+        met = [table(work, chosen, given.rounds) for table, chosen in tables.items() if chosen]
+    sys.exit(not all(met))
 
 
 main()

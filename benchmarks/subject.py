@@ -39,8 +39,14 @@ class Timed(NamedTuple):
         return json.loads(self.output)
 
 
-def timed(command: list[str], cwd: Path, env: dict[str, str] | None = None, memory: bool = False) -> Timed:
-    """Runs a command. `memory` samples the PSS of all its processes, which slows it."""
+def timed(
+    command: list[str],
+    cwd: Path,
+    env: dict[str, str] | None = None,
+    memory: bool = False,
+    codes: tuple[int, ...] = (0,),
+) -> Timed:
+    """Runs a command, which must exit with one of `codes`. `memory` samples its PSS, which slows it."""
     progress: list[tuple[float, str]] = []
 
     def read(lines: IO[str]) -> None:
@@ -61,7 +67,7 @@ def timed(command: list[str], cwd: Path, env: dict[str, str] | None = None, memo
             code, seconds = run.wait(), time.perf_counter() - started
             reader.join()
         output.seek(0)
-        if code:
+        if code not in codes:
             said = "".join(line for _, line in progress) + output.read()
             raise BenchmarkError(f"{' '.join(command)} exited with {code}:\n{said[-3000:]}")
         return Timed(seconds, output.read(), progress, peak)
