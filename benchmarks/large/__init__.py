@@ -32,7 +32,7 @@ CASES = {
     "llama-8b": _language_model("llama-8b", ("bfloat16", "bfp8"), (0, 1)),
     "qwen3-8b": _language_model("qwen3-8b", ("bfloat16", "bfp8"), (0, 1)),
     "gpt-oss-20b": _language_model("gpt-oss-20b", ("bfloat16", "bfp8"), (0,)),
-    "flux": {"bfloat16, level 0": [str(_HERE / "flux.py")]},
+    "flux": {f"{dtype}, level 0": [str(_HERE / "flux.py"), *flags] for dtype, flags in _WEIGHTS.items()},
 }
 
 

@@ -27,6 +27,7 @@ class Job(Struct, frozen=True, kw_only=True):
     tolerance: Tolerance | None = None  # None: do not look at the numbers
     sample: str | None = None  # a file of real inputs and PyTorch's results (ir/worker/input_values.py)
     host_budget: int | None = None  # it is not run if its TTNN shows that it needs more bytes on the host
+    runs_only_if_crowded: bool = False  # else it is only compiled, and the `ttnn` wheel is to run it
 
 
 class Result(Struct, frozen=True, kw_only=True):

@@ -38,6 +38,11 @@ class Memory(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.peak_bytes > self.usable_bytes
 
     @property
+    def crowded(self) -> bool:
+        """Whether so little is left that the gaps between buffers decide if it fits."""
+        return self.peak_bytes > 0.9 * self.usable_bytes
+
+    @property
     def one_op_too_large(self) -> bool:
         return self.op_bytes > self.usable_bytes
 

@@ -15,6 +15,7 @@ from ttchop_cache.digests import Digest
 
 # The `op` of a program that is a module's whole graph.
 WHOLE_GRAPH = "graph"
+_TYPES_OF_THE_CHIP = ("f32", "bf16", "i32", "ui32", "ui16", "ui8")
 
 
 class Tensor(Struct, frozen=True, omit_defaults=True):
@@ -128,6 +129,12 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.memory and self.memory.too_large and self.info and self.info.lacks_memory)
 
     @property
+    def crowded(self) -> bool:
+        """Whether it ran out of DRAM, which its tensors nearly fill: the gaps between them took the rest."""
+        lacks_dram = self.info and self.info.lacks_memory and "DRAM buffer" in self.message
+        return bool(lacks_dram and self.memory and self.memory.crowded)
+
+    @property
     def saw_own_values(self) -> bool:
         """Whether its program may have been run on the model's own inputs and weights."""
         return "inputs" not in self.vetted and got_through_compiler(self.stage)
@@ -190,8 +197,15 @@ def byte_size(tensor: Tensor) -> int:
 
 
 def host_bytes(program: Program, compared: bool) -> int:
-    """Returns the size of the tensors that the host holds to run a program, and to compare its results."""
-    return sum(map(byte_size, [*program.inputs, *(program.outputs if compared else ())]))
+    """Returns the size of the tensors that the host holds at once to run a program.
+
+    If its results are not compared, its inputs are zeros that take no memory. The plugin borrows them, and
+    converts one at a time. Only those of a type that the chip lacks are copied beforehand.
+    """
+    if compared:
+        return sum(map(byte_size, [*program.inputs, *program.outputs]))
+    borrowed = [byte_size(tensor) for tensor in program.inputs if tensor.dtype in _TYPES_OF_THE_CHIP]
+    return sum(map(byte_size, program.inputs)) - sum(borrowed) + max(borrowed, default=0)
 
 
 def toolchain_notes(verdicts: Sequence[Verdict]) -> Iterator[str]:

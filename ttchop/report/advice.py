@@ -155,6 +155,7 @@ _LARGE_TENSOR = Hint(
     "Compute the result in parts, so that the whole tensor never exists, or use smaller inputs.",
 )
 _LARGE_GRAPH = "The weights and activations together are more than the chip's DRAM."
+_CROWDED = "Its tensors nearly fill the chip's DRAM, and no gap between them is large enough for the next."
 _LARGE_GRAPHS = "Each graph fits alone, but the weights of all stay on the chip, and are more than its DRAM."
 _ON_WEIGHTS_ALONE = (
     "Its operands are all weights or constants. libtt computes such an op on the chip, and Tenstorrent's"
@@ -197,6 +198,8 @@ def _hint(finding: Finding, analysis: Analysis, owner: Owner) -> Hint:
             return _PADDED if is_padding(test) else _LARGE_TENSOR
         meaning = _LARGE_GRAPHS if of_several(memory) else _LARGE_GRAPH
         return Hint(meaning, ways_to_fit(memory, test.program, analysis.options.compile_options))
+    if test and test.verdict.crowded and (memory := test.verdict.memory):
+        return Hint(_CROWDED, ways_to_fit(memory, test.program, analysis.options.compile_options))
     if finding.export_differs:
         return _EXPORT_DIFFERS
     if owner == "model":

@@ -19,7 +19,7 @@ _BY_CAUSE: dict[Cause, Owner] = {
 
 def owner_of(finding: Finding, analysis: Analysis) -> Owner:
     test = analysis.first_test(finding)
-    if test and test.verdict.too_large:
+    if test and (test.verdict.too_large or test.verdict.crowded):
         return "tt-mlir" if is_padding(test) else "model"
     if test and test.verdict.divergence and finding.info.wrong_numbers:
         return _BY_CAUSE[test.verdict.divergence.cause]

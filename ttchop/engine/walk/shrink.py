@@ -19,8 +19,8 @@ from ttchop_cache.digests import Key
 
 def can_shrink(finding: Finding, failure: Observation) -> bool:
     """Returns whether a finding is the failure of a whole graph, and of a kind that a part can show."""
-    if failure.verdict and failure.verdict.too_large:  # its account says more than a part of it could
-        return False
+    if failure.verdict and (failure.verdict.too_large or failure.verdict.crowded):
+        return False  # its account says more than a part of it could
     # Wrong numbers need the module's real values, and each try of a hang would take the whole time limit.
     return (
         finding.fails and finding.op == WHOLE_GRAPH and not (finding.info.wrong_numbers or finding.info.hangs)

@@ -46,6 +46,7 @@ class Finished(Struct, tag=True):
     seconds: dict[str, float] = {}
     compared: Compared = Compared()
     unable: str = ""  # why it could not be run at all
+    only_compiled: bool = False  # as the job asked
 
 
 class SoFar(Struct, tag=True):

@@ -81,7 +81,7 @@ def _follow(worker: Worker, job: Job) -> tuple[_Ending, Compiled | None, Compare
 
 def _completed(job: Job, target: Target, finished: Finished) -> Verdict:
     """Returns the verdict on a job that the plugin did not refuse."""
-    depth = DEPTHS[job.depth]
+    depth = DEPTHS["compile" if finished.only_compiled else job.depth]
     if finished.unable:
         evidence: Evidence | None = "compiled" if target.info.tenstorrent_code else None
         return Verdict(stage="compiled", kind="inconclusive", evidence=evidence, message=finished.unable)

@@ -1,12 +1,13 @@
 """Chooses the runtime that judges each program on the mock: the plugin's own, or the `ttnn` wheel.
 
     This program                                is judged by
-    a small one                                 the plugin's runtime
-    one that the plugin's runtime cannot run    the wheel
-    a large one, within the host budget         the wheel if that passes it, and else the plugin's runtime
     one beyond the host budget                  the wheel
+    one that the plugin's runtime cannot run    the wheel
+    a small one, or one that crowds the chip    the plugin's runtime
+    any other                                   the wheel if that passes it, and else the plugin's runtime
 
-The plugin's runtime copies and converts every weight on the host. The wheel only allocates it on the device.
+The plugin's runtime converts each weight on the host, which is slow. The wheel only allocates it. The two
+leave slightly different gaps between buffers, which matters only on a crowded chip.
 """
 
 import math
@@ -21,7 +22,7 @@ from ttchop.ir.memory import TRACE_REGION, trace_region
 from ttchop.ir.translate import UntranslatableError
 from ttchop.records.depths import DEPTHS
 from ttchop.records.job import Job, Result
-from ttchop.records.verdict import Verdict, host_bytes
+from ttchop.records.verdict import Verdict, byte_size, host_bytes
 from ttchop.targets import environment
 from ttchop.targets.runner import CANARY, LONGEST_LOG, Runner, RunnerSetup
 from ttchop.targets.skipped_kernels import CannotSkipError, SkippedKernels
@@ -53,23 +54,21 @@ class TwoRuntimes:
         self._plugin.prepare(job)
 
     def attempt(self, job: Job) -> Result:
-        size, budget = host_bytes(job.program, compared=False), job.host_budget or math.inf
         if not DEPTHS[job.depth].runs:
             return self._plugin.attempt(job)
-        if size > min(self._large, budget):
-            compiled = self._plugin.attempt(replace(job, depth="compile"))
-            if compiled.verdict.kind:
-                return compiled
-            result = self._wheel.judge(job, compiled)
-            if size > budget or not result.verdict.kind:
-                return result
+        beyond_budget = host_bytes(job.program, compared=False) > (job.host_budget or math.inf)
+        large = sum(map(byte_size, job.program.inputs)) > self._large
+        first = replace(job, depth="compile") if beyond_budget else replace(job, runs_only_if_crowded=large)
+        own, by_wheel = self._plugin.attempt(first), None
+        if own.verdict.stage == "compiled" and not own.verdict.kind:
+            by_wheel = self._wheel.judge(job, own)
+            if beyond_budget or not by_wheel.verdict.kind:
+                return by_wheel
             own = self._plugin.attempt(job)
-            return result if _is_left_open(own.verdict) else own
-        own = self._plugin.attempt(job)
         if not _is_left_open(own.verdict):
             return own
         self._plugin.stop_worker()  # it gave up in the middle of a program
-        return self._wheel.judge(job, own)
+        return by_wheel or self._wheel.judge(job, own)
 
     def stop_worker(self, hung: bool = False) -> None:
         self._plugin.stop_worker(hung)

@@ -42,7 +42,7 @@ from ttchop.frontends.worker.trace.placeholders import Placeholders, TracedGraph
 from ttchop.frontends.worker.trace.threads import in_new_threads
 from ttchop.frontends.worker.trace.tracer import Tracer
 from ttchop.ir.worker.graph import Graph
-from ttchop.ir.worker.input_values import Packed, Sample
+from ttchop.ir.worker.input_values import Packed, write_sample
 from ttchop.ir.worker.split import Splitter
 from ttchop.records.export import (
     Export,
@@ -370,9 +370,9 @@ class LazyExport:
             known = zip(whole.results, expected if comparable else (), strict=False)
             by_value = {value: one for value, one in known if one is not None}
             if all(tensor is not None for tensor in inputs):
-                sample = Sample(list(map(packed, inputs)), [by_value.get(value) for value in computed])
                 name = str(len(self._plan.earlier.graphs) + len(self._graphs))
-                Path(self._plan.samples, name).write_bytes(msgspec.msgpack.encode(sample))
+                results = [by_value.get(value) for value in computed]
+                write_sample(Path(self._plan.samples, name), list(map(packed, inputs)), results)
         self._graphs.append(msgspec.structs.replace(graph, tensors=identities.of(splitter.graph.arguments)))
 
 

@@ -104,23 +104,26 @@ def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finish
         if account.memory.too_large and not (runs and info.uses_cards):  # a card answers for itself
             compiled.refusal = verdict_of_account(job.program, account, ttnn)
     channel.send(compiled)
-    if compiled.refusal or not runs:
-        return Finished()
+    crowded = compiled.memory is not None and compiled.memory.crowded
+    if compiled.refusal or not runs or (job.runs_only_if_crowded and not crowded):
+        return Finished(only_compiled=True)
 
     if why := why_tables_do_not_fit(ttnn, job.host_budget):
         return Finished(unable=why)
-    sample = sample_of(job)
+    sample, compares = sample_of(job), job.tolerance is not None and info.compares_numbers
     if sample:
         inputs = [packed.array() for packed in sample.inputs]
     else:
         try:
-            inputs = (input_values.seeded if info.compares_numbers else input_values.zeros)(
-                job.program.inputs
+            tensors = job.program.inputs
+            inputs = (
+                input_values.seeded(tensors, compares)
+                if info.compares_numbers
+                else input_values.zeros(tensors)
             )
         except (KeyError, TypeError, ValueError):  # a token, a dynamic size, a type that numpy lacks
             types = ", ".join(map(str, job.program.inputs))
             return Finished(unable=f"ttchop cannot make values for its arguments: {types}")
-    compares = job.tolerance is not None and info.compares_numbers
     started = time.perf_counter()
     results = _call_plugin(device.run, executable, inputs, compares)
     ran = time.perf_counter()

@@ -1,0 +1,221 @@
+"""The mock with the `ttnn` wheel: which runtime judges what, and that the two agree."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from tests.engine.project import Project, module, work
+from tests.sim.wheel_on_mock import ttnn_of
+from tests.targets import programs
+from tests.targets.programs import elementwise, job
+from ttchop.config.residents import chosen_residence
+from ttchop.config.store import open_store
+from ttchop.engine.caches.wheel_verdicts import WheelVerdicts
+from ttchop.engine.context.state import BuildState
+from ttchop.ir.translate.script import translate
+from ttchop.pools.pool import open_pool
+from ttchop.records.job import Job
+from ttchop.records.options import Options
+from ttchop.records.targets import Machine, Target
+from ttchop.records.verdict import Verdict
+from ttchop.runs.codec import decode_run
+from ttchop.targets.resolve import resolve
+from ttchop.targets.ttnn_wheel import wheel_in
+from ttchop.targets.wheel import runner, stops
+from ttchop.targets.wheel.messages import Stopped
+from ttchop_cache import Store, key_of
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+# 24 GiB in three weights, of which each is beyond the host budget.
+HUGE = module(
+    "x: self.layers(x)",
+    init="self.layers = nn.Sequential(*(nn.Linear(65536, 65536, bias=False) for _ in range(3)))",
+    inputs="torch.zeros(32, 65536, dtype=torch.bfloat16)",
+    load="with torch.device('meta'):\n    return Net().bfloat16()",
+)
+FIT = ("--target", "mock", "--depth", "fit")
+LARGE = elementwise("add", "4096x8192xbf16", 2)
+ROWS = programs.module(
+    ["1000000x1024xf32", "32x1xi32"],
+    "32x1024xf32",
+    '%r = "stablehlo.gather"(%a0, %a1) {dimension_numbers = #stablehlo.gather<offset_dims = [1],'
+    " collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1>, slice_sizes = array<i64: 1,"
+    " 1024>} : (tensor<1000000x1024xf32>, tensor<32x1xi32>) -> tensor<32x1024xf32>",
+)
+
+
+@pytest.fixture(scope="module")
+def pool(wheel_home):
+    with open_store(remote="") as store:
+        target = resolve(Options(target="mock"), store, {"TTCHOP_HOME": str(wheel_home)})
+        machine = Machine(residence=chosen_residence(), jobs=1)
+        with contextlib.closing(open_pool(target, machine, store, runs=True)) as opened:
+            yield opened
+
+
+def verdict(pool, source, depth="fit", **fields):
+    return pool.submit(job(source, depth, **{"host_budget": 2 * 1024**3} | fields)).result().verdict
+
+
+def on_the_wheel(pool, given):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "host_bytes", lambda *_, **__: sys.maxsize)
+        return pool.submit(replace(given, host_budget=2 * 1024**3)).result().verdict
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "by_wheel"),
+    [(programs.ADD, False), (LARGE, True), (programs.CONVOLUTION_3D, True), (ROWS, True)],
+    ids=["small", "large", "not in the plugin", "beyond the budget"],
+)
+def test_who_judges(pool, source, by_wheel):
+    found = verdict(pool, source)
+    assert (found.kind, found.evidence, bool(found.wheel)) == (None, "fits", by_wheel)
+    assert found.memory and found.ttnn
+
+
+@pytest.mark.slow
+def test_the_plugin_judges_a_program_that_crowds_the_chip(pool):
+    count = 7  # with the result and the first sum, these make 30.4 of 31.9 GiB
+    type = "32768x55296xbf16"
+    sums = [f"%s{n} = stablehlo.add %s{n - 1}, %a{n} : tensor<{type}>" for n in range(1, count)]
+    text = "\n".join(sums).replace("%s0", "%a0").replace(f"%s{count - 1}", "%r")
+    found = verdict(pool, programs.module([type] * count, type, text), host_budget=4 * 1024**3)
+    assert (found.memory.crowded, found.evidence, found.wheel) == (True, "fits", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "kind"),
+    [(programs.WIDE_CONCATENATION, "out_of_memory"), (programs.INTEGER_ATTENTION, "runtime_error")],
+    ids=["L1", "refusal"],
+)
+def test_both_fail_alike(pool, source, kind):
+    own, wheels = verdict(pool, source), on_the_wheel(pool, job(source, "fit"))
+    assert (own.kind, own.wheel, wheels.kind, bool(wheels.wheel)) == (kind, "", kind, True)
+    assert own.message == wheels.message
+
+
+@pytest.mark.slow
+def test_a_failure_of_a_large_program_is_the_plugins_own(pool):
+    found = verdict(pool, programs.INTEGER_ATTENTION.replace("1x2x32x32", "1x64x1024x128"))
+    assert (found.kind, found.wheel) == ("runtime_error", "")
+
+
+@pytest.mark.full
+def test_depth_run_builds_the_wheels_kernels(pool):
+    found = verdict(pool, LARGE, "run")
+    assert (found.evidence, bool(found.wheel)) == ("ran", True)
+
+
+@pytest.mark.slow
+def test_no_large_tensor_goes_through_the_host(pool):
+    source = programs.module(
+        ["32x4096xbf16", "4096x4096xbf16"],
+        "32x4096xbf16",
+        "%r = stablehlo.dot_general %a0, %a1, contracting_dims = [1] x [1]"
+        " : (tensor<32x4096xbf16>, tensor<4096x4096xbf16>) -> tensor<32x4096xbf16>",
+    ).replace(
+        "%a1: tensor<4096x4096xbf16>",
+        "%a1: tensor<4096x4096xbf16> {ttcore.argument_type = #ttcore.argument_type<parameter>}",
+    )
+    ttnn = ttnn_of(pool, source, compile_options={"experimental_weight_dtype": "bfp_bf8"})
+    whole, script = translate(ttnn, "zeros"), translate(ttnn, "allocated")
+    assert {"from_device", "typecast", "to_device"} <= {call.op for call in whole.calls.values()}
+    assert [value.type.shape for value in script.graph.arguments] == [(32, 4096)]
+    made = [value for call in script.calls.values() for value in call.results]
+    assert made == [
+        *(value for value in whole.graph.arguments[1:] if value.type.layout.space == "dram"),
+        *(
+            value
+            for call in whole.calls.values()
+            for value in call.results
+            if value.type.layout.space == "dram"
+        ),
+    ]
+
+
+_REFUSAL = "RuntimeError: TT_FATAL @ op.cpp:1: false\ninfo:\nno such shape\nbacktrace:"
+_LIBTT = Target(name="mock", arch="blackhole", plugin="libtt.so", label="jax-tt-plugin 0.1.0", parts={})
+
+
+@pytest.mark.parametrize(
+    ("stopped", "target", "kind"),
+    [
+        (Stopped(_REFUSAL, call="conv3d", source_line=7), _LIBTT, "runtime_error"),
+        (Stopped(_REFUSAL, call="topk"), _LIBTT, "inconclusive"),
+        (Stopped(_REFUSAL, call="add", dtypes=("f16",)), _LIBTT, "inconclusive"),
+        (Stopped(_REFUSAL, call="conv3d"), replace(_LIBTT, label="jax-tt-plugin 0.1.3"), "inconclusive"),
+        (Stopped("TypeError: incompatible arguments", call="conv3d"), _LIBTT, "inconclusive"),
+        (Stopped("its process ended", -11, "conv3d"), _LIBTT, "inconclusive"),
+        (Stopped(_REFUSAL.replace("no such shape", "Out of Memory"), call="topk"), _LIBTT, "out_of_memory"),
+    ],
+)
+def test_a_stop_is_a_failure_only_if_the_program_is_at_fault(stopped, target, kind):
+    found, _ = stops.verdict_of(stopped, "", target)
+    assert (found.kind, found.first_bad_line) == (kind, stopped.source_line)
+
+
+@pytest.mark.slow
+def test_a_model_beyond_the_host_budget_fits_once_the_wheel_is_there(project, wheel_home):
+    project.write("model.py", HUGE)
+    said = project.ttchop("build", "model.py", *FIT, "--root-only", code=4).out
+    assert "Next: Run `ttchop setup runtime`" in said
+    project.env["TTCHOP_HOME"] = str(wheel_home)
+    result = project.build("model.py", "--root-only", code=0, flags=FIT)
+    assert result["evidence"] == "fits" and result["memory"]["weights_bytes"] == 24 * 1024**3
+    assert any("ttnn wheel judged 3 programs" in note for note in result["notes"])
+
+
+@pytest.mark.full
+def test_an_edit_of_the_wheel_tests_again_what_it_judged(project, wheel_home):
+    own, real = wheel_in(home := project.path.parent / "own-home"), wheel_in(wheel_home)
+    home.mkdir()
+    project.run("cp", "--archive", "--symbolic-link", real.folder, own.folder)
+    project.env["TTCHOP_HOME"] = str(home)
+    project.write("ir/large.mlir", LARGE)
+    project.write("ir/small.mlir", programs.ADD)
+
+    def build():
+        return work(project.build("--ir", "ir", code=0, flags=FIT))
+
+    assert (build(), build()) == ((True, 2, 2), (False, 0, 0))
+    (edited := own.root / "tt_metal/sfpi-version").unlink()
+    edited.write_text((real.root / "tt_metal/sfpi-version").read_text() + "\n")
+    assert build() == (True, 0, 1)
+
+
+def test_only_a_verdict_of_the_wheel_depends_on_its_files(tmp_path):
+    (file := wheel_in(tmp_path).root / "tt_metal/sfpi-version").parent.mkdir(parents=True)
+    (compiler := wheel_in(tmp_path).root / "runtime/sfpi/cc1plus").parent.mkdir(parents=True)
+    for path in (file, compiler):
+        path.write_text("first")
+    target, state = replace(_LIBTT, ttnn=str(wheel_in(tmp_path).folder)), BuildState()
+    with Store(tmp_path / "store") as store:
+        own, wheels = (
+            Verdict(stage="ran"),
+            Verdict(stage="ran", wheel=key_of(wheel_in(tmp_path).parts(store))),
+        )
+        assert WheelVerdicts(target, store, state).holds(own) and not state.read.installed
+        assert WheelVerdicts(target, store, state).holds(wheels)
+        assert state.read.installed.keys() == {str(file), str(compiler)}
+        file.write_text("second")
+        assert not WheelVerdicts(target, store, state).holds(wheels)
+        assert not WheelVerdicts(_LIBTT, store, state).holds(wheels)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("example", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_both_agree_on_every_program_of_the_examples(tmp_path, pool, example):
+    project = Project(tmp_path)
+    project.ttchop("build", EXAMPLES / example, *FIT, code=(0, 1))
+    [model] = decode_run((project.path / "ttchop-out/run.json").read_bytes(), "run.json").models
+    with Store(project.env["TTCHOP_CACHE_DIR"]) as store:
+        for test in model.analysis.tests.values():
+            text = store.get_blob(test.program.text).decode()
+            found = on_the_wheel(pool, Job(program=test.program, text=text, depth="fit", timeout=300))
+            assert (found.kind, found.evidence) == (test.verdict.kind, test.verdict.evidence), text
