@@ -28,12 +28,14 @@ ROWS = module(
 TABLE = np.random.default_rng(0).standard_normal((8, 4), np.float32)
 TABLE[5] = np.nan, np.inf, -0.0, 1e-30
 INDICES = np.array([5, 0, 3, 8, 2**31, 2**32 - 1], np.uint32)
-CLAMP, EMBEDDING = bridges.BRIDGES
+CLAMP, EMBEDDING = "clamp_scalar", "embedding"
 
 
 def test_the_compilers_gather_needs_every_bridge(mock_pool, wheel_on_mock):
     ttnn = ttnn_of(mock_pool, ROWS)
-    assert all(translate(ttnn).text.count(f"{one.function}(") == 2 for one in bridges.BRIDGES.values())
+    assert all(
+        translate(ttnn).text.count(f"{bridges.BRIDGES[op].function}(") == 2 for op in (CLAMP, EMBEDDING)
+    )
     assert {"clamp_scalar", "embedding"} <= wheel_on_mock.run(ttnn)
 
 

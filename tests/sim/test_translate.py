@@ -87,7 +87,7 @@ def test_a_compute_config_starts_from_the_runtimes_defaults():
         (SAMPLE.replace("fp32_dest_acc_en", "throttle"), "the setting of .*kernel_config throttle"),
         (SAMPLE.replace("hifi2", "hifi9"), "the value 'hifi9'"),
         (SAMPLE.replace('"relu"', '"swiglu"'), "the value 'swiglu'"),
-        (SAMPLE.replace("32x32, f32", "32x32, f16"), "the dtype f16"),
+        (SAMPLE.replace("32x32, f32", "32x32, bfp_f2"), "the dtype bfp_f2"),
         (SAMPLE.replace("32x32, f32", "16x32, f32"), "tiles of"),
         (SAMPLE.replace("<interleaved>>", "<interleaved>, exact_grid = true>"), "the layout"),
         (SAMPLE.replace("dense<1.500000e+00>", "dense_resource<blob>"), "the attributes"),

@@ -11,10 +11,19 @@ from ttchop.ir.translate import UntranslatableError
 _TOKEN = re.compile(r'\s*("[^"\\]*"|-?\d+\.\d*(?:[eE][-+]?\d+)?|[-#]?[\w.]+|\S)', re.ASCII)
 _INTEGER = re.compile(r"-?\d{1,20}", re.ASCII)
 _FLOAT = re.compile(r"-?\d+\.\d*(?:[eE][-+]?\d+)?", re.ASCII)
-_WORD = re.compile(r"\w+", re.ASCII)
+_WORD = re.compile(r"[\w.]+", re.ASCII)
 _CLOSING = {"[": "]", "(": ")", "<": ">", "{": "}"}
 # How struct reads an element of each type. A bfloat16 is the upper half of a float32.
-_FORMATS = {"f32": "f", "bf16": "f", "si32": "i", "i32": "i", "ui32": "I", "ui16": "H", "ui8": "B"}
+_FORMATS = {
+    "f32": "f",
+    "bf16": "f",
+    "f16": "e",
+    "si32": "i",
+    "i32": "i",
+    "ui32": "I",
+    "ui16": "H",
+    "ui8": "B",
+}
 
 
 @dataclass(frozen=True)

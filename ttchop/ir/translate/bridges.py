@@ -4,6 +4,7 @@ Without a bridge such a call would show a fault that neither stack has alone. A 
 single value. docs/simulator.md lists them, and tests/sim/test_bridges.py shows that each is needed.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ttchop.ir.translate.graph import Call
@@ -15,6 +16,7 @@ class Bridge(NamedTuple):
 
     function: str
     code: str
+    is_needed: Callable[[Call], bool]
 
 
 _CLAMP = '''\
@@ -31,13 +33,37 @@ def embedding_float32(indices, weight, layout, dtype, memory_config):
     rows = to_array(ttnn.embedding(indices, table, layout=ttnn.ROW_MAJOR_LAYOUT))
     return from_array(rows.astype(np.uint8).view(np.float32), dtype, layout, device, memory_config)
 '''
+_ROTARY = '''\
+def rotary_embedding_unpadded(tensor, cos, sin, **settings):
+    """Calls rotary_embedding, and hides the rows that fill its last tile, as the IR does."""
+    result = ttnn.experimental.rotary_embedding(tensor, cos, sin, **settings)
+    return ttnn.reshape(result, tensor.shape, result.padded_shape)
+'''
+_SWIGLU = '''\
+def matmul_swiglu(tensor, weight, memory_config, **settings):
+    """Stands in for a kernel of libtt's own, with the calls that libtt's compiler fused into it."""
+    both = ttnn.matmul(tensor, weight, memory_config=ttnn.DRAM_MEMORY_CONFIG, **settings)
+    half = both.shape[1] // 2
+    return ttnn.multiply(both[:, :half], ttnn.silu(both[:, half:]), memory_config=memory_config)
+'''
 
-# By the op, and the dtype of its last operand.
+
+def _last_is(dtype: str) -> Callable[[Call], bool]:
+    return lambda call: dtype_of(call.operands[-1].type) == dtype
+
+
+def _hides_padding(call: Call) -> bool:
+    return any(size % 32 for result in call.results for size in result.type.shape[-2:-1])
+
+
 BRIDGES = {
-    ("clamp_scalar", "ttnn.uint32"): Bridge("clamp_uint32", _CLAMP),
-    ("embedding", "ttnn.float32"): Bridge("embedding_float32", _EMBEDDING),
+    "clamp_scalar": Bridge("clamp_uint32", _CLAMP, _last_is("ttnn.uint32")),
+    "embedding": Bridge("embedding_float32", _EMBEDDING, _last_is("ttnn.float32")),
+    "rotary_embedding": Bridge("rotary_embedding_unpadded", _ROTARY, _hides_padding),
+    "fused_swiglu": Bridge("matmul_swiglu", _SWIGLU, lambda call: True),
 }
 
 
 def bridge_for(call: Call) -> Bridge | None:
-    return BRIDGES.get((call.op, dtype_of(call.operands[-1].type))) if call.operands else None
+    bridge = BRIDGES.get(call.op)
+    return bridge if bridge and call.operands and bridge.is_needed(call) else None

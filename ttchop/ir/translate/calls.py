@@ -1,16 +1,17 @@
 """Writes one TTNN op as a call of `ttnn`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ttchop.ir.translate import UntranslatableError
-from ttchop.ir.translate.attributes import Dense
+from ttchop.ir.translate.attributes import Dense, Record
 from ttchop.ir.translate.graph import Call, Value
 from ttchop.ir.translate.ops import OPS, Op
-from ttchop.ir.translate.settings import code_of, dtype_of, layout_of, memory_of
+from ttchop.ir.translate.settings import code_of, core_ranges_of, dtype_of, layout_of, memory_of
 from ttchop.ir.ttnn import TtnnTensor
 
 _SEGMENTS = "operandSegmentSizes"  # says which of the optional operands are there
+_NUMBERS = ("update_idx", "scale", "zero_point")  # the runtime passes a tensor of one of these as a number
 
 
 class Invocation(NamedTuple):
@@ -30,7 +31,9 @@ def invocation_of(call: Call) -> Invocation:
     if op.of_result and not call.results:
         raise UntranslatableError(f"ttnn.{call.op} without a result")
     arguments = [*_operands(call, op), *_attributes(call, op), *_of_result(call, op)]
-    return Invocation(f"ttnn.{op.function}", arguments + [("", one) for one in op.fixed.split(", ") if one])
+    given = dict(arguments)
+    arguments += [(keyword, code) for keyword, code in _supplied(call, op).items() if keyword not in given]
+    return Invocation(f"ttnn.{op.function}", arguments)
 
 
 def loading(source: str, tensor: TtnnTensor) -> Invocation:
@@ -63,11 +66,12 @@ def _constant(call: Call) -> Invocation:
 
 
 def _operands(call: Call, op: Op) -> Iterator[tuple[str, str]]:
-    names = [value.name for value in call.operands]
     if op.operands == "*":
-        yield "", f"[{', '.join(names)}]"
-    else:
-        yield from zip(_operand_keywords(call, op), names, strict=True)
+        yield "", f"[{', '.join(value.name for value in call.operands)}]"
+        return
+    for keyword, value in zip(_operand_keywords(call, op), call.operands, strict=True):
+        as_number = keyword.endswith(_NUMBERS) and value.type.elements == 1
+        yield keyword, f"to_array({value.name}).item()" if as_number else value.name
 
 
 def _operand_keywords(call: Call, op: Op) -> list[str]:
@@ -102,6 +106,8 @@ def _is_needed(call: Call, name: str, value: Any) -> bool:
     """Returns False for an attribute that another already says."""
     if (call.op, name) == ("avg_pool2d", "dilation") and value != [1, 1]:
         raise UntranslatableError("ttnn.avg_pool2d with a dilation")
+    if (call.op, name) == ("flash_mla_prefill", "head_dim_v"):
+        return "input_tensor_v" not in named_operands(call)
     program = getattr(call.attributes.get("matmul_program_config"), "fields", {})
     return not (name == "activation" and "fused_activation" in program)
 
@@ -111,9 +117,20 @@ def _in_ttnn_order(op: str, name: str, value: Any) -> Any:
     match name, value:
         case "padding", list() if op == "pad":
             return [value[at : at + 2] for at in range(0, len(value), 2)]
-        case "padding", [top, left, bottom, right] if op.endswith("pool2d"):
+        case "padding", [top, left, bottom, right] if "pool2d" in op or op == "conv_transpose2d":
             return [top, bottom, left, right]
     return value
+
+
+def _supplied(call: Call, op: Op) -> Mapping[str, str]:
+    """Returns the arguments that the runtime passes of its own accord."""
+    if call.op == "nlp_concat_heads_decode":
+        match core_ranges_of(call.operands[0].type):
+            case [] | [Record(items=[[0, 0], _])]:
+                pass
+            case ranges:  # any but one block of cores that starts at the first
+                return {"sub_core_grids": f"ttnn.CoreRangeSet({code_of(ranges)})"}
+    return op.supplied
 
 
 def _of_result(call: Call, op: Op) -> Iterator[tuple[str, str]]:

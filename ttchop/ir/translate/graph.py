@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 from ttchop.ir.locations import lowered_lines
 from ttchop.ir.statements import Statement
 from ttchop.ir.translate import UntranslatableError
-from ttchop.ir.translate.attributes import parse_attributes
-from ttchop.ir.ttnn import Function, Ttnn, TtnnTensor, UnreadableTtnnError, Values
+from ttchop.ir.translate.attributes import Word, parse_attributes
+from ttchop.ir.ttnn import CALLS, Function, Ttnn, TtnnTensor, UnreadableTtnnError, Values
 
 _GENERIC = re.compile(r"\([%\w#, ]*\)(?: <\{(.*?)\}>)?(?: \{(.*?)\})? : \(")
 _CHIP = re.compile(r"arch = <(blackhole|wormhole)\w*>, grid = (\d{1,3})x(\d{1,3})", re.ASCII)
 _TILE = re.compile(r"!ttcore\.tile<(\d+x\d+)")
 _ONE_CHIP = re.compile(r"mesh_shape = #ttnn<mesh_shape 1x1>")
 _SIGNATURE_LINE = 2  # of the function main, in canonical StableHLO
+_ON_THE_HOST = "constants that are computed on the host, which --option enable_const_eval_on_cpu=false avoids"
 
 
 class Value(NamedTuple):
@@ -117,12 +118,16 @@ class _Reader:
     def _add(
         self, statement: Statement, operands: list[Value], types: Values, on_weights: bool
     ) -> list[Value]:
+        if statement.op in CALLS and on_weights:
+            raise UntranslatableError(_ON_THE_HOST)
         dialect, _, op = statement.op.partition(".")
         found = _GENERIC.match(statement.text)
         if dialect != "ttnn" or not found:
             raise UntranslatableError(f"the op {statement.op}")
         attributes = parse_attributes(", ".join(filter(None, found.groups())))
-        if attributes.items:
+        if op == "matmul" and attributes.items == [Word("ttnn.fused_swiglu")]:  # libtt's mark for another op
+            op = "fused_swiglu"
+        elif attributes.items:
             raise UntranslatableError(f"an attribute of {statement.op} that has no value")
         results = [Value(f"v{next(self._numbers)}", one) for one in types.values() if one]
         line = statement.line

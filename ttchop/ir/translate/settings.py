@@ -13,6 +13,7 @@ HOST = "system_memory"
 _DTYPES = {
     "f32": "float32",
     "bf16": "bfloat16",
+    "f16": "bfloat16",  # only libtt's runtime has float16; Tenstorrent's compiler makes it bfloat16
     "bfp_bf8": "bfloat8_b",
     "bfp_bf4": "bfloat4_b",
     "si32": "int32",
@@ -27,13 +28,14 @@ _WORDS = {
     **{name: f"UnaryOpType.{name.upper()}" for name in _ACTIVATIONS},
     **{f"hifi{number}": f"MathFidelity.HiFi{number}" for number in (2, 3, 4)},
     "lofi": "MathFidelity.LoFi",
+    "all cores": "CoreCoord(*CORES)",  # a word of the IR has no space
     "tile": "TILE_LAYOUT",
     "row_major": "ROW_MAJOR_LAYOUT",
     "l1_full": "Op2DSliceConfig.SliceTypeEnum.L1Full",
     "dram_height": "Op2DDRAMSliceHeight",
     "dram_width": "Op2DDRAMSliceWidth",
 }
-_STRINGS = (*_ACTIVATIONS, "nearest", "bilinear", "zeros", "replicate", "OIHW", "IOHW")
+_STRINGS = (*_ACTIVATIONS, "nearest", "bilinear", "zeros", "replicate", "OIHW", "IOHW", "none")
 _REDUCTIONS = {"invalid": None, "sum": "add", "prod": "multiply", "min": "amin", "max": "amax"}
 _BUFFERS = {"dram": "DRAM", "l1": "L1", "l1_small": "L1_SMALL"}
 _ORIENTATIONS = {"row_major": "ROW_MAJOR", "col_major": "COL_MAJOR"}
@@ -59,6 +61,11 @@ _CONFIGS = {
         """weights_dtype T_out_block W_out_block H_out_block C_out_block C_in_block
         compute_with_storage_grid_size""",
     ),
+    "ttnn.sdpa_program_config": (
+        "SDPAProgramConfig",
+        """compute_with_storage_grid_size sub_core_grids q_chunk_size k_chunk_size exp_approx_mode
+        max_cores_per_head_batch""",
+    ),
     "ttnn.matmul_multi_core_reuse_program_config": ("MatmulMultiCoreReuseProgramConfig", _BLOCKS),
     "ttnn.matmul_multi_core_reuse_multi_cast_program_config": (
         "MatmulMultiCoreReuseMultiCastProgramConfig",
@@ -73,8 +80,11 @@ _CONFIGS = {
         "in0_block_w per_core_M per_core_N fused_activation",
     ),
 }
-# Where Python's default is not that of the C++ class, which tt-mlir's runtime starts from.
-_CONFIG_DEFAULTS = {"ttnn.device_compute_kernel_config": {"math_fidelity": Word("lofi")}}
+# Where Python's default is not what tt-mlir's runtime starts from.
+_CONFIG_DEFAULTS = {
+    "ttnn.device_compute_kernel_config": {"math_fidelity": Word("lofi")},
+    "ttnn.conv3d_config": {"compute_with_storage_grid_size": Word("all cores")},
+}
 
 
 def code_of(value: Any) -> str:
@@ -119,6 +129,14 @@ def memory_of(tensor: TtnnTensor) -> str | None:
         case Record("", [Record("", [Word() as spread])], {"core_ranges": cores, **rest}) if not rest:
             return _memory(tensor.layout.space, spread, _shard(cores, list(tensor.shard), "row_major"))
     raise UntranslatableError(f"the layout {tensor.placement!r:.80}")
+
+
+def core_ranges_of(tensor: TtnnTensor) -> list[Any]:
+    """Returns the blocks of cores that hold a sharded tensor, and none for any other."""
+    match parse_attributes(tensor.placement).fields.get("core_ranges"):
+        case Record(items=[list(ranges)]):
+            return ranges
+    return []
 
 
 def sizes_in(items: list[Any]) -> list[int]:
