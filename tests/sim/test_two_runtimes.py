@@ -29,11 +29,11 @@ from ttchop.targets.wheel.messages import Stopped
 from ttchop_cache import Store, key_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-# 24 GiB in three weights, of which each is beyond the host budget.
+# Each of its three weights is beyond the host budget.
 HUGE = module(
     "x: self.layers(x)",
-    init="self.layers = nn.Sequential(*(nn.Linear(65536, 65536, bias=False) for _ in range(3)))",
-    inputs="torch.zeros(32, 65536, dtype=torch.bfloat16)",
+    init="self.layers = nn.Sequential(*(nn.Linear(36864, 36864, bias=False) for _ in range(3)))",
+    inputs="torch.zeros(32, 36864, dtype=torch.bfloat16)",
     load="with torch.device('meta'):\n    return Net().bfloat16()",
 )
 FIT = ("--target", "mock", "--depth", "fit")
@@ -167,7 +167,7 @@ def test_a_model_beyond_the_host_budget_fits_once_the_wheel_is_there(project, wh
     assert "Next: Run `ttchop setup runtime`" in said
     project.env["TTCHOP_HOME"] = str(wheel_home)
     result = project.build("model.py", "--root-only", code=0, flags=FIT)
-    assert result["evidence"] == "fits" and result["memory"]["weights_bytes"] == 24 * 1024**3
+    assert result["evidence"] == "fits" and result["memory"]["weights_bytes"] == 3 * 2 * 36864**2
     assert any("ttnn wheel judged 3 programs" in note for note in result["notes"])
 
 
