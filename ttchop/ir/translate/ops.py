@@ -69,7 +69,6 @@ OPS = {
     "empty": Op("empty", "", "shape", _CREATED),
     "full": Op("full", "", "shape fill_value", _CREATED),
     "zeros": Op("zeros", "", "shape", _CREATED),
-    "empty": Op("empty", "", "shape", _CREATED),
     "ones": Op("ones", "", "shape", _CREATED),
     "arange": Op("arange", "", "start end step", _CREATED),
     # Random numbers
