@@ -160,7 +160,7 @@ def test_a_diff_is_undecided_if_a_model_has_become_so(tree):
 def test_the_command_pytest_and_the_api_say_undecided(project, monkeypatch):
     project.write("model.py", net(GOOD))
     fit = ("build", "model.py", "--target=mock", "--depth=fit", "--front-end=torch-xla")
-    tight = (*fit, "--host-budget=5KiB")  # enough for each op but the product
+    tight = (*fit, "--host-budget=3KiB")
     project.ttchop(*fit, "--tag=good")
     said = project.ttchop(*tight, code=4).out
     assert said.rpartition("\n\n")[2].startswith("UNDECIDED  Net: ") and "--host-budget 1MiB" in said

@@ -17,6 +17,7 @@ from ttchop.engine.caches.wheel_verdicts import WheelVerdicts
 from ttchop.engine.context.state import BuildState
 from ttchop.ir.translate.script import translate
 from ttchop.pools.pool import open_pool
+from ttchop.records.cause import normalize_message
 from ttchop.records.job import Job
 from ttchop.records.options import Options
 from ttchop.records.targets import Machine, Target
@@ -38,6 +39,16 @@ HUGE = module(
 )
 FIT = ("--target", "mock", "--depth", "fit")
 LARGE = elementwise("add", "4096x8192xbf16", 2)
+# The runtime pads its one axis, to 41 GiB.
+LONG_SUM = programs.module(
+    ["11000000xi32"],
+    "11000000xi32",
+    "%zero = stablehlo.constant dense<0> : tensor<i32>",
+    '%r = "stablehlo.reduce_window"(%a0, %zero) <{window_dimensions = array<i64: 11000000>, padding ='
+    " dense<[[10999999, 0]]> : tensor<1x2xi64>}> ({ ^bb0(%x: tensor<i32>, %y: tensor<i32>):",
+    "%sum = stablehlo.add %x, %y : tensor<i32>",
+    "stablehlo.return %sum : tensor<i32> }) : (tensor<11000000xi32>, tensor<i32>) -> tensor<11000000xi32>",
+)
 ROWS = programs.module(
     ["1000000x1024xf32", "32x1xi32"],
     "32x1024xf32",
@@ -80,24 +91,27 @@ def test_who_judges(pool, source, by_wheel):
 
 @pytest.mark.slow
 def test_the_plugin_judges_a_program_that_crowds_the_chip(pool):
-    count = 7  # with the result and the first sum, these make 30.4 of 31.9 GiB
-    type = "32768x55296xbf16"
-    sums = [f"%s{n} = stablehlo.add %s{n - 1}, %a{n} : tensor<{type}>" for n in range(1, count)]
-    text = "\n".join(sums).replace("%s0", "%a0").replace(f"%s{count - 1}", "%r")
-    found = verdict(pool, programs.module([type] * count, type, text), host_budget=4 * 1024**3)
-    assert (found.memory.crowded, found.evidence, found.wheel) == (True, "fits", "")
+    given = "tensor<1x4096x8224xbf16>"
+    made = [f"tensor<{copies}x4096x8224xbf16>" for copies in range(42, 52)]  # 29.2 of 31.9 GiB
+    lines = [
+        f"%r{n} = stablehlo.broadcast_in_dim %a, dims = [0, 1, 2] : ({given}) -> {type}"
+        for n, type in enumerate(made)
+    ]
+    lines.append(f"return {', '.join(f'%r{n}' for n in range(len(made)))} : {', '.join(made)}")
+    found = verdict(pool, "\n".join([f"func.func @main(%a: {given}) -> ({', '.join(made)}) {{", *lines, "}"]))
+    assert (found.memory.crowded, found.evidence, found.wheel) == (True, "fits", ""), found.message
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "kind"),
-    [(programs.WIDE_CONCATENATION, "out_of_memory"), (programs.INTEGER_ATTENTION, "runtime_error")],
-    ids=["L1", "refusal"],
+    [(LONG_SUM, "out_of_memory"), (programs.INTEGER_ATTENTION, "runtime_error")],
+    ids=["DRAM", "refusal"],
 )
 def test_both_fail_alike(pool, source, kind):
     own, wheels = verdict(pool, source), on_the_wheel(pool, job(source, "fit"))
     assert (own.kind, own.wheel, wheels.kind, bool(wheels.wheel)) == (kind, "", kind, True)
-    assert own.message == wheels.message
+    assert normalize_message(own.message) == normalize_message(wheels.message)
 
 
 @pytest.mark.slow
@@ -168,7 +182,10 @@ def test_a_model_beyond_the_host_budget_fits_once_the_wheel_is_there(project, wh
     project.env["TTCHOP_HOME"] = str(wheel_home)
     result = project.build("model.py", "--root-only", code=0, flags=FIT)
     assert result["evidence"] == "fits" and result["memory"]["weights_bytes"] == 3 * 2 * 36864**2
-    assert any("ttnn wheel judged 3 programs" in note for note in result["notes"])
+    assert any(
+        "ttnn wheel judged 3 programs on its mock card, including the whole model" in note
+        for note in result["notes"]
+    )
 
 
 @pytest.mark.full

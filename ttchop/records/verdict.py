@@ -208,13 +208,15 @@ def host_bytes(program: Program, compared: bool) -> int:
     return sum(map(byte_size, program.inputs)) - sum(borrowed) + max(borrowed, default=0)
 
 
-def toolchain_notes(verdicts: Sequence[Verdict]) -> Iterator[str]:
-    """Says how many programs the `ttnn` wheel judged, and which ops of libtt's own the passes rest on."""
+def toolchain_notes(verdicts: Sequence[Verdict], of_model: Sequence[Verdict] = ()) -> Iterator[str]:
+    """Says how many programs the `ttnn` wheel judged, and which ops of libtt's own the passes rest on.
+
+    `of_model` are those of the verdicts that are on the model's own graphs.
+    """
     if count := len({verdict.ttnn for verdict in verdicts if verdict.wheel}):
-        yield (
-            f"Tenstorrent's ttnn wheel judged {count:,} {'program' if count == 1 else 'programs'} on its mock"
-            " card, in place of the plugin's own runtime: the large ones, and those with an op that it lacks."
-        )
+        programs = "1 program" if count == 1 else f"{count:,} programs"
+        among = ", including the whole model" if any(verdict.wheel for verdict in of_model) else ""
+        yield f"Tenstorrent's ttnn wheel judged {programs} on its mock card{among}. The plugin did the rest."
     if ops := sorted({op for one in verdicts if not is_failure(one.kind) for op in one.own_ops}):
         names = ", ".join(ops)
         yield f"A pass rests on {names}, which only libtt has. Tenstorrent's own plugin may fail there."

@@ -100,6 +100,8 @@ def _findings_json(analysis: Analysis, tickets: dict[str, str], prefix: str) -> 
     for finding in analysis.findings:
         fields = finding_json(finding, prefix)
         advice = _advice_json(advice_on(finding, analysis, tickets), fields["repro"])
+        test = analysis.first_test(finding)
+        fields["runtime"] = "ttnn" if test and test.verdict.wheel else None
         listed.append(
             fields | {"ticket": tickets.get(finding.id), "behind": list(finding.behind), "advice": advice}
         )

@@ -52,11 +52,10 @@ def next_steps(model: ModelRun) -> list[str]:
     weak = [test for test, _ in _weak_tests(analysis)]
     for_wheel = [test for test in weak if needs_wheel(test.verdict.message, analysis)]
     steps += [INSTALL_STEP] if for_wheel else []
-    others = [test for test in weak if test not in for_wheel]
-    if size := max((_beyond_host_budget(test, analysis) for test in others), default=0):
+    if size := max((_beyond_host_budget(test, analysis) for test in weak), default=0):
         budget = f"{math.ceil(size / 2**30)}GiB" if size > 2**30 else f"{math.ceil(size / 2**20)}MiB"
         steps.append(f"If this machine has the memory to spare, build with --host-budget {budget}.")
-    if any(test.verdict.kind and not test.verdict.bytes_wanted for test in others):
+    if any(test.verdict.kind and not test.verdict.bytes_wanted and test not in for_wheel for test in weak):
         with_card = analysis.target_info.uses_cards
         steps.append(f"Test it {'' if with_card else 'on a card, '}with Tenstorrent's own plugin.")
     if any(test.program.random and test.verdict.stage == "ran" for test in weak):

@@ -14,7 +14,8 @@ def notes_of(build: ModelBuild, capture: Capture, visits: list[Visit]) -> tuple[
         notes.append(f"The tests got the variables that the model sets, which a replay needs too: {names}.")
     notes += [*capture.notes, *(note for visit in visits for note in visit.export.notes)]
     verdicts = [one for visit in visits for tested in visit.graphs for one in tested.verdicts if one]
-    notes += [*toolchain_notes(verdicts), _miscount_note(verdicts)]
+    whole = [tested.verdict for visit in visits if visit.call.caller is None for tested in visit.graphs]
+    notes += [*toolchain_notes(verdicts, list(filter(None, whole))), _miscount_note(verdicts)]
     notes += [_wrong_call_note(visit, tested) for visit in visits for tested in visit.graphs]
     return tuple(dict.fromkeys(filter(None, notes)))
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ttchop.deps.variables import MOCK_DESCRIPTOR
+from ttchop.errors import TargetError
 from ttchop.ir.host_tables import why_tables_do_not_fit
 from ttchop.ir.memory import TRACE_REGION, trace_region
 from ttchop.ir.translate import UntranslatableError
@@ -96,8 +97,7 @@ class WheelMock:
 
     def judge(self, job: Job, compiled: Result) -> Result:
         """Returns the result of running a program, given that of compiling it."""
-        before = compiled.verdict
-        ttnn = compiled.blobs[before.ttnn].decode() if before.ttnn else ""
+        before, ttnn = compiled.verdict, _ttnn_of(compiled)
         undecided = replace(before, stage="compiled", kind="inconclusive", evidence="compiled")
         if why := why_tables_do_not_fit(ttnn, job.host_budget):
             return replace(compiled, verdict=replace(undecided, message=why))
@@ -109,6 +109,8 @@ class WheelMock:
             first = f"{before.message}; and " if before.kind else "it was compiled and not run, as "
             message = f"{first}ttchop cannot write {unknown} as Python for the ttnn wheel"
             return replace(compiled, verdict=replace(undecided, message=message))
+        if verdict.info and verdict.info.suspects_toolchain and (fault := self._canary_fault(skip)):
+            raise TargetError(f"the ttnn wheel does not work, as {fault}. See `ttchop doctor`.")
         verdict = replace(
             verdict,
             ttir=before.ttir,
@@ -163,10 +165,14 @@ class WheelMock:
 
     def _pass_canary(self, skipping: dict[str, str | None]) -> None:
         self._skipping = skipping
+        if fault := self._canary_fault(bool(skipping)):
+            raise CannotSkipError(fault)
+
+    def _canary_fault(self, skip: bool) -> str:
+        """Runs an addition, and says how that failed, or returns "" if it did not."""
         compiled = self._plugin.attempt(replace(CANARY, depth="compile"))
-        ttnn = compiled.blobs[compiled.verdict.ttnn].decode() if compiled.verdict.ttnn else ""
-        if (outcome := self._run(CANARY, ttnn, bool(skipping))[0]).kind:
-            raise CannotSkipError(f"an addition ends in {outcome.kind} ({outcome.message})")
+        outcome = self._run(CANARY, _ttnn_of(compiled), skip)[0]
+        return f"an addition ends in {outcome.kind} ({outcome.message})" if outcome.kind else ""
 
     def _open(self, skip: bool) -> WheelSession:
         if skip != self._session_skips:
@@ -190,3 +196,7 @@ class WheelMock:
 def _is_left_open(verdict: Verdict) -> bool:
     """Returns whether a program compiled, and the plugin's runtime could not say whether it runs."""
     return verdict.kind == "inconclusive" and verdict.stage == "compiled" and verdict.ttnn is not None
+
+
+def _ttnn_of(compiled: Result) -> str:
+    return compiled.blobs[compiled.verdict.ttnn].decode() if compiled.verdict.ttnn else ""
