@@ -10,9 +10,9 @@ from ttchop.ir.translate.graph import read_graph
 from ttchop.records.job import Tolerance
 from ttchop.targets.runner import MachineFaultError
 from ttchop.targets.sim import stops
-from ttchop.targets.sim.messages import Stopped
 from ttchop.targets.sim.worker import exact
 from ttchop.targets.sim.worker.call_errors import CallErrors
+from ttchop.targets.wheel.messages import Stopped
 from ttchop.targets.worker.compare import compare
 
 NORMAL = np.random.default_rng(0).standard_normal((32, 32), np.float32)
@@ -97,7 +97,7 @@ def test_nothing_is_claimed_past_a_call_without_a_formula():
     ],
 )
 def test_why_a_script_stopped(output, exit_code, said):
-    message, reusable = stops.explain(Stopped("exp", "RuntimeError", exit_code), output)
+    message, reusable = stops.explain(Stopped("RuntimeError", exit_code, call="exp"), output)
     assert said in message and reusable
 
 
@@ -106,4 +106,4 @@ def test_why_a_script_stopped(output, exit_code, said):
 )
 def test_a_fault_of_the_machine_is_no_verdict(output, exit_code):
     with pytest.raises(MachineFaultError):
-        stops.explain(Stopped("exp", "", exit_code), output)
+        stops.explain(Stopped("", exit_code, call="exp"), output)

@@ -21,7 +21,8 @@ SUMMARY = "commit=95c1c1ce, tt-mlir-commit=19c86fca, tt-metal-commit=0a1b2c3d, b
 @pytest.fixture
 def target(machine, store):
     def resolved(environ=None, **fields):
-        return resolve(Options(**{"plugin": str(machine.plugin)} | fields), store, environ or {})
+        environ = {"TTCHOP_HOME": os.environ["TTCHOP_HOME"]} | (environ or {})
+        return resolve(Options(**{"plugin": str(machine.plugin)} | fields), store, environ)
 
     return resolved
 

@@ -195,7 +195,7 @@ class WheelMock:
 
 def _is_left_open(verdict: Verdict) -> bool:
     """Returns whether a program compiled, and the plugin's runtime could not say whether it runs."""
-    return verdict.kind == "inconclusive" and verdict.stage == "compiled" and verdict.ttnn is not None
+    return bool(verdict.info and not verdict.info.decided and verdict.stage == "compiled" and verdict.ttnn)
 
 
 def _ttnn_of(compiled: Result) -> str:
