@@ -32,7 +32,7 @@ def test_weights_that_outgrow_the_chip_fail_the_whole_model_on_meta(project):
         1 + 2 * 32
     )  # the input, and two in tiles
     assert (finding["advice"]["owner"], "--dtype bfloat16" in finding["advice"]["text"]) == ("model", True)
-    line = "40.0 GiB of weights, a peak of 40.0 GiB; the chip has 31.9 GiB of DRAM"
+    line = "40.0 GiB of weights, 4.1 MiB of activations, a peak of 40.0 GiB; the chip has 31.9 GiB of DRAM"
     assert line in done.err and line in (project.path / "Sequential/summary.md").read_text()
     page = (project.path / "Sequential/analysis_report.html").read_text()
     assert page.count('<i class="bad" style="height') == 41

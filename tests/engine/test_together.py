@@ -10,7 +10,7 @@ from ttchop.frontends.worker.trace.identities import Identities
 from ttchop.ir.worker.graph import Value
 from ttchop.records.memory import Held, Memory
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
-from ttchop.report.memory import model_memory
+from ttchop.runs.memory import model_memory
 
 TOO_LARGE = ("out_of_memory", WHOLE_GRAPH, "full_model")
 

@@ -72,7 +72,7 @@ def test_a_real_op_that_is_too_large_shows_in_the_ir_and_the_chart(page, tmp_pat
     work.ttchop("build", "model.py", *QUICK, "--no-weights", "--dir", "out", code=1)
     page.goto((work.path / "out/analysis_report.html").as_uri())
     expect(page.locator("#memory .legend")).to_contain_text("the chip's limit")
-    expect(page.locator("#memory td >> nth=1")).to_have_text("64.0 GiB")
+    expect(page.locator("#largest-tensors td >> nth=1")).to_have_text("64.0 GiB")
     expect(page.locator("#detail h3")).to_have_text("Suspect")
     page.click(".finding:has(h3:has-text('stablehlo.abs')) >> text=Show IR")
     expect(marked(page)).to_contain_text('"ttnn.abs"')

@@ -15,6 +15,7 @@ from ttchop.engine.context.model_build import ModelBuild
 from ttchop.engine.results import findings
 from ttchop.engine.results.graph_breaks import graph_breaks
 from ttchop.engine.results.isolated import is_lowered_away
+from ttchop.engine.results.memory_use import memory_use
 from ttchop.engine.results.module_records import module_records
 from ttchop.engine.results.notes import notes_of
 from ttchop.engine.results.repro_command import command_for
@@ -96,6 +97,7 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
         complete=state.complete,
         unfinished=_unfinished(build, verdicts, tests),
     )
+    analysis = replace(analysis, memory_use=memory_use(analysis, visits, session.store))
     shows_some = analysis.tested or (analysis.evidence and analysis.modules[0].note == NO_EVIDENCE)
     if analysis.complete and not shows_some and not found:
         if tests and not build.target.info.tenstorrent_code:

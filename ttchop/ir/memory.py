@@ -15,7 +15,7 @@ large on the chip. What cannot be read raises UnreadableTtnnError, and never cou
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,6 +56,7 @@ class Buffer:
     line: int | None  # of the op that makes it, or else first uses it
     names: int = 1
     kept: bool = False
+    once: bool = False  # it is made in the first run alone, from weights and constants
 
 
 # A function's values by name. None is a handle.
@@ -77,6 +78,9 @@ class Account(NamedTuple):
     memory: Memory
     steps: list[Step]
     buffers: list[Buffer]  # those in DRAM, the largest first
+    arguments: list[Buffer | None]
+    results: list[Buffer | None]
+    changes: list[tuple[Buffer, int]]  # each allocation and release in order, with the bytes that it adds
 
 
 def account_of(ttnn: str, trace_bytes: int = 0) -> Account:
@@ -100,6 +104,7 @@ class _Allocator:
         self._chip = ttnn.chip()
         self._buffers: list[Buffer] = []
         self._steps: list[Step] = []
+        self._changes: list[tuple[Buffer, int]] = []
         self._used = self._used_in_bfloat16 = self._peak = self._peak_in_bfloat16 = 0
         self._cached: set[Buffer] = set()
         # What was computed once from each buffer, with the share of it that this buffer accounts for.
@@ -115,7 +120,7 @@ class _Allocator:
         arguments = list(values.values())
         for buffer in filter(None, arguments):
             buffer.kept = True
-        self._execute(main, main.statements, values)
+        results = self._execute(main, main.statements, values)
         held = tuple(self._held_for(argument) if argument else Held() for argument in arguments)
         weights = sum(one.weights_bytes for one in held)
         staying = {*self._cached, *(one for one in arguments if one and one.made_by == "weight")}
@@ -130,9 +135,10 @@ class _Allocator:
             bfloat16_bytes=self._peak_in_bfloat16,
             op_bytes=max((step.own for step in self._steps), default=0),
             arguments=held,
+            results=tuple(_held_for_results(results, arguments)),
         )
         in_dram = sorted((buffer for buffer in self._buffers if buffer.size), key=lambda one: -one.size)
-        return Account(memory, self._steps, in_dram)
+        return Account(memory, self._steps, in_dram, arguments, results, self._changes)
 
     def _held_for(self, argument: Buffer) -> Held:
         """Returns what stays for an argument. Each value of a weight counts once, however it is repeated."""
@@ -182,8 +188,11 @@ class _Allocator:
         """Goes through one op, with its regions and the functions that it calls."""
         callees = self._ttnn.callees(statement)
         if statement.op in CALLS and callees:
+            earlier = len(self._buffers)
             results = self._call(callees[0], operands)
             if statement.op == CACHED:
+                for buffer in self._buffers[earlier:]:
+                    buffer.once = True
                 self._keep_cached(list(filter(None, operands)), list(filter(None, results)))
             return results
         if statement.op == _TRACE and (slots_callee := _SLOTS.search(statement.text)):
@@ -264,6 +273,7 @@ class _Allocator:
         self._peak = max(self._peak, self._used)
         self._peak_in_bfloat16 = max(self._peak_in_bfloat16, self._used_in_bfloat16)
         self._buffers.append(buffer := Buffer(tensor, size, bfloat16_size, made_by, line))
+        self._changes.append((buffer, size))
         return buffer
 
     def _sizes(self, tensor: TtnnTensor) -> tuple[int, int]:
@@ -285,6 +295,15 @@ class _Allocator:
             if not buffer.names and not buffer.kept:
                 self._used -= buffer.size
                 self._used_in_bfloat16 -= buffer.bfloat16_size
+                self._changes.append((buffer, -buffer.size))
+
+
+def _held_for_results(results: list[Buffer | None], arguments: list[Buffer | None]) -> Iterator[Held]:
+    """Yields what each result adds to the arguments and to the results before it."""
+    counted = set(arguments)
+    for buffer in results:
+        yield Held(buffer.size, buffer.bfloat16_size) if buffer and buffer not in counted else Held()
+        counted.add(buffer)
 
 
 def _relabels(statement: Statement, operand: TtnnTensor, result: TtnnTensor) -> bool:

@@ -22,7 +22,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     options.KnownFailure: {"kept": "ticket kind op module", "words": "message"},
     run.Analysis: {
         "kept": "model_class analysed_at system options toolchain provenance modules units tests findings"
-        " untested graph_breaks seconds weightless complete unfinished workarounds vetted",
+        " untested graph_breaks seconds weightless complete unfinished workarounds vetted memory_use",
         "path": "model snippets",
         "command": "command",
         "marked": "hostname",
@@ -97,15 +97,16 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     verdict.Divergence: {"kept": "cause call line source_line"},
     memory.Memory: {
         "kept": "dram_bytes usable_bytes weights_bytes host_weights_bytes peak_bytes bfloat16_bytes op_bytes"
-        " constants_bytes arguments graphs earlier_bytes"
+        " constants_bytes arguments results graphs earlier_bytes"
     },
+    memory.MemoryUse: {"kept": "weights_bytes cache_bytes activations_bytes constants_bytes"},
     memory.Held: {"kept": "dram_bytes bfloat16_bytes weights_bytes host_weights_bytes"},
     export.Export: {
         "kept": "graphs steps fallbacks untested breaks error reads vetted model_vetted",
         "private": "log",
         "words": "notes",
     },
-    export.SplitGraph: {"kept": "program ops backward tensors"},
+    export.SplitGraph: {"kept": "program ops backward tensors holders cache cache_results"},
     export.SplitOp: {"kept": "program steps lines"},
     export.ExportOrigin: {"kept": "module site original", "call": "aten"},
     export.Site: {"kept": "line function name node", "path": "file"},

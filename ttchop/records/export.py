@@ -50,6 +50,10 @@ class SplitGraph(Struct, frozen=True, omit_defaults=True):
     # For each argument, which of the call's own tensors it is, or None for one that the call made. The
     # numbers hold for all graphs of one export. Ready-made IR does not say.
     tensors: tuple[int | None, ...] | None = None
+    holders: tuple[str | None, ...] = ()  # for each argument, the module that has it. See relative_path
+    cache: tuple[int, ...] = ()  # the numbers of those that are in the KV cache
+    # The place and the number of each result that is a new tensor of that cache. Later graphs may take it.
+    cache_results: tuple[tuple[int, int], ...] = ()
 
 
 class ExportError(Struct, frozen=True, omit_defaults=True):

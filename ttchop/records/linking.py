@@ -125,6 +125,7 @@ class Skeleton(Struct, frozen=True, kw_only=True):
     interfaces: tuple[Interface, ...]
     seams: Seams
     written: tuple[int, ...]  # the placeholders that it writes to
+    cache_results: tuple[int, ...]  # the places of the results that are new tensors of the KV cache
     dynamic: tuple[ModulePath, ...]  # the modules whose classes dynamo came to treat as plain ones
     refused: dict[ModulePath, str]  # see Linked
     attributes_on_host: bool  # see TracePlan

@@ -1,18 +1,35 @@
 """The memory account of one program, which ir/memory.py works out, and that of several together."""
 
+import operator
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 
 class Held(Struct, frozen=True, array_like=True):
-    """What one argument of a program leaves behind after a run, for as long as its owner keeps it."""
+    """What an argument or a result of a program leaves behind, for as long as its owner keeps it."""
 
     dram_bytes: int = 0  # with its padding, and with what the compiler derives from it once
     bfloat16_bytes: int = 0  # the same if every float32 tensor were bfloat16
     weights_bytes: int = 0  # its part of the account's figure of this name
     host_weights_bytes: int = 0  # likewise
+
+
+class MemoryUse(Struct, frozen=True, array_like=True):
+    """What a module and those within it take of the DRAM. engine/results/memory_use.py has the rules."""
+
+    weights_bytes: int = 0  # without padding
+    cache_bytes: int = 0  # the KV cache, likewise
+    activations_bytes: int = 0  # the most at once, with padding
+    constants_bytes: int = 0  # all else that stays: constants, copies and padding
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+    def __add__(self, other: "MemoryUse") -> "MemoryUse":
+        return MemoryUse(*map(operator.add, astuple(self), astuple(other)))
 
 
 class Memory(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -30,6 +47,7 @@ class Memory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     bfloat16_bytes: int  # the peak if every float32 tensor were bfloat16
     op_bytes: int  # the most that one op needs for its operands and results
     arguments: tuple[Held, ...] = ()  # none in a run of the first releases, and in an account of several
+    results: tuple[Held, ...] = ()  # likewise. One that is an argument or an earlier result adds nothing
     graphs: int = 1  # how many it is the account of
     earlier_bytes: int = 0  # the part of the peak that the graphs before the fullest left behind
 
@@ -72,6 +90,7 @@ def together(graphs: Sequence[tuple[Memory, Sequence[int | None]]]) -> tuple[int
         bfloat16_bytes=max(bfloat16_peaks),
         op_bytes=max(memory.op_bytes for memory, _ in graphs),
         arguments=(),
+        results=(),
         graphs=len(graphs),
         earlier_bytes=peaks[index] - fullest.peak_bytes,
     )

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ttchop.records.depths import Evidence, Stage, reaches, weakest
 from ttchop.records.front_ends import FrontEndInfo, front_end_info
 from ttchop.records.kinds import KINDS, Kind, KindInfo
-from ttchop.records.memory import Memory
+from ttchop.records.memory import Memory, MemoryUse
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.options import KnownFailure, Options
 from ttchop.records.targets import TargetInfo, target_info
@@ -229,6 +229,7 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     findings: tuple[Finding, ...]  # those that fail come first
     untested: tuple[Untested, ...] = ()
     graph_breaks: tuple[GraphBreak, ...] = ()
+    memory_use: dict[ModulePath, MemoryUse] = {}  # in the account that runs/memory.py chooses
     snippets: dict[str, Snippet] = {}  # by source
     seconds: dict[str, float] = {}  # wall time by stage, of the build that did the work
     notes: tuple[str, ...] = ()  # limits of this result that its reader must know

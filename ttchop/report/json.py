@@ -9,8 +9,8 @@ from ttchop.records.depths import weakest
 from ttchop.records.run import Analysis, Finding, ModelRun, Run, Work, WorkaroundSearch
 from ttchop.report import undecided
 from ttchop.report.advice import Advice, advice_on
-from ttchop.report.memory import model_memory
 from ttchop.report.workarounds import all_verified
+from ttchop.runs.memory import model_memory
 
 JSON_FORMAT = 1
 
@@ -91,8 +91,14 @@ def _memory_json(analysis: Analysis) -> dict[str, Any] | None:
     if found is None:
         return None
     totals = msgspec.structs.asdict(found.memory)
-    del totals["arguments"], totals["earlier_bytes"]
-    return totals | {"module": found.module, "whole": found.whole}
+    del totals["arguments"], totals["results"], totals["earlier_bytes"]
+    return totals | {
+        "cache_bytes": found.use and found.use.cache_bytes,
+        "activations_bytes": found.use and found.use.activations_bytes,
+        "module": found.module,
+        "whole": found.whole,
+        "modules": {path: msgspec.structs.asdict(use) for path, use in analysis.memory_use.items()},
+    }
 
 
 def _findings_json(analysis: Analysis, tickets: dict[str, str], prefix: str) -> list[dict[str, Any]]:

@@ -8,12 +8,14 @@ from ttchop.records.run import FAILING, Finding, ModelRun, Module
 from ttchop.report import labels, undecided, workarounds
 from ttchop.report.advice import advice_on
 from ttchop.report.markdown import bullets, cell, code, document, fence, link, plain, table
-from ttchop.report.memory import describe, model_memory
+from ttchop.report.memory import PARTS, describe, module_rows, sizes
 from ttchop.report.original.unique_modules import failed_ops
 from ttchop.report.view import View
+from ttchop.runs.memory import model_memory
 from ttchop.text import count, cut, one_line, some
 
 _LONGEST_FACT = 1000
+_MOST_MODULES = 20  # in the table of memory
 
 
 def no_result(model: ModelRun) -> bytes:
@@ -62,6 +64,10 @@ def summary(view: View) -> bytes:
         blocks += ["## Failed Modules", *failed]
     elif analysis.passed:
         blocks.append("All tested modules passed.")
+    if memory and memory.use:
+        largest = module_rows(analysis, memory.module, _MOST_MODULES)
+        rows = [[code(row.label), cell(row.modules[0].class_name), *sizes(row.use)] for row in largest]
+        blocks += ["## Memory by Module", table(["Module", "Class", *PARTS.values()], rows)]
     if analysis.findings:
         blocks += ["## Detailed Report", *_details(view)]
     return document(blocks)

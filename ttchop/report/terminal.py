@@ -10,12 +10,15 @@ from ttchop.records.run import Analysis, Finding, ModelRun, Run
 from ttchop.records.targets import WITHOUT_CARD
 from ttchop.report import labels, undecided, workarounds
 from ttchop.report.advice import Advice, advice_on
-from ttchop.report.memory import describe, model_memory
+from ttchop.report.memory import PARTS, describe, module_rows, sizes
+from ttchop.runs.memory import model_memory
 from ttchop.text import columns, count, one_line, printable, some
 
 _COLOURS = {"FAILED": "1;31", "BROKEN": "1;31", "PASSED": "1;32"}
 _MOST_FINDINGS, _MOST_IN_A_SUITE, _MOST_BLOCKERS = 20, 3, 10
 _MOST_ROWS = 5  # of untested ops, and of graph breaks
+_MOST_MODULES = 8  # in the table of memory
+_LARGE_MODEL = 2**30  # the peak from which that table is shown for a model without a KV cache
 _LONGEST_MESSAGE = 200
 _ADVICE_WIDTH = 100
 
@@ -26,6 +29,7 @@ def render(run: Run, folder: Path | None, colour: bool) -> str:
     if not run.suite:
         model = run.models[0]
         lines += _details(model, _MOST_FINDINGS, folder)
+        lines += _memory_table(model.analysis) if model.analysis else []
         last = result_line(model, colour)
     else:
         from ttchop.report.suite import SuiteView
@@ -87,6 +91,15 @@ def _memory(model: ModelRun) -> list[str]:
     """Returns the line on a model's memory, if it has an account."""
     found = model.analysis and model_memory(model.analysis)
     return [describe(found)] if found else []
+
+
+def _memory_table(analysis: Analysis) -> list[str]:
+    """Returns the lines on the modules that take the most memory, if the model is large or has a KV cache."""
+    found = model_memory(analysis)
+    if not (found and found.use and (found.use.cache_bytes or found.memory.peak_bytes >= _LARGE_MODEL)):
+        return []
+    rows = [[row.label, *sizes(row.use)] for row in module_rows(analysis, found.module, _MOST_MODULES)]
+    return [*columns([["MODULE", *map(str.upper, PARTS.values())], *rows]), ""] if len(rows) > 1 else []
 
 
 def _explanation(model: ModelRun) -> str:

@@ -3,8 +3,9 @@
 from msgspec.structs import replace
 
 from ttchop.engine.results.visit import TestedGraph, Visit
+from ttchop.records.export import SplitGraph
 from ttchop.records.kinds import is_failure
-from ttchop.records.memory import together
+from ttchop.records.memory import Memory, together
 from ttchop.records.verdict import Test
 from ttchop.targets.too_large import verdict_of_graphs
 from ttchop_cache import key_of
@@ -24,7 +25,7 @@ def count_together(visit: Visit, tests: dict[Key, Test]) -> TestedGraph | None:
     ]
     if len(counted) < 2:
         return None
-    index, memory = together([(own, tested.graph.tensors or ()) for tested, own in counted])
+    index, memory = together([_with_new_cache(own, tested.graph) for tested, own in counted])
     fullest = counted[index][0]
     fullest.together = memory
     # A graph that is too large by itself has failed already, or else a card has shown the count to be wrong.
@@ -40,3 +41,10 @@ def count_together(visit: Visit, tests: dict[Key, Test]) -> TestedGraph | None:
             tests[tested.key] = Test(tested.graph.program, tested.verdict)
             return tested
     return None
+
+
+def _with_new_cache(memory: Memory, graph: SplitGraph) -> tuple[Memory, list[int | None]]:
+    """Returns a graph as `together` takes it. What it adds to the KV cache stays, as its arguments do."""
+    made = (memory.results[place] for place, _ in graph.cache_results)
+    numbers = [*(graph.tensors or ()), *(number for _, number in graph.cache_results)]
+    return replace(memory, arguments=(*memory.arguments, *made)), numbers

@@ -1,15 +1,16 @@
-"""Prepares the page's section on memory: DRAM over the graph, and the largest tensors."""
+"""Prepares the page's section on memory: DRAM by module and over the graph, and the largest tensors."""
 
 from typing import NamedTuple
 
 from ttchop.ir.memory import Buffer, Step, account_of
 from ttchop.ir.ttnn import UnreadableTtnnError
 from ttchop.records.run import Origin
-from ttchop.report.html.ttnn_origins import ttnn_origins
-from ttchop.report.memory import ModelMemory, describe, model_memory
+from ttchop.report.memory import ModuleRow, describe, module_rows
 from ttchop.report.view import View
+from ttchop.runs.memory import ModelMemory, model_memory
+from ttchop.runs.ttnn_origins import ttnn_origins
 
-_MOST_BARS, _MOST_TENSORS = 240, 10
+_MOST_BARS, _MOST_MODULES, _MOST_TENSORS = 240, 40, 10
 # The chip's limit is drawn if the peak takes this share of it. Less would flatten the chart.
 _NEAR_THE_LIMIT = 0.25
 
@@ -37,6 +38,7 @@ class MemoryChart(NamedTuple):
     top: int  # the bytes at the chart's upper edge
     ops: int
     bars: list[Bar]
+    modules: list[ModuleRow]
     tensors: list[LargeTensor]
 
 
@@ -47,7 +49,7 @@ def memory_chart(view: View) -> MemoryChart | None:
         return None
     ttnn = view.blobs.text(found.verdict.ttnn) or ""
     try:
-        _, steps, buffers = account_of(ttnn)
+        _, steps, buffers, *_ = account_of(ttnn)
     except UnreadableTtnnError:  # a saved run opens, whichever release made it
         steps, buffers = [], []
     steps = [step._replace(used=step.used + found.memory.earlier_bytes) for step in steps]
@@ -67,6 +69,7 @@ def memory_chart(view: View) -> MemoryChart | None:
         top=max(1, peak, usable if peak >= usable * _NEAR_THE_LIMIT else 0),
         ops=len(steps),
         bars=[Bar(step, origins.get(step.line)) for step in highest],
+        modules=module_rows(view.analysis, found.module, _MOST_MODULES),
         tensors=[
             LargeTensor(group[0], origins.get(group[0].line), len(group))
             for group in list(alike.values())[:_MOST_TENSORS]

@@ -7,8 +7,8 @@ from ttchop.records.module_paths import ModulePath
 from ttchop.records.packing import unpack_entry
 from ttchop.records.run import ModuleGraph, Origin
 from ttchop.records.verdict import CallError
-from ttchop.report.html.ttnn_origins import ttnn_origins
 from ttchop.report.view import View
+from ttchop.runs.ttnn_origins import ttnn_origins
 
 _MOST_BARS, _MOST_CHARTS = 240, 4
 _DECADES = 6  # a bar's height goes from a millionth to one

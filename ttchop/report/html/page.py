@@ -9,7 +9,7 @@ from ttchop.outdir import layout
 from ttchop.records.depths import STAGE_ORDER
 from ttchop.records.run import Finding
 from ttchop.records.verdict import WHOLE_GRAPH, Test
-from ttchop.report import labels, undecided, workarounds
+from ttchop.report import labels, memory, undecided, workarounds
 from ttchop.report.advice import advice_on
 from ttchop.report.html.bundle import render_page
 from ttchop.report.html.memory_chart import memory_chart
@@ -54,6 +54,8 @@ def page(view: View, written: dict[str, bytes], version: str, in_suite: bool) ->
         steps=list(dict.fromkeys(step for test, *_ in slowest for step in test.verdict.seconds)),
         share=lambda part, whole: f"{part / whole:.1%}",
         chart=memory_chart(view),
+        memory_parts=memory.PARTS,
+        memory_sizes=memory.sizes,
         numbers=numbers_charts(view),
         format_size=format_size,
         track=_track,

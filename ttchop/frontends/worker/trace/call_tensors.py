@@ -11,10 +11,11 @@ from torch import nn
 from ttchop.frontends.worker.capture.replay import LiveCall
 from ttchop.frontends.worker.tensors.reachable import tensors_in
 from ttchop.frontends.worker.tensors.subclasses import as_plain, is_subclass, is_wrapper, made_like, parts_of
+from ttchop.frontends.worker.trace.kv_cache import cached_tensors, is_counter
 from ttchop.frontends.worker.trace.moving import moved
 from ttchop.frontends.worker.trace.placeholders import Placeholders, fits_xla
 from ttchop.frontends.worker.trace.tracer import Tracer
-from ttchop.records.module_paths import ROOT, ModulePath
+from ttchop.records.module_paths import ROOT, ModulePath, is_within, relative_path
 
 
 class _Given(NamedTuple):
@@ -40,6 +41,10 @@ class CallTensors:
         self, call: LiveCall, placeholders: Placeholders, tracer: Tracer, moved_with_to: bool
     ) -> None:
         self.read: set[int] = set()
+        # These three hold indexes in Placeholders.
+        self.holders: dict[int, str] = {}  # the module that has each, as a path from the call's
+        self._cache: set[int] = set()  # those that a Cache object holds or has held
+        self._state: set[int] = set()  # those that are a cache if the call writes to them
         self._call = call
         self._placeholders = placeholders
         self._tracer = tracer
@@ -75,7 +80,26 @@ class CallTensors:
         for tensor in call.outside:
             if (made := placeholder(tensor)) is not tensor:
                 self._put_in_place_of(tensor, made)
-        return call.given.replace(placeholder, torch_xla.device())
+        root = call.given.replace(placeholder, torch_xla.device())
+        self._note_holders()
+        self._cache.update(self.numbers_of(cached_tensors(root)))
+        return root
+
+    def note_cache(self, root: Any) -> list[Any]:
+        """Notes what the caches in `root` hold after the call. Returns what the last graph must make."""
+        new, handed_on = [], self._tracer.handed_on
+        for tensor in cached_tensors(root):
+            self._cache.update(self.numbers_of([tensor]))
+            for part in () if id(tensor) in self._given else parts_of(tensor):
+                if part in handed_on:
+                    self._cache.add(handed_on[part])
+                else:
+                    new.append(part)
+        return new
+
+    def cache(self, written: set[int]) -> set[int]:
+        """Returns the indexes in Placeholders of the KV cache, given those that were written to."""
+        return self._cache | (self._state & written)
 
     def leaves(self) -> list[Any]:
         """Returns the placeholders that get a gradient."""
@@ -95,6 +119,18 @@ class CallTensors:
         """Returns the data of these tensors on the device, less the unchanged placeholders of the call."""
         changed = (one for one in tensors if id(one) not in self._given or self._given[id(one)].written)
         return list({id(part): part for one in changed for part in parts_of(one) if part.is_xla}.values())
+
+    def _note_holders(self) -> None:
+        """Gives each tensor that a module has under a name to the first such module within the call's."""
+        call = self._call
+        for path, module in call.tree.modules.items():
+            if is_within(path, call.path):
+                named = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
+                tensors = [one for one in named if id(one) in self._given]
+                for number in self.numbers_of(tensors):
+                    self.holders.setdefault(number, relative_path(path, call.path))
+                if not module.training:  # training updates statistics too
+                    self._state.update(self.numbers_of(one for one in tensors if not is_counter(one)))
 
     def _new(self, tensor: Any, role: str, requires_grad: bool) -> Any:
         """Returns a placeholder with a tensor's class, attributes and hooks."""

@@ -8,8 +8,12 @@ from ttchop.ir.worker.graph import Value
 class Identities:
     """Numbers the arguments of one graph after another. See SplitGraph.tensors."""
 
-    def __init__(self, own: int, written: Container[int]) -> None:
-        """The first `own` placeholders are the call's tensors, and it wrote to those in `written`."""
+    def __init__(self, own: int, written: Container[int], kept: Container[int] = ()) -> None:
+        """The first `own` placeholders are the call's tensors, and it wrote to those in `written`.
+
+        Of the others, the model keeps those in `kept`.
+        """
+        self._kept = kept
         self._own = own
         self._written = written
         self._written_types: dict[int, str] = {}  # of those that a graph has taken so far
@@ -25,7 +29,7 @@ class Identities:
         numbers = []
         for argument in arguments:
             number = argument.placeholder
-            if number is None or number >= self._own:
+            if number is None or (number >= self._own and number not in self._kept):
                 number = next((one for one, its_type in free.items() if its_type == argument.type), None)
                 free = {one: its_type for one, its_type in free.items() if one != number}
             elif number in self._written:

@@ -128,6 +128,7 @@ class LazyExport:
             self._tracer.around_op = partial(self._in_journal, Path(plan.journal))
         self._graphs: list[SplitGraph] = []
         self._notes: list[str] = []
+        self._cache_results: tuple[int, ...] = ()  # the last graph's results that are new in the KV cache
         self.tensors = CallTensors(call, self._placeholders, self._tracer, plan.moved_with_to)
 
     @classmethod
@@ -186,9 +187,15 @@ class LazyExport:
                 error, users_error = self._export_error(raised), raised_by_user(raised)
             if tracer.fault:
                 raise tracer.fault
-            identities = Identities(own, self._written())
+            kv_cache = self.tensors.cache(self._written())
+            for graph, _ in last:
+                graph.numbers = {
+                    place: len(self._placeholders.values) + place for place in self._cache_results
+                }
+                kv_cache.update(graph.numbers.values())
+            identities = Identities(own, self._written(), kv_cache)
             for graph, expected in [*((cut, []) for cut in tracer.cuts), *last]:
-                self._add_graph(graph, expected, identities)
+                self._add_graph(graph, expected, identities, kv_cache)
         fallbacks = [Fallback(name, self._origins.store(one), backward) for name, one in tracer.fallbacks]
         untested, breaks = self._untested(failed=error is not None), self._breaks()
         # A tensor on the host becomes a constant of the ops that take it, and an error may quote a value.
@@ -226,6 +233,8 @@ class LazyExport:
             result = self._trace(partial(self._call_module, *root))
         listed, known = returned_tensors(result), self._plan.first_pass.results
         changed = self.tensors.computed((*listed, *tensors_in((result, root)), *self._tracer.open_results()))
+        new = set(map(id, self.tensors.note_cache((result, root))))
+        self._cache_results = tuple(place for place, one in enumerate(changed) if id(one) in new)
         places = tensors_by_place(result) if known else {}
         expected = {id(tensor): known[place] for place, tensor in places.items() if place in known}
         return changed, [expected.get(id(one)) for one in changed]
@@ -345,10 +354,13 @@ class LazyExport:
         index = self._origins.store(self._tracer.origin_of_error(error))
         return ExportError(message, trace, index, backward=self._plan.backward)
 
-    def _add_graph(self, traced: TracedGraph, expected: list[Packed | None], identities: Identities) -> None:
+    def _add_graph(
+        self, traced: TracedGraph, expected: list[Packed | None], identities: Identities, kv_cache: set[int]
+    ) -> None:
         """Splits a graph, less the results that it only hands on, and writes its sample if one is wanted.
 
-        `expected` has PyTorch's value for each result, where that is known.
+        `expected` has PyTorch's value for each result, where that is known. `kv_cache` has the numbers of the
+        KV cache's tensors.
         """
         whole = traced.graph
         written = self._written()
@@ -373,7 +385,19 @@ class LazyExport:
                 sample = Sample(list(map(packed, inputs)), [by_value.get(value) for value in computed])
                 name = str(len(self._plan.earlier.graphs) + len(self._graphs))
                 Path(self._plan.samples, name).write_bytes(msgspec.msgpack.encode(sample))
-        self._graphs.append(msgspec.structs.replace(graph, tensors=identities.of(splitter.graph.arguments)))
+        numbers = identities.of(splitter.graph.arguments)
+        made = {
+            whole.results[place]: number for place, number in traced.numbers.items() if number in kv_cache
+        }
+        self._graphs.append(
+            msgspec.structs.replace(
+                graph,
+                tensors=numbers,
+                holders=tuple(None if one is None else self.tensors.holders.get(one) for one in numbers),
+                cache=tuple(one for one in numbers if one is not None and one in kv_cache),
+                cache_results=tuple((place, made[one]) for place, one in enumerate(computed) if one in made),
+            )
+        )
 
 
 EXPORTER = LazyExport

@@ -106,6 +106,7 @@ class TracedGraph:
 
     def __init__(self, graph: Graph, placeholders: Placeholders, dtypes: Sequence[Any] = ()) -> None:
         self.graph = finished(graph)
+        self.numbers: dict[int, int] = {}  # by a result's place: the placeholder that then stands for it
         self._dtypes = dtypes
         self._placeholders = placeholders
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 from torch_xla import _XLAC
 
 from ttchop.errors import ToolError
@@ -51,6 +52,7 @@ class Tracer:
         self, tree: ModuleTree, base: ModulePath, origins: OriginTable, placeholders: Placeholders
     ) -> None:
         self.cuts: list[TracedGraph] = []  # the graphs that ended at a graph break
+        self.handed_on = WeakIdKeyDictionary()  # their results that still live, each with its new placeholder
         self.fallbacks: list[tuple[str, TraceOrigin]] = []
         self.breaks: list[tuple[str, TraceOrigin]] = []  # each with its reason
         # What to call in place of some torch functions and ATen ops. It may return NotImplemented.
@@ -261,6 +263,7 @@ class Tracer:
             if cut.graph.results[index].producer:
                 placeholder = self._placeholders.new(tensor, "input", partial(cut.result, index))
                 _XLAC._replace_xla_tensor(tensor, placeholder)
+                cut.numbers[index] = self.handed_on[tensor] = len(self._placeholders.values) - 1
         return cut
 
     def _on_host(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], fallback: bool) -> Any:

@@ -256,6 +256,7 @@ class LinkedExport(WholeExport):
             interfaces=tuple(interfaces),
             seams=self._backend.seams,
             written=tuple(self._written()),
+            cache_results=self._cache_results,
             dynamic=tuple(
                 path for path, one in modules.items() if type(one) in GenerationTracker.dynamic_classes
             ),

@@ -33,6 +33,7 @@ class RelinkedExport(LinkedExport):
         super().__init__(*args)
         assert self._plan.linking and self._plan.linking.skeleton
         self._stored: Skeleton = self._plan.linking.skeleton
+        self._cache_results = self._stored.cache_results
         self._backend.without_parent = self.linked.from_skeleton = True
         self.linked.refused = dict(self._stored.refused)
         self.parts += filter(None, [self._stored.reads])
