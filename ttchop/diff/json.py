@@ -45,6 +45,7 @@ def as_json(diff: Diff) -> Json:
         "untested": entries(_untested),
         "undecided": entries(lambda model: ({"reason": reason} for reason in model.undecided)),
         "drifted": entries(lambda model: plain(model.drifted)),
+        "memory": entries(lambda model: plain(model.memory)),
         "added": paths(
             lambda model: _not_in([*model.added, *model.moved.values()], model.removed, model.moved)
         ),

@@ -52,6 +52,35 @@ class Drift(Struct, frozen=True):
     new: Comparison
 
 
+class Peak(Struct, frozen=True, kw_only=True):
+    """One run's peak of DRAM, and its parts. A part is None where the run does not say."""
+
+    peak_bytes: int
+    weights_bytes: int
+    cache_bytes: int | None
+    activations_bytes: int | None
+    constants_bytes: int | None
+
+
+class Growth(Struct, frozen=True):
+    """The bytes by which one part of a module's memory grew. They are negative if it shrank."""
+
+    module: ModulePath
+    part: str  # a field of Peak
+    bytes: int
+    removed: bool  # the module is the old run's alone
+
+
+class PeakChange(Struct, frozen=True):
+    """A peak of DRAM that differs between the runs."""
+
+    module: ModulePath  # whose graphs were counted
+    whole: bool
+    old: Peak
+    new: Peak
+    modules: tuple[Growth, ...]  # the largest first
+
+
 class OpChange(Struct, frozen=True):
     """A unique op of one run that the other lacks."""
 
@@ -80,6 +109,7 @@ class ModelDiff(Struct, kw_only=True):
     untested: list[Untested] = []
     undecided: list[str] = []  # why the new run lacks the evidence to say that nothing else regressed
     drifted: list[Drift] = []
+    memory: list[PeakChange] = []  # at most one
     added: list[ModulePath] = []
     removed: list[ModulePath] = []
     moved: dict[ModulePath, ModulePath] = {}  # old path -> new path

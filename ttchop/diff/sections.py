@@ -12,6 +12,7 @@ from ttchop.diff.entry import (
     model_address,
     module_place,
 )
+from ttchop.diff.memory_entry import peak_details, peak_title
 from ttchop.diff.record import BROKEN, Change, Diff, ModelDiff, OpChange
 from ttchop.records.cause import normalize_message
 from ttchop.records.module_paths import ROOT, ModulePath
@@ -53,6 +54,7 @@ def sections(diff: Diff) -> list[DiffSection]:
         listed("stale", "Known failures to review", "warn", "failure", _ModelEntries.stale),
         listed("drifted", "Numbers drifted", "warn", "comparison", _ModelEntries.drifted),
         listed("weakened", "Tested less than before", "warn", "module", _ModelEntries.weakened),
+        listed("memory", "Peak memory changed", "plain", "model", _ModelEntries.memory),
         DiffSection("causes", "What changed", "plain", "cause", cause_entries(diff), brief=True),
         background("added", "Added", "module", _ModelEntries.added),
         background("removed", "Removed", "module", _ModelEntries.removed),
@@ -143,6 +145,10 @@ class _ModelEntries:
         for entry in self._model.untested:
             if not entry.finding:
                 yield DiffEntry(entry.reason, self._modules("new", entry.modules))
+
+    def memory(self) -> Iterator[DiffEntry]:
+        for change in self._model.memory:
+            yield DiffEntry(peak_title(change), self._modules("new", [change.module]), peak_details(change))
 
     def added(self) -> Iterator[DiffEntry]:
         return self._outermost("new", self._model.added)

@@ -1,6 +1,7 @@
 """Words the head of a diff for the terminal, Markdown and HTML alike. Nothing is escaped yet."""
 
 from ttchop.diff.entry import DiffSection, Side, Tone, module_name
+from ttchop.diff.memory_entry import peak_summary
 from ttchop.diff.record import Diff, IrDiff
 from ttchop.records.module_paths import unaliased
 from ttchop.records.run import Run
@@ -64,6 +65,11 @@ def tally(diff: Diff, shown: list[DiffSection]) -> str:
         for section in shown
         if section.key in _TALLIED
     ]
+    peaks = [change for model in diff.models for change in model.memory]
+    if peaks and diff.suite:
+        parts.append(f"{count(len(peaks), 'model')} with another peak of memory")
+    elif peaks:
+        parts.append(peak_summary(peaks[0]))
     return f"{', '.join(parts)}. {_cause_line(diff)}." if parts else f"{_cause_line(diff)}."
 
 
