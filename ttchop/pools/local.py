@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -68,7 +69,10 @@ class LocalPool:
     def submit(self, job: Job) -> Future[Result]:
         if self._target.compile_only:  # the plugin would skip a run, and call it a success
             job = replace(job, depth="compile")
-        return self._threads.submit(self._test, job)
+        # The executor's own future would count as running while the job waits for room or for a card.
+        future: Future[Result] = Future()
+        self._threads.submit(self._test, job, future).add_done_callback(partial(_pass_on, future))
+        return future
 
     @contextlib.contextmanager
     def reserve_device(self) -> Iterator[dict[str, str]]:
@@ -119,10 +123,11 @@ class LocalPool:
                 with contextlib.suppress(ToolError), self._scheduler.take() as slot:
                     slot.prepare(replace(CANARY, depth="fit" if self._runs else "compile"))
 
-    def _test(self, job: Job) -> Result:
+    def _test(self, job: Job, future: Future[Result]) -> Result:
         self._warm_up()  # or a second slot would build the firmware too
         need = admission.need_of(job, self._takes_cores)
         with self._queue.admitted(need), self._working_slot(job) as slot:
+            future.set_running_or_notify_cancel()
             return slot.test(job)
 
     @contextlib.contextmanager
@@ -141,6 +146,16 @@ class LocalPool:
                 if begun or self._scheduler.exhausted:
                     raise
                 notify(f"{error}\nGoing on without that card.")
+
+
+def _pass_on(future: Future[Result], ended: Future[Result]) -> None:
+    """Ends a future as another has ended."""
+    if ended.cancelled() or future.cancelled():
+        future.cancel()
+    elif error := ended.exception():
+        future.set_exception(error)
+    else:
+        future.set_result(ended.result())
 
 
 def _card_of_each_slot(target: Target, machine: Machine, runs: bool) -> list[Card | None]:

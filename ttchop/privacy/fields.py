@@ -12,7 +12,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     run.Run: {"kept": "format id created version suite git models redacted", "path": "subject project"},
     run.Git: {"kept": "commit dirty"},
     run.ModelRun: {
-        "kept": "name analysis work seconds known exit_code load_timed_out required",
+        "kept": "name analysis work seconds known exit_code load_timed_out required spent_budget",
         "error": "error",
     },
     run.Work: {
@@ -31,7 +31,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     options.Options: {
         "kept": "variant phase no_weights trust_remote_code root_only all_modules module dtype backward"
         " no_link allow_fallback front_end target depth arch pcc max_error host_budget timeout load_timeout"
-        " export_timeout shrink_budget sim_budget try_workarounds workaround_budget require",
+        " export_timeout shrink_budget sim_budget try_workarounds workaround_budget require model_budget",
         "path": "plugin simulator system_desc harness compile_options depends",
         "arguments": "args",
         "dropped": "share_values",

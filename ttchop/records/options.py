@@ -19,14 +19,15 @@ HUB_CONFIG = "config.json"
 
 Phase = Literal["prefill", "decode"]
 
-# What an option shapes. All but the last two are in the build key.
+# What an option shapes. All but the last three are in the build key.
 #   export: a module's export. The model's worker gets only these, which the module key has whole.
 #   target: which target judges. Its backend turns them into Target.parts, which the test key has whole.
 #   test:   how one program is tested. They reach the target in a Job, which the test key has whole.
 #   build:  which exports and tests are asked for, and what is made of their results.
 #   search: what is tried once the model has its result, which is that of a build without them.
 #   result: how the finished result is judged, and how much of it leaves the machine.
-Shapes = Literal["export", "target", "test", "build", "search", "result"]
+#   time:   when the build is cut short. A result that was cut short is never stored.
+Shapes = Literal["export", "target", "test", "build", "search", "result", "time"]
 
 
 class Range(NamedTuple):
@@ -178,6 +179,15 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
             range=POSITIVE,
         ),
     ] = None
+    model_budget: Annotated[
+        float | None,
+        Option(
+            "time",
+            "For all of one model's build. The rest is marked as not tested.",
+            "SECONDS",
+            range=POSITIVE,
+        ),
+    ] = None
     load_timeout: Annotated[
         float, Option("build", "For loading the model and its pass on the CPU.", "SECONDS", range=POSITIVE)
     ] = 600.0
@@ -262,7 +272,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     workarounds: tuple[str, ...] = ()  # in a trial: the Python source of each, to apply to the loaded model
 
     def as_built(self) -> "ModelSpec":
-        """Returns the spec without the options that only come into play once the model has its result."""
+        """Returns the spec with only the options that a finished analysis depends on."""
         return replace(self, options=self.options.shaping("export", "target", "test", "build"))
 
     @property

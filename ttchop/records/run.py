@@ -368,6 +368,7 @@ class ModelRun(Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: str | None = None
     exit_code: int = 0  # with `error`: 2 for bad input, 3 for the tool, 0 if the build did not get to it
     load_timed_out: float | None = None  # with `error`: the limit that the load ran into, in seconds
+    spent_budget: float | None = None  # the --model-budget that cut its build short, in seconds
     required: Evidence | None = None  # with no analysis: what a pass would have needed
 
     @property

@@ -45,7 +45,8 @@ class SuiteRow(Struct, frozen=True):
     def explanation(self) -> str:
         analysis = self.model.analysis
         if analysis is None:
-            return self.model.error or "No result."
+            said = self.model.error or "No result."
+            return ". ".join([said, *undecided.budget_lines(self.model)])
         return " ".join([labels.explain_result(self.model, analysis), *undecided.lines(self.model)])
 
 

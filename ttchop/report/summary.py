@@ -21,7 +21,12 @@ _MOST_MODULES = 20  # in the table of memory
 def no_result(model: ModelRun) -> bytes:
     """Returns the summary of a model that has no analysis."""
     return document(
-        [_heading(model), f"## Status: {labels.result(model)}", fence(model.error or "No result.")]
+        [
+            _heading(model),
+            f"## Status: {labels.result(model)}",
+            fence(model.error or "No result."),
+            bullets(list(map(cell, undecided.budget_lines(model)))),
+        ]
     )
 
 

@@ -109,7 +109,7 @@ def _explanation(model: ModelRun) -> str:
 def _details(model: ModelRun, most: int, folder: Path | None) -> list[str]:
     """Returns the lines on at most `most` findings, untested ops, graph breaks, notes and known failures."""
     if model.analysis is None:
-        return []
+        return undecided.budget_lines(model)
     analysis = model.analysis.with_hidden()
     findings, blocking = analysis.findings, {finding.id for finding in model.blocking}
     shown = sorted(findings, key=lambda finding: finding.id not in blocking)[:most]

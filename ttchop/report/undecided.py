@@ -15,10 +15,15 @@ _LONGEST_REASON = 300
 
 
 def lines(model: ModelRun) -> list[str]:
-    """Returns the reasons and the next steps as reports list them, or nothing unless it is undecided."""
+    """Returns the reasons and the next steps as reports list them, if it is undecided or was cut short."""
     if not model.undecided:
-        return []
+        return budget_lines(model)
     return [*(f"Undecided: {one}" for one in reasons(model)), *(f"Next: {one}" for one in next_steps(model))]
+
+
+def budget_lines(model: ModelRun) -> list[str]:
+    """Returns the next step for a model that its own budget cut short, whatever its result is."""
+    return [] if model.spent_budget is None else [f"Next: {_more_time(model.spent_budget)}"]
 
 
 def reasons(model: ModelRun) -> list[str]:
@@ -45,9 +50,10 @@ def reasons(model: ModelRun) -> list[str]:
 def next_steps(model: ModelRun) -> list[str]:
     """Returns the ways to more evidence, and then the --require that accepts what there is."""
     analysis = model.analysis
+    steps = [] if model.spent_budget is None else [_more_time(model.spent_budget)]
     if analysis is None:
-        return ["Build again. The same command goes on from there."]
-    steps = [] if analysis.finished else ["Build again, to test what is left."]
+        return steps or ["Build again. The same command goes on from there."]
+    steps += [] if analysis.finished else ["Build again, to test what is left."]
     weak = [test for test, _ in _weak_tests(analysis)]
     if size := max((_beyond_host_budget(test, analysis) for test in weak), default=0):
         budget = f"{math.ceil(size / 2**30)}GiB" if size > 2**30 else f"{math.ceil(size / 2**20)}MiB"
@@ -62,6 +68,10 @@ def next_steps(model: ModelRun) -> list[str]:
     if accepted := _evidence_to_accept(analysis, weak):
         steps.append(f"To accept the evidence that there is, add --require {accepted}.")
     return steps
+
+
+def _more_time(seconds: float) -> str:
+    return f"Give it more than {seconds:g} s, with --model-budget or with model_budget in ttchop.toml."
 
 
 def _weak_tests(analysis: Analysis) -> Iterator[tuple[Test, str]]:

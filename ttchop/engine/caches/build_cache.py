@@ -10,6 +10,7 @@ from ttchop.config.project import project_of
 from ttchop.deps.check import changes, edited_meanwhile
 from ttchop.engine.caches.keys import BuildParts, build_parts
 from ttchop.engine.context.model_build import ModelBuild
+from ttchop.engine.context.settings import OutOfTimeError
 from ttchop.records.manifest import Manifest
 from ttchop.records.packing import pack, unpack_entry
 from ttchop_cache import key_of
@@ -40,6 +41,7 @@ class BuildCache(Generic[T]):
     def __init__(self, build: ModelBuild, kind: str, result: type[T]) -> None:
         self.parts = build_parts(build.spec, build.target, build.front_end, build.session.store)
         self._store = build.session.store
+        self._time_left = build.session.time_left
         self._enabled = build.session.settings.use_cache
         self._folder = build.spec.folder
         self._state = build.state
@@ -76,7 +78,7 @@ class BuildCache(Generic[T]):
         """
         state = self._state
         edits = edited_meanwhile(state.read, self._store, self._folder)
-        if self._enabled and state.reusable and state.complete and not (edits or state.read.blind):
+        if self._enabled and self._is_whole() and not (edits or state.read.blind):
             self._store.put(*self._model, b"", share=False)
             used = self._store.revisions_used([self._model, *state.used])
             self.put(
@@ -88,6 +90,14 @@ class BuildCache(Generic[T]):
         """Stores an entry for these parts, as the model's latest."""
         self._store.put(self._kind, self.parts.key, pack(cached), blobs, share=False)
         self._store.put("last", self._latest, self.parts.key.encode(), share=False)
+
+    def _is_whole(self) -> bool:
+        """Returns whether the result is all that a later build would give."""
+        try:
+            self._time_left()
+        except OutOfTimeError:  # it may have every verdict, and yet lack a shrunk graph or a source line
+            return False
+        return self._state.reusable and self._state.complete
 
     def _load(self, key: Key) -> CachedBuild[T] | None:
         return unpack_entry(self._store.get(self._kind, key, share=False), self._type)

@@ -1,7 +1,7 @@
 """The cache of exports, by module key."""
 
 import tempfile
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 
@@ -119,8 +119,10 @@ class ExportCache:
             variant = key_of({"whole": variant})
         stored_as = self._reads.key(variant, call)
         self._state.used.add(("export", stored_as))
-        session = self._build.session
-        with session.work.lock(("export", stored_as)) if self._uses_store else nullcontext():
+        with ExitStack() as stack:
+            if self._uses_store:
+                with self._state.clock.waiting():  # another model may be making it
+                    stack.enter_context(self._build.session.work.lock(("export", stored_as)))
             variants.append(self._load_or_make(call, stored_as))
         self._state.read.merge(Manifest(searches=variants[-1].searches))
         self._state.vetted = in_both(self._state.vetted, variants[-1].export.vetted)
@@ -192,7 +194,8 @@ class ExportCache:
             # Without a plugin there is no device to open, and any front end traces on the CPU.
             if FRONT_ENDS[self._build.front_end].opens_target and target.plugin:
                 pool = self._build.session.pool(target, DEPTHS[self._build.spec.options.depth].runs)
-                lease = DeviceLease(target, stack.enter_context(pool.reserve_device()))
+                with self._state.clock.waiting():
+                    lease = DeviceLease(target, stack.enter_context(pool.reserve_device()))
             listener = self._build.session.listener
             listener.waiting_for(f"the export of {self._calls[call].path}")
             stack.callback(listener.waiting_for, "")

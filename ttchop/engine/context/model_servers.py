@@ -1,5 +1,6 @@
 """The fork servers from which the workers that hold models come."""
 
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import TypeVar
 from ttchop.config.switches import switch
 from ttchop.deps.access_log import AccessLog
 from ttchop.deps.variables import without_commands_own
+from ttchop.engine.context.clock import ModelClock
 from ttchop.engine.context.model_workers import ModelWorker
 from ttchop.engine.context.state import BuildState
 from ttchop.errors import ToolError
@@ -80,7 +82,8 @@ class ModelServers:
         with ExitStack() as stack:
             log = stack.enter_context(closing(AccessLog.create()))
             with state.timing("start"):
-                start = _Start(self.start(request.spec, request.exporter), self._scratch, log, limit)
+                server = self.start(request.spec, request.exporter)
+                start = _Start(server, self._scratch, log, limit, state.clock, time_left)
                 process = start.worker(request.spec, stack)
             worker = ModelWorker(
                 process, log, self._scratch, stack.pop_all(), state, time_left, self._downloading
@@ -102,11 +105,21 @@ class ModelServers:
 class _Start:
     """Gets one model its worker, from its extension if it can have one."""
 
-    def __init__(self, server: ForkServer, scratch: Path, log: AccessLog, limit: float) -> None:
+    def __init__(
+        self,
+        server: ForkServer,
+        scratch: Path,
+        log: AccessLog,
+        limit: float,
+        clock: ModelClock,
+        time_left: Callable[[], float | None],
+    ) -> None:
         self._server = server
         self._scratch = str(scratch)
         self._log = log
         self._limit = limit
+        self._clock = clock
+        self._time_left = time_left
 
     def worker(self, spec: ModelSpec, stack: ExitStack) -> Worker:
         """Returns a worker that is ready to load. `stack` gets what must be closed after it."""
@@ -131,13 +144,15 @@ class _Start:
 
         if extended := self._from_extension(file, extend, stack):
             return extended
+        self._time_left()  # imports that were cut short have not failed
         with suppress(OSError):
             failed.touch()
         return self._from_server(None)[0]
 
     def _from_server(self, file: str | None) -> tuple[Worker, list[str] | None]:
         """Returns a worker of the shared server, and the imports that it would have made ahead for `file`."""
-        worker = self._server.spawn(max(self._limit, _LEAST_START))
+        with self._clock.waiting():  # all models share the server's imports
+            worker = self._server.spawn(max(self._limit, _LEAST_START))
         try:
             return worker, self._set_up(worker, file)
         except (WorkerDiedError, TimeoutError) as error:
@@ -154,7 +169,7 @@ class _Start:
             if link := resident and open_link(resident):
                 attempt.callback(link.close)
                 attempt.callback(link.retire)
-                worker = link.spawn(self._server.request(), self._limit)
+                worker = link.spawn(self._server.request(), min(self._limit, self._time_left() or math.inf))
                 attempt.callback(worker.stop)
                 if self._set_up(worker, file) is None:
                     attempt.pop_all()

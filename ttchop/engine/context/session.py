@@ -1,5 +1,6 @@
 """What the models of a run share: the store, the workers and the clock."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ttchop.deps.variables import changed_environ
+from ttchop.engine.context.clock import ModelClock
 from ttchop.engine.context.settings import POLL_SECONDS, Listener, OutOfTimeError, Settings
 from ttchop.engine.context.work_log import RunWork
 from ttchop.errors import InputError, ToolError
@@ -91,6 +93,20 @@ class Session:
         finally:
             self._thread.listener = before
 
+    @property
+    def _clock(self) -> ModelClock:
+        """That of this thread's model."""
+        return getattr(self._thread, "clock", None) or ModelClock()
+
+    @contextmanager
+    def timed_by(self, clock: ModelClock) -> Iterator[None]:
+        """Has this thread's model stop when its own clock says so."""
+        self._thread.clock = clock
+        try:
+            yield
+        finally:
+            del self._thread.clock
+
     @contextmanager
     def limited_to(self, seconds: float) -> Iterator[None]:
         """Gives this thread's model a time budget of its own, within that of the run."""
@@ -112,11 +128,10 @@ class Session:
     def time_left(self) -> float | None:
         """Returns the seconds left, or None without a budget. Raises OutOfTimeError if it is spent."""
         deadlines = [one for one in (self._deadline, getattr(self._thread, "deadline", None)) if one]
-        if not deadlines:
-            return None
-        if (left := min(deadlines) - time.monotonic()) <= 0:
+        if (left := min(deadlines, default=math.inf) - time.monotonic()) <= 0:
             raise OutOfTimeError
-        return left
+        left = min(left, self._clock.left())
+        return left if math.isfinite(left) else None
 
     @property
     def scratch(self) -> Path:
@@ -206,7 +221,7 @@ class Session:
     @contextmanager
     def testing(self, target: Target) -> Iterator[None]:
         """Holds a model's turn at the pools, which only models that set the same variables can share."""
-        with self._turn:
+        with self._clock.waiting(), self._turn:
             while not self._may_test(target.variables):
                 self.time_left()
                 self._turn.wait(POLL_SECONDS)
@@ -224,7 +239,9 @@ class Session:
     def submit(self, target: Target, runs: bool, job: "Job") -> "Future[Result]":
         """Gives a job to the target's pool, which no other thread can close meanwhile."""
         with self._lock:
-            return self.pool(target, runs).submit(job)
+            sent = self.pool(target, runs).submit(job)
+        self._clock.add_test(sent)
+        return sent
 
     def drop_unfinished_tests(self) -> None:
         """Ends the tests that a model has left waiting, and forgets those that gave no verdict."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 
+from ttchop.engine.context.clock import ModelClock
 from ttchop.engine.context.work_log import WorkLog
 from ttchop.records.manifest import Manifest
 from ttchop.records.run import Work
@@ -19,6 +20,7 @@ class BuildState:
 
     log: WorkLog = field(default_factory=WorkLog)
     seconds: dict[str, float] = field(default_factory=dict)
+    clock: ModelClock = field(default_factory=ModelClock)
     read: Manifest = field(default_factory=Manifest)
     # What trials read, or a worker that may have died untold.
     logged: Manifest = field(default_factory=Manifest)
@@ -56,13 +58,14 @@ class BuildState:
 
     def start_again(self) -> None:
         """Forgets a try that was cut short, but for its work and its time."""
-        vars(self).update(vars(BuildState(log=self.log, seconds=self.seconds)))
+        vars(self).update(vars(BuildState(log=self.log, seconds=self.seconds, clock=self.clock)))
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
         """Adds the block's wall time to a stage."""
         started = time.perf_counter()
         try:
-            yield
+            with self.clock.during(stage):
+                yield
         finally:
             self.seconds[stage] = round(self.seconds.get(stage, 0) + time.perf_counter() - started, 4)

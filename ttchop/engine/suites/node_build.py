@@ -24,7 +24,7 @@ from ttchop.frontends import toolchain
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec
 from ttchop.records.packing import pack, unpack
-from ttchop.records.run import Work
+from ttchop.records.run import Analysis, Work
 from ttchop.records.targets import Machine, Residence
 from ttchop_cache.digests import Digest
 
@@ -84,9 +84,14 @@ class Handler:
             pass
 
 
+def _is_result(stored: Analysis, built: Analysis | None) -> bool:
+    """Returns whether a stored analysis is the one that was built, which also has the options in no key."""
+    return built is not None and stored == replace(built, options=stored.options)
+
+
 def _build(session: Session, request: NodeRequest) -> NodeBuild | None:
     store, spec, state = session.store, request.spec, BuildState()
-    cache = BuildCache(start_build(session, spec, BuildState()), "build", StoredAnalysis)
+    cache = BuildCache(start_build(session, spec.as_built(), BuildState()), "build", StoredAnalysis)
     toolchain.versions(ready_made=False)
     if cache.parts != request.parts:
         raise ToolError("; ".join(changed_parts(request.parts, cache.parts)) or "it has another ttchop")
@@ -96,7 +101,7 @@ def _build(session: Session, request: NodeRequest) -> NodeBuild | None:
     if isinstance(outcome.error, ToolError):
         raise outcome.error
     cached = cache.load()
-    if cached is None or cached.result.analysis != outcome.analysis or cache.changes(cached):
+    if cached is None or not _is_result(cached.result.analysis, outcome.analysis) or cache.changes(cached):
         return None
     blobs = {name: store.get_blob(name) or b"" for name in cached.result.analysis.blobs()}
     portable = replace(cached, manifest=by_content(cached.manifest, store))

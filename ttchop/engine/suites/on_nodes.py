@@ -39,7 +39,7 @@ class _Wanted(NamedTuple):
 
 def build_on_nodes(session: Session, specs: Sequence[ModelSpec], states: Sequence[BuildState]) -> None:
     """Stores each model that a node could build, and gives its state the work that the node did."""
-    wanted = [one for number, spec in enumerate(specs) if (one := _wanted(session, number, spec.as_built()))]
+    wanted = [one for number, spec in enumerate(specs) if (one := _wanted(session, number, spec))]
     if not wanted:
         return
     session.listener.model(None, 1, len(specs))
@@ -64,14 +64,14 @@ def build_on_nodes(session: Session, specs: Sequence[ModelSpec], states: Sequenc
 def _wanted(session: Session, number: int, spec: ModelSpec) -> _Wanted | None:
     """Returns None for ready-made IR, for a model whose cached build holds, and for one that is misnamed."""
     try:
-        build = start_build(session, spec, BuildState())
+        build = start_build(session, spec.as_built(), BuildState())
     except TtchopError:  # the suite reports it
         return None
     cache, store = BuildCache(build, "build", StoredAnalysis), session.store
     if spec.ir or ((cached := cache.load()) and not cache.changes(cached)):
         return None
     request = NodeRequest(
-        spec=spec,
+        spec=replace(spec, options=replace(build.spec.options, model_budget=spec.options.model_budget)),
         parts=cache.parts,
         files=Manifest(
             files={path: files.CONTENT + files.content_digest(path, store) for path in spec.files}

@@ -74,6 +74,7 @@ def model_run(spec: ModelSpec, outcome: Outcome, work: Work) -> ModelRun:
         from ttchop.engine.caches.faults import with_faults
 
         (analysis, error), exit_code = with_faults(analysis, state.faults), ToolError.exit_code
+    is_cut_short = outcome.ended_early or analysis is None
     known: tuple[KnownOutcome, ...] = ()
     if spec.known:
         from ttchop.runs.known import match_known
@@ -88,5 +89,6 @@ def model_run(spec: ModelSpec, outcome: Outcome, work: Work) -> ModelRun:
         error=error,
         exit_code=exit_code,
         load_timed_out=state.load_timed_out,
+        spent_budget=state.clock.limit if state.clock.ran_out and is_cut_short else None,
         required=None if analysis else spec.options.required_on(likely_target(spec.options)),
     )

@@ -5,6 +5,8 @@
    the whole of the first.
 3. One that the machine failed while others ran, as when memory ran out, is built again alone.
 4. After a model that ended early, none starts until the others have ended and its tests have been dropped.
+5. If it spent its own budget and its tests go on, the others would wait behind those. So they are wound up,
+   and built again from what they have stored. One that is stopped like this twice is built again alone.
 """
 
 import threading
@@ -15,6 +17,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from ttchop.engine.context.clock import ModelClock
 from ttchop.engine.context.session import Session
 from ttchop.engine.context.settings import POLL_SECONDS, Listener
 from ttchop.engine.context.state import BuildState
@@ -62,6 +65,7 @@ class _Task:
     outcome: Future[Outcome] = field(default_factory=Future)
     had_company: bool = False
     needs_whole_machine: bool = False
+    was_recalled: bool = False
 
 
 class SideBySide:
@@ -151,22 +155,33 @@ class SideBySide:
 
         def build() -> Outcome:
             with share, self._session.reporting_to(task.listener):
-                return self._build(task.index, task.state)
+                outcome = self._build(task.index, task.state)
+            if task.state.clock.ran_out:
+                wait(task.state.clock.tests, _WIND_UP_SECONDS)
+            return outcome
 
         self._running[self._threads.submit(build)] = task
         for one in self._running.values():
             one.had_company |= len(self._running) > 1
 
     def _finish(self, task: _Task, outcome: Outcome) -> None:
+        clock = task.state.clock
         self._must_drain |= outcome.ended_early
+        if clock.ran_out and not all(test.done() for test in clock.tests):
+            self._must_drain = True
+            for other in self._running.values():
+                other.state.clock.recalled = True
         if self._must_drain and not self._running:
             self._must_drain = False
             self._session.drop_unfinished_tests()
         machine_failed = isinstance(outcome.error, ToolError) and not isinstance(outcome.error, TargetError)
         machine_failed |= bool(task.state.faults)
-        if machine_failed and task.had_company and not self._session.interrupted:
-            task.needs_whole_machine, task.had_company = True, False
+        recalled = clock.stopped_for_recall and not clock.ran_out
+        if (recalled or (machine_failed and task.had_company)) and not self._session.interrupted:
+            task.needs_whole_machine = task.was_recalled or not recalled
+            task.had_company, task.was_recalled = False, recalled
             task.state.start_again()
+            task.state.clock = ModelClock()
             self._waiting = sorted([task, *self._waiting], key=lambda one: one.index)
         else:
             task.outcome.set_result(outcome)

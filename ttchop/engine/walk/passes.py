@@ -68,7 +68,8 @@ class Passes:
             self._build.session.settings,
         )
         # Hits that are done again must be so only once, and a budget is for the result.
-        if options.root_only or settings.recheck or settings.retry_failed or settings.budget:
+        has_budget = settings.budget or self._build.state.clock.limit
+        if options.root_only or settings.recheck or settings.retry_failed or has_budget:
             return []
         state = dataclasses.replace(self._build.state, read=Manifest(), used=set(), faults=[])
         build = dataclasses.replace(self._build, state=state)

@@ -59,7 +59,7 @@ class Trials:
         applied: Sequence[Candidate],
         make: Callable[[ModelBuild], tuple[T, Iterable[Digest]]],
     ) -> T:
-        settings, state = self._session.settings, BuildState()
+        settings, state = self._session.settings, BuildState(clock=self._state.clock)
         try:
             build = start_build(self._session, self._spec_with(applied), state)
             cache = BuildCache(build, kind, result)
