@@ -113,8 +113,9 @@ def test_a_card_without_its_driver(with_packages, machine):
 def test_this_environment_is_ready(tmp_path):
     lines = doctor(tmp_path, "--target", "mock").stdout.splitlines()
     assert lines[-1] == "Ready to build."
-    assert [line.split()[:2] for line in lines[-5:-2]] == [
+    assert [line.split()[:2] for line in lines[-6:-2]] == [
         ["ok", "mock"],
+        ["note", "runtime"],
         ["note", "simulator"],
         ["ok", "export"],
     ]

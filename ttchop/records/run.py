@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ttchop.records.depths import Evidence, Stage, reaches, weakest
 from ttchop.records.front_ends import FrontEndInfo, front_end_info
 from ttchop.records.kinds import KINDS, Kind, KindInfo
-from ttchop.records.memory import Memory
+from ttchop.records.memory import Memory, MemoryUse
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.options import KnownFailure, Options
 from ttchop.records.targets import TargetInfo, target_info
@@ -229,6 +229,7 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     findings: tuple[Finding, ...]  # those that fail come first
     untested: tuple[Untested, ...] = ()
     graph_breaks: tuple[GraphBreak, ...] = ()
+    memory_use: dict[ModulePath, MemoryUse] = {}  # in the account that runs/memory.py chooses
     snippets: dict[str, Snippet] = {}  # by source
     seconds: dict[str, float] = {}  # wall time by stage, of the build that did the work
     notes: tuple[str, ...] = ()  # limits of this result that its reader must know
@@ -367,6 +368,7 @@ class ModelRun(Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: str | None = None
     exit_code: int = 0  # with `error`: 2 for bad input, 3 for the tool, 0 if the build did not get to it
     load_timed_out: float | None = None  # with `error`: the limit that the load ran into, in seconds
+    spent_budget: float | None = None  # the --model-budget that cut its build short, in seconds
     required: Evidence | None = None  # with no analysis: what a pass would have needed
 
     @property

@@ -16,10 +16,15 @@ _LONGEST_REASON = 300
 
 
 def lines(model: ModelRun) -> list[str]:
-    """Returns the reasons and the next steps as reports list them, or nothing unless it is undecided."""
+    """Returns the reasons and the next steps as reports list them, if it is undecided or was cut short."""
     if not model.undecided:
-        return []
+        return budget_lines(model)
     return [*(f"Undecided: {one}" for one in reasons(model)), *(f"Next: {one}" for one in next_steps(model))]
+
+
+def budget_lines(model: ModelRun) -> list[str]:
+    """Returns the next step for a model that its own budget cut short, whatever its result is."""
+    return [] if model.spent_budget is None else [f"Next: {_more_time(model.spent_budget)}"]
 
 
 def reasons(model: ModelRun) -> list[str]:
@@ -46,9 +51,10 @@ def reasons(model: ModelRun) -> list[str]:
 def next_steps(model: ModelRun) -> list[str]:
     """Returns the ways to more evidence, and then the --require that accepts what there is."""
     analysis = model.analysis
+    steps = [] if model.spent_budget is None else [_more_time(model.spent_budget)]
     if analysis is None:
-        return ["Build again. The same command goes on from there."]
-    steps = [] if analysis.finished else ["Build again, to test what is left."]
+        return steps or ["Build again. The same command goes on from there."]
+    steps += [] if analysis.finished else ["Build again, to test what is left."]
     weak = [test for test, _ in _weak_tests(analysis)]
     for_wheel = [test for test in weak if needs_wheel(test.verdict.message, analysis)]
     steps += [INSTALL_STEP] if for_wheel else []
@@ -65,6 +71,10 @@ def next_steps(model: ModelRun) -> list[str]:
     if accepted := _evidence_to_accept(analysis, weak):
         steps.append(f"To accept the evidence that there is, add --require {accepted}.")
     return steps
+
+
+def _more_time(seconds: float) -> str:
+    return f"Give it more than {seconds:g} s, with --model-budget or with model_budget in ttchop.toml."
 
 
 def _weak_tests(analysis: Analysis) -> Iterator[tuple[Test, str]]:

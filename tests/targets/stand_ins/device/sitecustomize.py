@@ -142,7 +142,7 @@ def install():
     plugin.shut_down = lambda target: note("close")
 
 
-if {"ttchop.targets.pjrt.worker.main", "ttchop.targets.sim.worker.main"} & set(sys.orig_argv):
+if {f"ttchop.targets.{name}.worker.main" for name in ("pjrt", "wheel", "sim")} & set(sys.orig_argv):
     install()
 elif "ttchop" in sys.orig_argv:
     from ttchop.targets import cards

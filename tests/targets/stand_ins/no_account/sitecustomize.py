@@ -2,7 +2,7 @@
 
 import sys
 
-if "ttchop.targets.pjrt.worker.main" in sys.orig_argv:
+if "ttchop.targets.wheel.worker.main" in sys.orig_argv:
     from ttchop.ir import memory
 
     memory.account_of = lambda ttnn, trace_bytes: None
