@@ -103,7 +103,7 @@ class Lab:
         return self._running(name, "ray::Card")
 
     def toolchains(self, name):
-        return self._running(name, "ttchop.targets.pjrt.worker.main")
+        return self._running(name, "ttchop.targets.wheel.worker.main")
 
     def wait_for_cards(self):
         wait_for(lambda: self.toolchains("one") and self.toolchains("two"))

@@ -126,7 +126,7 @@ def test_a_load_that_hangs_or_kills_its_processes_costs_only_its_model(project):
 def test_no_signal_to_the_targets_processes_changes_a_verdict(project):
     def below_the_command():
         found = [one for one in psutil.Process(process.pid).children() if one.name() != "git"]
-        [server] = [one for one in found if "ttchop.targets.pjrt.worker.main" in one.cmdline()]
+        [server] = [one for one in found if "ttchop.targets.wheel.worker.main" in one.cmdline()]
         return server, [one for one in server.children() if one.name() != "rm"]
 
     project.env |= WITHOUT_RESIDENTS

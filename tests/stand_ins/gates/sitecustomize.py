@@ -40,7 +40,7 @@ def hang_marker():
     return os.environ.get("TTCHOP_TEST_HANG")
 
 
-if "ttchop.targets.pjrt.worker.main" in sys.orig_argv:
+if {"ttchop.targets.pjrt.worker.main", "ttchop.targets.wheel.worker.main"} & set(sys.orig_argv):
     gate_the_compiler()
 if {"ttchop", "ttchop.frontends.worker.main"} & set(sys.orig_argv):
     from hang_timer import timed_from, waiting_for
