@@ -12,6 +12,7 @@ from ttchop.text import escape_bytes
 Owner = Literal["user", "library", "torch", "python", "ttchop"]
 
 _TORCH = ("torch", "torch_xla", "torchgen", "functorch", "tt_torch")
+OWN_TT_TORCH = os.path.join(PACKAGE, "own_tt_torch", "worker", "")  # models call it, so it counts as a library
 
 
 def _roots(*folders: str) -> tuple[str, ...]:
@@ -34,12 +35,16 @@ def is_system(path: str) -> bool:
 
 def site_relative(path: str) -> str | None:
     """Returns a path relative to site-packages, or None if it lies elsewhere."""
+    if path.startswith(OWN_TT_TORCH):  # an editable install has it elsewhere
+        return os.path.relpath(path, os.path.dirname(PACKAGE))
     return next((path[len(root) :] for root in SITE_ROOTS if path.startswith(root)), None)
 
 
 @cache
 def owner(path: str) -> Owner:
     """Returns whose file this is. An editable install, or a folder on PYTHONPATH, is the user's."""
+    if (path + os.sep).startswith(OWN_TT_TORCH):
+        return "library"
     if path.startswith(PACKAGE + os.sep) or f"{os.sep}ttchop_cache{os.sep}" in path:
         return "ttchop"
     inside = site_relative(path + os.sep)

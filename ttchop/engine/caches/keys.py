@@ -46,7 +46,8 @@ class BuildParts(msgspec.Struct, frozen=True):
 def export_code(spec: ModelSpec, front_end: str) -> list[str]:
     """Returns the modules that, with all that they import, can shape an export."""
     named = FRONT_ENDS[front_end].module, front_end_named(front_end).exporter
-    return ["ttchop.frontends.toolchain", _SERVER, worker_module(spec), *filter(None, named)]
+    shared = "ttchop.frontends.toolchain", "ttchop.own_tt_torch", _SERVER
+    return [*shared, worker_module(spec), *filter(None, named)]
 
 
 def verdict_code(target: Target) -> list[str]:

@@ -33,6 +33,7 @@ def prepare(channel: Channel) -> None:
     tempfile.tempdir = os.getcwd()  # torch makes a folder on import, and removes it only at a normal exit
     exporter = load_exporter(setup.exporter)
     from ttchop.frontends.worker.load.preload import Preloader
+    from ttchop.frontends.worker.load.tt_helpers import offer_tt_helpers
     from ttchop.frontends.worker.reuse.imports import IMPORTS
     from ttchop.frontends.worker.reuse.settings import settings_state
     from ttchop.frontends.worker.reuse.toolchain import note_what_is_offered
@@ -44,6 +45,7 @@ def prepare(channel: Channel) -> None:
     settings_state()
     tempfile.tempdir = None
     note_what_is_offered()
+    offer_tt_helpers()
     IMPORTS.follow(_recorder)
     _own_modules = set(sys.modules)
     _recorder.follow_system_calls()

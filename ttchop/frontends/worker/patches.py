@@ -17,6 +17,7 @@ from unittest.mock import patch
 import torch
 
 from ttchop.errors import ToolError
+from ttchop.own_code import PACKAGE
 
 KNOWN_RELEASES = ("2.9", "2.11")  # of torch
 
@@ -194,7 +195,9 @@ def prepare_dynamo() -> None:
     """Checks dynamo's names, turns off what it does besides compiling, and keeps it out of ttchop's code."""
     check(Dynamo, Bridge)
     # Dynamo must not read our hooks: it would break the graph where the model's own code does not.
-    Dynamo.SKIP_PACKAGE.get()("ttchop")
+    for part in pkgutil.iter_modules([PACKAGE]):
+        if part.name != "own_tt_torch":  # that is the model's code
+            Dynamo.SKIP_PACKAGE.get()(f"ttchop.{part.name}")
     # These serve logs, profiles and debugging. They take time, or read files that the export would depend on.
     Dynamo.FUNCTION_NAME.set(lambda filename, lineno: "")
     Dynamo.HASH_FILE.set(lambda filepath: "")

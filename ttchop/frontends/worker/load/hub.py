@@ -15,6 +15,7 @@ import torch
 
 from ttchop.errors import InputError, ToolError
 from ttchop.frontends.worker.load.arguments import Arguments
+from ttchop.frontends.worker.load.experts import check_backend, set_backend
 from ttchop.frontends.worker.load.host_room import HostRoom
 from ttchop.frontends.worker.load.hub_inputs import InputsFromConfig, decode_step
 from ttchop.frontends.worker.load.model_and_inputs import cast_floats, float_type
@@ -41,6 +42,7 @@ def hub_recipe(spec: ModelSpec) -> Recipe:
     _forbid_hub_kernels(config)
     with user_code("finding the model's class"):
         kind = _model_class(name, config, arguments.text("architecture"), place)
+    check_backend(experts := arguments.text("experts"))
     if spec.inputs and options.phase:
         raise InputError("--phase chooses the inputs, so it does not go with inputs of your own")
     own = arguments.bind_all(load_function(spec.inputs)) if spec.inputs else None
@@ -52,10 +54,12 @@ def hub_recipe(spec: ModelSpec) -> Recipe:
         if not options.no_weights and (outline := _on_meta(kind, config, dtype)):
             HostRoom(options).check_weights(outline)  # before any is downloaded
         try:
-            return kind.from_pretrained(name, config=config, dtype=dtype, **place)
+            model = kind.from_pretrained(name, config=config, dtype=dtype, **place)
         except OSError as error:
             advice = "With --no-weights, the config alone will do."
             raise InputError(f"the weights of {name} cannot be loaded: {error}\n{advice}") from None
+        set_backend(model, experts)
+        return model
 
     def get_inputs() -> Any:
         inputs = own[0]() if own else {name: value for part in parts for name, value in part().items()}

@@ -1,0 +1,1 @@
+"""The package `tt_torch`."""
