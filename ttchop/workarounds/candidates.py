@@ -16,9 +16,10 @@ _WIDER = {
     **dict.fromkeys(("bool", "uint8", "int8", "int16"), ("int32", "float32")),
     **dict.fromkeys(("int32", "int64"), ("float32",)),
 }
+_EXPERTS = re.compile(r"Experts|/moe\.py")
 # By the part of a transformers model: its classes and files, and the implementations with static shapes.
 _SWITCHES = {
-    "experts": (re.compile(r"Experts|/moe\.py"), ("batched_mm",)),
+    "experts": (_EXPERTS, ("batched_mm",)),
     "attn": (re.compile(r"Attention|_attention\.py|/masking_utils\.py"), ("eager", "sdpa")),
 }
 _FOR_MEMORY = ({"experimental-enable-dram-space-saving-optimization": "true"}, {"enable_const_eval": "false"})
@@ -64,6 +65,8 @@ def _switches(finding: Finding, analysis: Analysis) -> Iterator[Candidate]:
         return
     classes = [module.class_name for module in analysis.modules if module.path in finding.modules]
     place = " ".join([*classes, finding.source or ""])
+    if _EXPERTS.search(place):  # batched_mm copies an expert's weights for each token, so it comes second
+        yield Candidate("dense_experts")
     for part, (pattern, implementations) in _SWITCHES.items():
         for implementation in implementations if pattern.search(place) else ():
             yield Candidate("transformers_switch", settings={"PART": part, "IMPLEMENTATION": implementation})

@@ -58,6 +58,11 @@ METHODS = {
         "{op} in {USED} in place of {GIVEN}",
         limit="Other inputs may have values that this dtype cannot hold.",
     ),
+    "dense_experts": Method(
+        'Tenstorrent\'s dense experts (import tt_torch.moe_backend, and set experts_implementation="tt_dense")',
+        changes="the model",
+        limit="Every expert computes every token.",
+    ),
     "transformers_switch": Method(
         'transformers\' {PART}_implementation="{IMPLEMENTATION}"', changes="the model"
     ),

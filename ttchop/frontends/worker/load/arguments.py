@@ -34,6 +34,11 @@ class Arguments:
         self._offered[name] = None
         return self._texts.get(name)
 
+    def integer(self, name: str) -> int | None:
+        """Takes one argument that must be a whole number."""
+        text = self.text(name)
+        return None if text is None else int(_typed(text, Parameter(name, _BY_NAME[0], annotation=int)))
+
     def bind(self, function: Function, /, **fixed: Any) -> "partial[Any]":
         """Returns a function with the arguments that it names. No `--arg` can set those in `fixed`."""
         given = {}

@@ -18,7 +18,9 @@ from ttchop.frontends.worker.load.arguments import Arguments
 from ttchop.frontends.worker.load.experts import check_backend, set_backend
 from ttchop.frontends.worker.load.host_room import HostRoom
 from ttchop.frontends.worker.load.hub_inputs import InputsFromConfig, decode_step
+from ttchop.frontends.worker.load.layers import check_in_checkpoint, keep_layers
 from ttchop.frontends.worker.load.model_and_inputs import cast_floats, float_type
+from ttchop.frontends.worker.load.quantized import unpacking
 from ttchop.frontends.worker.load.recipe import Recipe
 from ttchop.frontends.worker.load.user_file import load_function, user_code
 from ttchop.records.options import HUB_CONFIG, HUB_PREFIX, ModelSpec
@@ -42,6 +44,9 @@ def hub_recipe(spec: ModelSpec) -> Recipe:
     _forbid_hub_kernels(config)
     with user_code("finding the model's class"):
         kind = _model_class(name, config, arguments.text("architecture"), place)
+    unpacked, whole = unpacking(config), copy.deepcopy(config)
+    if (layers := arguments.integer("layers")) is not None:
+        keep_layers(config, layers)
     check_backend(experts := arguments.text("experts"))
     if spec.inputs and options.phase:
         raise InputError("--phase chooses the inputs, so it does not go with inputs of your own")
@@ -51,10 +56,14 @@ def hub_recipe(spec: ModelSpec) -> Recipe:
 
     @functools.cache
     def from_pretrained() -> Any:
-        if not options.no_weights and (outline := _on_meta(kind, config, dtype)):
-            HostRoom(options).check_weights(outline)  # before any is downloaded
+        if not options.no_weights:  # these come before any download
+            outline = _on_meta(kind, config, dtype)
+            if layers:
+                check_in_checkpoint(outline, _on_meta(kind, whole, dtype))
+            if outline:
+                HostRoom(options).check_weights(outline)
         try:
-            model = kind.from_pretrained(name, config=config, dtype=dtype, **place)
+            model = kind.from_pretrained(name, config=config, dtype=dtype, **place, **unpacked)
         except OSError as error:
             advice = "With --no-weights, the config alone will do."
             raise InputError(f"the weights of {name} cannot be loaded: {error}\n{advice}") from None
@@ -101,9 +110,7 @@ def naming_packages() -> Iterator[None]:
 
 
 def _on_meta(kind: Any, config: Any, dtype: Any) -> Any:
-    """Returns the model without values, or None where that would not show what its weights take."""
-    if getattr(config, "quantization_config", None):
-        return None
+    """Returns the model without values, or None if it cannot be made so."""
     with suppress(Exception), torch.random.fork_rng(devices=()), torch.device("meta"):
         return kind._from_config(copy.deepcopy(config), dtype=dtype)
     return None

@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
+from ttchop.frontends.worker.load.quantized import unpacking
 from ttchop.frontends.worker.load.recipe import Recipe
 from ttchop.frontends.worker.load.user_file import name_of
 from ttchop.frontends.worker.tensors.modes import OpMode
@@ -81,9 +82,11 @@ def _from_config(
 
     dtypes = [keywords.pop(name, None) for name in ("dtype", "torch_dtype")]
     settings = {name: keywords.pop(name) for name in _MODEL_SETTINGS if name in keywords}
+    quantization = keywords.pop("quantization_config", None)
     if not isinstance(config, PretrainedConfig):
         place = config or pretrained_model_name_or_path
         config, keywords = kind.config_class.from_pretrained(place, return_unused_kwargs=True, **keywords)
+    unpacking(config, quantization)
     names = list(inspect.signature(kind.__init__).parameters)[2:]  # after self and config
     settings |= dict(zip(names, args, strict=False)) | {
         one: keywords[one] for one in names if one in keywords
