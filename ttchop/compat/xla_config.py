@@ -85,6 +85,7 @@ class Fields(Struct, frozen=True, kw_only=True):
     batch_size: Annotated[int, Meta(ge=1, lt=10**9)] | None = None
     optimization_level: Annotated[int, Meta(ge=0, le=2)] | None = None
     enable_weight_bfp8_conversion: bool = False
+    inject_custom_moe: bool = False
 
     @property
     def machines(self) -> tuple[str, ...]:

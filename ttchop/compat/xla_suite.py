@@ -93,9 +93,9 @@ def _is_path(text: str) -> bool:
 
 def _table(test: TestId, fields: Fields, zoo: Path) -> Table:
     # tt-xla decodes only one token of one sequence, which is what a loader gives unasked.
-    args = (
-        {} if test.phase == "decode" else {"batch_size": test.batch or fields.batch_size, "seq_len": test.seq}
-    )
+    sizes = {"batch_size": test.batch or fields.batch_size, "seq_len": test.seq}
+    args: Table = {} if test.phase == "decode" else dict(sizes)
+    args["experts"] = "tt_moe" if fields.inject_custom_moe else None
     compile_options = {
         "optimization_level": fields.optimization_level,
         "experimental_weight_dtype": "bfp_bf8" if fields.enable_weight_bfp8_conversion else None,

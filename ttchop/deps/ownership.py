@@ -12,7 +12,9 @@ from ttchop.text import escape_bytes
 Owner = Literal["user", "library", "torch", "python", "ttchop"]
 
 _TORCH = ("torch", "torch_xla", "torchgen", "functorch", "tt_torch")
-OWN_TT_TORCH = os.path.join(PACKAGE, "own_tt_torch", "worker", "")  # models call it, so it counts as a library
+OWN_TT_TORCH = os.path.join(
+    PACKAGE, "own_tt_torch", "worker", ""
+)  # models call it, so it counts as a library
 
 
 def _roots(*folders: str) -> tuple[str, ...]:

@@ -59,7 +59,8 @@ METHODS = {
         limit="Other inputs may have values that this dtype cannot hold.",
     ),
     "dense_experts": Method(
-        'Tenstorrent\'s dense experts (import tt_torch.moe_backend, and set experts_implementation="tt_dense")',
+        "Tenstorrent's dense experts "
+        '(experts_implementation="tt_dense", after `import tt_torch.moe_backend`)',
         changes="the model",
         limit="Every expert computes every token.",
     ),

@@ -79,6 +79,7 @@ class Torch(Name):
     RUN_BACKWARD = "torch.autograd:_engine_run_backward", "t_outputs ..."
     LOAD = "torch:load", "f ..."
     START_SAVING = "torch.serialization:_open_zipfile_writer", "name_or_buffer"
+    FIND_OP = "torch._ops:_OpNamespace.__getattr__", "self op_name"
     ADD_KERNEL = "torch.library:Library.impl", "self op_name fn ..."
     ADD_PYTHON_KERNEL = "torch._ops:OperatorBase.py_impl", "self k"
     ADD_DECOMPOSITION = "torch._decomp:_add_op_to_registry", "registry op fn"

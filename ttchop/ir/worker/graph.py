@@ -21,6 +21,7 @@ class Value:
     producer: "Op | None" = None
     position: int | None = None  # for an argument: its place in the function that was read
     placeholder: int | None = None  # for an argument: its index in the exporter's Placeholders
+    weight_dtype: str | None = None  # for a weight that the model wants in another dtype on the chip
 
 
 @dataclass(eq=False, slots=True)

@@ -20,6 +20,7 @@ from ttchop.ir.worker.graph import Graph, Op, Value
 from ttchop.ir.worker.outlining import with_composites
 from ttchop.ir.worker.printer import generic_text
 from ttchop.ir.worker.reader import read_graphs
+from ttchop.ir.worker.weight_dtypes import without_dtype_markers
 
 MULTIPLY_MARKER = "ttchop.multiply"  # a custom call for a multiply that torch-xla would widen to float32
 _IMPORT = "hlo-legalize-to-stablehlo, symbol-dce"
@@ -127,7 +128,7 @@ def finished(graph: Graph) -> Graph:
     for op in (inner for outer in graph.ops for inner in outer.walk()):
         if op.attributes.get("call_target_name") == f'"{MULTIPLY_MARKER}"':
             op.name, op.attributes = "stablehlo.multiply", {}
-    graph = with_composites(graph)
+    graph = with_composites(without_dtype_markers(graph))
     for callee in (callee for op in graph.ops for callee in op.callees.values()):
         callee.ops = constants_first(callee).ops
     return constants_first(graph)

@@ -30,7 +30,7 @@ class _Printer:
         self._count = 0
 
     def function(self, name: str, graph: Graph, mark: bool = False, locations: bool = False) -> str:
-        lines = [f"func.func {name}({self._declare(graph.arguments)}) -> ({_types(graph.results)}) {{"]
+        lines = [f"func.func {name}({self._declare(graph.arguments, mark)}) -> ({_types(graph.results)}) {{"]
         weights = marked(graph) if mark else []
         for index, value in enumerate(weights):
             # Tenstorrent's backend marks weights this way; it lets the compiler evaluate them ahead of time.
@@ -45,8 +45,10 @@ class _Printer:
         self._names[value] = f"%v{self._count}"
         return self._names[value]
 
-    def _declare(self, values: list[Value]) -> str:
-        return ", ".join(f"{self._define(value)}: {value.type}" for value in values)
+    def _declare(self, values: list[Value], mark: bool = False) -> str:
+        return ", ".join(
+            f"{self._define(one)}: {one.type}{_own_dtype(one) if mark else ''}" for one in values
+        )
 
     def _op(self, op: Op) -> str:
         text = f'"{op.name}"({", ".join(self._names[value] for value in op.operands)})'
@@ -77,6 +79,10 @@ class _Printer:
         self.helpers.append("")
         self.helpers[index] = self.function(f"private @f{index}", callee)
         return f"@f{index}"
+
+
+def _own_dtype(argument: Value) -> str:
+    return f' {{ttcore.weight_dtype = "{argument.weight_dtype}"}}' if argument.weight_dtype else ""
 
 
 def _types(values: list[Value]) -> str:

@@ -8,6 +8,7 @@ from ttchop.ir.worker.constants import Resources, as_stablehlo
 from ttchop.ir.worker.functions import MAX_DEPTH, callees, entry_points, functions_by_module
 from ttchop.ir.worker.graph import Graph, Op, RegionBlock, Role, Value
 from ttchop.ir.worker.mlir import line_of
+from ttchop.ir.worker.weight_dtypes import weight_dtype_in
 
 # The exporter wraps each input in a custom call of this name, followed by ".ROLE.INDEX".
 PLACEHOLDER_MARKER = "ttchop.slot"
@@ -82,6 +83,7 @@ class _Reader:
         if depth == 0 and "arg_attrs" in function.attributes:
             for argument, attributes in zip(arguments, function.attributes["arg_attrs"], strict=True):
                 argument.role = _role(str(attributes))
+                argument.weight_dtype = weight_dtype_in(str(attributes))
         ops: list[Op] = []
         results = self._inline(function, arguments, ops, {}, depth)
         return Graph(arguments, ops, results)

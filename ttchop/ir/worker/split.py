@@ -6,6 +6,7 @@ from ttchop.ir.worker import mlir
 from ttchop.ir.worker.graph import Graph, Op, Value
 from ttchop.ir.worker.input_ranges import describe
 from ttchop.ir.worker.printer import generic_text, marked
+from ttchop.ir.worker.weight_dtypes import without_dtype_markers
 from ttchop.records.export import SplitGraph, SplitOp
 from ttchop.records.verdict import Program
 from ttchop_cache import digest
@@ -16,6 +17,8 @@ from ttchop_cache.digests import Digest
 _LITERAL = "stablehlo.constant"
 _CONSTANTS = (_LITERAL, "stablehlo.iota")
 _CONSTANT_SHAPERS = ("stablehlo.reshape", "stablehlo.broadcast_in_dim", "stablehlo.convert")
+# The compiler follows a weight's own dtype through these, to the matmul that uses it.
+_KEEPING_WEIGHT_DTYPE = (*_CONSTANT_SHAPERS, "stablehlo.transpose")
 _PACK, _UNPACK = "stablehlo.tuple", "stablehlo.get_tuple_element"
 
 
@@ -23,7 +26,7 @@ class Splitter:
     """Makes stand-alone programs from one graph, and puts their texts into `blobs`, by digest."""
 
     def __init__(self, graph: Graph, blobs: dict[Digest, bytes]) -> None:
-        self.graph = _without_outer_tuples(graph)
+        self.graph = _without_outer_tuples(without_dtype_markers(graph))
         self._blobs = blobs
         self._order = {op: index for index, op in enumerate(self.graph.ops)}
         # The user None stands for the graph's return.
@@ -42,6 +45,8 @@ class Splitter:
             if "input" not in roles and not op.name.startswith("stablehlo.rng"):
                 for value in op.results:
                     value.role = "parameter" if "parameter" in roles else "constant"
+                if op.name in _KEEPING_WEIGHT_DTYPE:
+                    op.results[0].weight_dtype = op.operands[0].weight_dtype
 
     def split(
         self, origin_index: Callable[[Op], int], backward: bool = False, only: list[Op] | None = None

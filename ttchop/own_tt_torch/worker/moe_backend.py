@@ -6,7 +6,12 @@ import torch
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
+from .left_out import left_out
+
 TT_DENSE_EXPERTS_BACKEND_NAME, TT_MOE_BACKEND_NAME = "tt_dense", "tt_moe"
+
+tt_experts_forward = left_out(f"{__name__}.tt_experts_forward, the backend {TT_MOE_BACKEND_NAME},")
+get_tt_moe_shard_specs = left_out(f"{__name__}.get_tt_moe_shard_specs")
 
 
 def tt_dense_experts_forward(experts: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
@@ -31,13 +36,16 @@ def tt_dense_experts_forward(experts: Any, hidden_states: Any, top_k_index: Any,
 def _projected(experts: Any, name: str, rows: Any) -> Any:
     """Applies each expert's linear layer of this name to that expert's rows."""
     weight, bias = getattr(experts, name), getattr(experts, f"{name}_bias", None)
-    product = torch.bmm(rows, weight if getattr(experts, "is_transposed", False) else weight.transpose(-1, -2))
+    product = torch.bmm(
+        rows, weight if getattr(experts, "is_transposed", False) else weight.transpose(-1, -2)
+    )
     return product if bias is None else product + bias.unsqueeze(1)
 
 
 def register_tt_moe_backend(cluster_axis: int | None = None) -> None:
     """Makes both names values of `experts_implementation`."""
     ExpertsInterface.register(TT_DENSE_EXPERTS_BACKEND_NAME, tt_dense_experts_forward)
+    ExpertsInterface.register(TT_MOE_BACKEND_NAME, tt_experts_forward)
 
 
 def _checked_name(model: Any, requested_experts: str | None) -> Any:

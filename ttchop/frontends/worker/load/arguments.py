@@ -34,6 +34,10 @@ class Arguments:
         self._offered[name] = None
         return self._texts.get(name)
 
+    def is_offered(self, name: str) -> bool:
+        """Returns whether a function so far has a parameter of this name."""
+        return name in self._offered
+
     def integer(self, name: str) -> int | None:
         """Takes one argument that must be a whole number."""
         text = self.text(name)

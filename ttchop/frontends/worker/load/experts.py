@@ -13,13 +13,15 @@ _BACKENDS = (DENSE, _GATHERED, "grouped_mm", "eager")
 def check_backend(name: str | None) -> None:
     """Raises InputError unless one chip can be tested with this backend."""
     if name == _SEVERAL_CHIPS:
-        raise InputError(f"--arg experts={name} spreads the experts over several chips. For one, use {DENSE}.")
+        raise InputError(
+            f"--arg experts={name} spreads the experts over several chips. For one, use {DENSE}."
+        )
     if name is not None and name not in _BACKENDS:
         raise InputError(f"--arg experts must be one of {', '.join(_BACKENDS)}, not {name!r}")
 
 
 def set_backend(model: Any, name: str | None) -> None:
-    """Sets the backend of a model's experts. None is tt_dense, or batched_mm for those that it cannot serve."""
+    """Sets the backend of a model's experts. None is tt_dense where that can serve, else batched_mm."""
     found = [one for one in model.modules() if hasattr(one, "is_transposed") and hasattr(one, "config")]
     if name and not found:
         raise InputError(f"--arg experts is of no use: {type(model).__name__} has no experts with a backend")

@@ -7,15 +7,17 @@ from typing import Any
 from ttchop.errors import InputError
 
 _COUNT = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_|global_)?(layers|layer)|depth")
-# Lists that are as long as the model is deep only by chance.
-_NOT_BY_LAYER = re.compile(r"architectures|.*_(id|ids|tokens)|(conv|tdnn|image|patch|stage|out|_out)_.*")
+# Any other list may be as long as the model is deep by chance.
+_BY_LAYER = re.compile(r"layer|block|_pattern|intermediate_size|_heads|_window|_multipliers")
 
 
 def keep_layers(config: Any, wanted: int) -> None:
     """Leaves each of a model's stacks with at most `wanted` layers. Raises InputError if none has as many."""
     stacks = [(part, counts) for part in _parts(config) if (counts := _counts(part))]
     if not stacks:
-        raise InputError(f"--arg layers is for a stack of layers, and a {config.model_type} config names none")
+        raise InputError(
+            f"--arg layers is for a stack of layers, and a {config.model_type} config names none"
+        )
     deepest = max(max(counts.values()) for _, counts in stacks)
     if not 1 <= wanted <= deepest:
         raise InputError(f"--arg layers must be from 1 to the {deepest} of this model, not {wanted}")
@@ -43,7 +45,9 @@ def check_in_checkpoint(cut: Any, whole: Any) -> None:
     shapes = {name: weight.shape for name, weight in whole.state_dict().items()}
     for name, weight in cut.state_dict().items():
         if shapes.get(name) != weight.shape:
-            raise InputError(f"with --arg layers, the model needs a {name} that its checkpoint lacks. {advice}")
+            raise InputError(
+                f"with --arg layers, the model needs a {name} that its checkpoint lacks. {advice}"
+            )
 
 
 def _parts(config: Any) -> Iterator[Any]:
@@ -67,4 +71,4 @@ def _is_sequence(name: str, value: Any) -> bool:
     """Returns whether a setting could have an item for each layer."""
     if isinstance(value, str):
         return name.endswith("_pattern")
-    return isinstance(value, list | tuple) and not _NOT_BY_LAYER.fullmatch(name)
+    return isinstance(value, list | tuple) and bool(_BY_LAYER.search(name))

@@ -1,6 +1,7 @@
 """The recipe of a tt-forge-models loader, which follows tt-xla's runner."""
 
 import functools
+import importlib
 import os
 import re
 import shlex
@@ -11,8 +12,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from torch import nn
+
 from ttchop.errors import InputError
 from ttchop.frontends.worker.load.arguments import Arguments
+from ttchop.frontends.worker.load.experts import check_backend, set_backend
 from ttchop.frontends.worker.load.model_and_inputs import float_type
 from ttchop.frontends.worker.load.recipe import Recipe
 from ttchop.frontends.worker.load.user_file import load_function, user_code
@@ -50,16 +54,32 @@ def loader_recipe(spec: ModelSpec) -> Recipe:
         get_inputs = arguments.bind(load_function(spec.inputs), dtype_override=dtype)
     else:
         get_inputs = arguments.bind(methods[1], dtype_override=dtype)
+    experts = None if arguments.is_offered("experts") else arguments.text("experts")
+    check_backend(experts)
     arguments.check_all_taken("this loader")
+    models = []
 
     @functools.wraps(load.func)
     def load_tied() -> Any:
         model = load()
         if hasattr(model, "tie_weights"):
             model.tie_weights()
+        if experts and isinstance(model, nn.Module):
+            set_backend(model, experts)
+        models.append(model)
         return model
 
-    return Recipe(load_tied, get_inputs, cast_to=options.dtype, train=options.backward, moved_with_to=True)
+    @functools.wraps(get_inputs.func)
+    def get_inputs_and_rewrite() -> Any:
+        inputs = get_inputs()
+        if getattr(loader, "requires_model_rewrites", False):  # its inputs have Tenstorrent's sliding cache
+            overrides = importlib.import_module("tt_torch.transformers_overrides")
+            overrides.override_model_sliding_window_causal_mask(models[-1])
+        return inputs
+
+    return Recipe(
+        load_tied, get_inputs_and_rewrite, cast_to=options.dtype, train=options.backward, moved_with_to=True
+    )
 
 
 @contextmanager
