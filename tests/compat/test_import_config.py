@@ -49,6 +49,7 @@ def models(zoo, config, arch="blackhole"):
         ("net/pytorch-org/a-b 1.5-single_device-inference", {}, {"variant": "org/a-b 1.5"}),
         ("net/pytorch-50-single_device-training", {}, {"variant": "50", "backward": True}),
         (NET, {"batch_size": 8}, {"variant": "Small", "args": {"batch_size": "8"}}),
+        (NET, {"inject_custom_moe": True}, {"variant": "Small", "args": {"experts": "tt_moe"}}),
         (NET, {"required_pcc": 0.97}, {"variant": "Small", "pcc": 0.97}),
         (NET, {"required_pcc": 0.97, "assert_pcc": False}, {"variant": "Small", "pcc": -1}),
         (

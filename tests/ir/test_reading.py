@@ -146,3 +146,21 @@ def test_too_many_ops_are_refused_unparsed():
 def test_only_locations_are_taken_out_and_no_line_moves():
     kept = '#loc1 = loc("a")\n%0 = call @loc(%loc) {s = "loc(x)"} // loc(\n'
     assert without_locations(kept + 'a loc(callsite("f("(#loc1)\nat #loc2)) b') == kept + "a \n b"
+
+
+def test_a_weights_dtype_moves_from_its_marker_to_the_arguments_of_each_program():
+    from ttchop.ir.worker import mlir
+    from ttchop.ir.worker.reader import read_graphs
+    from ttchop.ir.worker.split import Splitter
+
+    text = """func.func @main(%x: T, %w: T {ttcore.argument_type = "parameter"}) -> T {
+      %0 = stablehlo.custom_call @tt.weight_dtype_override(%w) {mhlo.frontend_attributes = {OWN}} : (T) -> T
+      %1 = stablehlo.transpose %0, dims = [1, 0] : (T) -> T
+      %2 = stablehlo.dot %x, %1 : (T, T) -> T
+      return %2 : T
+    }"""
+    own, blobs = 'ttcore.weight_dtype = "bfp_bf4"', {}
+    graph = read_graphs(mlir.parse(text.replace("T", "tensor<4x4xbf16>").replace("OWN", own)))["main"]
+    split = Splitter(graph, blobs).split(lambda op: 0)
+    assert [one.program.op for one in split.ops] == ["stablehlo.transpose", "stablehlo.dot"]
+    assert [blob.decode().count(own) for blob in blobs.values()] == [1, 1, 1]

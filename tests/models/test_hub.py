@@ -9,6 +9,7 @@ import pytest
 
 from tests.engine.project import module, work
 from tests.models.results import FLAGS, root_inputs
+from tests.models.tt_models import MIXTURE
 from ttchop.cli.build import plan_build
 from ttchop.cli.flags import quick_flags
 from ttchop.engine.results.repro_command import command_for
@@ -26,6 +27,10 @@ CONFIGS = {
     "wav2vec2": SMALL | {"model_type": "wav2vec2"},
     "whisper": STACKS | {"model_type": "whisper", "d_model": 32, "max_source_positions": 8},
     "kernel": TEXT | {"model_type": "llama", "attn_implementation": "org/kernel"},
+    "mixture": MIXTURE,
+    "gateless": {"model_type": "nemotron_h", "layers_block_type": ["moe"]},
+    "awq": TEXT | {"model_type": "llama", "quantization_config": {"quant_method": "awq"}},
+    "swin": {"model_type": "swin"},
     "series": {"model_type": "patchtst"},
     "unknown": {"model_type": "no_such_type"},
     "custom": {
@@ -181,7 +186,16 @@ def test_a_decode_step_gives_the_last_logits_of_the_whole_sequence(spec_of):
         ("bert --arg seq=17", "more than the 16 positions"),
         ("bert --arg batch=0", "--arg batch must be 1 or more"),
         ("bert --arg architecture=pipeline", "has no pipeline for the model type bert"),
-        ("vit --arg seq=8", "These are: architecture, batch, size."),
+        ("vit --arg seq=8", "These are: architecture, layers, experts, batch, size."),
+        ("mixture --arg layers=0", "from 1 to the 4 of this model, not 0"),
+        ("mixture --arg layers=5", "from 1 to the 4 of this model, not 5"),
+        ("mixture --arg layers=1.5", "--arg layers must be of the type int"),
+        ("swin --arg layers=1", "a swin config names none"),
+        ("mixture --arg experts=tt_moe", "over several chips"),
+        ("mixture --arg experts=dense", "must be one of tt_dense, batched_mm"),
+        ("llama --arg experts=tt_dense", "LlamaForCausalLM has no experts"),
+        ("gateless --arg experts=tt_dense", "Use --arg experts=batched_mm"),
+        ("awq", "quantized with awq"),
         ("llama --phase decode --arg seq=1", "seq=2 or more"),
         ("series", "cannot make the past_values .* --inputs-path"),
         ("unknown", "transformers cannot read the config.json"),
@@ -190,6 +204,82 @@ def test_a_decode_step_gives_the_last_logits_of_the_whole_sequence(spec_of):
 def test_what_a_model_cannot_do_is_refused(spec_of, words, said):
     with pytest.raises(InputError, match=said):
         load(spec_of(*words.split(), "--no-weights"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "backend"),
+    [("mixture", "tt_dense"), ("mixture --arg experts=eager", "eager"), ("gateless", "batched_mm")],
+)
+def test_experts_are_dense_where_they_can_be(tt_helpers, spec_of, words, backend):
+    assert load(spec_of(*words.split(), "--no-weights")).model.config._experts_implementation == backend
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "stacks"),
+    [
+        ("gpt2", ["h"]),
+        ("t5", ["encoder.block", "decoder.block"]),
+        ("bart", ["encoder.layers", "decoder.layers"]),
+        ("clip", ["text_model.encoder.layers", "vision_model.encoder.layers"]),
+        ("gemma3n_text", ["layers"]),
+    ],
+)
+def test_layers_cuts_every_stack(project, spec_of, kind, stacks):
+    project.write("deep/config.json", json.dumps({"model_type": kind}))
+    model = load(spec_of("deep", "--arg", "layers=2", "--no-weights")).model
+    assert [len(model.get_submodule(path)) for path in stacks] == [2] * len(stacks)
+    assert len(getattr(model.config, "layer_types", "ab")) == 2
+
+
+@pytest.mark.slow
+def test_fewer_layers_have_the_checkpoints_weights_or_are_refused(project, spec_of):
+    import torch
+    import transformers
+
+    saved = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT | {"num_hidden_layers": 3}))
+    saved.save_pretrained("llama")
+    cut = load(spec_of("llama", "--arg", "layers=2", "--dtype=float32")).model
+    assert len(cut.model.layers) == 2
+    assert all(torch.equal(weight, saved.state_dict()[name]) for name, weight in cut.state_dict().items())
+    project.write("deep/config.json", '{"model_type": "gemma3n_text"}')  # an embedding has a part for each
+    with pytest.raises(InputError, match=r"embed_tokens_per_layer\.weight that its checkpoint lacks"):
+        load(spec_of("deep", "--arg", "layers=2"))
+
+
+@pytest.mark.slow
+def test_mxfp4_is_unpacked(tt_helpers, project, spec_of):
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    weights = transformers.GptOssForCausalLM(transformers.AutoConfig.from_pretrained("mixture")).state_dict()
+    for name in [name for name in weights if name.endswith("_proj")]:
+        experts, _, outputs = weights.pop(name).shape
+        # A byte holds two numbers, and 2 is the code of 1.0. A scale is an exponent, with a bias of 127.
+        weights[f"{name}_blocks"] = torch.full((experts, outputs, 1, 16), 0x22, dtype=torch.uint8)
+        weights[f"{name}_scales"] = torch.full((experts, outputs, 1), 128, dtype=torch.uint8)
+    save_file(weights, "mixture/model.safetensors")
+    project.write(
+        "mixture/config.json", json.dumps(MIXTURE | {"quantization_config": {"quant_method": "mxfp4"}})
+    )
+    real, outline = (
+        load(spec_of("mixture", "--arg", "layers=1", *more)).model for more in ([], ["--no-weights"])
+    )
+    assert real.model.layers[0].mlp.experts.gate_up_proj.unique().tolist() == [2.0]
+    types = [
+        {name: (one.shape, one.dtype) for name, one in each.named_parameters()} for each in (real, outline)
+    ]
+    assert types[0] == types[1]
+
+
+@pytest.mark.slow
+def test_your_own_file_cannot_pass_a_quantized_model_off_as_plain(project, spec_of):
+    loading = "import transformers\nreturn transformers.AutoModel.from_pretrained('awq')"
+    project.write("quantized.py", module("x: x", load=loading))
+    with pytest.raises(InputError, match="quantized with awq"):
+        load(spec_of("quantized.py", "--no-weights"))
 
 
 @pytest.mark.slow

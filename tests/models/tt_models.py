@@ -22,7 +22,7 @@ CALLS = {
     "paged_fill_cache": "pages, tokens[:1], table, one",
     "scaled_dot_product_attention": "query, cache, -cache, mask, False, 0.5",
     "scaled_dot_product_attention_decode": "step, cache, -cache, places",
-    "paged_scaled_dot_product_attention_decode": "step, pages, -pages, table, True, None, places",
+    "paged_scaled_dot_product_attention_decode": "rows, pages, -pages, table, True, None, places",
     "chunked_scaled_dot_product_attention": "query[:, :, :32], pages, -pages, table, start",
     "flash_mla_prefill": "query, cache[:, :1], 32",
     "paged_flash_mla_decode": "step, pages[:, :1], 32, table, cur_pos_tensor=places",
@@ -76,4 +76,25 @@ class ModelLoader:
         override_cache_sliding_window_layers(cache, 16, 8)
         mask = torch.ones(1, 16, dtype=torch.int64)
         return dict(input_ids=torch.randint(64, (1, seq_len)), past_key_values=cache, attention_mask=mask)
+"""
+STACK = """
+import torch
+from torch import nn
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(64, 64, dtype=torch.bfloat16))
+
+    def forward(self, x):
+        for _ in range(12):
+            x = (x * 3).tanh()
+        query = x @ torch.ops.tt.weight_dtype_override(self.weight, "bfp_bf8")
+        return torch.ops.tt.scaled_dot_product_attention(query, x, x)
+
+def load_model():
+    return nn.Sequential(*(Block() for _ in range(4)))
+
+def get_inputs():
+    return torch.randn(1, 2, 32, 64, dtype=torch.bfloat16)
 """

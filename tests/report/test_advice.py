@@ -159,7 +159,7 @@ def test_a_failure_with_a_ticket_is_not_to_be_reported_again():
 def test_the_switch_of_transformers_is_named_without_a_search():
     found = finding(kind="trace_error", **EXPORT, source="transformers/integrations/moe.py:422")
     analysis = failing(findings=(found,), provenance=Provenance(packages={"transformers": "5.0"}))
-    assert 'experts_implementation="batched_mm"' in advice(analysis).text
+    assert 'experts_implementation="tt_dense"' in advice(analysis).text
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 from tests.engine.project import BAD, GOOD, failures, module, net, work
+from ttchop.records.workaround import Candidate
+from ttchop.workarounds.methods import summary_of
 
 pytestmark = pytest.mark.slow
 
@@ -71,7 +73,7 @@ MENDED = {
         "PyTorch's own decomposition of aten::_weight_norm_interface",
     ),
     "dtype": (module("x: x.int().sort(-1).values"), {}, "aten::sort in float32 in place of int32"),
-    "mixture": (MIXTURE, COMPILE, 'transformers\' experts_implementation="batched_mm"'),
+    "mixture": (MIXTURE, COMPILE, summary_of(Candidate("dense_experts"))),
 }
 OTHERS = {
     "passing": (net(GOOD), {}),

@@ -109,6 +109,7 @@ class Xla(Name):
     SYNC = "torch_xla:_XLAC._xla_sync_multi"
     SET_OPTIONS = "torch_xla:set_custom_compile_options", None, True  # these two are Tenstorrent's
     SET_NATIVE_OPTIONS = "torch_xla:_XLAC._set_custom_compile_options", None, True
+    SET_DEVICE_TYPE = "torch_xla.runtime:set_device_type", "pjrt_device"
     GRU = "torch.nn:GRU"
 
 

@@ -104,7 +104,8 @@ def tt_create_sliding_window_causal_mask(
     (batch, count, _), device = inputs_embeds.shape, inputs_embeds.device
     queries = cache_position
     if queries is None:
-        queries = torch.arange(count, device=device) + cache.get_seq_length()
+        seen = cache.get_seq_length()  # first, so that the positions are constants of the graph after it
+        queries = torch.arange(count, device=device) + seen
     sliding = getattr(cache, "is_sliding", [])
     layer = cache.layers[sliding.index(True) if True in sliding else 0]
     window = getattr(layer, "sliding_window", None) or layer.max_cache_len

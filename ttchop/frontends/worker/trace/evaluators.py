@@ -1,5 +1,6 @@
 """Computes a traced graph on the CPU, for the values that a model reads on the host."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch_xla import _XLAC
 
+from ttchop.errors import ToolError
 from ttchop.frontends.worker.code.tree import collecting_code
 from ttchop.frontends.worker.tensors.key_text import dtype_name, tensor_bytes
 from ttchop.ir.worker import mlir
@@ -26,6 +28,7 @@ class TorchXlaEvaluator:
         self._runs: Counter[str] = Counter()
 
     def __call__(self, program: str, inputs: list[Any]) -> list[Any]:
+        _require_no_tt_op(program)
         self._runs[program] += 1
         if self._runs[program] > _RUNS_ON_TORCH_XLA:
             return evaluate_with_jax(program, inputs)
@@ -39,6 +42,7 @@ class TorchXlaEvaluator:
 
 def evaluate_with_jax(program: str, inputs: list[Any]) -> list[Any]:
     """Runs a program on JAX's CPU backend, which compiles it only once."""
+    _require_no_tt_op(program)
     with collecting_code(None):
         results = _host().run(_compiled(program), [packed(one).array() for one in inputs], fetch=True)
     flat = (torch.from_numpy(array.reshape(-1).view("uint8")) for array in results)
@@ -46,6 +50,14 @@ def evaluate_with_jax(program: str, inputs: list[Any]) -> list[Any]:
         data.view(getattr(torch, array.dtype.name)).reshape(array.shape)
         for data, array in zip(flat, results, strict=True)
     ]
+
+
+def _require_no_tt_op(program: str) -> None:
+    if found := re.search(r'"call_target_name" = "tt\.(\w+)"', program):
+        raise ToolError(
+            f"ttchop needs a value that follows from torch.ops.tt.{found[1]}, and cannot compute that op on "
+            "the host. Keep such values within one graph: read none of them with .item() or the like."
+        )
 
 
 def packed(tensor: Any) -> Packed:
