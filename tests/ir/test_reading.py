@@ -149,10 +149,6 @@ def test_only_locations_are_taken_out_and_no_line_moves():
 
 
 def test_a_weights_dtype_moves_from_its_marker_to_the_arguments_of_each_program():
-    from ttchop.ir.worker import mlir
-    from ttchop.ir.worker.reader import read_graphs
-    from ttchop.ir.worker.split import Splitter
-
     text = """func.func @main(%x: T, %w: T {ttcore.argument_type = "parameter"}) -> T {
       %0 = stablehlo.custom_call @tt.weight_dtype_override(%w) {mhlo.frontend_attributes = {OWN}} : (T) -> T
       %1 = stablehlo.transpose %0, dims = [1, 0] : (T) -> T

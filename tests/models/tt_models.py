@@ -48,9 +48,18 @@ NARROW = module(
     """,
 )
 MIXTURE = {
-    **{"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "vocab_size": 64, "head_dim": 32},
-    **{"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1},
-    **{"num_hidden_layers": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
+    "model_type": "gpt_oss",
+    "architectures": ["GptOssForCausalLM"],
+    "vocab_size": 64,
+    "head_dim": 32,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "num_hidden_layers": 4,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "sliding_window": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
 }
 # It makes its inputs as the zoo's loaders with a sliding window do.
