@@ -17,6 +17,7 @@ from unittest.mock import patch
 import torch
 
 from ttchop.errors import ToolError
+from ttchop.own_code import PACKAGE
 
 KNOWN_RELEASES = ("2.9", "2.11")  # of torch
 
@@ -78,6 +79,7 @@ class Torch(Name):
     RUN_BACKWARD = "torch.autograd:_engine_run_backward", "t_outputs ..."
     LOAD = "torch:load", "f ..."
     START_SAVING = "torch.serialization:_open_zipfile_writer", "name_or_buffer"
+    FIND_OP = "torch._ops:_OpNamespace.__getattr__", "self op_name"
     ADD_KERNEL = "torch.library:Library.impl", "self op_name fn ..."
     ADD_PYTHON_KERNEL = "torch._ops:OperatorBase.py_impl", "self k"
     ADD_DECOMPOSITION = "torch._decomp:_add_op_to_registry", "registry op fn"
@@ -107,6 +109,7 @@ class Xla(Name):
     SYNC = "torch_xla:_XLAC._xla_sync_multi"
     SET_OPTIONS = "torch_xla:set_custom_compile_options", None, True  # these two are Tenstorrent's
     SET_NATIVE_OPTIONS = "torch_xla:_XLAC._set_custom_compile_options", None, True
+    SET_DEVICE_TYPE = "torch_xla.runtime:set_device_type", "pjrt_device"
     GRU = "torch.nn:GRU"
 
 
@@ -194,7 +197,9 @@ def prepare_dynamo() -> None:
     """Checks dynamo's names, turns off what it does besides compiling, and keeps it out of ttchop's code."""
     check(Dynamo, Bridge)
     # Dynamo must not read our hooks: it would break the graph where the model's own code does not.
-    Dynamo.SKIP_PACKAGE.get()("ttchop")
+    for part in pkgutil.iter_modules([PACKAGE]):
+        if part.name != "own_tt_torch":  # that is the model's code
+            Dynamo.SKIP_PACKAGE.get()(f"ttchop.{part.name}")
     # These serve logs, profiles and debugging. They take time, or read files that the export would depend on.
     Dynamo.FUNCTION_NAME.set(lambda filename, lineno: "")
     Dynamo.HASH_FILE.set(lambda filepath: "")
