@@ -45,7 +45,7 @@ class CallErrors:
 
     def add(self, call: Call, arrays: list[Array]) -> None:
         """Takes the tensors that the next call made."""
-        if call.op in exact.PREPARE or (call.op in exact.KEEP_VALUES and call.operands[0] in self._prepared):
+        if call.op in exact.PREPARE or (call.op in exact.STORE and call.operands[0] in self._prepared):
             [operand], [result] = call.operands, call.results
             self._prepared.add(result)
             self._exact[result], self._actual[result] = self._exact[operand], self._actual[operand]
@@ -98,7 +98,7 @@ class CallErrors:
 
     def _check(self, call: Call, arrays: list[Array]) -> None:
         def exactly(operands: dict[Value, Array]) -> list[Array]:
-            found = exact.evaluate(call, [operands[value] for value in call.operands])
+            found = exact.evaluate(call, [operands[value] for value in call.operands], arrays)
             self._has_gaps |= found is None
             return found or arrays
 
