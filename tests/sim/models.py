@@ -50,6 +50,12 @@ GATHER_OF_INTEGERS = _SUSPECT.format(
     body="a.index_select(0, b)",
     inputs="a, b, c = torch.arange(64) * 37 + 1900, torch.randperm(64)[:32], None",
 )
+# One query, and a bias that grows with the distance, as ALiBi's does. The kernel for decoding scales it too.
+BIASED_DECODE = _SUSPECT.format(
+    body="nn.functional.scaled_dot_product_attention(a, b, b, attn_mask=c)",
+    inputs="a, b = torch.randn(1, 4, 1, 32), torch.randn(1, 4, 128, 32)"
+    "; c = torch.linspace(-32, 0, 128).view(1, 1, 1, -1)",
+)
 TRANSFORMER = module(
     "x: self.layers(x)",
     init="""
@@ -83,12 +89,13 @@ RARER = module(
     F, image, bits = nn.functional, x.view(1, 32, 4, 8), ids.int()
     same = [F.leaky_relu(x), F.hardsigmoid(x), F.relu6(x), F.mish(x), x.ceil(), x.sign(), x.atan(), x.expm1()]
     same += [x.abs().log1p(), x.reciprocal(), x.tan(), x.atan2(x.T), x.clamp(x.T, x.T + 1), x.isfinite() * x]
-    whole = [bits & bits.T, bits | 5, bits ^ bits.T, ~bits, bits % 7, (x <= 0) ^ (x.T > 0)]
+    whole = [bits & bits.T, bits | 5, bits ^ bits.T, ~bits, bits % 7, -bits >> 2, (x <= 0) ^ (x.T > 0)]
     images = [self.up(image), F.avg_pool2d(image, 2), F.interpolate(image, scale_factor=2)]
     images += [F.scaled_dot_product_attention(image, image, image)]
+    images += [F.avg_pool2d(image, 3, 2, 1, count_include_pad=False), F.max_pool2d(image, 3, 2, ceil_mode=True)]
     return *same, *whole, *images, x.bfloat16().topk(4).values
     """,
-    init="self.up = nn.ConvTranspose2d(32, 32, 2, 2)",
+    init="self.up = nn.ConvTranspose2d(32, 32, 3, 2, 1, output_padding=1, groups=2)",
     inputs="torch.randn(32, 32), torch.rand(32, 32).argsort(1)",
 )
 ARITHMETIC = module(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.sim.conftest import needs_simulator
+from tests.sim.fused_ops import SAMPLES
 from tests.sim.wheel_on_mock import ttnn_of
 from tests.targets.programs import module
 from ttchop.deps.variables import SIMULATOR
@@ -31,7 +32,7 @@ INDICES = np.array([5, 0, 3, 8, 2**31, 2**32 - 1], np.uint32)
 CLAMP, EMBEDDING = "clamp_scalar", "embedding"
 
 
-def test_the_compilers_gather_needs_every_bridge(mock_pool, wheel_on_mock):
+def test_the_compilers_gather_needs_two_bridges(mock_pool, wheel_on_mock):
     ttnn = ttnn_of(mock_pool, ROWS)
     assert all(
         translate(ttnn).text.count(f"{bridges.BRIDGES[op].function}(") == 2 for op in (CLAMP, EMBEDDING)
@@ -43,6 +44,12 @@ def test_the_wheel_refuses_an_embedding_of_float32(mock_pool, wheel_on_mock, mon
     monkeypatch.delitem(bridges.BRIDGES, EMBEDDING)
     with pytest.raises(StoppedError, match="Weights tensor must have BFLOAT16 dtype"):
         wheel_on_mock.run(ttnn_of(mock_pool, ROWS))
+
+
+def test_the_wheels_rotary_embedding_has_more_rows_than_the_ir(wheel_on_mock, monkeypatch):
+    monkeypatch.delitem(bridges.BRIDGES, "rotary_embedding")
+    with pytest.raises(StoppedError, match=r"is \[1, 2, 32, 64\] .* where the IR has \[1, 2, 4, 64\]"):
+        wheel_on_mock.run(SAMPLES["rotary_embedding"].text)
 
 
 @needs_simulator

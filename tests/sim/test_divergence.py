@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.sim.ttnn_text import I32, call, graph
+from tests.sim.ttnn_text import I32, call, graph, one_call
 from ttchop.ir.translate.graph import read_graph
 from ttchop.records.job import Tolerance
 from ttchop.targets.runner import MachineFaultError
@@ -16,6 +16,7 @@ from ttchop.targets.sim.worker.call_errors import CallErrors
 from ttchop.targets.worker.compare import compare
 
 NORMAL = np.random.default_rng(0).standard_normal((32, 32), np.float32)
+RULES = partial(compare, "device", tolerance=Tolerance(0.99, 0.05))
 CHAIN = graph(
     call("neg", ["arg0"]), *(call(op, [n]) for n, op in enumerate(["abs", "sqrt", "neg", "neg", "neg"]))
 )
@@ -23,7 +24,7 @@ CHAIN = graph(
 
 def followed(text, values, fault):
     found = read_graph(text)
-    errors = CallErrors(found, [values], partial(compare, "device", tolerance=Tolerance(0.99, 0.05)))
+    errors = CallErrors(found, [values], RULES)
     known = {found.arguments[0]: values}
     for one in found.calls:
         right = exact.evaluate(one, [known[value] for value in one.operands]) or [values]
@@ -73,8 +74,26 @@ def test_a_graph_that_the_device_computes_rightly_blames_the_lowering():
 
 
 def test_nothing_is_claimed_past_a_call_without_a_formula():
-    text = graph(call("upsample", ["arg0"], "scale_factor = 1 : si32"), call("neg", [0]))
+    text = graph(call("dropout", ["arg0"], "prob = 0.5 : f32"), call("neg", [0]))
     assert place(followed(text, NORMAL, lambda op, x: x), exact_is_wrong=True) is None
+
+
+def test_the_rows_that_pad_a_result_may_hold_anything():
+    found = read_graph(
+        one_call("nlp_concat_heads_decode", ["1x2x4x8xbf16"], "1x1x32x32xbf16", "num_heads = 4")
+    )
+    for first_wrong_row, blamed in ((2, False), (1, True)):
+        errors = CallErrors(found, [NORMAL[:2].reshape(1, 2, 4, 8)], RULES)
+        errors.add(
+            found.calls[0], [np.where(np.arange(32)[:, None] < first_wrong_row, NORMAL, 9)[None, None]]
+        )
+        assert bool(errors.wrong_call) == blamed
+
+
+def test_a_block_float_shares_an_exponent_among_16_values():
+    [cast] = read_graph(one_call("typecast", ["1x32xbf16"], "1x32xbfp_bf4")).calls
+    [[rounded]] = exact.evaluate(cast, [np.float32([[7.9, -2.6, 0.4, *[0] * 13, 0.4, *[0] * 15]])])
+    assert rounded[[0, 1, 2, 16]].tolist() == [7, -3, 0, 0.375]
 
 
 @pytest.mark.parametrize(

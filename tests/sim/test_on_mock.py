@@ -1,5 +1,6 @@
 """Scripts of the real compiler's IR run on the mock of the real `ttnn` wheel, and make the IR's tensors."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -91,8 +92,6 @@ def test_a_result_unlike_the_irs_is_noticed(mock_pool, wheel_on_mock):
 def test_exact_arithmetic_on_the_ttnn_agrees_with_xla_on_the_stablehlo(programs):
     host, checked = Host(), 0
     for program, text, ttnn in programs:
-        if "ttnn.avg_pool2d" in ttnn or "ttnn.conv_transpose2d" in ttnn:  # they have no formula
-            continue
         graph, inputs = read_graph(ttnn), input_values.seeded(program.inputs)
         given = zip(graph.arguments, map(saved_values.plain, inputs), strict=True)
         known = {value: exact.as_stored(array, value.type) for value, array in given}
@@ -115,3 +114,20 @@ def test_the_examples(project, wheel_on_mock, front_end):
     for name in ("resnet18", "resnet50", "bert", "gpt2", "llama"):
         project.add(name, (EXAMPLES / f"{name}.py").read_text(), front_end=front_end)
     assert len([wheel_on_mock.run(ttnn) for *_, ttnn in compiled(project)]) > 200
+
+
+@pytest.mark.full
+def test_decoding_and_training_at_levels_0_and_1_and_with_block_floats(project, mock_pool, wheel_on_mock):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 64}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+    configs = {"llama": heads | {"architectures": ["LlamaForCausalLM"]}, "bert": {"num_attention_heads": 2}}
+    for name, config in configs.items():
+        project.write(f"{name}/config.json", json.dumps({"model_type": name} | sizes | config))
+    project.list("prefill", model="hf:./llama", no_weights=True)
+    project.list("decode", model="hf:./llama", no_weights=True, phase="decode")
+    project.list("training", model="hf:./bert", no_weights=True, backward=True)
+    ops = set()
+    for text in (text for program, text, _ in compiled(project) if program.op == "graph"):
+        for options in ({}, {"experimental_weight_dtype": "bfp_bf8"}, {"optimization_level": "1"}):
+            ops |= wheel_on_mock.run(ttnn_of(mock_pool, text, compile_options=options))
+    assert ops >= {"rand", "rotary_embedding", "scaled_dot_product_attention_decode", "concatenate_heads"}

@@ -64,6 +64,15 @@ def test_a_public_bug_is_found_and_its_script_shows_it_alone(
     assert "fails the same way" in simulating.ttchop("replay", f"ttchop-out/{finding['repro']}", code=1).out
 
 
+def test_a_bias_that_the_kernel_for_decoding_scales_is_found_at_level_1(simulating):
+    flags = ("--dtype", "bfloat16", "--option", "optimization_level=1")
+    [finding] = build(simulating, models.BIASED_DECODE, *flags, code=1)["findings"]
+    assert (finding["kind"], finding["modules"]) == ("mismatch", ["block.suspect"])
+    assert (
+        "starts at ttnn.scaled_dot_product_attention_decode, which is wrong on its own" in finding["message"]
+    )
+
+
 def test_a_wrong_call_that_no_result_shows_gets_a_note(simulating):
     result = build(simulating, models.POW_OF_NAN.replace("a.pow(b)", "a.pow(b)[1:4]"))
     assert result["evidence"] == "matched"

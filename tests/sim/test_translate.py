@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.sim.ttnn_text import F32, call, graph
+from tests.sim.ttnn_text import F32, call, graph, one_call
 from ttchop.ir.translate import UntranslatableError
 from ttchop.ir.translate.attributes import Dense, parse_attributes
 from ttchop.ir.translate.script import translate
@@ -76,6 +76,26 @@ def test_a_compute_config_starts_from_the_runtimes_defaults():
 
 
 @pytest.mark.parametrize(
+    ("attributes", "passed"),
+    [
+        ("", "MathFidelity.HiFi4, math_approx_mode=True, fp32_dest_acc_en=True, packer_l1_acc=False)"),
+        ("compute_config = #ttnn.device_compute_kernel_config<math_fidelity = hifi2>", "MathFidelity.HiFi2)"),
+        ("conv3d_config = #ttnn.conv3d_config<c_in_block = 32>", "grid_size=ttnn.CoreCoord(*CORES)"),
+    ],
+)
+def test_conv3d_gets_what_the_runtime_supplies(attributes, passed):
+    line = statements(graph(call("conv3d", ["arg0", "arg0"], attributes)))[1]
+    assert passed in line and line.count("compute_kernel_config=") == 1
+
+
+def test_float16_runs_as_bfloat16_so_its_bits_cannot_be_read():
+    assert "dtype=ttnn.bfloat16" in statements(one_call("typecast", ["4xf32"], "4xf16"))[1]
+    assert parse_attributes('v = dense<"0x003C00FC"> : tensor<2xf16>').fields == {"v": Dense([1, -math.inf])}
+    with pytest.raises(UntranslatableError, match="a bitcast of float16"):
+        translate(one_call("bitcast_convert", ["4xf16"], "4xui16"))
+
+
+@pytest.mark.parametrize(
     ("text", "named"),
     [
         (graph(call("rows_gather", ["arg0"])), "the op ttnn.rows_gather"),
@@ -91,6 +111,7 @@ def test_a_compute_config_starts_from_the_runtimes_defaults():
         (SAMPLE.replace("32x32, f32", "16x32, f32"), "tiles of"),
         (SAMPLE.replace("<interleaved>>", "<interleaved>, exact_grid = true>"), "the layout"),
         (SAMPLE.replace("dense<1.500000e+00>", "dense_resource<blob>"), "the attributes"),
+        (graph(call("exp", ["arg0"], "ttnn.fused_swiglu")), "an attribute of ttnn.exp that has no value"),
         ("", "without a function main"),
     ],
 )

@@ -6,7 +6,7 @@ from ttchop.records.targets import Target
 
 # The names in tt-mlir's TTNN dialect at commit 19c86fca45, of August 2026. They decide no verdict. Those
 # are listed and not libtt's own, so that an op which a later libtt adds is noticed too.
-_TENSTORRENTS_OPS = """
+_DIALECT = """
     abs acos adamw add aggregate_tensor all_gather all_reduce all_reduce_async all_to_all_combine
     all_to_all_dispatch all_to_all_dispatch_metadata alloc allocate_moe_compute_semaphore arange argmax
     asin asinh assign atan atan2 avg_pool2d batch_norm_inference batch_norm_training begin_trace_capture
@@ -33,6 +33,7 @@ _TENSTORRENTS_OPS = """
     subtract sum tan tanh to_device to_layout to_memory_config to_tensor_spec topk topk_router_gpt
     transpose typecast update_cache upsample where write_tensor zeros
 """
+TENSTORRENTS_OPS = frozenset(_DIALECT.split())
 # A release of libtt, and the only jaxlib with which it is known to open.
 _NEEDS_JAXLIB = {"0.1.0": "0.7.1"}
 # libtt leaves out Wormhole's files. These folders of the `ttnn` wheel take their place.
@@ -51,7 +52,7 @@ def is_libtt(target: Target) -> bool:
 
 def own_ops(target: Target, ops: set[str]) -> tuple[str, ...]:
     """Returns those of these TTNN ops that Tenstorrent's compiler lacks, if the plugin is libtt."""
-    lacking = ops - set(_TENSTORRENTS_OPS.split()) if is_libtt(target) else ()
+    lacking = ops - TENSTORRENTS_OPS if is_libtt(target) else ()
     return tuple(f"ttnn.{name}" for name in sorted(lacking))
 
 

@@ -30,6 +30,10 @@ def invocation_of(call: Call) -> Invocation:
     op = OPS[call.op]
     if op.of_result and not call.results:
         raise UntranslatableError(f"ttnn.{call.op} without a result")
+    if call.op == "bitcast_convert" and "f16" in (
+        one.type.layout.dtype for one in call.operands + call.results
+    ):
+        raise UntranslatableError("a bitcast of float16")  # as the script holds it in other bits
     arguments = [*_operands(call, op), *_attributes(call, op), *_of_result(call, op)]
     given = dict(arguments)
     arguments += [(keyword, code) for keyword, code in _supplied(call, op).items() if keyword not in given]

@@ -3,15 +3,28 @@
 import math
 
 from ttchop.ir.translate import UntranslatableError
+from ttchop.ir.translate.calls import named_operands
 from ttchop.ir.translate.graph import Call, read_graph
+from ttchop.ir.translate.ops import OPS
 from ttchop.ir.ttnn import TtnnTensor
 
 _MULTIPLY_ADDS_PER_SECOND = 23e6
 _ELEMENTS_PER_SECOND = 4e6  # read or written
 _SECONDS_PER_CALL = 0.03
 _TILE = 32
-_ON_THE_HOST = ("deallocate", "to_device", "from_device", "constant", "full", "zeros", "ones", "arange")
-_READ_IN_PART = ("embedding", "slice_static", "paged_update_cache")
+_ON_THE_HOST = (
+    "deallocate",
+    "to_device",
+    "from_device",
+    "constant",
+    "empty",
+    "full",
+    "zeros",
+    "ones",
+    "arange",
+)
+_ATTENTION = [op for op in OPS if "attention" in op or "mla" in op]
+_READ_IN_PART = ("embedding", "slice_static", "slice_dynamic", "update_cache", "paged_update_cache")
 
 
 def estimate(ttnn: str) -> float:
@@ -42,8 +55,10 @@ def _multiply_adds(call: Call) -> int:
     match call.op, shapes, call.attributes:
         case "matmul" | "linear", [(*_, rows, _), *_], {"transpose_a": True}:
             return results * _tiled(rows)
-        case "matmul" | "linear", [(*_, columns), *_], _:
+        case "matmul" | "linear" | "sparse_matmul", [(*_, columns), *_], _:
             return results * _tiled(columns)
+        case "fused_swiglu", [(*_, columns), *_], _:
+            return 2 * results * _tiled(columns)
         case _, _, {
             "in_channels": int(channels),
             "kernel_size": list() | int() as kernel,
@@ -51,8 +66,9 @@ def _multiply_adds(call: Call) -> int:
         }:
             window = math.prod(kernel) if isinstance(kernel, list) else kernel
             return results * _tiled(window * (1 if groups == channels > 1 else channels))
-        case "scaled_dot_product_attention", [_, (*_, keys, _), *_], _:
-            return 2 * results * _tiled(keys)
+        case op, [_, (*_, keys, _), *_], _ if op in _ATTENTION:
+            table = named_operands(call).get("page_table_tensor")
+            return 2 * results * _tiled(keys) * (table.type.shape[-1] if table else 1)
     return 0
 
 
