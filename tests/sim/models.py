@@ -92,7 +92,8 @@ RARER = module(
     whole = [bits & bits.T, bits | 5, bits ^ bits.T, ~bits, bits % 7, -bits >> 2, (x <= 0) ^ (x.T > 0)]
     images = [self.up(image), F.avg_pool2d(image, 2), F.interpolate(image, scale_factor=2)]
     images += [F.scaled_dot_product_attention(image, image, image)]
-    images += [F.avg_pool2d(image, 3, 2, 1, count_include_pad=False), F.max_pool2d(image, 3, 2, ceil_mode=True)]
+    images += [F.avg_pool2d(image, 3, 2, 1, count_include_pad=False)]
+    images += [F.max_pool2d(image, 3, 2, ceil_mode=True)]
     return *same, *whole, *images, x.bfloat16().topk(4).values
     """,
     init="self.up = nn.ConvTranspose2d(32, 32, 3, 2, 1, output_padding=1, groups=2)",

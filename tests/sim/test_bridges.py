@@ -1,4 +1,4 @@
-"""Each bridge is needed, and changes no value."""
+"""Each bridge is needed, and gives the values that the IR asks for."""
 
 import contextlib
 import os
@@ -50,6 +50,12 @@ def test_the_wheels_rotary_embedding_has_more_rows_than_the_ir(wheel_on_mock, mo
     monkeypatch.delitem(bridges.BRIDGES, "rotary_embedding")
     with pytest.raises(StoppedError, match=r"is \[1, 2, 32, 64\] .* where the IR has \[1, 2, 4, 64\]"):
         wheel_on_mock.run(SAMPLES["rotary_embedding"].text)
+
+
+def test_the_wheel_has_no_fused_swiglu(mock_pool, wheel_on_mock, monkeypatch):
+    monkeypatch.delitem(bridges.BRIDGES, "fused_swiglu")
+    with pytest.raises(StoppedError, match=r"is \[4, 192\] .* where the IR has \[4, 96\]"):
+        wheel_on_mock.run(ttnn_of(mock_pool, SAMPLES["swiglu"].text))
 
 
 @needs_simulator

@@ -29,7 +29,7 @@ def graph(*calls):
 
 
 def tensor(type):
-    """The TTNN type of a tensor in DRAM, such as "2x4xbf16". One of integers is row-major, any other tiled."""
+    """The TTNN type of a tensor in DRAM, such as "2x4xbf16". It is tiled unless it holds integers."""
     *shape, dtype = type.split("x")
     *outer, rows, columns = (1, *map(int, shape))
     if dtype[:2] in ("si", "ui"):
@@ -40,7 +40,7 @@ def tensor(type):
 
 
 def one_call(op, operands, result, attributes=""):
-    """A graph of one call on its arguments. If the call has no result, the graph returns the first of them."""
+    """A graph of one call on its arguments. If the call has no result, the graph returns the first."""
     names, types = [f"%arg{n}" for n in range(len(operands))], list(map(tensor, operands))
     arguments = ", ".join(map(": ".join, zip(names, types, strict=True)))
     made = (

@@ -1,7 +1,7 @@
 """Stands in for the calls that only libtt's patched runtime gets right, so that Tenstorrent's gives the same.
 
-Without a bridge such a call would show a fault that neither stack has alone. A bridge must not change a
-single value. docs/simulator.md lists them, and tests/sim/test_bridges.py shows that each is needed.
+Without a bridge such a call would show a fault that Tenstorrent's stack does not have. A bridge must give the
+values that the IR asks for. docs/simulator.md lists them, and tests/sim/test_bridges.py shows the need.
 """
 
 from collections.abc import Callable

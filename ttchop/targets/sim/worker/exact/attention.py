@@ -61,7 +61,8 @@ def _decode(given: Given) -> Array:
 def _indexer_score(given: Given) -> Array:
     query, keys, weights = given.operands
     scores = (np.maximum(query @ keys.swapaxes(-1, -2), 0) * weights).sum(1, keepdims=True)
-    return np.where(np.tri(*scores.shape[2:], given.get("chunk_start_idx", 0), bool), scores, -np.inf)  # type: ignore[call-overload, no-any-return]
+    seen = np.tri(query.shape[2], keys.shape[2], given.get("chunk_start_idx", 0), bool)
+    return np.where(seen, scores, -np.inf)
 
 
 def _rotary(given: Given) -> Any:

@@ -36,7 +36,7 @@ def _swiglu(given: Given) -> Any:
 
 
 def _sparse_matmul(given: Given) -> Any:
-    """Multiplies by each expert's matrix, and gives zeros for the products that the last operand leaves out."""
+    """Multiplies by each expert's matrix, and gives zeros where the last operand has a zero."""
     left, right, kept = given.operands
     product = (left if given.get("is_input_a_sparse") else left[:, :, None, None]) @ right
     return np.where(kept.reshape(*product.shape[:-2], 1, 1), product, 0).reshape(given.shape)

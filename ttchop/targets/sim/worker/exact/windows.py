@@ -22,7 +22,7 @@ def _per_side(given: Given, name: str) -> Array:
     return np.broadcast_to(given.get(name, 1), _image(given).ndim - 2)
 
 
-def _extent(given: Given) -> Array:
+def _extent(given: Given) -> Any:
     """Returns how far a window reaches along each side."""
     return (_per_side(given, "kernel_size") - 1) * _per_side(given, "dilation") + 1
 
@@ -41,7 +41,7 @@ def _padded(image: Array, padding: Array, **how: Any) -> Any:
 
 def _windows(image: Array, given: Given, stride: Array) -> Array:
     """Returns the values of the window at each position, by batch, position and channel."""
-    every = sliding_window_view(image, tuple(_extent(given)), tuple(range(1, image.ndim - 1)))  # type: ignore[call-overload]
+    every = sliding_window_view(image, tuple(_extent(given)), tuple(range(1, image.ndim - 1)))
     steps = (1, *stride, 1, *_per_side(given, "dilation"))
     windows = every[tuple(slice(None, None, step) for step in steps)]
     return np.asarray(windows.reshape(*windows.shape[: image.ndim], -1))
