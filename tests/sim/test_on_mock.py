@@ -75,7 +75,7 @@ def test_every_result_has_the_shape_dtype_and_layout_of_the_ir(programs, wheel_o
 
 def test_the_optimizers_sharded_layouts_and_prepared_weights(programs, mock_pool, wheel_on_mock):
     [text] = (
-        text for _, text, ttnn in programs if "conv2d" in ttnn and "max_pool2d" in ttnn and "xbf16" in text
+        text for _, text, ttnn in programs if "conv1d" in ttnn and "max_pool2d" in ttnn and "xbf16" in text
     )
     ttnn = ttnn_of(mock_pool, text, compile_options={"optimization_level": "2"})
     assert "_sharded" in ttnn and "prepare_conv2d_weights" in wheel_on_mock.run(ttnn)
