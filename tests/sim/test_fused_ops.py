@@ -15,11 +15,11 @@ from ttchop.ir.translate.ops import OPS
 from ttchop.ir.translate.script import translate
 from ttchop.records.job import Tolerance
 from ttchop.targets.libtt import TENSTORRENTS_OPS
-from ttchop.targets.sim.runner import wheel_environment
 from ttchop.targets.sim.worker import exact
 from ttchop.targets.sim.worker.call_errors import CallErrors
-from ttchop.targets.sim.worker.runtime import Runtime
 from ttchop.targets.ttnn_wheel import simulator_in, wheel_in
+from ttchop.targets.wheel.session import wheel_environment
+from ttchop.targets.wheel.worker.runtime import Runtime
 from ttchop.targets.worker import saved_values
 from ttchop.targets.worker.compare import compare
 
