@@ -74,12 +74,12 @@ def test_the_simulator_agrees_with_the_formula(name, mock_pool, simulator_home, 
         np.reshape(next(integers), type.shape) if "i" in type.layout.dtype else random.normal(size=type.shape)
         for _, type in script.graph.arguments
     ]
-    saved_values.save(tmp_path / "values.npz", inputs)
+    saved_values.save(tmp_path / "repro_ttnn.npz", inputs)
     errors = CallErrors(script.graph, inputs, partial(compare, "device", tolerance=Tolerance(0.995, 0.1)))
     environ = wheel_environment(wheel, dict(os.environ), simulator_home.parent / "bridge-kernels")
     environ[SIMULATOR] = str(simulator_in(simulator_home, "blackhole"))
     with contextlib.closing(Runtime(wheel.python, environ, tmp_path)) as runtime:
-        runtime.start(script, tmp_path / "values.npz")
+        runtime.start(script, tmp_path)
         for call, arrays in runtime.calls(script):
             errors.add(call, arrays)
     assert errors.along_the_graph and all(one.passed for one in errors.along_the_graph)
