@@ -189,7 +189,7 @@ def root_ir(project, level="stablehlo"):
 
 
 def test_the_ops_need_no_import_and_become_custom_calls(project):
-    project.write("model.py", calling("update_cache", "flash_mla_prefill"))
+    project.write("model.py", calling(*CALLS))
     project.build("model.py", code=0, flags=COMPILE)
     assert "@tt.update_cache(%" in root_ir(project) and 'head_dim_v = "32"' in root_ir(project)
 

@@ -11,6 +11,7 @@ from jaxlib import xla_client
 from ttchop.ir.text import without_markers
 from ttchop.ir.worker.input_values import Array
 from ttchop.ir.worker.narrowing import narrowed, narrowed_array
+from ttchop.ir.worker.paged_calls import for_libtt
 from ttchop.targets.pjrt.worker.plugin import PLATFORM
 
 _WINDOW_OF_PAIRS = re.compile(r':\d+ = "stablehlo\.reduce_window"')
@@ -26,6 +27,7 @@ class Device:
     """The first chip of a PJRT client."""
 
     narrows_floats = False  # it rewrites float64 as float32 before it compiles
+    rewrites_paged_calls = False
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -39,7 +41,8 @@ class Device:
         settings = xla_client.CompileOptions()
         settings.env_option_overrides = list(options.items())
         given = narrowed(text) if self.narrows_floats else text
-        executable = self._client.compile_and_load(given, xla_client.DeviceList((self._device,)), settings)
+        final = for_libtt(given) if self.rewrites_paged_calls else given
+        executable = self._client.compile_and_load(final, xla_client.DeviceList((self._device,)), settings)
         return executable if given == text else _Narrowed(executable)
 
     def run(self, executable: Any, inputs: Sequence[Array], fetch: bool) -> list[Array]:
