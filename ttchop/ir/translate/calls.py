@@ -11,6 +11,7 @@ from ttchop.ir.translate.settings import code_of, core_ranges_of, dtype_of, layo
 from ttchop.ir.ttnn import TtnnTensor
 
 _SEGMENTS = "operandSegmentSizes"  # says which of the optional operands are there
+_WEIGHT_DTYPE = "ttcore.weight_dtype"  # a request to the compiler, which has made a typecast of it
 _NUMBERS = ("update_idx", "scale", "zero_point")  # the runtime passes a tensor of one of these as a number
 
 
@@ -98,7 +99,7 @@ def _operand_keywords(call: Call, op: Op) -> list[str]:
 def _attributes(call: Call, op: Op) -> Iterator[tuple[str, str]]:
     keywords = {word.partition(":")[0]: word.rpartition(":")[2] for word in op.attributes.split()}
     for name, value in call.attributes.items():
-        if name == _SEGMENTS:
+        if name in (_SEGMENTS, _WEIGHT_DTYPE):
             continue
         if name not in keywords:
             raise UntranslatableError(f"the attribute {name:.80} of ttnn.{call.op}")

@@ -26,8 +26,9 @@ class _Narrowed(NamedTuple):
 class Device:
     """The first chip of a PJRT client."""
 
-    narrows_floats = False  # it rewrites float64 as float32 before it compiles
-    rewrites_paged_calls = False
+    # libtt refuses constants and products of float64, which Tenstorrent's compiler would narrow itself, and
+    # reads the calls for paged caches in another form. So for libtt, a program is rewritten first.
+    is_libtt = False
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -40,8 +41,8 @@ class Device:
     def compile(self, text: str, options: Mapping[str, str]) -> Any:
         settings = xla_client.CompileOptions()
         settings.env_option_overrides = list(options.items())
-        given = narrowed(text) if self.narrows_floats else text
-        final = for_libtt(given) if self.rewrites_paged_calls else given
+        given = narrowed(text) if self.is_libtt else text
+        final = for_libtt(given) if self.is_libtt else given
         executable = self._client.compile_and_load(final, xla_client.DeviceList((self._device,)), settings)
         return executable if given == text else _Narrowed(executable)
 

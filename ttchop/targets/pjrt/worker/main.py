@@ -67,9 +67,7 @@ def serve_device(channel: Channel, opening: OpenDevice) -> None:
         else:
             os.environ[name] = value
     device = client.open_device() if _target.plugin else client.host()
-    # libtt refuses constants and products of float64, which Tenstorrent's compiler would narrow itself.
-    device.narrows_floats = is_libtt(_target)
-    device.rewrites_paged_calls = is_libtt(_target)
+    device.is_libtt = is_libtt(_target)
     channel.send(device.arch)
     try:
         while True:
