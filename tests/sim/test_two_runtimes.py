@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from tests.engine.project import Project, module, work
+from tests.engine.project import module, work
+from tests.models import tt_models
 from tests.sim.wheel_on_mock import ttnn_of
 from tests.targets import programs
 from tests.targets.programs import elementwise, job
@@ -29,7 +30,8 @@ from ttchop.targets.wheel import runner, stops
 from ttchop.targets.wheel.messages import Stopped
 from ttchop_cache import Store, key_of
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+AGREED = {path.stem: path.read_text() for path in sorted(Path(__file__).parents[2].glob("examples/*.py"))}
+AGREED |= {"tt_ops": tt_models.calling(*tt_models.CALLS), "marked_weights": tt_models.NARROW}
 # Each of its three weights is beyond the host budget.
 HUGE = module(
     "x: self.layers(x)",
@@ -226,10 +228,10 @@ def test_only_a_verdict_of_the_wheel_depends_on_its_files(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("example", sorted(path.name for path in EXAMPLES.glob("*.py")))
-def test_both_agree_on_every_program_of_the_examples(tmp_path, pool, example):
-    project = Project(tmp_path)
-    project.ttchop("build", EXAMPLES / example, *FIT, code=(0, 1))
+@pytest.mark.parametrize("name", AGREED)
+def test_both_agree_on_every_program(project, pool, name):
+    project.write("model.py", AGREED[name])
+    project.ttchop("build", "model.py", *FIT, "--dir", "ttchop-out", code=(0, 1))
     [model] = decode_run((project.path / "ttchop-out/run.json").read_bytes(), "run.json").models
     with Store(project.env["TTCHOP_CACHE_DIR"]) as store:
         for test in model.analysis.tests.values():

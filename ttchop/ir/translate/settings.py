@@ -165,7 +165,7 @@ def _positional(name: str, items: list[Any]) -> str:
             return code_of(word)
         case "ttcore.reduce_type", [Word(text)]:
             return repr(_lookup(_REDUCTIONS, text, "reduction")).replace("'", '"')
-        case "ttnn.core_coord", [int(x), int(y)]:
+        case "" | "ttnn.core_coord", [int(x), int(y)]:
             return f"ttnn.CoreCoord({x}, {y})"
         case "ttnn.core_range", [[int(x), int(y)], [int(last_x), int(last_y)]]:
             return f"ttnn.CoreRange(ttnn.CoreCoord({x}, {y}), ttnn.CoreCoord({last_x}, {last_y}))"
