@@ -8,6 +8,7 @@ import pytest
 
 from tests.sim.conftest import needs_simulator
 from tests.sim.fused_ops import SAMPLES
+from tests.sim.ttnn_text import one_call, tensor
 from tests.sim.wheel_on_mock import ttnn_of
 from tests.targets.programs import module
 from ttchop.deps.variables import SIMULATOR
@@ -56,6 +57,20 @@ def test_the_wheel_has_no_fused_swiglu(mock_pool, wheel_on_mock, monkeypatch):
     monkeypatch.delitem(bridges.BRIDGES, "fused_swiglu")
     with pytest.raises(StoppedError, match=r"is \[4, 192\] .* where the IR has \[4, 96\]"):
         wheel_on_mock.run(ttnn_of(mock_pool, SAMPLES["swiglu"].text))
+
+
+def test_the_wheel_tiles_a_short_block_shard_only_over_the_bridge(wheel_on_mock, monkeypatch):
+    rows, tiles = (
+        f"tensor<1x256xbf16, #ttnn.ttnn_layout<(d0) -> (d0), <1x8>, memref<{shard}, #ttnn.buffer_type<l1>>,"
+        " <block_sharded>, core_ranges = <[#ttnn.core_range<(0,0), (7,0)>]>>>"
+        for shard in ("1x32xbf16", "1x1x!ttcore.tile<32x32, bf16>")
+    )
+    ttnn = one_call("to_layout", ["1xbf16"], "2xbf16")
+    ttnn = ttnn.replace(tensor("1xbf16"), rows).replace(tensor("2xbf16"), tiles)
+    assert wheel_on_mock.run(ttnn) == {"to_layout"}
+    monkeypatch.delitem(bridges.BRIDGES, "to_layout")
+    with pytest.raises(StoppedError, match="must be tile"):
+        wheel_on_mock.run(ttnn)
 
 
 @needs_simulator

@@ -46,6 +46,12 @@ def matmul_swiglu(tensor, weight, memory_config, **settings):
     half = both.shape[1] // 2
     return ttnn.multiply(both[:, :half], ttnn.silu(both[:, half:]), memory_config=memory_config)
 '''
+_TILING = '''\
+def to_layout_unsharded(tensor, memory_config, **settings):
+    """Stands in for ttnn.to_layout, which in ttnn 0.76 cannot pad a block's shard to whole tiles."""
+    tiled = ttnn.to_layout(ttnn.to_memory_config(tensor, ttnn.DRAM_MEMORY_CONFIG), **settings)
+    return ttnn.to_memory_config(tiled, memory_config)
+'''
 
 
 def _last_is(dtype: str) -> Callable[[Call], bool]:
@@ -56,10 +62,17 @@ def _hides_padding(call: Call) -> bool:
     return any(size % 32 for result in call.results for size in result.type.shape[-2:-1])
 
 
+def _pads_shards(call: Call) -> bool:
+    source = call.operands[0].type
+    tiles = any(result.type.layout.tiled for result in call.results)
+    return tiles and "block_sharded" in source.placement and any(size % 32 for size in source.shard)
+
+
 BRIDGES = {
     "clamp_scalar": Bridge("clamp_uint32", _CLAMP, _last_is("ttnn.uint32")),
     "embedding": Bridge("embedding_float32", _EMBEDDING, _last_is("ttnn.float32")),
     "rotary_embedding": Bridge("rotary_embedding_unpadded", _ROTARY, _hides_padding),
+    "to_layout": Bridge("to_layout_unsharded", _TILING, _pads_shards),
     "fused_swiglu": Bridge("matmul_swiglu", _SWIGLU, lambda call: True),
 }
 
