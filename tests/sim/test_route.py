@@ -8,7 +8,7 @@ import shlex
 import pytest
 
 from tests.engine.project import Project, module, work
-from tests.targets.programs import elementwise
+from tests.targets import programs
 from ttchop.deps.variables import SIMULATOR
 from ttchop.errors import InputError, TargetError
 from ttchop.records.options import Options
@@ -79,11 +79,12 @@ def test_a_second_build_starts_no_simulator(built, home):
 
 def test_an_op_that_the_translator_lacks_is_inconclusive_by_name(project, home):
     project.env["TTCHOP_HOME"] = str(home)
-    project.write("shift.mlir", elementwise("shift_right_arithmetic", "32x32xi32", 2))
-    result = project.build("--ir", "shift.mlir", "--target", "sim", code=4, flags=())
+    cast = "%r = stablehlo.bitcast_convert %a0 : (tensor<32x32xf16>) -> tensor<32x32xui16>"
+    project.write("cast.mlir", programs.module(["32x32xf16"], "32x32xui16", cast))
+    result = project.build("--ir", "cast.mlir", "--target", "sim", code=4, flags=())
     [finding] = result["findings"]
     assert (result["evidence"], finding["kind"]) == ("fits", "inconclusive")
-    assert finding["message"] == "ttchop cannot write the op ttnn.bitwise_right_shift as Python"
+    assert finding["message"] == "ttchop cannot write a bitcast of float16 as Python"
 
 
 def test_the_key_holds_the_simulator_the_runtime_and_the_kernel_compiler(tmp_path):

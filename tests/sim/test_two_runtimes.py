@@ -92,6 +92,19 @@ def test_who_judges(pool, source, by_wheel):
 
 
 @pytest.mark.slow
+def test_the_wheel_judges_a_program_with_constants_from_the_host(pool):
+    source = programs.module(
+        ["64xf32"],
+        "64xf32",
+        "%i = stablehlo.iota dim = 0 : tensor<64xf32>",
+        "%e = stablehlo.exponential %i : tensor<64xf32>",
+        "%r = stablehlo.add %a0, %e : tensor<64xf32>",
+    )
+    found = verdict(pool, source, compile_options={"enable_const_eval_on_cpu": "true"})
+    assert (found.evidence, bool(found.wheel)) == ("fits", True)
+
+
+@pytest.mark.slow
 def test_the_plugin_judges_a_program_that_crowds_the_chip(pool):
     given = "tensor<1x4096x8224xbf16>"
     made = [f"tensor<{copies}x4096x8224xbf16>" for copies in range(42, 52)]  # 29.2 of 31.9 GiB

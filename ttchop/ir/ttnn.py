@@ -14,6 +14,7 @@ from ttchop.ir.statements import Argument, Statement, every_statement, types_in
 
 CACHED = "ttcore.load_cached"
 CALLS = ("call", "func.call", CACHED)  # their results are those of the function
+FUSED_SWIGLU = "ttnn.fused_swiglu"  # an op of libtt's own, which it writes as a mark on a matmul
 RETURNS = ("return", "func.return")
 _ALIAS = re.compile(r"^(#\w+) = (#ttnn\..*)$", re.M)
 _SIZES = r"(?:\d{1,20}x)*"
@@ -182,7 +183,8 @@ def ops_in(text: str) -> set[str]:
     used = (
         one.op for function in statements.functions_in(text) for one in every_statement(function.statements)
     )
-    return {op.removeprefix("ttnn.") for op in used if op.startswith("ttnn.")}
+    marked = [FUSED_SWIGLU] if FUSED_SWIGLU in text else []
+    return {op.removeprefix("ttnn.") for op in (*used, *marked) if op.startswith("ttnn.")}
 
 
 def element_bytes(dtype: str) -> float:

@@ -1,13 +1,14 @@
 """Rewrites a graph so that its large tensors are only allocated on the device, and take no host memory.
 
 The device sees the same buffers and the same calls. What is left out is the host's work on large tensors:
-filling them, converting them, and copying them to and from the device.
+filling them, converting them, and copying them to and from the device. So are the functions that compute
+constants on the host.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
-from ttchop.ir.translate.graph import Call, Graph, Value
+from ttchop.ir.translate.graph import HOST_FUNCTION, Call, Graph, Value
 
 _LARGE = 1024**2  # bytes. A smaller tensor keeps its zeros, as it may hold indices
 _THROUGH_THE_HOST = ("constant", "full", "zeros", "ones", "arange", "to_device", "from_device")
@@ -23,11 +24,8 @@ def allocated(graph: Graph) -> Graph:
         tensors = [*call.operands, *call.results]
         if call.op == "deallocate" and absent.issuperset(call.operands):
             continue
-        if (
-            call.results
-            and any(map(_is_large, call.results))
-            and (call.op in _THROUGH_THE_HOST or all(map(_on_host, tensors)))
-        ):
+        by_host = call.op in _THROUGH_THE_HOST or all(map(_on_host, tensors))
+        if call.op == HOST_FUNCTION or (by_host and any(map(_is_large, call.results))):
             absent.update(filter(_on_host, call.results))
             calls += [_like(call, _made("empty", value)) for value in call.results if value not in absent]
             continue

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ttchop.ir.translate import UntranslatableError
 from ttchop.ir.translate.attributes import Dense, Record
-from ttchop.ir.translate.graph import Call, Value
+from ttchop.ir.translate.graph import HOST_FUNCTION, Call, Value
 from ttchop.ir.translate.ops import OPS, Op
 from ttchop.ir.translate.settings import code_of, core_ranges_of, dtype_of, layout_of, memory_of
 from ttchop.ir.ttnn import TtnnTensor
@@ -26,6 +26,10 @@ def invocation_of(call: Call) -> Invocation:
     """Returns the Python call that does an op. Raises UntranslatableError."""
     if call.op == "constant":
         return _constant(call)
+    if call.op == HOST_FUNCTION:
+        raise UntranslatableError(
+            "constants from the host (--option enable_const_eval_on_cpu=false has none)"
+        )
     if call.op not in OPS:
         raise UntranslatableError(f"the op ttnn.{call.op}")
     op = OPS[call.op]

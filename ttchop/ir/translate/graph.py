@@ -8,14 +8,14 @@ from ttchop.ir.locations import lowered_lines
 from ttchop.ir.statements import Statement
 from ttchop.ir.translate import UntranslatableError
 from ttchop.ir.translate.attributes import Word, parse_attributes
-from ttchop.ir.ttnn import CALLS, Function, Ttnn, TtnnTensor, UnreadableTtnnError, Values
+from ttchop.ir.ttnn import CALLS, FUSED_SWIGLU, Function, Ttnn, TtnnTensor, UnreadableTtnnError, Values
 
 _GENERIC = re.compile(r"\([%\w#, ]*\)(?: <\{(.*?)\}>)?(?: \{(.*?)\})? : \(")
 _CHIP = re.compile(r"arch = <(blackhole|wormhole)\w*>, grid = (\d{1,3})x(\d{1,3})", re.ASCII)
 _TILE = re.compile(r"!ttcore\.tile<(\d+x\d+)")
 _ONE_CHIP = re.compile(r"mesh_shape = #ttnn<mesh_shape 1x1>")
 _SIGNATURE_LINE = 2  # of the function main, in canonical StableHLO
-_ON_THE_HOST = "constants that are computed on the host, which --option enable_const_eval_on_cpu=false avoids"
+HOST_FUNCTION = "host function"  # the `op` of a call that computes constants on the host, outside TTNN
 
 
 class Value(NamedTuple):
@@ -118,23 +118,27 @@ class _Reader:
     def _add(
         self, statement: Statement, operands: list[Value], types: Values, on_weights: bool
     ) -> list[Value]:
-        if statement.op in CALLS and on_weights:
-            raise UntranslatableError(_ON_THE_HOST)
-        dialect, _, op = statement.op.partition(".")
-        found = _GENERIC.match(statement.text)
-        if dialect != "ttnn" or not found:
-            raise UntranslatableError(f"the op {statement.op}")
-        attributes = parse_attributes(", ".join(filter(None, found.groups())))
-        if op == "matmul" and attributes.items == [Word("ttnn.fused_swiglu")]:  # libtt's mark for another op
-            op = "fused_swiglu"
-        elif attributes.items:
-            raise UntranslatableError(f"an attribute of {statement.op} that has no value")
+        on_host = statement.op in CALLS and on_weights
+        op, attributes = (HOST_FUNCTION, {}) if on_host else _op_and_attributes(statement)
         results = [Value(f"v{next(self._numbers)}", one) for one in types.values() if one]
         line = statement.line
         self.calls.append(
-            Call(op, operands, results, attributes.fields, line, self._source_lines.get(line), on_weights)
+            Call(op, operands, results, attributes, line, self._source_lines.get(line), on_weights)
         )
         return results
+
+
+def _op_and_attributes(statement: Statement) -> tuple[str, dict[str, Any]]:
+    dialect, _, op = statement.op.partition(".")
+    found = _GENERIC.match(statement.text)
+    if dialect != "ttnn" or not found:
+        raise UntranslatableError(f"the op {statement.op}")
+    attributes = parse_attributes(", ".join(filter(None, found.groups())))
+    if op == "matmul" and attributes.items == [Word(FUSED_SWIGLU)]:
+        return "fused_swiglu", attributes.fields
+    if attributes.items:
+        raise UntranslatableError(f"an attribute of {statement.op} that has no value")
+    return op, attributes.fields
 
 
 def _with_sources(calls: list[Call]) -> list[Call]:
