@@ -1,4 +1,4 @@
-"""A Llama of 8 billion parameters on the meta device, so it takes no memory. Use `--depth compile`."""
+"""A Llama of 8 billion parameters on the meta device, so it takes no memory. Use `--depth fit`."""
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM

@@ -36,8 +36,8 @@ AGREED |= {"tt_ops": tt_models.calling(*tt_models.CALLS), "marked_weights": tt_m
 HUGE = module(
     "x: self.layers(x)",
     init="self.layers = nn.Sequential(*(nn.Linear(36864, 36864, bias=False) for _ in range(3)))",
-    inputs="torch.zeros(32, 36864, dtype=torch.bfloat16)",
-    load="with torch.device('meta'):\n    return Net().bfloat16()",
+    inputs="torch.zeros(32, 36864, dtype=torch.float16)",
+    load="with torch.device('meta'):\n    return Net().half()",
 )
 FIT = ("--target", "mock", "--depth", "fit")
 LARGE = elementwise("add", "4096x8192xbf16", 2)
@@ -197,6 +197,7 @@ def test_a_model_beyond_the_host_budget_fits_once_the_wheel_is_there(project, wh
     project.env["TTCHOP_HOME"] = str(wheel_home)
     result = project.build("model.py", "--root-only", code=0, flags=FIT)
     assert result["evidence"] == "fits" and result["memory"]["weights_bytes"] == 3 * 2 * 36864**2
+    assert any("ran such tensors as bfloat16" in note for note in result["notes"])
     assert any(
         "ttnn wheel judged 3 programs on its mock card, including the whole model" in note
         for note in result["notes"]

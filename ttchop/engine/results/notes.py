@@ -16,6 +16,7 @@ def notes_of(build: ModelBuild, capture: Capture, visits: list[Visit]) -> tuple[
     verdicts = [one for visit in visits for tested in visit.graphs for one in tested.verdicts if one]
     whole = [tested.verdict for visit in visits if visit.call.caller is None for tested in visit.graphs]
     notes += [*toolchain_notes(verdicts, list(filter(None, whole))), _miscount_note(verdicts)]
+    notes += [_float16_note(build, tested) for visit in visits for tested in visit.graphs]
     notes += [_wrong_call_note(visit, tested) for visit in visits for tested in visit.graphs]
     return tuple(dict.fromkeys(filter(None, notes)))
 
@@ -28,6 +29,17 @@ def _wrong_call_note(visit: Visit, tested: TestedGraph) -> str:
     origin = visit.origin(tested.op_at(found.source_line)[1])
     place = f"{origin.module} at {origin.source}" if origin.source else origin.module
     return f"In {place}, {found.call} is wrong on the model's activations. The results match all the same."
+
+
+def _float16_note(build: ModelBuild, tested: TestedGraph) -> str:
+    """Says that a graph has float16, if the `ttnn` wheel has run any of its programs."""
+    simulated = build.target.ttnn and build.target.info.simulates
+    if not (simulated or any(verdict and verdict.wheel for verdict in tested.verdicts)):
+        return ""
+    programs = [tested.graph.program, *(op.program for op in tested.graph.ops)]
+    if all(tensor.dtype != "f16" for program in programs for tensor in (*program.inputs, *program.outputs)):
+        return ""
+    return "The ttnn wheel has no float16. It ran such tensors as bfloat16, as Tenstorrent's compiler would."
 
 
 def _miscount_note(verdicts: list[Verdict]) -> str:

@@ -8,6 +8,7 @@ constants on the host.
 from collections.abc import Iterator
 from typing import Any
 
+from ttchop.ir.translate.bridges import bridge_for
 from ttchop.ir.translate.graph import HOST_FUNCTION, Call, Graph, Value
 
 _LARGE = 1024**2  # bytes. A smaller tensor keeps its zeros, as it may hold indices
@@ -40,19 +41,13 @@ def allocated(graph: Graph) -> Graph:
 
 def _without_bridge(call: Call) -> Iterator[Call]:
     """Yields the call. A look-up in a large float32 table gets a short one, as its bridge would read it."""
-    if (
-        call.op != "embedding"
-        or call.operands[1].type.layout.dtype != "f32"
-        or not _is_large(call.operands[1])
-    ):
+    if not (call.op == "embedding" and bridge_for(call) and _is_large(call.operands[1])):
         yield call
         return
     (indices, table), [result] = call.operands, call.results
     shape = (*table.type.shape[:-2], _TABLE_ROWS, table.type.shape[-1])
-    short, rows = (
-        _in_bfloat16(table, f"{result.name}_table", shape),
-        _in_bfloat16(result, f"{result.name}_rows"),
-    )
+    short = _in_bfloat16(table, f"{result.name}_table", shape)
+    rows = _in_bfloat16(result, f"{result.name}_rows")
     yield _like(call, _made("empty", short))
     yield call._replace(operands=[indices, short], results=[rows])
     yield from (_like(call, one) for one in (_freed(short), _freed(rows), _made("empty", result)))
