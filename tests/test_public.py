@@ -68,6 +68,7 @@ FLAGS = {
         "--self-test --target --front-end --arch --plugin --simulator --harness --devices --json --cache-dir"
     ),
     "ttchop setup": "",
+    "ttchop setup runtime": "--cache-dir",
     "ttchop setup sim": "--simulator --arch --cache-dir",
     "ttchop cache": "",
     "ttchop cache stats": "--cache-dir --json",

@@ -75,7 +75,7 @@ def test_a_target_that_cannot_open_stops_a_suite_with_one_message(project):
     project.add("d", net(GOOD))
     done = project.ttchop("build", *QUICK, "--json", code=3)
     errors = [model["error"] for model in done.json()["models"].values()]
-    assert "ttchop setup sim" in errors[0]
+    assert "ttchop setup runtime" in errors[0]
     assert errors[1:] == ["its target cannot be used: see a", "its target cannot be used: see a", None]
 
 

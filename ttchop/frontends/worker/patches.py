@@ -5,6 +5,7 @@ installed. So a release that moved or changed one stops the worker as it starts,
 """
 
 import inspect
+import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
@@ -157,6 +158,7 @@ class Dynamo(Name):
     RECOMPUTE_VIEWS = "torch._functorch.config:recompute_views"
     CHECK_ALIASING = "torch._functorch.config:check_custom_op_aliasing", None, True
 
+    SKIPPED_PATHS = "torch._dynamo.trace_rules:SKIP_DIRS"
     SKIP_PACKAGE = "torch._dynamo.trace_rules:add", "import_name"
     SKIP_CODE = "torch._dynamo.eval_frame:skip_code", "code"
     RULES = "torch._dynamo.trace_rules:get_torch_obj_rule_map", ""
@@ -197,9 +199,9 @@ def prepare_dynamo() -> None:
     """Checks dynamo's names, turns off what it does besides compiling, and keeps it out of ttchop's code."""
     check(Dynamo, Bridge)
     # Dynamo must not read our hooks: it would break the graph where the model's own code does not.
-    for part in pkgutil.iter_modules([PACKAGE]):
-        if part.name != "own_tt_torch":  # that is the model's code
-            Dynamo.SKIP_PACKAGE.get()(f"ttchop.{part.name}")
+    parts = set(os.listdir(PACKAGE)) - {"own_tt_torch"}  # that is the model's code
+    Dynamo.SKIPPED_PATHS.get().extend(os.path.join(PACKAGE, part) for part in sorted(parts))
+    Dynamo.SKIP_PACKAGE.get()(__name__)  # which also has dynamo read that list again
     # These serve logs, profiles and debugging. They take time, or read files that the export would depend on.
     Dynamo.FUNCTION_NAME.set(lambda filename, lineno: "")
     Dynamo.HASH_FILE.set(lambda filepath: "")

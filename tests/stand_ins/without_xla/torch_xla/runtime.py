@@ -1,0 +1,2 @@
+def set_device_type(pjrt_device):
+    pass
