@@ -15,6 +15,7 @@ class Identities:
         """
         self._kept = kept
         self._own = own
+        self._renumbered: dict[int, int] = {}
         self._written = written
         self._written_types: dict[int, str] = {}  # of those that a graph has taken so far
 
@@ -36,3 +37,12 @@ class Identities:
                 self._written_types[number] = argument.type
             numbers.append(number)
         return tuple(numbers)
+
+    def stable(self, number: int) -> int:
+        """Returns the number to store. That of a tensor which the call made goes by the order of asking.
+
+        Its placeholder's would depend on how many more a link has made.
+        """
+        if 0 <= number < self._own:
+            return number
+        return self._renumbered.setdefault(number, self._own + len(self._renumbered))

@@ -188,10 +188,8 @@ class LazyExport:
             if tracer.fault:
                 raise tracer.fault
             kv_cache = self.tensors.cache(self._written())
-            for graph, _ in last:
-                graph.numbers = {
-                    place: len(self._placeholders.values) + place for place in self._cache_results
-                }
+            for graph, _ in last:  # no placeholder has these numbers
+                graph.numbers = {place: -1 - place for place in self._cache_results}
                 kv_cache.update(graph.numbers.values())
             identities = Identities(own, self._written(), kv_cache)
             for graph, expected in [*((cut, []) for cut in tracer.cuts), *last]:
@@ -385,17 +383,19 @@ class LazyExport:
                 name = str(len(self._plan.earlier.graphs) + len(self._graphs))
                 results = [by_value.get(value) for value in computed]
                 write_sample(Path(self._plan.samples, name), list(map(packed, inputs)), results)
-        numbers = identities.of(splitter.graph.arguments)
+        numbers, stable = identities.of(splitter.graph.arguments), identities.stable
         made = {
             whole.results[place]: number for place, number in traced.numbers.items() if number in kv_cache
         }
         self._graphs.append(
             msgspec.structs.replace(
                 graph,
-                tensors=numbers,
+                tensors=tuple(None if one is None else stable(one) for one in numbers),
                 holders=tuple(None if one is None else self.tensors.holders.get(one) for one in numbers),
-                cache=tuple(one for one in numbers if one is not None and one in kv_cache),
-                cache_results=tuple((place, made[one]) for place, one in enumerate(computed) if one in made),
+                cache=tuple(stable(one) for one in numbers if one is not None and one in kv_cache),
+                cache_results=tuple(
+                    (place, stable(made[one])) for place, one in enumerate(computed) if one in made
+                ),
             )
         )
 
