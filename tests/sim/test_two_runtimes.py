@@ -25,6 +25,7 @@ from ttchop.records.targets import Machine, Target
 from ttchop.records.verdict import Verdict
 from ttchop.runs.codec import decode_run
 from ttchop.targets.resolve import resolve
+from ttchop.targets.runner import CANARY
 from ttchop.targets.ttnn_wheel import wheel_in
 from ttchop.targets.wheel import runner, stops
 from ttchop.targets.wheel.messages import Stopped
@@ -105,7 +106,15 @@ def test_the_wheel_judges_a_program_with_constants_from_the_host(pool):
 
 
 @pytest.mark.slow
-def test_the_plugin_judges_a_program_that_crowds_the_chip(pool):
+def test_a_fresh_worker_of_the_plugin_judges_a_program_that_crowds_the_chip(pool, monkeypatch):
+    earlier_jobs, attempt = [], runner.TwoRuntimes.attempt
+
+    def counting(self, given):
+        earlier_jobs.append(self.jobs_in_worker)
+        return attempt(self, given)
+
+    pool.submit(replace(CANARY, depth="fit")).result()
+    monkeypatch.setattr(runner.TwoRuntimes, "attempt", counting)
     given = "tensor<1x4096x8224xbf16>"
     made = [f"tensor<{copies}x4096x8224xbf16>" for copies in range(42, 52)]  # 29.2 of 31.9 GiB
     lines = [
@@ -115,6 +124,7 @@ def test_the_plugin_judges_a_program_that_crowds_the_chip(pool):
     lines.append(f"return {', '.join(f'%r{n}' for n in range(len(made)))} : {', '.join(made)}")
     found = verdict(pool, "\n".join([f"func.func @main(%a: {given}) -> ({', '.join(made)}) {{", *lines, "}"]))
     assert (found.memory.crowded, found.evidence, found.wheel) == (True, "fits", ""), found.message
+    assert list(map(bool, earlier_jobs)) == [True, False]
 
 
 @pytest.mark.slow

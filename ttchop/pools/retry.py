@@ -5,6 +5,7 @@ A failure counts only if nothing but the program can have caused it.
     After this                                 ttchop does this
     a fault of the machine                     tries once more, and then raises ToolError
     a kind that an earlier job can cause       tries again on a fresh worker, and takes that result
+    a run that nearly fills the chip's DRAM    does the same
     a kind that a broken toolchain gives       tests the canary, and raises TargetError if that fails too
     new compile options                        compiles the canary with them, or raises InputError
     a kind that can harm the worker            replaces the worker
@@ -82,7 +83,10 @@ class JobSlot:
         first = result.verdict
         if first.too_large:  # the account explains it, and nothing on the device can sway that
             return result
-        if first.info and (
+        if first.stage == "ran" and first.memory and first.memory.crowded:
+            self.stop_worker()  # a few bytes that an earlier job left can open a gap that is not there
+            result = self._try_twice(job)
+        elif first.info and (
             first.info.confirm == "always" or (first.info.confirm != "never" and worker_was_used)
         ):
             result = self._try_twice(job)
