@@ -5,7 +5,7 @@ A failure counts only if nothing but the program can have caused it.
     After this                                 ttchop does this
     a fault of the machine                     tries once more, and then raises ToolError
     a kind that an earlier job can cause       tries again on a fresh worker, and takes that result
-    a run that nearly fills the chip's DRAM    does the same
+    a pass that nearly fills the chip's DRAM   does the same
     a kind that a broken toolchain gives       tests the canary, and raises TargetError if that fails too
     new compile options                        compiles the canary with them, or raises InputError
     a kind that can harm the worker            replaces the worker
@@ -28,7 +28,7 @@ from ttchop.pools.card_lock import CardLock
 from ttchop.pools.card_reset import CardResets, other_users
 from ttchop.records.depths import DEPTHS, Depth, got_through_compiler
 from ttchop.records.job import Job, Result
-from ttchop.records.kinds import KINDS
+from ttchop.records.kinds import KINDS, is_failure
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
 from ttchop.targets.cards import Card
 from ttchop.targets.diagnose import machine_fault, says_card_is_stuck
@@ -83,7 +83,7 @@ class JobSlot:
         first = result.verdict
         if first.too_large:  # the account explains it, and nothing on the device can sway that
             return result
-        if first.stage == "ran" and first.memory and first.memory.crowded:
+        if first.stage == "ran" and not is_failure(first.kind) and first.memory and first.memory.crowded:
             self.stop_worker()  # a few bytes that an earlier job left can open a gap that is not there
             result = self._try_twice(job)
         elif first.info and (
