@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ttchop.cli.output import show
-from ttchop.records.targets import Arch
+from ttchop.records.machines import Arch
 from ttchop.text import count, one_line, some
 
 _MOST_NAMED = 5

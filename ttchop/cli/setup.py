@@ -6,7 +6,7 @@ import typer
 
 from ttchop.cli.output import show
 from ttchop.cli.typer_flags import CacheDir
-from ttchop.records.targets import Arch
+from ttchop.records.machines import Arch
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from ttchop.errors import InputError
 from ttchop.records.kinds import KINDS, Kind
-from ttchop.records.targets import Arch
+from ttchop.records.machines import Arch
 from ttchop.targets.diagnose import diagnose
 from ttchop.text import decode, nearest
 

@@ -12,7 +12,7 @@ import xxhash
 from ttchop.compat.xla_config import MACHINES, Entry, Fields, TestId
 from ttchop.config.toml_text import Table, comment, table_lines
 from ttchop.errors import InputError
-from ttchop.records.targets import Arch
+from ttchop.records.machines import Arch
 from ttchop.text import one_line
 
 _LONGEST_NAME = 90  # leaves room for a digest within the 100 characters of a model's name

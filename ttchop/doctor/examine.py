@@ -14,8 +14,9 @@ from ttchop.doctor.trials import ANOTHER_STORE, try_export, try_store, try_targe
 from ttchop.errors import InputError, ToolError, TtchopError
 from ttchop.frontends import choice
 from ttchop.records.front_ends import DEFAULT_FRONT_END
+from ttchop.records.machines import Arch
 from ttchop.records.options import ModelSpec, Options
-from ttchop.records.targets import WITHOUT_CARD, Arch, Machine, Target
+from ttchop.records.targets import WITHOUT_CARD, Machine, Target
 from ttchop.targets.cards import with_only
 from ttchop.targets.resolve import resolve
 from ttchop.targets.ttnn_wheel import RUNTIME_COMMAND, SETUP_COMMAND, home, simulator_in, wheel_in

@@ -19,6 +19,7 @@ from ttchop.engine.results.memory_use import memory_use
 from ttchop.engine.results.module_records import module_records
 from ttchop.engine.results.notes import notes_of
 from ttchop.engine.results.repro_command import command_for
+from ttchop.engine.results.sharding import collectives, with_replicated
 from ttchop.engine.results.untested import untested_calls
 from ttchop.engine.walk.loading import CapturedModel, captured_model
 from ttchop.engine.walk.passes import Passes
@@ -85,6 +86,7 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
         findings=tuple(found),
         untested=untested_calls(visits),
         graph_breaks=graph_breaks(visits),
+        sharding=capture.sharding and with_replicated(capture.sharding, visits),
         snippets=snippets,
         seconds=dict(state.seconds),
         notes=(
@@ -97,7 +99,11 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
         complete=state.complete,
         unfinished=_unfinished(build, verdicts, tests),
     )
-    analysis = replace(analysis, memory_use=memory_use(analysis, visits, session.store))
+    analysis = replace(
+        analysis,
+        memory_use=memory_use(analysis, visits, session.store),
+        collectives=collectives(analysis, session.store),
+    )
     shows_some = analysis.tested or (analysis.evidence and analysis.modules[0].note == NO_EVIDENCE)
     if analysis.complete and not shows_some and not found:
         if tests and not build.target.info.tenstorrent_code:

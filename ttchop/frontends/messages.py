@@ -6,6 +6,7 @@ from ttchop.records.export import Export
 from ttchop.records.linking import Linked, Linking
 from ttchop.records.manifest import Manifest, Search
 from ttchop.records.options import ModelSpec
+from ttchop.records.sharding import ShardingRequest
 from ttchop.records.targets import Target
 from ttchop.records.verdict import Program
 from ttchop.records.workaround import Equality
@@ -55,6 +56,7 @@ class Load(Struct, tag=True):
     timeout: float  # for one export
     takes_ttir: bool  # the target can test IR that is past StableHLO
     skip_draws: bool = False  # if a random weight is then read, the worker prints NEEDS_VALUES and ends
+    sharding: ShardingRequest | None = None
 
 
 class Compare(Struct, tag=True):
@@ -129,6 +131,15 @@ class HashValues(Struct, tag=True):
     call: int
 
 
+class SpecsOfCall(Struct, tag=True):
+    """Asks how a call's tensors are split. The answer is a NamedSpec for each that has a name, by its place.
+
+    See SplitGraph.places. Any other tensor is replicated.
+    """
+
+    call: int
+
+
 class Quote(Struct, tag=True):
     """Asks for the text around source lines. The answer is a Snippet for each that can be read."""
 
@@ -155,4 +166,4 @@ class Answer(Struct, tag=True):
     value: bytes
 
 
-Request = MakeExport | CheckExport | HashValues | Quote | MakeSubgraph
+Request = MakeExport | CheckExport | HashValues | SpecsOfCall | Quote | MakeSubgraph

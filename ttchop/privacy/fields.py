@@ -6,7 +6,7 @@ other records is `kept`, and these then have rows of their own.
 
 from msgspec import Struct
 
-from ttchop.records import export, manifest, memory, options, run, verdict, workaround
+from ttchop.records import export, manifest, memory, options, run, sharding, verdict, workaround
 
 _ROWS: dict[type[Struct], dict[str, str]] = {
     run.Run: {"kept": "format id created version suite git models redacted", "path": "subject project"},
@@ -22,7 +22,8 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     options.KnownFailure: {"kept": "ticket kind op module", "words": "message"},
     run.Analysis: {
         "kept": "model_class analysed_at system options toolchain provenance modules units tests findings"
-        " untested graph_breaks seconds weightless complete unfinished workarounds vetted memory_use",
+        " untested graph_breaks seconds weightless complete unfinished workarounds vetted memory_use"
+        " sharding collectives",
         "path": "model snippets",
         "command": "command",
         "marked": "hostname",
@@ -31,12 +32,16 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     options.Options: {
         "kept": "variant phase no_weights trust_remote_code root_only all_modules module dtype backward"
         " no_link allow_fallback front_end target depth arch pcc max_error host_budget timeout load_timeout"
-        " export_timeout shrink_budget sim_budget try_workarounds workaround_budget require model_budget",
+        " export_timeout shrink_budget sim_budget try_workarounds workaround_budget require model_budget"
+        " machine mesh parallel",
         "path": "plugin simulator system_desc harness compile_options depends",
         "arguments": "args",
         "dropped": "share_values",
     },
     run.Toolchain: {"kept": "front_end target arch stands_for", "words": "plugin", "path": "parts"},
+    sharding.Sharding: {"kept": "mesh axes source replicated"},
+    sharding.Replicated: {"kept": "name bytes"},
+    sharding.Collective: {"kept": "op module count bytes", "path": "source"},
     run.Provenance: {"kept": "variables", "path": "files functions packages"},
     run.Unfinished: {"kept": "interrupted tested left machine_failed sim_seconds longest_sim_seconds"},
     run.Module: {"kept": "path parent class_name container status evidence units", "words": "note"},
@@ -58,7 +63,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     run.Snippet: {"kept": "first_line", "code": "lines"},
     run.Finding: {
         "kept": "id kind fails op torch_op modules origins stage backward tests shrunk numbers behind"
-        " lowered_away stand_ins",
+        " lowered_away shardings stand_ins",
         "path": "source",
         "message": "message",
         "trace": "trace",
@@ -79,11 +84,11 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     workaround.Cost: {"kept": "ops op_bytes peak_bytes"},
     verdict.Test: {"kept": "program verdict"},
     verdict.Program: {
-        "kept": "op inputs outputs random conv_weight_bytes",
+        "kept": "op inputs outputs random conv_weight_bytes mesh",
         "program": "text",
         "op_attributes": "attributes",
     },
-    verdict.Tensor: {"kept": "shape dtype role low high"},
+    verdict.Tensor: {"kept": "shape dtype role low high spec"},
     verdict.Verdict: {
         "kept": "stage kind evidence bytes_wanted bytes_available numbers levels first_bad_line divergence"
         " errors seconds depth memory own_ops wheel vetted",
@@ -106,7 +111,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
         "private": "log",
         "words": "notes",
     },
-    export.SplitGraph: {"kept": "program ops backward tensors holders cache cache_results"},
+    export.SplitGraph: {"kept": "program ops backward tensors holders places cache cache_results"},
     export.SplitOp: {"kept": "program steps lines"},
     export.ExportOrigin: {"kept": "module site original", "call": "aten"},
     export.Site: {"kept": "line function name node", "path": "file"},

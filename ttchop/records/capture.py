@@ -5,6 +5,7 @@ from msgspec import Struct, field
 from ttchop.records.manifest import Manifest
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.run import Provenance, Signature
+from ttchop.records.sharding import Sharding
 from ttchop.records.vetted import Vetted
 from ttchop_cache.digests import Key
 
@@ -66,5 +67,6 @@ class Capture(Struct, frozen=True, kw_only=True):
     large_files: tuple[str, ...] = ()  # the model's files whose digests the command adds to `provenance`
     weightless: bool = False  # it has no real values
     settings: ModelSettings = field(default_factory=ModelSettings)
+    sharding: Sharding | None = None  # if several chips were asked for
     notes: tuple[str, ...] = ()
     vetted: Vetted = ()

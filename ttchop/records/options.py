@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from ttchop.records.depths import Depth, Evidence, RankedEvidence
 from ttchop.records.front_ends import FrontEndName
 from ttchop.records.kinds import Kind
-from ttchop.records.targets import GRAPH_TIMEOUT, OP_TIMEOUT, Arch, TargetInfo, TargetName
+from ttchop.records.machines import Arch, MachineName
+from ttchop.records.sharding import Parallel
+from ttchop.records.targets import GRAPH_TIMEOUT, OP_TIMEOUT, TargetInfo, TargetName
 
 CONFIG_FILE = "ttchop.toml"
 HUB_PREFIX = "hf:"  # of a transformers model, before its name on the Hugging Face hub or its folder
@@ -127,6 +129,13 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
         Option("result", "The evidence that a pass needs. Default: all that the depth and target can give."),
     ] = None
     arch: Annotated[Arch | None, Option("target", "The chip.", selector=True)] = None
+    machine: Annotated[
+        MachineName | None, Option("target", "The machine, over whose chips the model is sharded.")
+    ] = None
+    mesh: Annotated[str | None, Option("build", "The rows and columns of the machine's chips.", "RxC")] = None
+    parallel: Annotated[
+        Parallel | None, Option("build", "What is split over the chips: the weights, or the batch.")
+    ] = None
     plugin: Annotated[
         str | None,
         Option(

@@ -16,6 +16,7 @@ from ttchop.records.kinds import KINDS, Kind, KindInfo
 from ttchop.records.memory import Memory, MemoryUse
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.options import KnownFailure, Options
+from ttchop.records.sharding import Collective, Sharding
 from ttchop.records.targets import TargetInfo, target_info
 from ttchop.records.verdict import AtenCall, Comparison, Test, Verdict
 from ttchop.records.vetted import Vetted
@@ -140,6 +141,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     numbers: Comparison | None = None
     lowered_away: bool | None = None  # if it fails only alone: whether the TTNN around it lacks the op
     behind: tuple[str, ...] = ()  # it shows only with the workarounds of these findings
+    shardings: tuple[str, ...] = ()  # on several chips, its op's operands: 64x8xbf16 ("model", None)
     stand_ins: bool = False  # in a copy for others: its program or its call has other numbers
 
     @property
@@ -230,6 +232,8 @@ class Analysis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     untested: tuple[Untested, ...] = ()
     graph_breaks: tuple[GraphBreak, ...] = ()
     memory_use: dict[ModulePath, MemoryUse] = {}  # in the account that runs/memory.py chooses
+    sharding: Sharding | None = None  # on several chips, where every memory account is that of one
+    collectives: tuple[Collective, ...] = ()  # those that move the most come first
     snippets: dict[str, Snippet] = {}  # by source
     seconds: dict[str, float] = {}  # wall time by stage, of the build that did the work
     notes: tuple[str, ...] = ()  # limits of this result that its reader must know

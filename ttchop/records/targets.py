@@ -7,7 +7,6 @@ from msgspec import Struct
 from ttchop.records.depths import DEPTHS, Depth, Evidence
 
 OP_TIMEOUT, GRAPH_TIMEOUT = 300.0, 1800.0
-Arch = Literal["blackhole", "wormhole"]
 
 
 class TargetInfo(NamedTuple):
@@ -113,6 +112,7 @@ class Target(Struct, frozen=True, kw_only=True):
     harness: str | None = None
     stands_for: str | None = None  # the target that was asked for, if this is the mock of its chip
     board: str | None = None  # the board that the mock imitates, if it is not the chip's usual one
+    machine: str | None = None  # a key of MACHINES, if it has several chips
     variables: dict[str, str | None] = {}  # what the model's code changes of the environment; None unsets
 
     @property
@@ -124,6 +124,11 @@ class Target(Struct, frozen=True, kw_only=True):
     def compile_only(self) -> bool:
         """Whether a system descriptor stands in for the device, so that nothing can be run."""
         return bool(self.system_desc) and not self.info.uses_cards
+
+    @property
+    def describes_machine(self) -> bool:
+        """Whether the plugin is given a descriptor of several chips in their place, and so only compiles."""
+        return bool(self.machine) and not self.info.uses_cards
 
 
 class Residence(Struct, frozen=True):

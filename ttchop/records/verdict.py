@@ -9,7 +9,9 @@ from msgspec import Struct
 
 from ttchop.records.depths import ComparisonLevel, Depth, Evidence, Stage, got_through_compiler, reaches
 from ttchop.records.kinds import KINDS, Kind, KindInfo, is_failure
+from ttchop.records.machines import ONE_CHIP, Mesh
 from ttchop.records.memory import Memory
+from ttchop.records.sharding import Spec
 from ttchop.records.vetted import Vetted
 from ttchop_cache.digests import Digest
 
@@ -27,6 +29,7 @@ class Tensor(Struct, frozen=True, omit_defaults=True):
     # Seeded values are uniform in [low, high); without bounds, floats are standard normal.
     low: float | None = None
     high: float | None = None
+    spec: Spec = ()  # how an argument is split over the mesh. The shape is that of the whole
 
     def __str__(self) -> str:
         return "x".join([*("?" if size < 0 else str(size) for size in self.shape), self.dtype])
@@ -42,6 +45,7 @@ class Program(Struct, frozen=True, omit_defaults=True):
     attributes: str = ""  # the op's attributes on one line, for display
     random: bool = False  # it draws random numbers, so its values cannot be compared
     conv_weight_bytes: int = 0  # its largest convolution weight; some builds of the mock have a limit
+    mesh: Mesh = ONE_CHIP  # with several chips, its text has the mesh and the arguments' specs too
 
 
 class Comparison(Struct, frozen=True, omit_defaults=True):

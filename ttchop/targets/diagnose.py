@@ -14,6 +14,7 @@ _EXCEPTION = re.compile(
     r"(TT_(?:FATAL|THROW|ASSERT)) @ [^\n]*?:\d+: ([^\n]*)(?:\ninfo:\n(.+?)(?=\nbacktrace:|\}?\s*\Z))?", re.S
 )
 _DIAGNOSTIC = re.compile(r"^(?:loc\(.*?\): |\S+:\d+:\d+: )?error: (.*)", re.M)
+_PLACE = re.compile(r'-"?:(\d{1,12}):\d')
 _LAST_WORDS = re.compile(
     r"(LLVM ERROR: .*|Assertion .* failed.*|UNREACHABLE executed.*)|what\(\):\s+(.*)|FATL\| (.*)", re.M
 )
@@ -82,6 +83,13 @@ def says_card_is_stuck(output: str) -> bool:
 def has_diagnostic(output: str) -> bool:
     """Returns whether the compiler has reported an error, as it does when it refuses a program."""
     return bool(_DIAGNOSTIC.search(output))
+
+
+def line_of_diagnostic(output: str) -> int | None:
+    """Returns the line of the program that the compiler's first error names, if it names one."""
+    first = _DIAGNOSTIC.search(output)
+    place = first and _PLACE.search(output, first.start(), first.start(1))
+    return int(place[1]) if place else None
 
 
 def diagnose(output: str, error: str, compiled: bool, crashed: bool = False) -> Diagnosis:

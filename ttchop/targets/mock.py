@@ -12,8 +12,9 @@ from ttchop.deps.files import tree_digest
 from ttchop.deps.variables import MOCK_DESCRIPTOR, RUNTIME_ROOT, changed_environ
 from ttchop.errors import InputError, TargetError
 from ttchop.records.depths import DEPTHS
-from ttchop.records.targets import WITHOUT_CARD, Arch, Target
-from ttchop.targets import libtt, ttnn_wheel
+from ttchop.records.machines import MACHINES, Arch
+from ttchop.records.targets import WITHOUT_CARD, Target
+from ttchop.targets import libtt, system_descriptor, ttnn_wheel
 from ttchop.targets.descriptors import arch_in, users_cluster, users_cluster_digest, with_system_desc
 from ttchop.targets.pjrt.backend import PjrtBackend, plugin_target
 from ttchop_cache import Store
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from ttchop.targets.runner import Runner, RunnerSetup
 
 _DESCRIPTORS = "tt_metal/third_party/umd/tests/cluster_descriptor_examples"
-_MOCK_CARDS = {"blackhole": "blackhole_P150.yaml", "wormhole": "wormhole_N150.yaml"}
+_MOCK_CARDS: dict[str, str] = {info.arch: info.cluster for info in MACHINES.values() if info.chips == 1}
 # Boards that have less DRAM than their chip's usual one, by the start of their name.
 _MOCK_BOARDS = {"p100": "blackhole_P100.yaml"}
 # With libtt 0.1.2 and 0.1.3, the mock faults when it prepares a convolution weight of this size.
@@ -51,6 +52,8 @@ class MockBackend(PjrtBackend):
                 replace(target, arch=options.arch or "unknown"), options.system_desc, store
             )
         if descriptor := environ.get(MOCK_DESCRIPTOR):
+            if options.machine:
+                raise InputError(f"--machine does not go with {MOCK_DESCRIPTOR}: each describes the hardware")
             parts = {"descriptor": users_cluster_digest(environ, store)}
             target = replace(target, arch=arch_in(descriptor, options), parts=target.parts | parts)
         if version := (wheel := ttnn_wheel.wheel_in(ttnn_wheel.home(environ))).version:
@@ -65,7 +68,7 @@ class MockBackend(PjrtBackend):
 
     def variables(self, target: Target) -> dict[str, str]:
         if target.system_desc:
-            return {"TT_COMPILE_ONLY_SYSTEM_DESC": target.system_desc}
+            return {system_descriptor.VARIABLE: target.system_desc}
         return users_cluster(changed_environ(target.variables))
 
     def late_variables(self, target: Target, environ: Mapping[str, str]) -> dict[str, str]:

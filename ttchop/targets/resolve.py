@@ -10,11 +10,13 @@ from ttchop.records.options import OPTIONS, Options, flag_of
 from ttchop.records.targets import TARGETS, WITH_CARD, WITHOUT_CARD, Target, TargetInfo, target_info
 from ttchop.targets.backend import backend_of
 from ttchop.targets.cards import visible_cards
+from ttchop.targets.machine_choice import with_arch_of_machine
 from ttchop_cache import Store
 
 
 def resolve(options: Options, store: Store, environ: Mapping[str, str] = os.environ) -> Target:
     """Returns the target that the options ask for, as this machine has it."""
+    options = with_arch_of_machine(options)
     for option in options.compile_options:
         if option in RESERVED:
             raise InputError(f"the compile option {option} is ttchop's own to set")

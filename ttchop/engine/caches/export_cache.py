@@ -15,7 +15,7 @@ from ttchop.engine.context.loaded_model import LoadedModel
 from ttchop.engine.context.model_build import ModelBuild
 from ttchop.engine.results.visit import Trace, Visit
 from ttchop.errors import ToolError
-from ttchop.frontends.messages import CheckExport, DeviceLease, Exported, HashValues, MakeExport
+from ttchop.frontends.messages import CheckExport, DeviceLease, Exported, HashValues, MakeExport, SpecsOfCall
 from ttchop.records.capture import Capture
 from ttchop.records.cause import normalize_message
 from ttchop.records.depths import DEPTHS
@@ -24,6 +24,7 @@ from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.linking import Linked
 from ttchop.records.manifest import Manifest
 from ttchop.records.packing import pack, unpack_entry
+from ttchop.records.sharding import NamedSpec
 from ttchop.records.vetted import in_both
 from ttchop_cache import key_of
 from ttchop_cache.digests import Key
@@ -72,6 +73,11 @@ class ExportCache:
             if trace is not None:
                 self._by_trace[key, trace] = found
         return self._chosen[call]
+
+    def specs(self, call: int) -> dict[int, NamedSpec]:
+        """Returns the specs of a call's tensors, by their place. They are no part of its export."""
+        specs: dict[int, NamedSpec] = self._worker.ask(SpecsOfCall(call), dict[int, NamedSpec])
+        return specs
 
     def real_values(self, call: int) -> list[RealValues]:
         """Returns the call's own inputs and weights, for each graph of its export.

@@ -9,6 +9,7 @@ from ttchop.engine.context.state import BuildState
 from ttchop.errors import InputError
 from ttchop.frontends.choice import choose
 from ttchop.records.depths import reaches
+from ttchop.records.machines import chips_of
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import HUB_CONFIG, OPTIONS, ModelSpec, Options, flag_of
 from ttchop.records.targets import Target, target_info
@@ -75,6 +76,8 @@ def _check_options(spec: ModelSpec) -> None:
             and value != getattr(Options(), name)
         ):
             raise InputError(f"{flag_of(name)} needs a PyTorch model, not ready-made IR")
+    if chips_of(options.machine) > 1:
+        raise InputError(f"--machine {options.machine} shards a PyTorch model, and not ready-made IR")
     if not target_info(options.target).tenstorrent_code:
         raise InputError(
             f"--target {options.target} compares with PyTorch, so it needs a model and not ready-made IR"

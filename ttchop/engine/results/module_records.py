@@ -8,6 +8,7 @@ from ttchop.engine.results.findings import Observation
 from ttchop.engine.results.statuses import Statuses
 from ttchop.engine.results.visit import TestedGraph, Visit
 from ttchop.records.capture import Capture, TreeNode
+from ttchop.records.machines import ONE_CHIP
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.options import Options
 from ttchop.records.run import Module, ModuleGraph, OpUse, Signature, UniqueModule
@@ -115,15 +116,10 @@ def _with_export(unit: UniqueModule, visit: Visit) -> UniqueModule:
 
 
 def _graph(visit: Visit, tested: TestedGraph) -> ModuleGraph:
-    ops = (
-        OpUse(
-            test=one.key if one.verdict else None,
-            op=one.op.program.op,
-            origins=tuple(map(visit.origin, one.op.steps)),
-            lines=one.op.lines,
-        )
-        for one in tested.ops
-    )
+    keys = {one.op: one.key if one.verdict else None for one in tested.ops}
+    # A sharded graph's ops have no tests of their own, and their origins say what to blame.
+    listed = keys if tested.graph.program.mesh == ONE_CHIP else tested.graph.ops
+    ops = (OpUse(keys.get(op), op.program.op, tuple(map(visit.origin, op.steps)), op.lines) for op in listed)
     return ModuleGraph(
         text=tested.graph.program.text,
         test=tested.key if tested.verdict else None,

@@ -13,6 +13,7 @@ A call that it did not visit:
     it lies outside --module, or below --root-only     skipped
     its caller passed                                  inherited_success, with the caller's evidence
     its caller was skipped                             skipped, for the same reason
+    the model is sharded                               skipped
     otherwise the walk did not get to it               skipped
 
 A path starts with the worst status of its calls, or is skipped if it has none. A container that the walk went
@@ -50,6 +51,7 @@ _NO_OPS = Standing("skipped", note="it runs no op on the device", idle=True)
 _UNTESTED = Standing("skipped", note="none of its ops is in a tested graph", idle=True)
 _NO_EVIDENCE = Standing("skipped", note=NO_EVIDENCE)
 _ROOT_ONLY = Standing("skipped", note="--root-only")
+_SHARDED = Standing("skipped", note="on several chips it is tested only as a part of the whole")
 _OUTSIDE = Standing("skipped", note="it lies outside --module")
 # Only the time budget keeps the walk from a call, unless it is a container's, whose path does not take this.
 _NOT_REACHED = Standing("skipped", note=OUT_OF_TIME)
@@ -63,6 +65,7 @@ class Statuses:
     ) -> None:
         self.visits = {visit.index: visit for visit in visits}
         self._options = options
+        self._is_sharded = capture.sharding is not None
         failing = [one for one in observations if is_failure(one.kind, options.allow_fallback)]
         self._failed_visits = {visit for one in failing for visit in (one.visit, *one.visit.ancestors())}
         self._blamed_paths = set() if options.root_only else {one.origin.module for one in failing}
@@ -122,7 +125,9 @@ class Statuses:
             return _ROOT_ONLY
         if caller.status in PASSING:
             return Standing("inherited_success", caller.evidence)
-        return caller if caller.status == "skipped" else _NOT_REACHED
+        if caller.status == "skipped":
+            return caller
+        return _SHARDED if self._is_sharded else _NOT_REACHED
 
     def _of_path(self, node: TreeNode, children: list[Standing]) -> Standing:
         calls = self.calls_at(node)

@@ -1,7 +1,7 @@
 """What the walk learns of one module call: its export, and the verdicts on its ops and graphs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from ttchop.records.memory import Memory, of_several
 from ttchop.records.module_paths import ModulePath, absolute_path, is_within, relative_path
 from ttchop.records.packing import pack
 from ttchop.records.run import Origin
+from ttchop.records.sharding import NamedSpec
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
 from ttchop_cache.digests import Key
 
@@ -71,6 +72,7 @@ class Visit:
     exported: Exported
     graphs: list[TestedGraph]
     above: "Visit | None"  # the visit that led the walk here
+    specs: dict[int, NamedSpec] = field(default_factory=dict)  # on several chips: see SpecsOfCall
 
     @property
     def export(self) -> Export:

@@ -17,6 +17,7 @@ from ttchop.frontends.choice import front_end_named
 from ttchop.frontends.messages import Load
 from ttchop.records.capture import Capture
 from ttchop.records.front_ends import FRONT_ENDS
+from ttchop.targets.machine_choice import sharding_request
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def captured_model(build: ModelBuild) -> Iterator[CapturedModel]:
         as_on_a_card=FRONT_ENDS[build.front_end].as_on_a_card,
         timeout=options.export_timeout,
         takes_ttir=target.info.takes_ttir,
+        sharding=sharding_request(options),
     )
     worker = LoadedModel(build, request)
     capture = worker.capture

@@ -69,7 +69,13 @@ class Passes:
         )
         # Hits that are done again must be so only once, and a budget is for the result.
         has_budget = settings.budget or self._build.state.clock.limit
-        if options.root_only or settings.recheck or settings.retry_failed or has_budget:
+        if (
+            options.root_only
+            or model.capture.sharding
+            or settings.recheck
+            or settings.retry_failed
+            or has_budget
+        ):
             return []
         state = dataclasses.replace(self._build.state, read=Manifest(), used=set(), faults=[])
         build = dataclasses.replace(self._build, state=state)

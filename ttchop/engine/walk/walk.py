@@ -12,6 +12,8 @@
 6. Once a budget or a fault has left a test with no verdict of any pass, the walk goes no deeper.
 7. A simulator takes the cheapest programs first. Where a graph would take more than is left of --sim-budget,
    the calls below are visited too, so that their ops still meet real activations.
+8. On several chips only whole graphs are tested, and no call below the start is visited. An op or a module
+   that is cut out would lose the shardings that reach it. A failure is blamed by the line that it names.
 
 At depth run the whole walk is made twice, first at depth fit (engine/walk/passes.py).
 """
@@ -25,6 +27,7 @@ from ttchop.engine.context.model_build import ModelBuild
 from ttchop.engine.context.settings import OutOfTimeError
 from ttchop.engine.results.visit import TestedGraph, TestedOp, Visit
 from ttchop.engine.walk.early_findings import EarlyFindings
+from ttchop.engine.walk.sharded import sharded_graph
 from ttchop.engine.walk.together import count_together
 from ttchop.errors import InputError
 from ttchop.records.capture import Capture, TreeNode
@@ -54,6 +57,7 @@ class Walk:
         self._depth = verdicts.depth
         self._early = early
         self._state = build.state
+        self._store = build.session.store
         self._capture = capture
         self._exports = exports
         self._verdicts = verdicts
@@ -71,7 +75,7 @@ class Walk:
         while level:
             done = self._visit_level(level)
             visits += done
-            if self._options.root_only or not self._state.complete:
+            if self._options.root_only or self._capture.sharding or not self._state.complete:
                 break
             opened = [visit for visit in done if self._goes_below(visit)]
             level = [(index, visit) for visit in opened for index in self._calls_below(visit.index)]
@@ -103,6 +107,11 @@ class Walk:
 
     def _export_and_start_ops(self, index: int, above: Visit | None) -> Visit:
         exported, depth = self._exports.export(index, above), self._depth
+        if sharding := self._capture.sharding:
+            specs = self._exports.specs(index) if exported.export.graphs else {}
+            whole = (sharded_graph(one, specs, sharding.mesh, self._store) for one in exported.export.graphs)
+            graphs = [TestedGraph(graph, []) for graph in whole]
+            return Visit(index, self._capture.calls[index], exported, graphs, above, specs)
         # Without Tenstorrent's code only PyTorch can judge, and it has no result for a lone op.
         split = [
             (graph, graph.ops if self._target.tenstorrent_code else ()) for graph in exported.export.graphs

@@ -28,6 +28,7 @@ from ttchop.records.linking import Linking
 from ttchop.records.manifest import Manifest
 from ttchop.records.module_paths import ROOT
 from ttchop.records.packing import unpack
+from ttchop.records.sharding import NamedSpec
 from ttchop.records.vetted import in_both
 from ttchop_cache import digest
 
@@ -53,10 +54,22 @@ class HashCall(Struct, tag=True):
     """Asks for a digest of the values of the call's inputs and weights."""
 
 
+class ListSpecs(Struct, tag=True):
+    """Asks for the specs of the call's tensors, by their place."""
+
+
 class CallExporter:
     """Answers those requests. It loads the front end's backend, so it is made in the replays' parent."""
 
-    def __init__(self, load: messages.Load, recorder: Recorder, scratch: Path, moved_with_to: bool) -> None:
+    def __init__(
+        self,
+        load: messages.Load,
+        recorder: Recorder,
+        scratch: Path,
+        moved_with_to: bool,
+        specs: dict[int, NamedSpec],
+    ) -> None:
+        self._specs = specs  # by the tensor's id
         self._load = load
         self._moved_with_to = moved_with_to
         self._recorder = recorder
@@ -68,7 +81,13 @@ class CallExporter:
         os.environ["PJRT_DEVICE"] = "CPU"  # a backend may choose the card, which only a lease may open
 
     def __call__(self, call: LiveCall, encoded: bytes) -> object:
-        request = unpack(encoded, ExportCall | StateOfCall | HashCall)
+        request = unpack(encoded, ExportCall | StateOfCall | HashCall | ListSpecs)
+        if isinstance(request, ListSpecs):
+            return {
+                place: self._specs[id(one)]
+                for place, one in enumerate(call.tensors)
+                if id(one) in self._specs
+            }
         if isinstance(request, HashCall):
             return freshness.values_digest(call.tensors, call.host_copies)
         if isinstance(request, StateOfCall):

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import get_args
 
 from ttchop.own_code import code_digest
+from ttchop.records.machines import Arch
 from ttchop.records.options import Options
-from ttchop.records.targets import Arch, Target
+from ttchop.records.targets import Target
 from ttchop.targets.mock import with_board
 from ttchop.targets.resolve import resolve
 from ttchop_cache import Store

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ttchop.deps.installed import INSTALL_COMMAND, distribution
 from ttchop.errors import TargetError
+from ttchop.records.machines import MACHINES, chips_of
 from ttchop.records.targets import Target
 from ttchop.targets import fingerprint
 from ttchop.targets.backend import Backend
@@ -62,8 +63,12 @@ def plugin_target(name: str, options: "Options", store: Store, environ: Mapping[
     """Returns a target with the plugin that --plugin names, or else the installed one."""
     parts = client_parts(environ)
     plugin = _find_plugin(options)
+    machine = options.machine if chips_of(options.machine) > 1 else None
+    if machine:  # its system descriptor follows from this and the plugin
+        parts["machine"] = f"{machine}, with {MACHINES[machine].chips} chips"
     return Target(
         name=name,
+        machine=machine,
         arch=options.arch or "blackhole",
         plugin=plugin,
         label=fingerprint.plugin_label(plugin),

@@ -1,13 +1,16 @@
 """Tries jobs in a long-lived worker that holds the plugin."""
 
+import os
 import shutil
+import tempfile
 
 from msgspec.structs import replace
 
 from ttchop.errors import TargetError
 from ttchop.records.depths import DEPTHS, skips_kernels
 from ttchop.records.job import Job, Result
-from ttchop.targets import environment
+from ttchop.records.machines import MACHINES
+from ttchop.targets import environment, system_descriptor
 from ttchop.targets.pjrt import verdict
 from ttchop.targets.pjrt.messages import OpenDevice
 from ttchop.targets.pjrt.opening import open_worker, spawn
@@ -15,6 +18,7 @@ from ttchop.targets.runner import CANARY, MachineFaultError, RunnerSetup
 from ttchop.targets.skipped_kernels import CannotSkipError, SkippedKernels
 from ttchop.workers.fork_server import ForkServer
 from ttchop.workers.process import Worker
+from ttchop_cache import key_of
 
 _CLOSE_GRACE = 30.0
 # The runtime keeps much of what it has run, so a worker that has grown by this much is replaced.
@@ -70,6 +74,8 @@ class PjrtRunner:
         depth, target = DEPTHS[job.depth], self._target.info
         if depth.builds_kernels or target.executes_kernels or not target.tenstorrent_code:
             return False
+        if self._target.describes_machine:
+            return False
         if not depth.runs and (self._worker or not self._setup.runs):
             return self._worker_skips
         if self._skipped is None and not self._notice:
@@ -104,6 +110,12 @@ class PjrtRunner:
         """Returns a worker of the right kind, after starting one if there is none."""
         if skip != self._worker_skips:
             self.stop_worker()
+        if self._worker is None and self._target.describes_machine:
+            environ = {**self._setup.slot_environ, system_descriptor.VARIABLE: self._describe_machine()}
+            self._worker = open_worker(
+                self._setup.servers.first, OpenDevice({**environ}, False), self._target
+            )
+            self._bytes_when_opened = self._worker.resident_bytes
         if self._worker is None:
             setup, self._worker_skips = self._setup, skip
             # A card builds firmware whenever it opens, and the mock the first time.
@@ -119,3 +131,21 @@ class PjrtRunner:
                 setup.servers.give_back(self._own_server, killed=False)
                 self._own_server = None
         return self._worker
+
+    def _describe_machine(self) -> str:
+        """Returns the path of the machine's system descriptor. It starts from that of its chip's mock."""
+        setup, target = self._setup, self._target
+        assert target.machine
+        parts = {name: part for name, part in target.parts.items() if name != "machine"}
+        chip, machine = setup.kernels / f"chip-{key_of(parts)[:16]}.ttsys", setup.scratch / "machine.ttsys"
+        if not chip.exists():
+            one_chip = PjrtRunner(setup._replace(target=replace(target, machine=None), runs=False))
+            try:
+                one_chip.prepare(replace(CANARY, depth="compile"))
+            finally:
+                one_chip.stop_worker()
+            with tempfile.NamedTemporaryFile(dir=setup.kernels, delete=False) as copy:
+                copy.write((setup.scratch / system_descriptor.PLUGINS_FILE).read_bytes())
+            os.replace(copy.name, chip)
+        machine.write_bytes(system_descriptor.widened(chip.read_bytes(), MACHINES[target.machine]))
+        return str(machine)

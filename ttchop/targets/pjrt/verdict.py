@@ -10,12 +10,13 @@ from ttchop.ir.ttnn import ops_in
 from ttchop.records.depths import DEPTHS, Evidence, Stage
 from ttchop.records.job import Job, Result
 from ttchop.records.kinds import KINDS
+from ttchop.records.machines import ONE_CHIP
 from ttchop.records.targets import Target
 from ttchop.records.verdict import Verdict
 from ttchop.targets import libtt
 from ttchop.targets.backend import backend_of
 from ttchop.targets.compared import Compared, verdict_of_run
-from ttchop.targets.diagnose import CHIP_IN_USE, diagnose, machine_fault, plain
+from ttchop.targets.diagnose import CHIP_IN_USE, diagnose, line_of_diagnostic, machine_fault, plain
 from ttchop.targets.pjrt.messages import Broken, Compiled, Finished, RunJob, SoFar
 from ttchop.targets.pjrt.stages import stage_file
 from ttchop.targets.runner import LONGEST_LOG, MachineFaultError
@@ -47,6 +48,8 @@ def attempt(worker: Worker, job: Job, target: Target, folder: Path) -> Result:
         )
         verdict, reusable = _failed(job, target, ending, stage, output)
         seconds["run" if compiled else "compile"] = time.monotonic() - started - sum(seconds.values())
+        if job.program.mesh != ONE_CHIP and not compiled:  # no op is tested alone, so this is all the blame
+            verdict = replace(verdict, first_bad_line=line_of_diagnostic(output))
     if compiled:
         ops = ops_in(files["ttnn"].decode(errors="replace"))
         verdict = replace(verdict, memory=compiled.memory, own_ops=libtt.own_ops(target, ops))

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from ttchop.deps.files import content_digest
 from ttchop.deps.variables import SIMULATOR, changed_environ
 from ttchop.errors import InputError, TargetError
-from ttchop.records.targets import WITHOUT_CARD, Arch, Target
+from ttchop.records.machines import Arch
+from ttchop.records.targets import WITHOUT_CARD, Target
 from ttchop.targets import fingerprint, ttnn_wheel
 from ttchop.targets.descriptors import arch_in, existing_file, users_cluster, users_cluster_digest
 from ttchop.targets.mock import BACKEND as MOCK

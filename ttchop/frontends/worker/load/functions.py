@@ -3,7 +3,7 @@
 from ttchop.errors import InputError
 from ttchop.frontends.worker.load.arguments import Arguments
 from ttchop.frontends.worker.load.recipe import Recipe
-from ttchop.frontends.worker.load.user_file import load_function, name_of
+from ttchop.frontends.worker.load.user_file import import_file, load_function, name_of
 from ttchop.records.options import ModelSpec, flag_of
 
 
@@ -16,4 +16,4 @@ def functions_recipe(spec: ModelSpec) -> Recipe:
     arguments = Arguments(spec.options.args)
     load, get_inputs = arguments.bind_all(load_function(spec.model), load_function(spec.inputs))
     arguments.check_all_taken(f"{name_of(load)} and {name_of(get_inputs)}")
-    return Recipe(load, get_inputs, cast_to=spec.options.dtype)
+    return Recipe(load, get_inputs, cast_to=spec.options.dtype, sharding_functions=import_file(spec.files[0]))

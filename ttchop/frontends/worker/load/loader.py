@@ -78,7 +78,12 @@ def loader_recipe(spec: ModelSpec) -> Recipe:
         return inputs
 
     return Recipe(
-        load_tied, get_inputs_and_rewrite, cast_to=options.dtype, train=options.backward, moved_with_to=True
+        load_tied,
+        get_inputs_and_rewrite,
+        cast_to=options.dtype,
+        train=options.backward,
+        moved_with_to=True,
+        sharding_functions=loader,
     )
 
 

@@ -14,4 +14,5 @@ class Recipe:
     cast_to: str | None = None
     train: bool = False
     moved_with_to: bool = False  # it is made on the CPU, and on a card nothing but `to` moves it
+    sharding_functions: Any = None  # the loader or the Python module that may have load_shard_spec
     versions: dict[str, str] = field(default_factory=dict)  # of what it loads, for a diff to name

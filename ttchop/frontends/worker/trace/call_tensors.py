@@ -41,7 +41,8 @@ class CallTensors:
         self, call: LiveCall, placeholders: Placeholders, tracer: Tracer, moved_with_to: bool
     ) -> None:
         self.read: set[int] = set()
-        # These three hold indexes in Placeholders.
+        # These four hold indexes in Placeholders.
+        self.places: dict[int | None, int] = {}  # the place of each among the call's tensors
         self.holders: dict[int, str] = {}  # the module that has each, as a path from the call's
         self._cache: set[int] = set()  # those that a Cache object holds or has held
         self._state: set[int] = set()  # those that are a cache if the call writes to them
@@ -148,6 +149,7 @@ class CallTensors:
             for hook in (tensor._backward_hooks or {}).values():
                 made.register_hook(partial(self._tracer.run_hook, hook, self._owner_of(tensor)))
         self._given[id(made)] = _Given(made, made._version, range(first, len(self._placeholders.values)))
+        self.places |= dict.fromkeys(self._given[id(made)].numbers, self._places[id(tensor)])
         return made
 
     def _is_moved(self, tensor: Any) -> bool:

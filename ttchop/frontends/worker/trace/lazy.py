@@ -392,6 +392,7 @@ class LazyExport:
                 graph,
                 tensors=tuple(None if one is None else stable(one) for one in numbers),
                 holders=tuple(None if one is None else self.tensors.holders.get(one) for one in numbers),
+                places=tuple(self.tensors.places.get(one.placeholder) for one in splitter.graph.arguments),
                 cache=tuple(stable(one) for one in numbers if one is not None and one in kv_cache),
                 cache_results=tuple(
                     (place, stable(made[one])) for place, one in enumerate(computed) if one in made

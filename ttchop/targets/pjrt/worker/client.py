@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxlib import xla_client
 
+from ttchop.ir.shardings import without_shardings
 from ttchop.ir.text import without_markers
 from ttchop.ir.worker.input_values import Array
 from ttchop.ir.worker.narrowing import narrowed, narrowed_array
 from ttchop.ir.worker.paged_calls import for_libtt
+from ttchop.records.machines import ONE_CHIP, Mesh, chips_in
 from ttchop.targets.pjrt.worker.plugin import PLATFORM
 
 _WINDOW_OF_PAIRS = re.compile(r':\d+ = "stablehlo\.reduce_window"')
@@ -38,12 +40,21 @@ class Device:
     def arch(self) -> str:
         return str(getattr(self._device, "device_arch", "unknown"))
 
-    def compile(self, text: str, options: Mapping[str, str]) -> Any:
+    def compile(self, text: str, options: Mapping[str, str], mesh: Mesh = ONE_CHIP) -> Any:
         settings = xla_client.CompileOptions()
+        chips = self._client.devices()[: chips_in(mesh)]
+        if mesh == ONE_CHIP:
+            text = without_shardings(text)
+        else:
+            settings.num_partitions = len(chips)
+            settings.executable_build_options.use_spmd_partitioning = True
+            settings.device_assignment = xla_client.DeviceAssignment.create(
+                np.array([[one.id for one in chips]])
+            )
         settings.env_option_overrides = list(options.items())
         given = narrowed(text) if self.is_libtt else text
         final = for_libtt(given) if self.is_libtt else given
-        executable = self._client.compile_and_load(final, xla_client.DeviceList((self._device,)), settings)
+        executable = self._client.compile_and_load(final, xla_client.DeviceList(tuple(chips)), settings)
         return executable if given == text else _Narrowed(executable)
 
     def run(self, executable: Any, inputs: Sequence[Array], fetch: bool) -> list[Array]:
@@ -68,7 +79,7 @@ class Host(Device):
     def __init__(self) -> None:
         super().__init__(xla_client.make_cpu_client(asynchronous=False))
 
-    def compile(self, text: str, options: Mapping[str, str]) -> Any:
+    def compile(self, text: str, options: Mapping[str, str], mesh: Mesh = ONE_CHIP) -> Any:
         # This pass only makes long windows fast, and it aborts on some programs with a cummax.
         own = {"xla_disable_hlo_passes": "reduce-window-rewriter"} if _WINDOW_OF_PAIRS.search(text) else {}
         return super().compile(without_markers(text), own)

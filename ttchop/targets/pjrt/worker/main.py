@@ -94,7 +94,7 @@ def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finish
     job = request.job
     options = {**job.compile_options, "export_path": request.folder, "export_model_name": "program"}
     started = time.perf_counter()
-    executable = _call_plugin(device.compile, job.text, options)
+    executable = _call_plugin(device.compile, job.text, options, job.program.mesh)
     compiled = Compiled(time.perf_counter() - started)
     ttnn = stage_file(Path(request.folder), "ttnn").decode(errors="replace")
     info, runs = _target.info, DEPTHS[job.depth].runs
@@ -104,6 +104,7 @@ def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finish
             compiled.refusal = verdict_of_account(job.program, account, ttnn)
     channel.send(compiled)
     crowded = compiled.memory is not None and compiled.memory.crowded
+    runs &= not _target.describes_machine  # the plugin would skip the run, and call that a success
     if compiled.refusal or not runs or (job.runs_only_if_crowded and not crowded):
         return Finished(only_compiled=True)
 

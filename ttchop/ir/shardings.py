@@ -1,0 +1,67 @@
+"""Adds a mesh and Shardy's annotations to a canonical program, as text, and takes them off again."""
+
+import re
+from collections.abc import Sequence
+
+from ttchop.records.machines import Mesh
+from ttchop.records.sharding import Spec
+
+# The model's own constraints. They name the mesh's axes by position, so an export holds for any mesh.
+CONSTRAINT = "tt.sharding_constraint"
+_AXIS = "_axis_{}"
+
+_ARGUMENT = re.compile(r"(%arg\d+: tensor<((?:[\d?]+x)*)(?:\w+|complex<\w+>)>)(?: \{([^{}]*)\})?")
+_CONSTRAINT = re.compile(rf"stablehlo\.custom_call @{CONSTRAINT}\((%[\w#]+)\) (.*) : .* -> (.*)")
+_DIMENSION = re.compile(r"\{([^{}]*)\}")
+_OWN_CONSTRAINT = re.compile(r"sdy\.sharding_constraint (%[\w#]+) <.*> : (.*)")
+_MESH = re.compile(r"^ *sdy\.mesh .*", re.M)
+_ANNOTATION = re.compile(
+    r" \{sdy\.sharding = #sdy\.sharding<[^<>]*>\}|sdy\.sharding = #sdy\.sharding<[^<>]*>, "
+)
+
+
+def with_shardings(text: str, mesh: Mesh, specs: Sequence[Spec]) -> str:
+    """Returns a program for a mesh, given a spec for each argument. Each op moves down by one line.
+
+    Replicated arguments are annotated too, or the compiler would have the host distribute them.
+    """
+    module, signature, body = text.split("\n", 2)
+    remaining = iter(specs)
+
+    def annotated(argument: re.Match[str]) -> str:
+        own = f"sdy.sharding = #sdy.sharding{_sharding(next(remaining) or ((),) * argument[2].count('x'))}"
+        return f"{argument[1]} {{{', '.join(filter(None, [own, argument[3]]))}}}"
+
+    def constrained(call: re.Match[str]) -> str:
+        dimensions = _DIMENSION.findall(call[2].partition("<@mesh, [")[2].partition("]")[0])
+        axes = (map(int, re.findall(r"mesh_idx_(\d)", dimension)) for dimension in dimensions)
+        spec = tuple(tuple(axis for axis in some if mesh[axis] > 1) for some in axes)
+        return f"sdy.sharding_constraint {call[1]} {_sharding(spec)} : {call[3]}"
+
+    signature = _ARGUMENT.sub(annotated, signature)
+    assert next(remaining, None) is None, "each argument is a tensor"
+    sizes = ", ".join(f'"{_AXIS.format(axis)}"={size}' for axis, size in enumerate(mesh))
+    return f"{module}\n  sdy.mesh @mesh = <[{sizes}]>\n{signature}\n{_CONSTRAINT.sub(constrained, body)}"
+
+
+def without_shardings(text: str) -> str:
+    """Returns a program as one device computes it, with no mesh and no constraint. No line moves."""
+    if CONSTRAINT not in text and "sdy." not in text:
+        return text
+    text = _CONSTRAINT.sub(r"stablehlo.reshape \1 : (\3) -> \3", _ANNOTATION.sub("", _MESH.sub("", text)))
+    return _OWN_CONSTRAINT.sub(r"stablehlo.reshape \1 : (\2) -> \2", text)
+
+
+def spec_in(sharding: str) -> Spec:
+    """Returns the spec of one of Shardy's shardings on a mesh of `with_shardings`.
+
+    A part of an axis, which a reshape can make, counts as the axis.
+    """
+    dimensions = _DIMENSION.findall(sharding.partition("[")[2].partition("]")[0])
+    spec = tuple(tuple(map(int, re.findall(_AXIS.format(r"(\d)"), one))) for one in dimensions)
+    return spec if any(spec) else ()
+
+
+def _sharding(spec: Spec) -> str:
+    dimensions = (", ".join(f'"{_AXIS.format(axis)}"' for axis in axes) for axes in spec)
+    return f"<@mesh, [{', '.join(f'{{{one}}}' for one in dimensions)}]>"
