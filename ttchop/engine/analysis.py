@@ -23,7 +23,7 @@ from ttchop.engine.results.sharding import collectives, with_replicated
 from ttchop.engine.results.untested import untested_calls
 from ttchop.engine.walk.loading import CapturedModel, captured_model
 from ttchop.engine.walk.passes import Passes
-from ttchop.engine.walk.shrink import can_shrink, shrink
+from ttchop.engine.walk.shrink import can_shrink, shardings_at, shrink
 from ttchop.errors import InputError
 from ttchop.frontends import toolchain
 from ttchop.frontends.choice import front_end_named
@@ -58,6 +58,10 @@ def analyse(build: ModelBuild, before: bytes | None) -> tuple[Analysis, Capture,
         observations = findings.observations_of(visits)
         found = []
         for finding, first in findings.merge(findings.unexplained(observations), options, bool(spec.ir)):
+            if sharding := model.capture.sharding:
+                finding = replace(
+                    finding, shardings=shardings_at(first, sharding.axes, model.worker, session.store)
+                )
             if can_shrink(finding, first):
                 session.listener.stage(f"shrinking the graph of {finding.modules[0]}")
                 if key := shrink(first, model.worker, verdicts, session.store, options.shrink_budget):

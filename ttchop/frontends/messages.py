@@ -149,7 +149,8 @@ class Quote(Struct, tag=True):
 class MakeSubgraph(Struct, tag=True):
     """Asks for a program made of some of a graph's ops, given by their lines. The answer is a Subgraph."""
 
-    text: str
+    text: str  # as it was exported, without shardings
+    whole: Program  # as it was tested. The lines are in this one's text
     lines: tuple[int, ...]
 
 

@@ -3,11 +3,16 @@
 import re
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from ttchop.records.machines import Mesh
 from ttchop.records.sharding import Spec
+from ttchop.records.verdict import WHOLE_GRAPH, Program
+from ttchop_cache import digest
 
 # The model's own constraints. They name the mesh's axes by position, so an export holds for any mesh.
 CONSTRAINT = "tt.sharding_constraint"
+LINES_ADDED = 1  # above every op, for the mesh
 _AXIS = "_axis_{}"
 
 _ARGUMENT = re.compile(r"(%arg\d+: tensor<((?:[\d?]+x)*)(?:\w+|complex<\w+>)>)(?: \{([^{}]*)\})?")
@@ -20,8 +25,17 @@ _ANNOTATION = re.compile(
 )
 
 
+def sharded_program(
+    program: Program, text: bytes, mesh: Mesh, specs: Sequence[Spec]
+) -> tuple[Program, bytes]:
+    """Returns a program for a mesh, and its text. It counts as a whole graph even if it has one op."""
+    inputs = tuple(replace(tensor, spec=spec) for tensor, spec in zip(program.inputs, specs, strict=True))
+    text = with_shardings(text.decode(), mesh, specs).encode()
+    return replace(program, text=digest(text), op=WHOLE_GRAPH, inputs=inputs, mesh=mesh), text
+
+
 def with_shardings(text: str, mesh: Mesh, specs: Sequence[Spec]) -> str:
-    """Returns a program for a mesh, given a spec for each argument. Each op moves down by one line.
+    """Returns a program's text for a mesh, given a spec for each argument.
 
     Replicated arguments are annotated too, or the compiler would have the host distribute them.
     """

@@ -12,6 +12,7 @@ from ttchop.records.module_paths import ModulePath
 # For each dimension of a tensor, the mesh's axes that split it, by position and outermost first. An axis of
 # one chip is left out, and a tensor that every chip has whole has the spec ().
 Spec = tuple[tuple[int, ...], ...]
+Axes = tuple[str | None, str | None]  # the model's own names for the mesh's axes
 Parallel = Literal["tensor", "data"]
 
 
@@ -41,7 +42,7 @@ class Sharding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The mesh of a model, and where its specs came from."""
 
     mesh: Mesh
-    axes: tuple[str | None, str | None]  # the model's own names for them
+    axes: Axes
     source: Literal["specs", "plan", "data"]  # its own functions, transformers' plan, or --parallel data
     replicated: tuple[Replicated, ...] = ()  # the largest such weights, from the largest down
 
@@ -78,7 +79,7 @@ def shard_of(shape: tuple[int, ...], spec: Spec, mesh: Mesh, chip: int) -> tuple
     return tuple(index)
 
 
-def spec_text(spec: Spec, names: tuple[str | None, str | None]) -> str:
+def spec_text(spec: Spec, names: Axes) -> str:
     """Returns a spec as `load_shard_spec` would give it, as in (None, "model"), or else "replicated"."""
 
     def dimension(axes: tuple[int, ...]) -> str:

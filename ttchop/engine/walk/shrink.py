@@ -1,7 +1,7 @@
-"""Shrinks a graph that fails, though its ops pass, to a short chain that fails in the same way."""
+"""Shrinks a graph that fails, where no test of an op shows why, to a short chain that fails alike."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from ttchop.engine.caches.verdict_cache import VerdictCache
@@ -11,7 +11,9 @@ from ttchop.engine.results.findings import Observation
 from ttchop.errors import ToolError
 from ttchop.frontends.messages import MakeSubgraph, Subgraph
 from ttchop.records.cause import normalize_message
+from ttchop.records.machines import ONE_CHIP
 from ttchop.records.run import Finding
+from ttchop.records.sharding import Axes, spec_text
 from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop_cache import Store
 from ttchop_cache.digests import Key
@@ -21,10 +23,10 @@ def can_shrink(finding: Finding, failure: Observation) -> bool:
     """Returns whether a finding is the failure of a whole graph, and of a kind that a part can show."""
     if failure.verdict and (failure.verdict.too_large or failure.verdict.crowded):
         return False  # its account says more than a part of it could
+    # On one chip, an op that is to blame has a test of its own.
+    lacks_small_test = finding.op == WHOLE_GRAPH or _is_sharded(failure)
     # Wrong numbers need the module's real values, and each try of a hang would take the whole time limit.
-    return (
-        finding.fails and finding.op == WHOLE_GRAPH and not (finding.info.wrong_numbers or finding.info.hangs)
-    )
+    return finding.fails and lacks_small_test and not (finding.info.wrong_numbers or finding.info.hangs)
 
 
 def shrink(
@@ -32,7 +34,6 @@ def shrink(
 ) -> Key | None:
     """Returns the test key of the smallest failing part that was found. No try starts after `seconds`."""
     assert failure.graph and failure.verdict
-    text = (store.get_blob(failure.graph.graph.program.text) or b"").decode()
     wanted = failure.verdict.kind, normalize_message(failure.verdict.message)
     depth = failure.verdict.shown_at or verdicts.depth
     deadline = time.monotonic() + seconds
@@ -42,7 +43,7 @@ def shrink(
         nonlocal best
         if time.monotonic() >= deadline:
             raise OutOfTimeError
-        part: Subgraph = worker.ask(MakeSubgraph(text, tuple(lines)), Subgraph)
+        part = _part(failure, lines, worker, store)
         store.put_blob(part.text)
         key = verdicts.ask(part.program, depth)
         verdict = verdicts.verdict(key, log=False)
@@ -55,8 +56,41 @@ def shrink(
 
     # The finding stands without a chain, so a part that the machine cannot test only ends the search.
     with suppress(OutOfTimeError, ToolError):
-        minimise(sorted(line for op in failure.graph.graph.ops for line in op.lines), still_fails)
+        lines = sorted(line for op in failure.graph.graph.ops for line in op.lines)
+        near = windows(lines, failure.verdict.first_bad_line)
+        minimise(next(filter(still_fails, near), lines), still_fails)
     return best
+
+
+def shardings_at(failure: Observation, axes: Axes, worker: LoadedModel, store: Store) -> tuple[str, ...]:
+    """Returns the operands of the op that a sharded graph's failure names, each with its spec."""
+    if _is_sharded(failure) and failure.verdict and failure.op != WHOLE_GRAPH:
+        with suppress(OutOfTimeError, ToolError):  # the finding stands without them
+            operands = _part(failure, [failure.verdict.first_bad_line or 0], worker, store).program.inputs
+            return tuple(f"{tensor} {spec_text(tensor.spec, axes)}" for tensor in operands)
+    return ()
+
+
+def _is_sharded(failure: Observation) -> bool:
+    return failure.graph is not None and failure.graph.graph.program.mesh != ONE_CHIP
+
+
+def _part(failure: Observation, lines: Sequence[int], worker: LoadedModel, store: Store) -> Subgraph:
+    """Returns the program of some lines of the graph that failed."""
+    assert failure.graph
+    exported = failure.visit.export.graphs[failure.visit.graphs.index(failure.graph)]
+    text = (store.get_blob(exported.program.text) or b"").decode()
+    part: Subgraph = worker.ask(MakeSubgraph(text, failure.graph.graph.program, tuple(lines)), Subgraph)
+    return part
+
+
+def windows(items: list[int], middle: int | None) -> Iterator[list[int]]:
+    """Yields ever longer runs of `items` around one of them, from that one alone. None has them all."""
+    if middle in items:
+        place, reach = items.index(middle), 0
+        while len(window := items[max(0, place - reach) : place + reach + 1]) < len(items):
+            yield window
+            reach = 4 * reach or 2
 
 
 def minimise(items: list[int], still_fails: Callable[[Sequence[int]], bool]) -> list[int]:

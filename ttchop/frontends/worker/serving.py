@@ -14,9 +14,7 @@ from msgspec.structs import replace
 from ttchop.errors import InputError, ToolError, describe_error
 from ttchop.frontends import messages
 from ttchop.frontends.messages import Answer, Exported, Refusal, Subgraph
-from ttchop.ir.worker import mlir
-from ttchop.ir.worker.reader import read_graphs
-from ttchop.ir.worker.split import Splitter
+from ttchop.ir.worker.parts import parts_of
 from ttchop.own_code import PACKAGE
 from ttchop.records.capture import Capture
 from ttchop.records.export import Export, ExportError
@@ -29,7 +27,6 @@ from ttchop.workers.channel import Channel
 from ttchop.workers.forking import end, fork
 from ttchop.workers.process import WorkerDiedError, tail
 from ttchop_cache import digest
-from ttchop_cache.digests import Digest
 
 # Left out of an export's log: torch-xla's remark on each cut, and a crash's list of libraries and our frames.
 _NOISE = re.compile(f'Unexpected Execution Analysis|Extension modules: |  File "{re.escape(PACKAGE)}/')
@@ -76,20 +73,12 @@ def serve_requests(
                 model = load(request)
                 answer = model.capture
             elif isinstance(request, messages.MakeSubgraph):
-                answer = _make_subgraph(request)
+                answer = Subgraph(*parts_of(request.text, request.whole).of(request.lines))
             else:
                 answer = model.answer(request)
             channel.send(Answer(pack(answer)))
         except Exception as error:
             channel.send(Refusal(describe_error(error), isinstance(error, InputError), read()))
-
-
-def _make_subgraph(request: messages.MakeSubgraph) -> Subgraph:
-    blobs: dict[Digest, bytes] = {}
-    splitter = Splitter(read_graphs(mlir.parse(request.text))["main"], blobs)
-    chosen = [op for op in splitter.graph.ops if mlir.line_of(op.location) in request.lines]
-    program = splitter.program(splitter.part(chosen))
-    return Subgraph(program, blobs[program.text])
 
 
 def export_in_subprocess(
