@@ -1,4 +1,4 @@
-"""Time builds against the peer, and fit against compile at real size. Exits 1 on a missed target."""
+"""Time builds against the peer, fit against compile, and further machines. Exits 1 on a missed target."""
 
 import argparse
 import re
@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import large
+from benchmarks.large import machines
 from benchmarks.subject import (
     ROOT,
     BenchmarkError,
@@ -137,9 +138,18 @@ def of_real_size(work: Path, names: list[str], rounds: int) -> bool:
     return print_table(rows, large.TARGETS, turned=True) and len(rows) == len(cases)
 
 
+def on_several_chips(work: Path, names: list[str], rounds: int) -> bool:
+    """Does the same for the model that is sharded."""
+    try:
+        return print_table(machines.measure(work, rounds), machines.TARGETS, turned=True)
+    except BenchmarkError as error:
+        print(f"{names[0]} has no figures: {error}", file=sys.stderr)
+        return False
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    usual = [*TUNED, *large.CASES]
+    usual = [*TUNED, *large.CASES, machines.NAME]
     parser.add_argument(
         "--only",
         action="append",
@@ -151,8 +161,9 @@ def main() -> None:
 
     names = dict.fromkeys(given.only or usual)
     tables = {
-        against_the_peer: [name for name in names if name not in large.CASES],
+        against_the_peer: [name for name in names if name in (*TUNED, *UNTUNED)],
         of_real_size: [name for name in names if name in large.CASES],
+        on_several_chips: [name for name in names if name == machines.NAME],
     }
     with workspace() as work:
         met = [table(work, chosen, given.rounds) for table, chosen in tables.items() if chosen]

@@ -36,6 +36,14 @@ CASES = {
 }
 
 
+def verdict_of(build: Timed) -> str:
+    """Returns the kinds of a build's failures, or else `fits`. Raises BenchmarkError for any other pass."""
+    kinds = sorted({one["kind"] for one in build.result["findings"] if one["fails"]})
+    if not kinds and build.result["evidence"] != "fits":
+        raise BenchmarkError(f"it passed with the evidence {build.result['evidence']}")
+    return ", ".join(kinds) or "fits"
+
+
 def measure(work: Path, arguments: list[str], rounds: int) -> tuple[str, Samples]:
     """Returns the verdict at depth fit, and the figures. Raises BenchmarkError if it is undecided."""
 
@@ -52,9 +60,6 @@ def measure(work: Path, arguments: list[str], rounds: int) -> tuple[str, Samples
         found["`fit`, s"].append(fitting.seconds)
         found["`fit` ÷ `compile`"].append(fitting.seconds / compiling.seconds)
         found["Peak memory, GB"].append(fitting.peak_bytes / 1e9)
-    kinds = sorted({one["kind"] for one in fitting.result["findings"] if one["fails"]})
-    verdict = ", ".join(kinds) or fitting.result["evidence"]
-    if not kinds and verdict != "fits":
-        raise BenchmarkError(f"it passed with the evidence {verdict}")
+    verdict = verdict_of(fitting)
     print(f"{' '.join(arguments)}: {verdict}, {fitting.seconds:.1f} s", file=sys.stderr)
     return verdict, found

@@ -18,6 +18,8 @@ from ttchop.errors import InputError
 from ttchop.records.options import KnownFailure, Options
 
 NET = "net/pytorch-Small-single_device-inference"
+PREFILL = "net/pytorch-1B-llm_prefill-seq_128-batch_4-fsdp-dp-tensor_parallel-mesh_2x4-inference"
+NO_MACHINE = "supported_archs names no machine with the chips that it needs"
 
 
 @pytest.fixture(scope="module")
@@ -29,16 +31,16 @@ def zoo(tmp_path_factory):
     return folder
 
 
-def imported(zoo, config, arch="blackhole"):
+def imported(zoo, config, arch="blackhole", machine=None):
     """Returns the suite of a test_config, which is a file's text or its entries."""
     text = config if isinstance(config, str) else yaml.safe_dump({"test_config": config}, sort_keys=False)
     (zoo.parent / "config.yaml").write_text(text, encoding="utf-8")
-    return import_entries(read_entries([zoo.parent / "config.yaml"], arch), zoo, arch)
+    return import_entries(read_entries([zoo.parent / "config.yaml"], arch, machine), zoo, arch)
 
 
-def models(zoo, config, arch="blackhole"):
+def models(zoo, config, *chosen):
     """Returns the models as ttchop reads them back."""
-    (zoo.parent / "ttchop.toml").write_text(as_toml(imported(zoo, config, arch)), encoding="utf-8")
+    (zoo.parent / "ttchop.toml").write_text(as_toml(imported(zoo, config, *chosen)), encoding="utf-8")
     return load_config(zoo.parent / "ttchop.toml").models
 
 
@@ -75,6 +77,33 @@ def test_an_entry_becomes_a_model_with_its_options(zoo, name, fields, options):
     assert (model.options, model.known) == (Options(arch="blackhole", **options), ())
 
 
+def test_a_parallel_entry_gets_a_machine_that_supports_it_with_that_machines_overrides(zoo):
+    config = {
+        "net/pytorch-Small-data_parallel-inference": {"supported_archs": ["n300"]},
+        "net/pytorch-Small-tensor_parallel-training": {
+            "supported_archs": ["galaxy-wh-6u", "n300-llmbox", "lb-blackhole"],
+            "arch_overrides": {"n300-llmbox": {"required_pcc": 0.8}, "lb-blackhole": {"required_pcc": 0.9}},
+        },
+    }
+
+    def chosen(*given):
+        found = {one.name: one.options for one in models(zoo, config, *given)}
+        return {name: (one.arch, one.machine, one.parallel, one.pcc) for name, one in found.items()}
+
+    data = {"net-Small-dp-inference": ("wormhole", "n300", "data", 0.99)}
+    tensor = "net-Small-tp-training"
+    assert chosen("blackhole") == data | {tensor: ("blackhole", "lb-blackhole", "tensor", 0.9)}
+    assert chosen("wormhole") == data | {tensor: ("wormhole", "galaxy-wh-6u", "tensor", 0.99)}
+    assert chosen("wormhole", "n300-llmbox") == {tensor: ("wormhole", "n300-llmbox", "tensor", 0.8)}
+
+
+def test_a_prefill_keeps_its_mesh_and_strategy_and_gets_the_batch_of_all_rows(zoo):
+    [model] = models(zoo, {PREFILL: {"supported_archs": ["galaxy-bh", "n300-llmbox"]}})
+    options = model.options
+    assert (options.variant, options.machine, options.mesh) == ("1B", "n300-llmbox", "2x4")
+    assert options.args == {"batch_size": "8", "seq_len": "128", "strategy": "fsdp", "shard_inputs": "true"}
+
+
 def test_the_overrides_of_the_chosen_chip_replace_single_fields(zoo):
     failing = {"status": "known_failure_xfail", "reason": "Out of Memory, see https://example.com/7."}
     config = {NET: {"status": "EXPECTED_PASSING", "required_pcc": 0.9, "arch_overrides": {"n150": failing}}}
@@ -91,6 +120,7 @@ def test_the_overrides_of_the_chosen_chip_replace_single_fields(zoo):
         ("INCORRECT_RESULT", "", "mismatch"),
         ("FAILED_RUNTIME", "buffers grow to 9 B which is beyond max L1 size of 8 B", "out_of_memory"),
         ("FAILED_RUNTIME", "Auto slice could not find valid slice configuration", "out_of_memory"),
+        (None, "DRAM OOM", "out_of_memory"),
         ("FAILED_RUNTIME", "It hangs", "timeout"),
         ("FAILED_RUNTIME", "It changes", "runtime_error"),
         ("FAILED_TTMLIR_COMPILATION", "Ends with signal 6", "crash"),
@@ -108,12 +138,8 @@ def test_the_reason_or_else_the_stage_gives_the_kind(stage, reason, kind):
     ("name", "fields", "reason"),
     [
         ("net/jax-Small-single_device-inference", {}, "JAX"),
-        ("net/pytorch-Small-data_parallel-inference", {}, "data parallel"),
-        (
-            "net/pytorch-1B-llm_prefill-seq_128-batch_1-fsdp-dp-tensor_parallel-mesh_2x4-inference",
-            {},
-            "tensor parallel",
-        ),
+        ("net/pytorch-Small-data_parallel-inference", {}, NO_MACHINE),
+        (PREFILL, {"supported_archs": ["n300", "p150"]}, NO_MACHINE),
         (NET, {"status": "EXCLUDE_MODEL"}, "excluded by tt-xla"),
         (NET, {"supported_archs": ["n150"]}, "supported_archs lacks p150"),
         (NET, {"supported_archs": "n150"}, "supported_archs lacks p150"),

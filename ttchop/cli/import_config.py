@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ttchop.cli.output import show
-from ttchop.records.machines import Arch
+from ttchop.records.machines import Arch, MachineName
 from ttchop.text import count, one_line, some
 
 _MOST_NAMED = 5
@@ -21,13 +21,20 @@ def import_config(
     *,
     zoo: Annotated[Path, typer.Option(help="A checkout of tt-forge-models.", metavar="DIR")],
     arch: Annotated[
-        Arch, typer.Option(help="Whose statuses count: blackhole is tt-xla's p150, and wormhole its n150.")
-    ] = "blackhole",
+        Arch | None,
+        typer.Option(
+            help="Whose statuses count. The default, blackhole, is tt-xla's p150, and wormhole its n150."
+        ),
+    ] = None,
+    machine: Annotated[
+        MachineName | None,
+        typer.Option(help="Take this machine's tests alone, with its statuses.", metavar="NAME"),
+    ] = None,
 ) -> None:
     """Print tt-xla's test_config as a ttchop.toml.
 
-    Each entry becomes a model with its variant, options and known failure. Comments list the entries that
-    cannot be carried over. No loader is run.
+    Each entry becomes a model with its variant, machine, options and known failure. Comments list the
+    entries that cannot be carried over. No loader is run.
 
     \b
     Example:
@@ -35,8 +42,11 @@ def import_config(
     """
     from ttchop.compat.xla_config import read_entries
     from ttchop.compat.xla_suite import as_toml, import_entries
+    from ttchop.records.options import Options
+    from ttchop.targets.machine_choice import with_arch_of_machine
 
-    suite = import_entries(read_entries(files, arch), zoo, arch)
+    arch = with_arch_of_machine(Options(arch=arch, machine=machine)).arch or "blackhole"
+    suite = import_entries(read_entries(files, arch, machine), zoo, arch)
     show(as_toml(suite))
     entries = [model.entry for model in suite.models.values()]
     failing = sum(entry.fields.fails for entry in entries)

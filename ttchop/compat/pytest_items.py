@@ -87,7 +87,8 @@ class OpItem(_Item):
             pytest.skip(f"{verdict.kind}: {verdict.message}")
         if verdict.kind:
             self._save(test)
-            places = some(list(dict.fromkeys(map(_place, self.op.origins))), 8)
+            blamed = self.op.lines.get(verdict.first_bad_line or 0)
+            places = some(list(dict.fromkeys(map(_place, [blamed] if blamed else self.op.origins))), 8)
             parts = [
                 f"{verdict.kind}: {verdict.message}",
                 f"at {places}",

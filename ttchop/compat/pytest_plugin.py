@@ -21,6 +21,9 @@ _FLAGS = {
     "--target": ("NAME", "{targets} (default: {default_target})"),
     "--depth": ("DEPTH", "{depths} (default: {default_depth})"),
     "--require": ("EVIDENCE", "the evidence that an op needs (default: all that the depth and target give)"),
+    "--machine": ("NAME", "shard the model over this machine's chips, and test its graphs whole"),
+    "--mesh": ("RxC", "the rows and columns of the machine's chips"),
+    "--parallel": ("KIND", "tensor or data: what is split over the chips"),
     "--system-desc": ("FILE", "compile for this system descriptor"),
     "--harness": ("CHECKOUT", "test through this checkout of tt-xla"),
 }

@@ -115,15 +115,16 @@ class OpRun:
         changes = {
             "target": flags.target or "auto",
             "depth": "compile" if flags.compile_only else flags.depth or spec.options.depth,
-            "require": flags.require,
-            "system_desc": flags.system_desc,
-            "harness": flags.harness,
         }
+        same = ("require", "machine", "mesh", "parallel", "system_desc", "harness")
+        changes |= {name: getattr(flags, name) for name in same}
         return replace(spec, options=with_options(spec.options, changes)) if spec.model or spec.ir else None
 
     def _wanted(self, name: str) -> bool:
         if name == WHOLE_GRAPH and (self._whitelist or self._blacklist):
-            raise InputError("a file of TTIR is one test, so --whitelist and --blacklist cannot apply")
+            raise InputError(
+                "a file of TTIR or a sharded graph is one test, so --whitelist and --blacklist cannot apply"
+            )
         return name in self._whitelist if self._whitelist else name not in self._blacklist
 
     def _items(self, parent: pytest.Collector) -> Iterator[pytest.Item]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 import yaml
@@ -11,15 +11,9 @@ from msgspec import Meta, Struct
 
 from ttchop.errors import InputError
 from ttchop.records.kinds import KINDS, Kind
-from ttchop.records.machines import Arch
+from ttchop.records.machines import MACHINES, Arch, chips_of, mesh_text, one_chip_machine
 from ttchop.targets.diagnose import diagnose
 from ttchop.text import decode, nearest
-
-MACHINES: dict[Arch, str] = {"blackhole": "p150", "wormhole": "n150"}  # tt-xla's machine with one such chip
-_ALL_MACHINES = (
-    *MACHINES.values(),
-    *("n300", "n300-llmbox", "galaxy-wh-6u", "galaxy-bh", "qb2-blackhole", "lb-blackhole"),
-)
 
 Status = Literal[
     "EXPECTED_PASSING", "KNOWN_FAILURE_XFAIL", "NOT_SUPPORTED_SKIP", "EXCLUDE_MODEL", "UNSPECIFIED"
@@ -37,6 +31,7 @@ Bringup = Literal[
 # A reason is often an error's text, and then says more than the stage does. The first match counts.
 _KIND_BY_REASON: dict[str, Kind] = {
     r"could not find valid slice": "out_of_memory",  # the rest of this error says that L1 is too small
+    r"\bOOM\b": "out_of_memory",
     r"\bPCC\b": "mismatch",
     r"\bhangs?\b|\btime[sd]? ?out\b": "timeout",
     r"\babort(s|ed)?\b|SIGABRT|segfault|\bsignal \d|Fatal Python error|UNREACHABLE": "crash",
@@ -54,8 +49,9 @@ _BOOKKEEPING = ("markers", "execution_pass")
 _TEST_ID = re.compile(
     r"(?P<folder>.+?/(?P<framework>pytorch|jax))(?:-(?P<variant>.+?))??"
     r"(?:-llm_(?P<phase>prefill|decode)-seq_(?P<seq>[1-9][0-9]{0,8})-batch_(?P<batch>[1-9][0-9]{0,8}))?"
+    r"(?:-(?P<strategy>fsdp|megatron)-(?P<batch_split>dp|no_dp))?"
     r"-(?P<parallelism>single_device|data_parallel|tensor_parallel)"
-    r"(?:-mesh_\w+)?-(?P<mode>inference|training)",
+    r"(?:-mesh_(?:(?P<mesh>[1-9][0-9]?x[1-9][0-9]?)|\w+))?-(?P<mode>inference|training)",
     re.S,
 )
 
@@ -69,8 +65,17 @@ class TestId(Struct, frozen=True):
     phase: str | None  # only a language model's own tests have this, `seq` and `batch`
     seq: int | None
     batch: int | None
+    strategy: str | None  # only a tensor-parallel prefill has this, `batch_split` and `mesh`
+    batch_split: str | None
     parallelism: str
+    mesh: str | None
     mode: str
+
+    def can_run_on(self, machine: str) -> bool:
+        """Returns whether a machine has the chips and the mesh that the test needs."""
+        if machine not in MACHINES or (self.parallelism != "single_device" and chips_of(machine) == 1):
+            return False
+        return self.mesh in (None, *map(mesh_text, MACHINES[machine].meshes))
 
 
 class Fields(Struct, frozen=True, kw_only=True):
@@ -90,7 +95,7 @@ class Fields(Struct, frozen=True, kw_only=True):
     @property
     def machines(self) -> tuple[str, ...]:
         """The machines that run the test."""
-        named = self.supported_archs or tuple(MACHINES.values())
+        named = self.supported_archs or tuple(map(one_chip_machine, get_args(Arch)))
         return (named,) if isinstance(named, str) else named
 
     @property
@@ -113,6 +118,7 @@ class Entry(Struct, frozen=True):
 
     name: str
     test: TestId | None  # None if the name is not that of a loader's test, as with a placeholder
+    machine: str
     fields: Fields
     unread: tuple[str, ...]  # the names of its other fields that may shape the test
 
@@ -136,13 +142,16 @@ class _TextLoader(yaml.SafeLoader):
         return node
 
 
-def read_entries(paths: Sequence[Path], arch: Arch) -> list[Entry]:
-    """Returns the entries of some files in their order, each with its overrides for the chip applied."""
+def read_entries(paths: Sequence[Path], arch: Arch, machine: str | None = None) -> list[Entry]:
+    """Returns the entries of some files in their order, each with its machine's overrides applied.
+
+    Without `machine`, a parallel test takes the first that it supports, one of `arch` if it can.
+    """
     entries = []
     for path in paths:
         for name, value in _entries_in(path).items():
             try:
-                entries.append(_entry(name, value, MACHINES[arch]))
+                entries.append(_entry(name, value, arch, machine))
             except msgspec.ValidationError as error:
                 raise InputError(f"{path}: {name}: {error}".replace("`$.", "`")) from None
     return entries
@@ -172,20 +181,27 @@ def _entries_in(path: Path) -> dict[str, Any]:
     return tables[0] | tables[1]
 
 
-def _entry(name: str, value: object, machine: str) -> Entry:
+def _entry(name: str, value: object, arch: Arch, machine: str | None) -> Entry:
+    parts = _TEST_ID.fullmatch(name)
+    test = msgspec.convert(parts.groupdict(), TestId, strict=False) if parts else None
     own = msgspec.convert(value or {}, dict[str, Any])
     overrides = msgspec.convert(own.get("arch_overrides") or {}, dict[str, dict[str, Any] | None])
-    for unknown in sorted(overrides.keys() - _ALL_MACHINES):
-        hint = f"The nearest is {nearest(unknown.lower(), _ALL_MACHINES)}."
+    for unknown in sorted(overrides.keys() - MACHINES.keys()):
+        hint = f"The nearest is {nearest(unknown.lower(), MACHINES)}."
         raise msgspec.ValidationError(f"arch_overrides names no machine of tt-xla's: {unknown}. {hint}")
+    if not machine and test and test.parallelism != "single_device":
+        supported = msgspec.convert({"supported_archs": own.get("supported_archs") or ()}, Fields).machines
+        able = list(filter(test.can_run_on, supported))
+        machine = min(able, key=lambda one: MACHINES[one].arch != arch, default=None)
+    machine = machine or one_chip_machine(arch)
     given = {key: one for key, one in (own | (overrides.get(machine) or {})).items() if one is not None}
     for key in given.keys() & {"status", "bringup_status"}:
         given[key] = str(given[key]).strip().upper()
     read = (*Fields.__struct_fields__, *_BOOKKEEPING, "arch_overrides")
-    parts = _TEST_ID.fullmatch(name)
     return Entry(
         name,
-        msgspec.convert(parts.groupdict(), TestId, strict=False) if parts else None,
+        test,
+        machine,
         msgspec.convert(given, Fields, strict=False),
         tuple(key for key in given if key not in read),
     )

@@ -1,6 +1,6 @@
 """A model's unique ops, exported and not yet tested, for a caller that picks among them, as pytest does."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
@@ -15,6 +15,7 @@ from ttchop.engine.results.findings import observations_of, unexplained
 from ttchop.engine.results.notes import notes_of
 from ttchop.engine.results.visit import UNKNOWN_STEP, Visit
 from ttchop.engine.walk.loading import captured_model
+from ttchop.engine.walk.sharded import sharded_visit
 from ttchop.records.capture import Capture, ModelSettings
 from ttchop.records.kinds import Kind
 from ttchop.records.options import ModelSpec
@@ -25,10 +26,11 @@ from ttchop.targets.backend import backend_of
 
 
 class ListedOp(Struct, frozen=True):
-    """One unique op of a model."""
+    """One unique op of a model, or a graph that can only be tested whole."""
 
     program: Program
     origins: tuple[Origin, ...]  # one for each occurrence
+    lines: dict[int, Origin] = {}  # for a sharded graph: where the op on each line came from
 
 
 class Gap(Struct, frozen=True):
@@ -92,10 +94,12 @@ def _list_ops(build: ModelBuild) -> OpList:
         return cached.result
     with captured_model(build) as model:
         visits = _visits(model.capture, model.exports)
+        if sharding := model.capture.sharding:
+            visits = [sharded_visit(one, model.exports, sharding.mesh, build.session.store) for one in visits]
     gaps = (Gap(one.kind, one.origin, one.message) for one in unexplained(observations_of(visits)))
     listed = OpList(
         model_class=model.capture.nodes[0].class_name,
-        ops=_unique_ops(visits),
+        ops=tuple(_sharded_graphs(visits) if sharding else _unique_ops(visits)),
         gaps=tuple(dict.fromkeys(gaps)),
         notes=notes_of(model.build, model.capture, visits),
         settings=model.capture.settings,
@@ -110,12 +114,23 @@ def _visits(capture: Capture, exports: ExportCache) -> list[Visit]:
     visits: dict[int | None, Visit] = {}
     for index, call in enumerate(capture.calls):
         above = visits.get(call.caller)
-        if call.caller is None or (above and above.export.error):
+        if call.caller is None or (above and above.export.error and not capture.sharding):
             visits[index] = Visit(index, call, exports.export(index, above), [], above)
     return list(visits.values())
 
 
-def _unique_ops(visits: list[Visit]) -> tuple[ListedOp, ...]:
+def _sharded_graphs(visits: list[Visit]) -> Iterator[ListedOp]:
+    for visit in visits:
+        for graph in (tested.graph for tested in visit.graphs):
+            lines = {
+                line: visit.origin(step)
+                for op in graph.ops
+                for step, line in zip(op.steps, op.lines, strict=True)
+            }
+            yield ListedOp(graph.program, (visit.origin(UNKNOWN_STEP),), lines)
+
+
+def _unique_ops(visits: list[Visit]) -> Iterator[ListedOp]:
     found: dict[Program, list[Origin]] = {}
     for visit in visits:
         for graph in visit.export.graphs:
@@ -123,4 +138,4 @@ def _unique_ops(visits: list[Visit]) -> tuple[ListedOp, ...]:
                 found.setdefault(op.program, []).extend(map(visit.origin, op.steps))
             if not graph.ops:  # only the harness can split TTIR, so the whole graph is the test
                 found.setdefault(graph.program, []).append(visit.origin(UNKNOWN_STEP))
-    return tuple(ListedOp(program, tuple(origins)) for program, origins in found.items())
+    return (ListedOp(program, tuple(origins)) for program, origins in found.items())

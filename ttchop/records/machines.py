@@ -57,6 +57,11 @@ def chips_of(machine: str | None) -> int:
     return MACHINES[machine].chips if machine else 1
 
 
+def one_chip_machine(arch: str) -> str:
+    """Returns the machine that has one chip of this kind."""
+    return next(name for name, info in MACHINES.items() if (info.arch, info.chips) == (arch, 1))
+
+
 def mesh_text(mesh: Mesh) -> str:
     """Returns a mesh as --mesh takes it, as in 2x4."""
     return f"{mesh[0]}x{mesh[1]}"

@@ -1,7 +1,11 @@
 """Gives an export's graphs their shardings. The export knows of no mesh, so it serves every machine."""
 
+import dataclasses
+
 from msgspec.structs import replace
 
+from ttchop.engine.caches.export_cache import ExportCache
+from ttchop.engine.results.visit import TestedGraph, Visit
 from ttchop.errors import ToolError
 from ttchop.ir.shardings import LINES_ADDED, sharded_program
 from ttchop.records.export import SplitGraph
@@ -10,7 +14,14 @@ from ttchop.records.sharding import NamedSpec
 from ttchop_cache import Store
 
 
-def sharded_graph(graph: SplitGraph, specs: dict[int, NamedSpec], mesh: Mesh, store: Store) -> SplitGraph:
+def sharded_visit(visit: Visit, exports: ExportCache, mesh: Mesh, store: Store) -> Visit:
+    """Returns a visit whose graphs are those of its export on a mesh, with no op to test alone."""
+    specs = exports.specs(visit.index) if visit.export.graphs else {}
+    graphs = [TestedGraph(_sharded(graph, specs, mesh, store), []) for graph in visit.export.graphs]
+    return dataclasses.replace(visit, graphs=graphs, specs=specs)
+
+
+def _sharded(graph: SplitGraph, specs: dict[int, NamedSpec], mesh: Mesh, store: Store) -> SplitGraph:
     """Returns a graph for a mesh, given the specs of its call's tensors. Its text goes into the store."""
     text = store.get_blob(graph.program.text)
     if text is None:

@@ -27,7 +27,7 @@ from ttchop.engine.context.model_build import ModelBuild
 from ttchop.engine.context.settings import OutOfTimeError
 from ttchop.engine.results.visit import TestedGraph, TestedOp, Visit
 from ttchop.engine.walk.early_findings import EarlyFindings
-from ttchop.engine.walk.sharded import sharded_graph
+from ttchop.engine.walk.sharded import sharded_visit
 from ttchop.engine.walk.together import count_together
 from ttchop.errors import InputError
 from ttchop.records.capture import Capture, TreeNode
@@ -108,10 +108,8 @@ class Walk:
     def _export_and_start_ops(self, index: int, above: Visit | None) -> Visit:
         exported, depth = self._exports.export(index, above), self._depth
         if sharding := self._capture.sharding:
-            specs = self._exports.specs(index) if exported.export.graphs else {}
-            whole = (sharded_graph(one, specs, sharding.mesh, self._store) for one in exported.export.graphs)
-            graphs = [TestedGraph(graph, []) for graph in whole]
-            return Visit(index, self._capture.calls[index], exported, graphs, above, specs)
+            visit = Visit(index, self._capture.calls[index], exported, [], above)
+            return sharded_visit(visit, self._exports, sharding.mesh, self._store)
         # Without Tenstorrent's code only PyTorch can judge, and it has no result for a lone op.
         split = [
             (graph, graph.ops if self._target.tenstorrent_code else ()) for graph in exported.export.graphs

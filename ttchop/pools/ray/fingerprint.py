@@ -42,6 +42,7 @@ def resolve_like(target: Target, store: Store, environ: Mapping[str, str]) -> Ta
         target="auto" if target.harness else target.name,
         depth="compile" if target.system_desc and not on_card else "run",
         arch=None if on_card else next((arch for arch in get_args(Arch) if arch == target.arch), None),
+        machine=target.machine,
         plugin=target.plugin if not target.harness and os.path.isfile(target.plugin or "") else None,
         simulator=target.simulator,
         system_desc=target.system_desc,

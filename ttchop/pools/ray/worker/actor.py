@@ -67,7 +67,8 @@ class CardActor:
         if os.environ.get(VISIBLE_DEVICES) == "":
             del os.environ[VISIBLE_DEVICES]
         try:
-            environs = [os.environ | {VISIBLE_DEVICES: card.address} for card in visible_cards(os.environ)]
+            cards = [] if wanted.machine else visible_cards(os.environ)  # a machine is the whole node
+            environs = [os.environ | {VISIBLE_DEVICES: card.address} for card in cards]
             with open_store(remote="") as store:  # with no card, `resolve_like` says so
                 return _reply(
                     [resolve_like(wanted, store, environ) for environ in environs or [dict(os.environ)]]

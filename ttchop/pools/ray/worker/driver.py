@@ -129,10 +129,15 @@ class _Driver:
             for node in live_nodes():
                 if node.id not in seen:
                     seen.add(node.id)
-                    for _ in range(node.cards):
+                    for _ in range(node.cards // self._cards_each(node)):
                         self._request_card(node)
             self._send(Heartbeat())
             time.sleep(_HEARTBEAT_SECONDS)
+
+    def _cards_each(self, node: ClusterNode) -> int:
+        """Returns how many of a node's cards one actor holds. A sharded program takes them all."""
+        target = self._request.target
+        return node.cards if target.machine and target.info.uses_cards else 1
 
     def _request_card(self, node: ClusterNode) -> None:
         card = next(self._card_numbers)
@@ -165,7 +170,7 @@ class _Driver:
         wanted = self._request.target
         while True:
             with contextlib.ExitStack() as stack:
-                actor = start_actor(node, cards=1)
+                actor = start_actor(node, self._cards_each(node))
                 stack.callback(ray.kill, actor)
                 check_version(actor, timeout=None)  # this waits while another job has the card
                 theirs = await_reply(actor.resolve.remote(msgspec.msgpack.encode(wanted)), Target)
