@@ -43,14 +43,15 @@ def with_shardings(text: str, mesh: Mesh, specs: Sequence[Spec]) -> str:
     remaining = iter(specs)
 
     def annotated(argument: re.Match[str]) -> str:
-        own = f"sdy.sharding = #sdy.sharding{_sharding(next(remaining) or ((),) * argument[2].count('x'))}"
+        spec = next(remaining) or ((),) * argument[2].count("x")
+        own = f"sdy.sharding = #sdy.sharding{sharding_text(spec)}"
         return f"{argument[1]} {{{', '.join(filter(None, [own, argument[3]]))}}}"
 
     def constrained(call: re.Match[str]) -> str:
         dimensions = _DIMENSION.findall(call[2].partition("<@mesh, [")[2].partition("]")[0])
         axes = (map(int, re.findall(r"mesh_idx_(\d)", dimension)) for dimension in dimensions)
         spec = tuple(tuple(axis for axis in some if mesh[axis] > 1) for some in axes)
-        return f"sdy.sharding_constraint {call[1]} {_sharding(spec)} : {call[3]}"
+        return f"sdy.sharding_constraint {call[1]} {sharding_text(spec)} : {call[3]}"
 
     signature = _ARGUMENT.sub(annotated, signature)
     assert next(remaining, None) is None, "each argument is a tensor"
@@ -76,6 +77,7 @@ def spec_in(sharding: str) -> Spec:
     return spec if any(spec) else ()
 
 
-def _sharding(spec: Spec) -> str:
+def sharding_text(spec: Spec) -> str:
+    """Returns Shardy's sharding for a spec that has an entry for each dimension."""
     dimensions = (", ".join(f'"{_AXIS.format(axis)}"' for axis in axes) for axes in spec)
     return f"<@mesh, [{', '.join(f'{{{one}}}' for one in dimensions)}]>"

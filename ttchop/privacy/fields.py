@@ -91,7 +91,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     verdict.Tensor: {"kept": "shape dtype role low high spec"},
     verdict.Verdict: {
         "kept": "stage kind evidence bytes_wanted bytes_available numbers levels first_bad_line divergence"
-        " errors seconds depth memory own_ops wheel vetted",
+        " errors seconds depth memory own_ops wheel result_specs unbridged vetted",
         "message": "message",
         "trace": "trace",
         "lowered": "ttir ttnn script",

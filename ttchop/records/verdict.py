@@ -115,6 +115,8 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory: Memory | None = None  # None without a TTNN graph
     own_ops: tuple[str, ...] = ()  # the TTNN ops in its graph that only the community build has
     wheel: str = ""  # a digest of the `ttnn` wheel's files, if its mock judged in place of the plugin's
+    result_specs: tuple[Spec, ...] = ()  # on several chips, how the compiler leaves each result split
+    unbridged: bool = False  # libtt may partition the op on `first_bad_line` wrongly, so nothing is shown
     vetted: Vetted = ()  # of the program's numbers and the test's inputs
 
     @property
@@ -125,7 +127,9 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def least_evidence(self) -> Evidence | None:
         """What it shows. A program that is inconclusive in a graph that compiled has at least compiled."""
-        return None if is_failure(self.kind) else self.evidence or ("compiled" if self.kind else None)
+        if is_failure(self.kind) or self.unbridged:
+            return None
+        return self.evidence or ("compiled" if self.kind else None)
 
     @property
     def too_large(self) -> bool:

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from ttchop.records.job import Job
 from ttchop.records.memory import Memory
+from ttchop.records.sharding import Spec
 from ttchop.records.targets import Target
 from ttchop.records.verdict import Verdict
 from ttchop.targets.compared import Compared
@@ -25,10 +26,18 @@ class OpenDevice(Struct, tag=True):
 
 
 class RunJob(Struct):
-    """Asks for one job. The answers are Compiled, any number of SoFar, and Finished or Broken."""
+    """Asks for one job. The answers are a Doubt if any, Compiled, each SoFar, and Finished or Broken."""
 
     job: Job
     folder: str  # for the IR that the compiler writes
+
+
+class Doubt(Struct, tag=True):
+    """Says that libtt may not partition an op as Tenstorrent's plugin does. It is sent before compiling."""
+
+    op: str
+    line: int
+    split: bool  # one of its tensors may be split, so that even a program which compiles shows nothing
 
 
 class Compiled(Struct, tag=True):
@@ -36,6 +45,7 @@ class Compiled(Struct, tag=True):
 
     seconds: float
     memory: Memory | None = None
+    result_specs: tuple[Spec, ...] = ()
     refusal: Verdict | None = None  # if the account shows that it cannot fit, so that it is not run
 
 

@@ -7,10 +7,11 @@ import tempfile
 from msgspec.structs import replace
 
 from ttchop.errors import TargetError
-from ttchop.records.depths import DEPTHS, skips_kernels
+from ttchop.records.depths import DEPTHS, got_through_compiler, skips_kernels
 from ttchop.records.job import Job, Result
-from ttchop.records.machines import MACHINES
+from ttchop.records.machines import MACHINES, ONE_CHIP
 from ttchop.targets import environment, system_descriptor
+from ttchop.targets.diagnose import line_of_diagnostic
 from ttchop.targets.pjrt import verdict
 from ttchop.targets.pjrt.messages import OpenDevice
 from ttchop.targets.pjrt.opening import open_worker, spawn
@@ -67,7 +68,20 @@ class PjrtRunner:
 
     def _attempt(self, job: Job, skip: bool) -> Result:
         shutil.rmtree(self._setup.folder, ignore_errors=True)
-        return verdict.attempt(self._open(skip), job, self._target, self._setup.folder)
+        result, doubt = verdict.attempt(self._open(skip), job, self._target, self._setup.folder)
+        if doubt is None:
+            return result
+        if got_through_compiler(result.verdict.stage):
+            return verdict.undecided(result, doubt) if doubt.split else result
+        # What fails on one chip too is no fault of the partitioner's.
+        self.stop_worker()
+        whole = self._attempt(
+            replace(job, program=replace(job.program, mesh=ONE_CHIP), depth="compile"), skip
+        )
+        if not got_through_compiler(whole.verdict.stage):
+            line = line_of_diagnostic(whole.verdict.trace)
+            return replace(whole, verdict=replace(whole.verdict, first_bad_line=line))
+        return verdict.undecided(result, doubt)
 
     def _will_skip(self, job: Job) -> bool:
         """Returns whether a job's worker is one that skips kernels. Either kind can compile."""

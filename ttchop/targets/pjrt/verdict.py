@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.ir.ttnn import ops_in
-from ttchop.records.depths import DEPTHS, Evidence, Stage
+from ttchop.records.depths import DEPTHS, Evidence, Stage, got_through_compiler
 from ttchop.records.job import Job, Result
 from ttchop.records.kinds import KINDS
 from ttchop.records.machines import ONE_CHIP
@@ -17,7 +17,7 @@ from ttchop.targets import libtt
 from ttchop.targets.backend import backend_of
 from ttchop.targets.compared import Compared, verdict_of_run
 from ttchop.targets.diagnose import CHIP_IN_USE, diagnose, line_of_diagnostic, machine_fault, plain
-from ttchop.targets.pjrt.messages import Broken, Compiled, Finished, RunJob, SoFar
+from ttchop.targets.pjrt.messages import Broken, Compiled, Doubt, Finished, RunJob, SoFar
 from ttchop.targets.pjrt.stages import stage_file
 from ttchop.targets.runner import LONGEST_LOG, MachineFaultError
 from ttchop.workers.process import Worker, WorkerDiedError, tail
@@ -26,11 +26,14 @@ from ttchop.workers.process import Worker, WorkerDiedError, tail
 _Ending = Finished | WorkerDiedError | TimeoutError
 
 
-def attempt(worker: Worker, job: Job, target: Target, folder: Path) -> Result:
-    """Tries a job once, with the compiler's IR going to `folder`. Raises MachineFaultError for no verdict."""
+def attempt(worker: Worker, job: Job, target: Target, folder: Path) -> tuple[Result, Doubt | None]:
+    """Tries a job once, with the compiler's IR going to `folder`. Raises MachineFaultError for no verdict.
+
+    Also returns any doubt that the plugin's word on a sharded program counts.
+    """
     started = time.monotonic()
     worker.send(RunJob(job, str(folder)))
-    ending, compiled, so_far = _follow(worker, job)
+    ending, doubt, compiled, so_far = _follow(worker, job)
     seconds = {"compile": compiled.seconds} if compiled else {}
     output = plain(worker.new_output()).replace(str(folder), ".")
     files = {"ttir": stage_file(folder, "ttir"), "ttnn": stage_file(folder, "ttnn")}
@@ -53,23 +56,48 @@ def attempt(worker: Worker, job: Job, target: Target, folder: Path) -> Result:
     if compiled:
         ops = ops_in(files["ttnn"].decode(errors="replace"))
         verdict = replace(verdict, memory=compiled.memory, own_ops=libtt.own_ops(target, ops))
+        verdict = replace(verdict, result_specs=compiled.result_specs)
     files["log"] = output[-LONGEST_LOG:].encode()
     if (values := folder / VALUES_FILE).exists():
         files["values"] = values.read_bytes()
-    return Result(verdict=replace(verdict, seconds=seconds), reusable=reusable).with_files(files)
+    return Result(verdict=replace(verdict, seconds=seconds), reusable=reusable).with_files(files), doubt
 
 
-def _follow(worker: Worker, job: Job) -> tuple[_Ending, Compiled | None, Compared | None]:
-    """Waits for a job's end. Also returns the news that it compiled, and the last partial outcome."""
+def undecided(result: Result, doubt: Doubt) -> Result:
+    """Returns what is left of a result that may be the work of libtt's Shardy, and not of the model."""
+    found = result.verdict
+    outcome = "may be wrong" if got_through_compiler(found.stage) else "fails, perhaps for that alone"
+    message = (
+        f"libtt has no rule for splitting {doubt.op} over chips, so its partitioning {outcome}."
+        " Use PyTorch's own ops in its place, or give Tenstorrent's own plugin with --plugin."
+    )
+    verdict = Verdict(
+        stage="stablehlo",
+        kind="inconclusive",
+        message=message,
+        trace=found.trace,
+        first_bad_line=doubt.line,
+        unbridged=True,
+        log=found.log,
+        seconds=found.seconds,
+    )
+    return replace(result, verdict=verdict).with_files({})
+
+
+def _follow(worker: Worker, job: Job) -> tuple[_Ending, Doubt | None, Compiled | None, Compared | None]:
+    """Waits for a job's end. Also returns any doubt, the news that it compiled, and the last outcome."""
     deadline = time.monotonic() + job.timeout
+    doubt: Doubt | None = None
     compiled: Compiled | None = None
     so_far: Compared | None = None
     while True:
         try:
-            reply = worker.receive(Compiled | SoFar | Finished | Broken, deadline - time.monotonic())
+            reply = worker.receive(Doubt | Compiled | SoFar | Finished | Broken, deadline - time.monotonic())
         except (WorkerDiedError, TimeoutError) as error:
-            return error, compiled, so_far
+            return error, doubt, compiled, so_far
         match reply:
+            case Doubt():
+                doubt = reply
             case Compiled():
                 compiled = reply
             case SoFar():
@@ -79,7 +107,7 @@ def _follow(worker: Worker, job: Job) -> tuple[_Ending, Compiled | None, Compare
                     f"testing {job.program.op} failed outside the plugin:\n{tail(reply.trace)}"
                 )
             case Finished():
-                return reply, compiled, so_far
+                return reply, doubt, compiled, so_far
 
 
 def _completed(job: Job, target: Target, finished: Finished) -> Verdict:

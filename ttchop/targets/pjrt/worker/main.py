@@ -10,14 +10,26 @@ from typing import Any
 from ttchop.deps import files
 from ttchop.ir.host_tables import why_tables_do_not_fit
 from ttchop.ir.memory import account_of, trace_region
+from ttchop.ir.partitioned import STAGE, result_specs
 from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.ir.ttnn import UnreadableTtnnError
 from ttchop.ir.worker import input_values
+from ttchop.ir.worker.bridges import bridge
 from ttchop.records.depths import DEPTHS
+from ttchop.records.machines import ONE_CHIP
 from ttchop.records.manifest import Manifest
 from ttchop.records.targets import Target
 from ttchop.targets.libtt import is_libtt
-from ttchop.targets.pjrt.messages import Broken, Compiled, Finished, OpenDevice, PjrtSetup, RunJob, SoFar
+from ttchop.targets.pjrt.messages import (
+    Broken,
+    Compiled,
+    Doubt,
+    Finished,
+    OpenDevice,
+    PjrtSetup,
+    RunJob,
+    SoFar,
+)
 from ttchop.targets.pjrt.stages import stage_file
 from ttchop.targets.pjrt.worker import client, plugin
 from ttchop.targets.too_large import verdict_of_account
@@ -94,8 +106,16 @@ def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finish
     job = request.job
     options = {**job.compile_options, "export_path": request.folder, "export_model_name": "program"}
     started = time.perf_counter()
-    executable = _call_plugin(device.compile, job.text, options, job.program.mesh)
+    sharded = job.program.mesh != ONE_CHIP
+    text, unbridged = bridge(job.text) if sharded and device.is_libtt else (job.text, [])
+    doubt = max(unbridged, key=lambda op: op.split, default=None)
+    if doubt:
+        channel.send(Doubt(*doubt))
+    executable = _call_plugin(device.compile, text, options, job.program.mesh)
     compiled = Compiled(time.perf_counter() - started)
+    if sharded:
+        partitioned = stage_file(Path(request.folder), STAGE).decode(errors="replace")
+        compiled.result_specs = result_specs(partitioned, job.program)
     ttnn = stage_file(Path(request.folder), "ttnn").decode(errors="replace")
     info, runs = _target.info, DEPTHS[job.depth].runs
     if info.tenstorrent_code and (account := account_of(ttnn, trace_region(os.environ))):
@@ -105,6 +125,7 @@ def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finish
     channel.send(compiled)
     crowded = compiled.memory is not None and compiled.memory.crowded
     runs &= not _target.describes_machine  # the plugin would skip the run, and call that a success
+    runs &= not (doubt and doubt.split)
     if compiled.refusal or not runs or (job.runs_only_if_crowded and not crowded):
         return Finished(only_compiled=True)
 
