@@ -1,6 +1,7 @@
 """Maps the lines of a StableHLO program to the lines of the TTIR or TTNN that was made from it."""
 
 import re
+from functools import lru_cache
 
 from ttchop.ir.op_graph import parse_graph
 
@@ -10,6 +11,7 @@ _PART = re.compile(r'"-":(\d+):\d+|"(?:[^"\\]|\\.)*"|(#loc\d*)')
 _OP = re.compile(r'\s*[%"]')
 
 
+@lru_cache(maxsize=4)  # as for functions_in
 def lowered_lines(text: str) -> dict[int, list[int]]:
     """Returns, for each StableHLO line, the lines of `text` on which the ops made from it start.
 

@@ -17,6 +17,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from ttchop.ir.statements import Statement
@@ -83,6 +84,7 @@ class Account(NamedTuple):
     changes: list[tuple[Buffer, int]]  # each allocation and release in order, with the bytes that it adds
 
 
+@lru_cache(maxsize=2)  # as for functions_in
 def account_of(ttnn: str, trace_bytes: int = 0) -> Account:
     """Returns the account of a TTNN graph. `trace_bytes` of the DRAM are set aside for traces."""
     return _Allocator(Ttnn(ttnn)).run(trace_bytes)

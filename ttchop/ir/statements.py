@@ -7,6 +7,7 @@ miss nothing can refuse it (ir/ttnn.py), and one that only draws can go on (ir/o
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 _STRING = re.compile(r""""[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*'""")
@@ -56,8 +57,9 @@ class Function:
     stray_lines: list[int] = field(default_factory=list)  # neither a statement nor the edge of a region
 
 
+@lru_cache(maxsize=4)  # a large graph takes long, and its test, its account and its report all read it
 def functions_in(text: str) -> list[Function]:
-    """Returns a text's functions, in order."""
+    """Returns a text's functions, in order. Callers share them, and must change none."""
     functions: list[Function] = []
     around: list[Statement] = []  # the latest statement at each depth of regions
     depth = 0
