@@ -70,6 +70,9 @@ def ops(
         for part in run.models:
             if not (part.analysis and part.analysis.tests):
                 print(one_line(f"note: run {run.id} records no op tests of {part.name}"), file=sys.stderr)
+            elif part.analysis.sharding:
+                note = f"note: run {run.id} tested no op of {part.name} alone, as it is on several chips"
+                print(one_line(note), file=sys.stderr)
     rows = coverage(part for run in runs for part in run.models)
     rows = select(rows, op or [], dtype or [], [one.value for one in outcome or []])
     if json or form is TableFormat.json:

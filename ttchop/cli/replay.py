@@ -24,7 +24,8 @@ def replay(
     ] = None,
     *,
     changes: Annotated[
-        OptionChanges, OptionFlags(("target", "depth", "arch", "plugin", "simulator", "compile_options"))
+        OptionChanges,
+        OptionFlags(("target", "depth", "arch", "machine", "plugin", "simulator", "compile_options")),
     ],
     json: Json = False,
     cache_dir: CacheDir = None,

@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ttchop.diff.record import Category, Cause, State
+from ttchop.records.machines import mesh_text
+from ttchop.runs.placement import placement
 from ttchop.records.module_paths import ROOT
 from ttchop.records.options import OPTIONS, Options
 from ttchop.records.run import Analysis, Signature
 
 # The parts of a toolchain that describe the chip and not the software.
-_TARGET_PARTS = ("descriptor", "system_desc", "simulator")
+_TARGET_PARTS = ("descriptor", "system_desc", "simulator", "machine")
 _PATH_VARIABLE = re.compile(r"(?:^\$?|_)(?:PATH|DIR|HOME|ROOT|CACHE|FILE|TMPDIR|PWD|USER|HOSTNAME)$")
 _DIGEST = re.compile(r"\b([0-9a-f]{8})[0-9a-f]{8,}\b")
 
@@ -25,6 +27,7 @@ def find_causes(old: Analysis, new: Analysis, old_version: str, new_version: str
         *versions,
         *_toolchain_causes(old, new),
         *_target_causes(old, new),
+        *_sharding_causes(old, new),
         *_option_causes(old, new),
     ]
     # A run does not list all that can change a model's calls, such as which inputs function was named.
@@ -125,7 +128,20 @@ def _target_causes(old: Analysis, new: Analysis) -> list[Cause]:
         causes.append(Cause("target", "target", "target", before.target, after.target))
     if before.arch != after.arch and not {before.arch, after.arch} & {"unknown", "cpu"}:
         causes.append(Cause("target", "target", "chip", before.arch, after.arch))
+    machines = [placement(side).machine or "one chip" for side in (old, new)]
+    if machines[0] != machines[1]:
+        causes.append(Cause("target", "target", "machine", machines[0], machines[1]))
     return causes
+
+
+def _sharding_causes(old: Analysis, new: Analysis) -> Iterator[Cause]:
+    """Yields a change of the mesh, and one of where the specs came from."""
+    before, after = placement(old), placement(new)
+    if before.mesh != after.mesh:
+        yield Cause("target", "target", "mesh", mesh_text(before.mesh), mesh_text(after.mesh))
+    if before.source and after.source and before.source != after.source:
+        category: Category = "model" if old.options.parallel == new.options.parallel else "options"
+        yield Cause(category, "sharding", "sharded by", before.sharded_by, after.sharded_by)
 
 
 def _option_causes(old: Analysis, new: Analysis) -> Iterator[Cause]:

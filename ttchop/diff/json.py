@@ -46,6 +46,7 @@ def as_json(diff: Diff) -> Json:
         "undecided": entries(lambda model: ({"reason": reason} for reason in model.undecided)),
         "drifted": entries(lambda model: plain(model.drifted)),
         "memory": entries(lambda model: plain(model.memory)),
+        "collectives": entries(lambda model: plain(model.collectives)),
         "added": paths(
             lambda model: _not_in([*model.added, *model.moved.values()], model.removed, model.moved)
         ),

@@ -29,6 +29,7 @@ def _peak(found: ModelMemory) -> Peak:
         cache_bytes=use.cache_bytes if use else None,
         activations_bytes=use.activations_bytes if use else None,
         constants_bytes=memory.constants_bytes if use else None,
+        chips=found.chips,
     )
 
 

@@ -1,9 +1,10 @@
-"""Words a change of the peak of DRAM. Nothing is escaped yet."""
+"""Words a change of the peak of DRAM, or of a collective. Nothing is escaped yet."""
 
 import re
 
-from ttchop.diff.record import Growth, PeakChange
+from ttchop.diff.record import CollectiveChange, Growth, PeakChange, Traffic
 from ttchop.report.memory import PARTS, common_name
+from ttchop.text import count
 from ttchop_cache import format_size
 
 _MOST_NAMED = 4  # of the modules that grew, and of those that shrank
@@ -13,11 +14,11 @@ _WORDS = {part: re.sub("^[A-Z][a-z]", lambda start: start[0].lower(), name) for 
 def peak_summary(change: PeakChange) -> str:
     """Returns a few words for the diff's last line, as in "2.0 GiB more memory at the peak"."""
     size = change.new.peak_bytes - change.old.peak_bytes
-    return f"{format_size(abs(size))} {'more' if size > 0 else 'less'} memory at the peak"
+    return f"{format_size(abs(size))} {'more' if size > 0 else 'less'} memory at the peak{_per_chip(change)}"
 
 
 def peak_title(change: PeakChange) -> str:
-    title = f"peak of DRAM: {_from_to(change.old.peak_bytes, change.new.peak_bytes)}"
+    title = f"peak of DRAM{_per_chip(change)}: {_from_to(change.old.peak_bytes, change.new.peak_bytes)}"
     return title if change.whole else f"{title}, for a part of the model"
 
 
@@ -35,6 +36,21 @@ def peak_details(change: PeakChange) -> tuple[tuple[str, str], ...]:
         if len(names) > _MOST_NAMED:
             lines.append((label, f"and {len(names) - _MOST_NAMED:,} more, which `ttchop diff --json` lists"))
     return tuple(lines)
+
+
+def collective_details(change: CollectiveChange) -> tuple[tuple[str, str], ...]:
+    """Returns the lines on a collective's source, and on its calls in both runs."""
+
+    def calls(traffic: Traffic) -> str:
+        size = format_size(traffic.total_bytes)
+        return f"{count(traffic.count, 'call')}, on {size} of each chip's tensors" if traffic.count else "none"
+
+    lines = ("at", change.source or ""), ("old", calls(change.old)), ("new", calls(change.new))
+    return tuple(line for line in lines if line[1])
+
+
+def _per_chip(change: PeakChange) -> str:
+    return " on each chip" if max(change.old.chips, change.new.chips) > 1 else ""
 
 
 def _folded(growths: list[Growth]) -> list[str]:

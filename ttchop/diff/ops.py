@@ -37,6 +37,8 @@ def op_changes(
     before, after = _ops(old, new, pairs), _ops(new, old, {to: path for path, to in pairs.items()})
     if not (old.complete and new.complete and before and after) or old.options.module != new.options.module:
         return [], []
+    if bool(old.sharding) != bool(new.sharding):  # a sharded graph's ops are known by their names alone
+        return [], []
     return (
         [op for key, op in after.items() if key not in before],
         [op for key, op in before.items() if key not in after],
@@ -73,6 +75,8 @@ def _unit_ops(
     for use in (use for graph in unit.graphs for use in graph.ops):
         if use.test and use.origins and (test := analysis.tests.get(use.test)):
             yield use.op, labels.types(test.program), test.program.attributes, use.origins
+        elif use.origins and analysis.sharding:
+            yield use.op, "", "", use.origins
 
 
 def _changed_modules(

@@ -60,6 +60,7 @@ class Peak(Struct, frozen=True, kw_only=True):
     cache_bytes: int | None
     activations_bytes: int | None
     constants_bytes: int | None
+    chips: int  # the figures are those of each
 
 
 class Growth(Struct, frozen=True):
@@ -79,6 +80,23 @@ class PeakChange(Struct, frozen=True):
     old: Peak
     new: Peak
     modules: tuple[Growth, ...]  # the largest first
+
+
+class Traffic(Struct, frozen=True):
+    """Some collectives of one run."""
+
+    count: int = 0
+    total_bytes: int = 0  # of all their calls, on one chip
+
+
+class CollectiveChange(Struct, frozen=True):
+    """The collectives of one kind in like modules, where their number or their size differs."""
+
+    op: str
+    module: ModulePath  # the first that has it: the new run's, unless that has none
+    source: str | None
+    old: Traffic
+    new: Traffic
 
 
 class OpChange(Struct, frozen=True):
@@ -110,6 +128,7 @@ class ModelDiff(Struct, kw_only=True):
     undecided: list[str] = []  # why the new run lacks the evidence to say that nothing else regressed
     drifted: list[Drift] = []
     memory: list[PeakChange] = []  # at most one
+    collectives: list[CollectiveChange] = []  # the largest change first
     added: list[ModulePath] = []
     removed: list[ModulePath] = []
     moved: dict[ModulePath, ModulePath] = {}  # old path -> new path

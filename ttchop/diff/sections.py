@@ -12,7 +12,7 @@ from ttchop.diff.entry import (
     model_address,
     module_place,
 )
-from ttchop.diff.memory_entry import peak_details, peak_title
+from ttchop.diff.memory_entry import collective_details, peak_details, peak_title
 from ttchop.diff.record import BROKEN, Change, Diff, ModelDiff, OpChange
 from ttchop.records.cause import normalize_message
 from ttchop.records.module_paths import ROOT, ModulePath
@@ -22,6 +22,7 @@ from ttchop.report import labels
 from ttchop.report.backtrace import tidy
 
 _NEW_MODEL_NOTE = "only a new model: the old run does not have it"
+_OWN_TO_A_MODEL = ("at", "specs")  # the details that do not keep the entries of a suite apart
 
 
 def sections(diff: Diff) -> list[DiffSection]:
@@ -55,6 +56,7 @@ def sections(diff: Diff) -> list[DiffSection]:
         listed("drifted", "Numbers drifted", "warn", "comparison", _ModelEntries.drifted),
         listed("weakened", "Tested less than before", "warn", "module", _ModelEntries.weakened),
         listed("memory", "Peak memory changed", "plain", "model", _ModelEntries.memory),
+        listed("collectives", "Collectives changed", "plain", "collective", _ModelEntries.collectives),
         DiffSection("causes", "What changed", "plain", "cause", cause_entries(diff), brief=True),
         background("added", "Added", "module", _ModelEntries.added),
         background("removed", "Removed", "module", _ModelEntries.removed),
@@ -76,17 +78,17 @@ def _merged(by_model: list[Iterator[DiffEntry]]) -> list[DiffEntry]:
             identity = tuple(
                 (label, normalize_message(text)) if label in ("error", "was") else (label, text)
                 for label, text in entry.details
-                if label != "at"
+                if label not in _OWN_TO_A_MODEL
             )
             groups.setdefault((entry.title or entry.places, identity), []).append((number, entry))
     merged = []
     for group in sorted(groups.values(), key=lambda group: -len({number for number, _ in group})):
         same = [entry for _, entry in group]
-        shared = len({dict(entry.details).get("at") for entry in same}) == 1
+        differ = {one for one in _OWN_TO_A_MODEL if len({dict(entry.details).get(one) for entry in same}) > 1}
         merged.append(
             same[0]._replace(
                 places=tuple(dict.fromkeys(place for entry in same for place in entry.places)),
-                details=tuple(detail for detail in same[0].details if shared or detail[0] != "at"),
+                details=tuple(detail for detail in same[0].details if detail[0] not in differ),
                 findings=tuple(dict.fromkeys(address for entry in same for address in entry.findings)),
             )
         )
@@ -150,6 +152,11 @@ class _ModelEntries:
         for change in self._model.memory:
             yield DiffEntry(peak_title(change), self._modules("new", [change.module]), peak_details(change))
 
+    def collectives(self) -> Iterator[DiffEntry]:
+        for change in self._model.collectives:
+            places = self._modules("new" if change.new.count else "old", [change.module])
+            yield DiffEntry(change.op, places, collective_details(change))
+
     def added(self) -> Iterator[DiffEntry]:
         return self._outermost("new", self._model.added)
 
@@ -178,7 +185,7 @@ class _ModelEntries:
         return (Place(self._model.name, model_address(self._model, side)),) if self._diff.suite else ()
 
     def _failure(self, finding: Finding, side: Side, **more: str | None) -> DiffEntry:
-        details = {"at": finding.source, "error": finding.message, **more}
+        details = {"at": finding.source, "error": finding.message, "specs": labels.shardings(finding), **more}
         return DiffEntry(
             _title(finding),
             self._whole(side) if finding.id == BROKEN else self._modules(side, finding.modules or (ROOT,)),

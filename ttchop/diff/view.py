@@ -6,6 +6,7 @@ from ttchop.diff.record import Diff, IrDiff
 from ttchop.records.module_paths import unaliased
 from ttchop.records.run import Run
 from ttchop.report import labels
+from ttchop.runs.placement import placement
 from ttchop.text import count
 
 SAME_IR = "It is the same in both runs."
@@ -19,6 +20,7 @@ _TALLIED = {
     "fixed": "fixed",
     "drifted": "drifted",
     "weakened": "tested less",
+    "collectives": "changed",
 }
 
 
@@ -84,6 +86,8 @@ def _side(run: Run, name: str) -> str:
     if run.git:
         parts.append(f"commit {run.git.commit[:8]}{' with edits' if run.git.dirty else ''}")
     parts += dict.fromkeys(model.analysis.toolchain.target for model in run.models if model.analysis)
+    sharded = (model.analysis for model in run.models if model.analysis and model.analysis.sharding)
+    parts += dict.fromkeys(placement(analysis).label for analysis in sharded)
     if run.suite:
         parts.append(labels.tally(run.models))
     else:

@@ -130,11 +130,15 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ] = None
     arch: Annotated[Arch | None, Option("target", "The chip.", selector=True)] = None
     machine: Annotated[
-        MachineName | None, Option("target", "The machine, over whose chips the model is sharded.")
+        MachineName | None,
+        Option("target", "The machine, over whose chips the model is sharded.", selector=True),
     ] = None
-    mesh: Annotated[str | None, Option("build", "The rows and columns of the machine's chips.", "RxC")] = None
+    mesh: Annotated[
+        str | None, Option("build", "The rows and columns of the machine's chips.", "RxC", selector=True)
+    ] = None
     parallel: Annotated[
-        Parallel | None, Option("build", "What is split over the chips: the weights, or the batch.")
+        Parallel | None,
+        Option("build", "What is split over the chips: the weights, or the batch.", selector=True),
     ] = None
     plugin: Annotated[
         str | None,

@@ -1,5 +1,6 @@
 """Tests a recorded program or ATen call again, and compares the outcome with the recorded one."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from ttchop.records.cause import normalize_message
 from ttchop.records.depths import EVIDENCE_ORDER, Evidence, reaches
 from ttchop.records.front_ends import front_end_info
 from ttchop.records.kinds import KINDS, Kind, evidence_needed
+from ttchop.records.machines import MACHINES, ONE_CHIP, mesh_text
 from ttchop.records.options import Options
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict, toolchain_notes
 from ttchop.replay.recorded import RecordedTest, logged_tests, read_case, reproducer_folder
@@ -34,6 +36,7 @@ from ttchop_cache.digests import digest_file
 Adjust = Callable[[Options], Options]
 
 _EXPORTED = "exported"  # what the worker prints for an ATen call that shows no failure
+_MESH = re.compile(rb'sdy\.mesh @\w+ = <\["\w+"=(\d{1,9}), "\w+"=(\d{1,9})\]>')
 _PASSES = (*get_args(Evidence), _EXPORTED)
 
 
@@ -100,7 +103,7 @@ def _replay_folder(session: Session, folder: Path, adjust: Adjust) -> Replayed:
 
 def _replay_program(session: Session, recorded: RecordedTest, adjust: Adjust) -> Replayed:
     """Tests a program again, and compares its verdict with the recorded outcome."""
-    options = adjust(portable(recorded.options))
+    options = options_for(recorded, adjust)
     target = session.target(options)
     verdicts = VerdictCache(session, target, options, BuildState())
     program = replace(recorded.program, text=session.store.put_blob(recorded.text))
@@ -127,12 +130,43 @@ def _replay_program(session: Session, recorded: RecordedTest, adjust: Adjust) ->
     )
     if result.failed_before and not result.fails:
         result.doubt = why_not_covered(recorded, verdict)
+    if recorded.program.mesh != ONE_CHIP and options.machine != recorded.options.machine:
+        moved = f"it was found on {recorded.options.machine}, and replayed on {options.machine}"
+        if result.failed_before and not result.fails and not result.doubt:
+            result.doubt = moved
+        else:
+            result.notes.append(moved)
     if recorded.plugin not in (None, target.label):
         result.notes.append(f"it was found with {recorded.plugin}, and replayed with {target.label}")
     result.notes += toolchain_notes([verdict])
     if program != recorded.program:
         result.notes.append("the program was edited since")
     return result
+
+
+def options_for(recorded: RecordedTest, adjust: Adjust) -> Options:
+    """Returns the recorded options under the command's flags. Raises InputError if the mesh does not suit.
+
+    --machine and --arch both choose the chip, so each takes the place of a recorded other.
+    """
+    given, options, mesh = adjust(Options()), adjust(portable(recorded.options)), recorded.program.mesh
+    if given.machine:
+        options = replace(options, arch=given.arch)
+    elif given.arch and mesh == ONE_CHIP:
+        options = replace(options, machine=None)
+    declared = _MESH.search(recorded.text)
+    if mesh != ONE_CHIP and not (declared and tuple(map(int, declared.groups())) == mesh):
+        raise InputError(f"the program no longer has the mesh that was recorded, {mesh_text(mesh)}")
+    if mesh == ONE_CHIP and not given.machine:
+        return options
+    suitable = [
+        name for name, info in MACHINES.items() if mesh in info.meshes and given.arch in (None, info.arch)
+    ]
+    if options.machine not in suitable:
+        needs = "is for one chip" if mesh == ONE_CHIP else f"is sharded over a mesh of {mesh_text(mesh)}"
+        way = f"Give --machine {' or '.join(suitable)}." if suitable else "No such machine has that mesh."
+        raise InputError(f"the program {needs}. {way}")
+    return options
 
 
 def why_not_covered(recorded: RecordedTest, verdict: Verdict) -> str | None:

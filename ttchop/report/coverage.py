@@ -92,6 +92,8 @@ def as_csv(rows: list[CoverageRow]) -> str:
 
 
 def _tests(model: ModelRun, analysis: Analysis) -> Iterator[_Counted]:
+    if analysis.sharding:  # no op was tested alone
+        return
     view = View(model, analysis, Blobs(lambda _: None))
     outcomes: dict[str, CoverageOutcome] = {"passed": "passed", "failed": "failed"}
     for result in (result for unit in analysis.units for result in view.ops(unit)):

@@ -1,6 +1,5 @@
 """Finds a module's IR at one level in a saved run, for `ttchop ir` and `diff --ir`."""
 
-import shlex
 from difflib import get_close_matches
 from typing import Literal
 
@@ -12,6 +11,7 @@ from ttchop.ir.op_graph import OpGraph, parse_graph, part_of
 from ttchop.records.module_paths import ROOT, ModulePath, is_within, unaliased
 from ttchop.records.run import Module, ModuleGraph, UniqueModule
 from ttchop.report import labels
+from ttchop.report.commands import command_with
 from ttchop.report.lowerings import Lowerings
 from ttchop.report.view import View
 from ttchop.text import one_line, some
@@ -120,8 +120,7 @@ def _title(unit: UniqueModule, number: int) -> str:
 
 
 def _export_hint(view: View, module: Module) -> str:
-    command = shlex.join([*view.analysis.command, "--module", module.path])
-    return one_line(f"To export it alone, run: {command}")
+    return one_line(f"To export it alone, run: {command_with(view.analysis, module=module.path)}")
 
 
 def _read(view: View, listing: IrListing, blob: Digest) -> str | None:

@@ -6,6 +6,9 @@ import msgspec
 
 from ttchop.outdir.layout import WORKAROUND_FILE, model_folders, repro_folder
 from ttchop.records.depths import weakest
+from ttchop.records.machines import chips_of
+from ttchop.records.sharding import Sharding
+from ttchop.runs.placement import placement
 from ttchop.records.run import Analysis, Finding, ModelRun, Run, Work, WorkaroundSearch
 from ttchop.report import undecided
 from ttchop.report.advice import Advice, advice_on
@@ -27,6 +30,7 @@ def finding_json(finding: Finding, prefix: str = "") -> dict[str, Any]:
         "modules": list(finding.modules),
         "source": finding.source,
         "message": finding.message,
+        "shardings": list(finding.shardings),
         "stage": finding.stage,
         "backward": finding.backward,
         "repro": folder + repro_folder(finding),
@@ -58,6 +62,7 @@ def run_json(run: Run) -> dict[str, Any]:
         "graph_breaks": [
             one | {"model": name} for name, own in models.items() for one in own["graph_breaks"]
         ],
+        "collectives": [one | {"model": name} for name, own in models.items() for one in own["collectives"]],
         "known": [known | {"model": name} for name, own in models.items() for known in own["known"]],
         "models": models,
     }
@@ -99,6 +104,17 @@ def _memory_json(analysis: Analysis) -> dict[str, Any] | None:
         "whole": found.whole,
         "modules": {path: msgspec.structs.asdict(use) for path, use in analysis.memory_use.items()},
     }
+
+
+def _machine_json(analysis: Analysis) -> dict[str, Any] | None:
+    if not (name := analysis.options.machine):
+        return None
+    return {"name": name, "chips": chips_of(name), "mesh": list(placement(analysis).mesh)}
+
+
+def _sharding_json(sharding: Sharding) -> dict[str, Any]:
+    replicated = [msgspec.structs.asdict(one) for one in sharding.replicated]
+    return {"axes": list(sharding.axes), "source": sharding.source, "replicated": replicated}
 
 
 def _findings_json(analysis: Analysis, tickets: dict[str, str], prefix: str) -> list[dict[str, Any]]:
@@ -146,6 +162,9 @@ def _model_json(run: Run, model: ModelRun, prefix: str) -> dict[str, Any]:
         "complete": analysis is not None and analysis.finished,
         "unfinished": msgspec.to_builtins(analysis.unfinished) if analysis else None,
         "memory": _memory_json(analysis) if analysis else None,
+        "machine": _machine_json(analysis) if analysis else None,
+        "sharding": _sharding_json(analysis.sharding) if analysis and analysis.sharding else None,
+        "collectives": [msgspec.structs.asdict(one) for one in (analysis.collectives if analysis else ())],
         "error": model.error,
         "work": msgspec.structs.asdict(model.work),
         "seconds": model.seconds,

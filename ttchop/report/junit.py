@@ -7,6 +7,7 @@ from ttchop.records.depths import Evidence, reaches
 from ttchop.records.module_paths import ROOT, is_within
 from ttchop.records.run import FAILING, Analysis, Finding, ModelRun, Module, Run
 from ttchop.report import labels, undecided
+from ttchop.report.sharding import collectives_total, describe_machine
 from ttchop.text import one_line, printable, some
 
 # The characters that `printable` lets through and XML 1.0 cannot hold.
@@ -40,6 +41,9 @@ def _add_results(suite: Element, model: ModelRun, analysis: Analysis) -> None:
     properties = _element(suite, "properties")
     for name in ("target", "arch", "front_end", "plugin"):
         _element(properties, "property", name=name, value=getattr(toolchain, name))
+    if analysis.sharding:
+        _element(properties, "property", name="machine", value=describe_machine(analysis))
+        _element(properties, "property", name="collectives", value=collectives_total(analysis))
     _element(properties, "property", name="result", value=labels.result(model))
     _element(properties, "property", name="evidence", value=analysis.evidence or "none")
     for note in analysis.notes:
@@ -114,7 +118,9 @@ def _describe(findings: list[Finding]) -> str:
     for finding in findings:
         head = f"{finding.kind}: {labels.finding_title(finding)}"
         place = " at ".join(filter(None, [finding.torch_op, finding.source]))
-        blocks.append("\n".join(filter(None, [head, place, finding.message, finding.trace[:_LONGEST_TRACE]])))
+        met = finding.shardings and f"shardings: {labels.shardings(finding)}"
+        lines = [head, place, met or "", finding.message, finding.trace[:_LONGEST_TRACE]]
+        blocks.append("\n".join(filter(None, lines)))
     return "\n\n".join(blocks)
 
 

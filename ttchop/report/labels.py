@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from ttchop.records.depths import ComparisonLevel, Evidence, Stage, reaches
 from ttchop.records.kinds import Kind
+from ttchop.records.machines import ONE_CHIP
 from ttchop.records.run import Analysis, Finding, KnownOutcome, ModelRun, Snippet, Status
 from ttchop.records.verdict import WHOLE_GRAPH, CallError, Comparison, Program, Test, Verdict
 from ttchop.report.backtrace import tidy
+from ttchop.runs.placement import placement
 from ttchop.text import count, some
 from ttchop_cache import format_size
 
@@ -64,8 +66,13 @@ def arch(analysis: Analysis) -> str:
 
 
 def mesh(analysis: Analysis) -> str:
-    """Returns what the programs ran on, as in "mock, 1 chip"."""
-    return "system descriptor, no card" if analysis.compile_only else analysis.target_info.mesh
+    """Returns what the programs ran on, as in "mock, 1 chip" or "mock, p300 1x2, 2 chips"."""
+    alone = "system descriptor, no card" if analysis.compile_only else analysis.target_info.mesh
+    if not analysis.sharding:
+        return alone
+    placed = placement(analysis)
+    stand_in = [words for words in alone.split(", ") if words != "1 chip"]
+    return ", ".join([*stand_in, placed.label, count(placed.chips, "chip")])
 
 
 def device(analysis: Analysis) -> str:
@@ -162,8 +169,11 @@ def facts(finding: Finding, test: Test | None) -> list[Fact]:
     """Returns what is known of a finding, apart from where it is. `test` is its first test."""
     found = [Fact("Torch op", finding.torch_op or "", is_code=True)]
     if test:
+        # On several chips the program is the whole graph, whichever of its ops is blamed.
+        of_graph = test.program.mesh != ONE_CHIP and finding.op != WHOLE_GRAPH
         found += [
-            Fact("Types", types(test.program), is_code=True),
+            Fact("Shardings", shardings(finding), is_code=True),
+            Fact("Types", "" if of_graph else types(test.program), is_code=True),
             Fact("Attributes", test.program.attributes, is_code=True),
             Fact("Memory", memory(test.verdict)),
             Fact("Too large", too_large(finding)),
@@ -172,6 +182,11 @@ def facts(finding: Finding, test: Test | None) -> list[Fact]:
     if finding.numbers:
         found.append(Fact("Numbers", numbers(finding.numbers)))
     return [fact for fact in found if fact.value]
+
+
+def shardings(finding: Finding) -> str:
+    """Returns the shardings that met at a finding's op, or "" if they are not known."""
+    return "; ".join(finding.shardings)
 
 
 def _ttnn_call(verdict: Verdict) -> str:

@@ -1,16 +1,13 @@
 """Words a model's memory account for the reports, as a whole and by module."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ttchop.ir.ttnn import element_bytes
-from ttchop.records.memory import Memory, MemoryUse, of_several
+from ttchop.records.memory import MemoryUse, of_several
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.run import Analysis, Module
-from ttchop.records.verdict import Program, byte_size
 from ttchop.runs.memory import ModelMemory
 from ttchop_cache import format_size
 
@@ -22,7 +19,6 @@ PARTS = {
     "constants_bytes": "Constants and padding",
 }
 _NOTABLE_BYTES = 2**20
-_WEIGHT_DTYPE, _BLOCK_FLOATS = "experimental_weight_dtype", ("bfp_bf8", "bfp_bf4")
 
 
 class ModuleRow(NamedTuple):
@@ -38,33 +34,6 @@ class ModuleRow(NamedTuple):
         return f"{self.name} ×{len(self.modules):,}" if len(self.modules) > 1 else self.name
 
 
-def ways_to_fit(memory: Memory, program: Program, compile_options: Mapping[str, str]) -> str:
-    """Returns advice on a graph that is too large. It names only what could make it fit."""
-    ways = []
-    if memory.weights_bytes < memory.usable_bytes:
-        room = format_size(memory.usable_bytes - memory.weights_bytes)
-        ways.append(f"Use a smaller batch or smaller inputs, as the weights leave {room}.")
-    weights = [tensor for tensor in program.inputs if tensor.role != "input"]
-    values = sum(math.prod(tensor.shape) for tensor in weights)
-    given = compile_options.get(_WEIGHT_DTYPE)
-    each = element_bytes(given) if given in _BLOCK_FLOATS else sum(map(byte_size, weights)) / (values or 1)
-    # Only the weights of matmuls are narrowed, so these figures are the least that it could need.
-    needs = {
-        dtype: round(memory.peak_bytes - memory.weights_bytes * (1 - element_bytes(dtype) / each))
-        for dtype in _BLOCK_FLOATS
-        if element_bytes(dtype) < each
-    }
-    if dtype := next((dtype for dtype, need in needs.items() if need <= memory.usable_bytes), None):
-        option = f"--option {_WEIGHT_DTYPE}={dtype}"
-        ways.append(f"With {option} it would need {format_size(needs[dtype])} or more, and be less accurate.")
-    return " ".join(
-        [
-            *ways,
-            f"{'Or shard' if ways else 'No dtype makes its weights fit, so shard'} it over several chips.",
-        ]
-    )
-
-
 def describe(found: ModelMemory) -> str:
     """Returns an account on one line."""
     memory = found.memory
@@ -77,9 +46,9 @@ def describe(found: ModelMemory) -> str:
         text += f", {format_size(found.use.activations_bytes)} of activations"
     if memory.constants_bytes >= _NOTABLE_BYTES:
         text += f", {format_size(memory.constants_bytes)} of constants and padding"
-    text += (
-        f", a peak of {format_size(memory.peak_bytes)}; the chip has {format_size(memory.dram_bytes)} of DRAM"
-    )
+    text += f", a peak of {format_size(memory.peak_bytes)}"
+    dram = f"{format_size(memory.dram_bytes)} of DRAM"
+    text = f"on each chip, {text}; a chip has {dram}" if found.chips > 1 else f"{text}; the chip has {dram}"
     if found.whole:
         return text
     if not found.outermost:

@@ -9,6 +9,7 @@ from ttchop.records.run import Finding, KnownOutcome, ModelRun
 from ttchop.report import labels, undecided
 from ttchop.report.html.bundle import render_page
 from ttchop.report.markdown import bullets, cell, code, document, fence, link, table
+from ttchop.runs.placement import placement
 from ttchop.text import some
 
 
@@ -39,7 +40,8 @@ class SuiteRow(Struct, frozen=True):
         if self.model.analysis is None:
             return ""
         used = self.model.analysis.toolchain
-        return f"front end {used.front_end}, plugin {used.plugin}, target {used.target}"
+        machine = f", on {placement(self.model.analysis).label}" if self.model.analysis.sharding else ""
+        return f"front end {used.front_end}, plugin {used.plugin}, target {used.target}{machine}"
 
     @property
     def explanation(self) -> str:

@@ -4,18 +4,21 @@ from collections import Counter
 
 from ttchop.outdir import layout
 from ttchop.records.module_paths import ROOT, ModulePath
-from ttchop.records.run import FAILING, Finding, ModelRun, Module
+from ttchop.records.run import FAILING, Analysis, Finding, ModelRun, Module
 from ttchop.report import labels, undecided, workarounds
 from ttchop.report.advice import advice_on
 from ttchop.report.markdown import bullets, cell, code, document, fence, link, plain, table
 from ttchop.report.memory import PARTS, describe, module_rows, sizes
 from ttchop.report.original.unique_modules import failed_ops
+from ttchop.report.sharding import COLLECTIVE_HEADINGS, collective_cells, collectives_total, describe_machine
+from ttchop_cache import format_size
 from ttchop.report.view import View
 from ttchop.runs.memory import model_memory
 from ttchop.text import count, cut, one_line, some
 
 _LONGEST_FACT = 1000
 _MOST_MODULES = 20  # in the table of memory
+_MOST_COLLECTIVES = 20
 
 
 def no_result(model: ModelRun) -> bytes:
@@ -43,6 +46,7 @@ def summary(view: View) -> bytes:
         f"## Status: {labels.result(view.model)}",
         labels.explain_result(view.model, analysis),
         bullets(list(map(cell, undecided.lines(view.model)))),
+        f"**Machine:** {cell(describe_machine(analysis))}" if analysis.sharding else "",
         f"**Memory:** {cell(describe(memory))}" if (memory := model_memory(analysis)) else "",
         cell(workarounds.outcome(analysis)),
         _status_table(view),
@@ -72,7 +76,9 @@ def summary(view: View) -> bytes:
     if memory and memory.use:
         largest = module_rows(analysis, memory.module, _MOST_MODULES)
         rows = [[code(row.label), cell(row.modules[0].class_name), *sizes(row.use)] for row in largest]
-        blocks += ["## Memory by Module", table(["Module", "Class", *PARTS.values()], rows)]
+        blocks += ["## Memory by Module", "These are the figures of each chip." if analysis.sharding else ""]
+        blocks.append(table(["Module", "Class", *PARTS.values()], rows))
+    blocks += _sharding(analysis)
     if analysis.findings:
         blocks += ["## Detailed Report", *_details(view)]
     return document(blocks)
@@ -80,6 +86,20 @@ def summary(view: View) -> bytes:
 
 def _heading(model: ModelRun) -> str:
     return f"# {cell(model.name)} — Analysis Summary"
+
+
+def _sharding(analysis: Analysis) -> list[str]:
+    """Returns the sections on a sharded model's collectives, and on the weights that it leaves replicated."""
+    if not analysis.sharding:
+        return []
+    blocks = ["## Collectives", f"In all: {cell(collectives_total(analysis))}."]
+    if shown := analysis.collectives[:_MOST_COLLECTIVES]:
+        rows = [[*map(code, cells[:3]), *cells[3:]] for cells in map(collective_cells, shown)]
+        more = len(analysis.collectives) - len(shown)
+        blocks += [table(list(COLLECTIVE_HEADINGS), rows), f"The page has {more:,} more." if more else ""]
+    if rows := [[code(one.name), format_size(one.bytes)] for one in analysis.sharding.replicated]:
+        blocks += ["## Largest Replicated Weights", table(["Weight", "Size on each chip"], rows)]
+    return blocks
 
 
 def _status_table(view: View) -> str:
@@ -94,8 +114,10 @@ def _status_table(view: View) -> str:
         evidence = ", ".join(f"{name}: {n}" for name, n in shown.items())
         if inherited := sum(module.status == "inherited_success" for module in group):
             evidence += f" ({inherited} inherited)"
+        if label == "Skipped":
+            evidence = "not tested alone" if view.analysis.sharding else "not tested"
         if group:
-            rows.append([label, str(len(group)), "not tested" if label == "Skipped" else evidence.strip()])
+            rows.append([label, str(len(group)), evidence.strip()])
     return table(["Status", "Count", "Evidence"], rows)
 
 

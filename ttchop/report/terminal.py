@@ -1,5 +1,6 @@
 """Renders a run for the terminal. The result comes last, where the eye is when the command ends."""
 
+import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,12 +12,20 @@ from ttchop.records.targets import WITHOUT_CARD
 from ttchop.report import labels, undecided, workarounds
 from ttchop.report.advice import Advice, advice_on
 from ttchop.report.memory import PARTS, describe, module_rows, sizes
+from ttchop.report.sharding import (
+    COLLECTIVE_HEADINGS,
+    collective_cells,
+    collectives_total,
+    describe_machine,
+    largest_replicated,
+)
 from ttchop.runs.memory import model_memory
 from ttchop.text import columns, count, one_line, printable, some
 
 _COLOURS = {"FAILED": "1;31", "BROKEN": "1;31", "PASSED": "1;32"}
 _MOST_FINDINGS, _MOST_IN_A_SUITE, _MOST_BLOCKERS = 20, 3, 10
-_MOST_ROWS = 5  # of untested ops, and of graph breaks
+_MOST_ROWS = 5  # of untested ops, of graph breaks and of collectives
+_MOST_REPLICATED = 3
 _MOST_MODULES = 8  # in the table of memory
 _LARGE_MODEL = 2**30  # the peak from which that table is shown for a model without a KV cache
 _LONGEST_MESSAGE = 200
@@ -29,7 +38,7 @@ def render(run: Run, folder: Path | None, colour: bool) -> str:
     if not run.suite:
         model = run.models[0]
         lines += _details(model, _MOST_FINDINGS, folder)
-        lines += _memory_table(model.analysis) if model.analysis else []
+        lines += [*_memory_table(model.analysis), *_collectives(model.analysis)] if model.analysis else []
         last = result_line(model, colour)
     else:
         from ttchop.report.suite import SuiteView
@@ -40,7 +49,7 @@ def render(run: Run, folder: Path | None, colour: bool) -> str:
             lines += [
                 f"  {line}" for line in _details(model, _MOST_IN_A_SUITE, folder and folder / name) if line
             ]
-            lines += [f"  Memory: {one_line(text)}" for text in _memory(model)]
+            lines += [f"  {name}: {one_line(text)}" for name, text in _footprint(model)]
         ranked = [
             (one.name, one.kind, count(len(one.models), "model"), one_line(one.message, 70))
             for one in suite.blockers[:_MOST_BLOCKERS]
@@ -51,7 +60,7 @@ def render(run: Run, folder: Path | None, colour: bool) -> str:
         last = f"{_paint(suite.result, colour)}  {suite.tally}"
     analyses = [model.analysis for model in run.models if model.analysis]
     facts = [("Judged by", used) for used in dict.fromkeys(map(_describe_toolchain, analyses))]
-    facts += [("Memory", text) for text in ([] if run.suite else _memory(run.models[0]))]
+    facts += [] if run.suite else _footprint(run.models[0])
     facts += [("Work", _work(run)), ("Run", run.id)]
     if folder and (run.suite or analyses):
         facts.append(("Report", str(folder / (layout.INDEX_FILE if run.suite else layout.PAGE_FILE))))
@@ -87,10 +96,22 @@ def _paint(result: str, colour: bool) -> str:
     return f"\x1b[{_COLOURS.get(result, '1;33')}m{result}\x1b[0m" if colour else result
 
 
-def _memory(model: ModelRun) -> list[str]:
-    """Returns the line on a model's memory, if it has an account."""
-    found = model.analysis and model_memory(model.analysis)
-    return [describe(found)] if found else []
+def _footprint(model: ModelRun) -> list[tuple[str, str]]:
+    """Returns the named lines on a model's memory, and on what its sharding costs."""
+    if not (analysis := model.analysis):
+        return []
+    found, sharding = model_memory(analysis), analysis.sharding
+    facts = [("Machine", describe_machine(analysis)), ("Memory", describe(found) if found else "")]
+    if sharding:
+        facts.append(("Replicated", largest_replicated(sharding, _MOST_REPLICATED)))
+        facts.append(("Collectives", collectives_total(analysis)))
+    return [(name, text) for name, text in facts if text]
+
+
+def _collectives(analysis: Analysis) -> list[str]:
+    """Returns the table of the collectives that move the most."""
+    rows = list(map(collective_cells, analysis.collectives))
+    return [*_short_table(tuple(map(str.upper, COLLECTIVE_HEADINGS)), rows, _MOST_ROWS), ""] if rows else []
 
 
 def _memory_table(analysis: Analysis) -> list[str]:
@@ -99,7 +120,8 @@ def _memory_table(analysis: Analysis) -> list[str]:
     if not (found and found.use and (found.use.cache_bytes or found.memory.peak_bytes >= _LARGE_MODEL)):
         return []
     rows = [[row.label, *sizes(row.use)] for row in module_rows(analysis, found.module, _MOST_MODULES)]
-    return [*columns([["MODULE", *map(str.upper, PARTS.values())], *rows]), ""] if len(rows) > 1 else []
+    head = "MODULE, ON EACH CHIP" if analysis.sharding else "MODULE"
+    return [*columns([[head, *map(str.upper, PARTS.values())], *rows]), ""] if len(rows) > 1 else []
 
 
 def _explanation(model: ModelRun) -> str:
@@ -119,7 +141,9 @@ def _details(model: ModelRun, most: int, folder: Path | None) -> list[str]:
     for row, finding in zip(rows, shown, strict=True):
         advice = advice_on(finding, analysis, model.tickets)
         under = ["The advice above holds here too."] if advice == above else _advice(finding, advice, folder)
-        lines += [row, *(f"  {line}" for line in (one_line(finding.message, _LONGEST_MESSAGE), *under))]
+        said = [finding.message, *([f"Shardings: {labels.shardings(finding)}"] if finding.shardings else [])]
+        lines += [row, *(f"  {one_line(line, _LONGEST_MESSAGE)}" for line in said)]
+        lines += [f"  {line}" for line in under]
         above = advice
     if len(findings) > most:
         lines.append(f"and {len(findings) - most:,} more in the report")
@@ -141,7 +165,7 @@ def _advice(finding: Finding, advice: Advice, folder: Path | None) -> list[str]:
     """Returns the lines under a finding: what it means, what to try, its workaround and its owner."""
     repro = (folder or Path()) / layout.repro_folder(finding)
     text = " ".join([advice.meaning, *advice.steps])
-    lines = textwrap.wrap(one_line(text), _ADVICE_WIDTH, break_long_words=False, break_on_hyphens=False)
+    lines = _wrapped(one_line(text))
     if found := advice.workaround:
         lines.append(f"Workaround ({found.standing}): {found.summary}")
         lines += [] if found.verified else [f"  {one_line(found.proof, _LONGEST_MESSAGE)}"]
@@ -150,6 +174,13 @@ def _advice(finding: Finding, advice: Advice, folder: Path | None) -> list[str]:
     if folder and advice.address:
         lines.append(f"  {repro / layout.ISSUE_FILE}")
     return list(map(printable, lines))
+
+
+def _wrapped(text: str) -> list[str]:
+    """Breaks text into lines. A command in backticks stays on one, so that it can be copied."""
+    glued = re.sub("`[^`]*`", lambda command: command[0].replace(" ", "\0"), text)
+    lines = textwrap.wrap(glued, _ADVICE_WIDTH, break_long_words=False, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in lines]
 
 
 def _short_table(head: tuple[str, ...], rows: Sequence[tuple[str, ...]], most: int) -> list[str]:

@@ -1,7 +1,7 @@
 """Decides whether one run shows that a failure of another is gone.
 
-Beyond the rule of runs/evidence.py, the run must have exported the model in the same way, and judged it at
-least as strictly.
+Beyond the rule of runs/evidence.py, the run must have exported the model in the same way, placed it on the
+same mesh of the same machine, and judged it at least as strictly.
 """
 
 from functools import cached_property
@@ -15,6 +15,7 @@ from ttchop.records.run import Analysis, Finding, Untested
 from ttchop.records.targets import GRAPH_TIMEOUT
 from ttchop.records.verdict import WHOLE_GRAPH, Test
 from ttchop.runs.evidence import ModuleCoverage, Requirement
+from ttchop.runs.placement import placement
 from ttchop_cache.digests import Digest
 
 _NO_CHIP = {"unknown", "cpu"}
@@ -47,7 +48,8 @@ class CrossRunCoverage:
                 return f"the export of {ancestor} fails"
         required = self._requirement(finding, owner)
         return (
-            self._checked_coverage.why_not_covered(
+            self._why_placed_otherwise(required)
+            or self._checked_coverage.why_not_covered(
                 self._tested_through(owner, path),
                 required,
                 lambda found, module: found is but or self._was_there(found, module),
@@ -59,7 +61,8 @@ class CrossRunCoverage:
     def why_built_otherwise(self, finding: Finding, required: Requirement) -> str | None:
         """Names an option, a front end or a target of the checked run that would not show the finding."""
         return (
-            self._why_exported_otherwise(finding)
+            self._why_placed_otherwise(required)
+            or self._why_exported_otherwise(finding)
             or self._why_less_strict(finding, required)
             or self._why_target_falls_short(finding, required)
         )
@@ -128,6 +131,15 @@ class CrossRunCoverage:
             if self._paths.get(_first_occurrence(self._failing, owner)) == first:
                 return first
         return path
+
+    def _why_placed_otherwise(self, required: Requirement) -> str | None:
+        """Names the checked run's other machine, mesh or source of specs. An export knows of none of them."""
+        checked, failing = placement(self._checked), placement(self._failing)
+        if required.evidence is None or checked == failing:
+            return None
+        if checked.label != failing.label:
+            return f"it was built for {checked.label}, not {failing.label}"
+        return f"it was sharded by {checked.sharded_by}, not {failing.sharded_by}"
 
     def _why_exported_otherwise(self, finding: Finding) -> str | None:
         """Names a way of exporting that gives the checked run other graphs, unless it has these programs."""

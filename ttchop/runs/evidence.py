@@ -5,7 +5,8 @@ That the run lacks the failure is not enough. It counts as gone only on all of t
 1. The module in whose export it showed was exported again, alone or within a caller that passed.
 2. The op is in those graphs if the model still calls it: it is not left to the host, or listed as untested.
 3. Each test that could hold the failure passed, with the evidence that it needs. These are the op's own
-   tests, or the whole graphs if it showed only there.
+   tests, or the whole graphs if it showed only there. On several chips they are always the whole graphs, as
+   no op is tested alone.
 
 runs/cross_run.py adds what follows from knowing the run that had the failure.
 """
@@ -55,6 +56,8 @@ class ModuleCoverage:
         owner, module = self.modules.get(path), self.modules.get(required.shown_in or path)
         if owner is None or module is None:
             return "the module was removed"
+        if self.analysis.sharding and required.evidence:
+            required = required._replace(whole_graph=True)
         if not self.analysis.complete:
             return self.analysis.why_incomplete
         for one in (module,) if self.analysis.options.root_only else (owner, module):

@@ -8,6 +8,7 @@ from ttchop.records.memory import Memory, MemoryUse
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.run import Analysis, ModuleGraph
 from ttchop.records.verdict import Verdict
+from ttchop.runs.placement import placement
 
 
 class ModelMemory(NamedTuple):
@@ -20,6 +21,7 @@ class ModelMemory(NamedTuple):
     outermost: bool  # the module is the whole model, or the one that --module names
     whole: bool  # and it has no forward graph that the account leaves out
     use: MemoryUse | None = None  # that of `module`. None for ready-made IR, and in a run of earlier releases
+    chips: int = 1  # the account is that of each
 
 
 def model_memory(analysis: Analysis) -> ModelMemory | None:
@@ -43,6 +45,7 @@ def model_memory(analysis: Analysis) -> ModelMemory | None:
         key=lambda one: (one.outermost, one.memory.peak_bytes, one.graph.together is not None),
         default=None,
     )
+    chosen = chosen and chosen._replace(chips=placement(analysis).chips)
     if chosen and (use := analysis.memory_use.get(chosen.module)):
         # A program does not say which of its constants are a cache, and the export does.
         memory = replace(chosen.memory, weights_bytes=use.weights_bytes, constants_bytes=use.constants_bytes)

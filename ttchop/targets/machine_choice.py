@@ -9,7 +9,7 @@ from ttchop.records.machines import MACHINES, Mesh, chips_in, chips_of, mesh_tex
 from ttchop.records.options import Options, flag_of
 from ttchop.records.sharding import ShardingRequest
 
-_FOR_ONE_CHIP = {
+FOR_ONE_CHIP = {
     "all_modules": "a module that is cut out loses the shardings that reach it",
     "harness": "the harness tests on one chip",
     "system_desc": "each describes the hardware",
@@ -19,7 +19,7 @@ _FOR_ONE_CHIP = {
 def with_arch_of_machine(options: Options) -> Options:
     """Returns the options with the chip that --machine implies. Raises InputError for any that conflict."""
     if sharding_request(options):
-        for name, why in _FOR_ONE_CHIP.items():
+        for name, why in FOR_ONE_CHIP.items():
             if getattr(options, name):
                 raise InputError(f"{flag_of(name)} does not go with --machine {options.machine}: {why}")
     if not options.machine:

@@ -9,7 +9,7 @@ from ttchop.outdir import layout
 from ttchop.records.depths import STAGE_ORDER
 from ttchop.records.run import Finding
 from ttchop.records.verdict import WHOLE_GRAPH, Test
-from ttchop.report import labels, memory, undecided, workarounds
+from ttchop.report import labels, memory, sharding, undecided, workarounds
 from ttchop.report.advice import advice_on
 from ttchop.report.html.bundle import render_page
 from ttchop.report.html.memory_chart import memory_chart
@@ -56,6 +56,7 @@ def page(view: View, written: dict[str, bytes], version: str, in_suite: bool) ->
         chart=memory_chart(view),
         memory_parts=memory.PARTS,
         memory_sizes=memory.sizes,
+        sharding=sharding,
         numbers=numbers_charts(view),
         format_size=format_size,
         track=_track,

@@ -142,6 +142,7 @@ class PageData(Struct):
     files: list[tuple[int, int, int]]
     statuses: dict[Status, str]
     evidence: dict[Evidence, str]
+    sharded: bool  # so no op has a test of its own
 
 
 class PageDataBuilder:
@@ -183,6 +184,7 @@ class PageDataBuilder:
             files=self._files.places,
             statuses=labels.STATUSES,
             evidence=labels.EVIDENCE,
+            sharded=analysis.sharding is not None,
         )
         return _compressed(msgspec.json.encode(data)), [
             _compressed(bytes(chunk)) for chunk in self._files.chunks

@@ -79,8 +79,9 @@ def _run_log(view: View, unit: UniqueModule) -> str:
 def _op_by_op_log(view: View, unit: UniqueModule) -> str:
     """Returns op_by_op.log: what the test of each op and of each whole graph printed."""
     parts: list[str | None] = []
-    results = view.ops(unit)
-    for number, result in enumerate(results):
+    if view.analysis.sharding:
+        parts.append("On several chips, no op is tested alone.")
+    for number, result in enumerate([] if view.analysis.sharding else view.ops(unit)):
         parts += _log_section(view, f"op {number:04} {result.use.op}", result.test, result.outcome)
     for number, graph in enumerate(unit.graphs):
         parts += _log_section(

@@ -142,7 +142,8 @@ def _of_test(test: Test, message: str | None = None) -> FailedOp:
 
 
 def _of_finding(view: View, finding: Finding) -> FailedOp:
-    if test := view.first_test(finding):
+    # On several chips an op has no program of its own.
+    if (test := view.first_test(finding)) and (finding.op == WHOLE_GRAPH or not view.analysis.sharding):
         return _of_test(test, finding.message)
     name = "ERROR" if finding.info.stops_export else finding.op or finding.torch_op or "ERROR"
     return FailedOp(name, finding.message)

@@ -77,7 +77,9 @@ def _files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
     steps = []
     if test and PROGRAM_FILE in files and analysis.target_info.tenstorrent_code:
         steps += _add_tt_mlir_script(view, test, files)
-    if finding.aten:
+    if finding.aten and test and analysis.sharding:
+        steps.append("There is no PyTorch script: a call alone would lack the shardings that reach it.")
+    elif finding.aten:
         try:
             files[SCRIPT_FILE] = torch_script(analysis, finding, finding.aten, case.program)
             steps += ["From PyTorch, without ttchop:", fence(f"python {SCRIPT_FILE}", "sh")]

@@ -6,6 +6,9 @@ from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.outdir.layout import WORKAROUND_FILE
 from ttchop.privacy.withheld import has_mark
 from ttchop.records.case import CASE_FILE, PROGRAM_FILE
+from ttchop.records.machines import mesh_text
+from ttchop.records.sharding import Sharding, spec_text
+from ttchop.report.sharding import axes, describe_machine
 from ttchop.records.run import Analysis, Finding
 from ttchop.records.verdict import WHOLE_GRAPH, Tensor, Test
 from ttchop.report import labels, workarounds
@@ -63,7 +66,7 @@ def issue_text(view: View, finding: Finding, test: Test | None, steps: list[str]
             *describe_finding(view, finding, _LONGEST_QUOTE),
         ],
         "program": _program(view, finding, test) if test else [],
-        "inputs": _inputs(test) if test else _operands(finding),
+        "inputs": _inputs(test, analysis.sharding) if test else _operands(finding),
         "steps": [
             *steps,
             *_withheld(finding, test),
@@ -144,6 +147,8 @@ def _software(analysis: Analysis, version: str) -> list[str]:
 
 def _hardware(analysis: Analysis) -> list[str]:
     rows = [["Target", cell(analysis.toolchain.target)], ["Device", cell(labels.device(analysis))]]
+    if analysis.sharding:
+        rows.append(["Machine", cell(describe_machine(analysis))])
     if not analysis.target_info.uses_cards:  # a card's are among the toolchain's parts
         rows.append(["Firmware and driver", "none, as no card was used"])
     return [table(["Hardware", "Value"], rows)]
@@ -169,13 +174,21 @@ def _program(view: View, finding: Finding, test: Test) -> list[str]:
     return blocks
 
 
-def _inputs(test: Test) -> list[str]:
-    inputs = test.program.inputs
+def _inputs(test: Test, sharding: Sharding | None) -> list[str]:
+    inputs, head = test.program.inputs, ["Input", "Type", "Role", "Seeded values"]
     rows = [
         [str(n), code(str(one)), one.role, _seeded_values(one)] for n, one in enumerate(inputs[:_MOST_INPUTS])
     ]
+    mesh = ""
+    if sharding:
+        head.append("Spec")
+        rows = [[*row, code(spec_text(one.spec, sharding.axes))] for row, one in zip(rows, inputs, strict=False)]
+        names = " and ".join(map(plain, axes(sharding)))
+        mesh = f"The mesh is {mesh_text(sharding.mesh)}. Its axes {names} are `_axis_0` and `_axis_1` in the"
+        mesh += " program, whose types are those of the whole tensors."
     return [
-        table(["Input", "Type", "Role", "Seeded values"], rows) if rows else "",
+        mesh,
+        table(head, rows) if rows else "",
         f"All {len(inputs):,} inputs are in `{CASE_FILE}`." if len(inputs) > _MOST_INPUTS else "",
     ]
 

@@ -26,14 +26,14 @@ function outcomeText(outcome, test) {
   return outcome === "not_tested" ? "not tested" : outcome;
 }
 
-function opRows({ name, about, types, uses, outcome, test, numbers, place }) {
+function opRows({ name, about, types, uses, outcome, said, test, numbers, place }) {
   const link = el("a.mono", { href: href(place) }, name);
   const row = el(
     "tr.op",
     el("td", el(`i.dot.${outcome}`), link, about && el("div.soft", about)),
     el("td", el("code", { title: test?.attributes || null }, types), numbers.map((one) => el("div.soft", one))),
     el("td", uses),
-    el(`td.outcome.${outcome}`, { title: run.evidence[test?.evidence] }, outcomeText(outcome, test)),
+    el(`td.outcome.${outcome}`, { title: run.evidence[test?.evidence] }, said ?? outcomeText(outcome, test)),
     el("td.soft", duration(test?.seconds)),
   );
   row.addEventListener("click", (event) => {
@@ -52,6 +52,7 @@ function opSection(here, ops, graphs) {
     types: run.tests[op.test]?.types,
     uses: op.uses.length.toLocaleString("en"),
     outcome: op.outcome,
+    said: run.sharded ? "not tested alone" : undefined,
     test: run.tests[op.test],
     numbers: [run.tests[op.test]?.numbers].filter(Boolean),
     place: { ...here, op: op.number, file: landing(op, op.uses[0]) },
@@ -66,12 +67,13 @@ function opSection(here, ops, graphs) {
     place: { ...here, file: `stablehlo${number}` },
   }));
   // An op that fails explains its graph's failure, so it comes first.
-  const flawed = opEntries.filter((entry) => entry.outcome !== "passed");
+  const flawed = run.sharded ? [] : opEntries.filter((entry) => entry.outcome !== "passed");
   // A graph of one op shares that op's test.
   const wholes = graphEntries.filter((whole) => whole.numbers.length || !opEntries.some((op) => op.test && op.test === whole.test));
   const entries = [...flawed, ...wholes, ...opEntries.slice(flawed.length)];
   const head = el("tr", ["Op", "Types", "Uses", "Result", "Time"].map((name) => el("th", name)));
-  return [el("h4", "Ops", el("span.soft", totals(entries))), el("table.ops", head, entries.map(opRows))];
+  const about = run.sharded ? "On several chips, only whole graphs are tested." : totals(entries);
+  return [el("h4", "Ops", el("span.soft", about)), el("table.ops", head, entries.map(opRows))];
 }
 
 // Counts programs, as the whole page does. One that is in several graphs has a row for each, and counts once.
