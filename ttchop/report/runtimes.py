@@ -3,10 +3,12 @@
 import re
 
 from ttchop.records.run import Analysis
-from ttchop.targets.ttnn_wheel import RUNTIME_COMMAND
+from ttchop.targets.ttnn_wheel import NEEDS_WHEEL, RUNTIME_COMMAND
 
 INSTALL_STEP = f"Run `{RUNTIME_COMMAND}`, which installs a runtime that can judge it, and build again."
-_FOR_THE_WHEEL = re.compile("its tensors take|not linked in this libtt|find dylib|crashes on a convolution")
+_FOR_THE_WHEEL = re.compile(
+    f"{NEEDS_WHEEL}|its tensors take|not linked in this libtt|find dylib|crashes on a convolution"
+)
 
 
 def needs_wheel(message: str, analysis: Analysis) -> bool:

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ttchop.deps.files import content_digest
-from ttchop.deps.variables import MESH_DESCRIPTOR, MOCK_DESCRIPTOR
-from ttchop.errors import InputError
+from ttchop.deps.variables import MESH_DESCRIPTOR, MOCK_DESCRIPTOR, RUNTIME_ROOT
+from ttchop.errors import InputError, TargetError
 from ttchop.records.targets import Target
 from ttchop_cache import Store
 
 if TYPE_CHECKING:
     from ttchop.records.options import Options
 
+_BUILT_IN = "tt_metal/third_party/umd/tests/cluster_descriptor_examples"
 _FILES = {MOCK_DESCRIPTOR: "cluster descriptor", MESH_DESCRIPTOR: "mesh graph descriptor"}
 
 
@@ -35,6 +36,17 @@ def arch_in(descriptor: str, options: "Options") -> str:
     if options.arch not in (None, arch):
         raise InputError(f"--arch is {options.arch}, but {descriptor} describes a {arch} chip")
     return arch
+
+
+def built_in_cluster(target: Target, environ: Mapping[str, str], name: str) -> str:
+    """Returns the path of a cluster descriptor that comes with the plugin, or raises TargetError."""
+    root = environ.get(RUNTIME_ROOT) or os.path.dirname(target.plugin or "")
+    if not (descriptor := Path(root, _BUILT_IN, name)).is_file():
+        lacks = target.machine or f"{target.arch} card"
+        other = f"Name a cluster descriptor in {MOCK_DESCRIPTOR}, or try another --arch."
+        advice = "Try another --machine or --plugin." if target.machine else other
+        raise TargetError(f"{target.label} has no mock {lacks}: {descriptor} is missing. {advice}")
+    return str(descriptor)
 
 
 def users_cluster(environ: Mapping[str, str]) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """The mock target."""
 
-import os
 import signal
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,13 +8,19 @@ from typing import TYPE_CHECKING, get_args
 from msgspec.structs import replace
 
 from ttchop.deps.files import tree_digest
-from ttchop.deps.variables import MOCK_DESCRIPTOR, RUNTIME_ROOT, changed_environ
+from ttchop.deps.variables import MOCK_DESCRIPTOR, changed_environ
 from ttchop.errors import InputError, TargetError
 from ttchop.records.depths import DEPTHS
 from ttchop.records.machines import MACHINES, Arch
 from ttchop.records.targets import WITHOUT_CARD, Target
 from ttchop.targets import libtt, system_descriptor, ttnn_wheel
-from ttchop.targets.descriptors import arch_in, users_cluster, users_cluster_digest, with_system_desc
+from ttchop.targets.descriptors import (
+    arch_in,
+    built_in_cluster,
+    users_cluster,
+    users_cluster_digest,
+    with_system_desc,
+)
 from ttchop.targets.pjrt.backend import PjrtBackend, plugin_target
 from ttchop_cache import Store
 
@@ -24,7 +29,6 @@ if TYPE_CHECKING:
     from ttchop.records.options import Options
     from ttchop.targets.runner import Runner, RunnerSetup
 
-_DESCRIPTORS = "tt_metal/third_party/umd/tests/cluster_descriptor_examples"
 _MOCK_CARDS: dict[str, str] = {info.arch: info.cluster for info in MACHINES.values() if info.chips == 1}
 # Boards that have less DRAM than their chip's usual one, by the start of their name.
 _MOCK_BOARDS = {"p100": "blackhole_P100.yaml"}
@@ -35,7 +39,8 @@ _CONV_WEIGHT_LIMIT = 1024**2
 class MockBackend(PjrtBackend):
     """Runs programs on the runtime's mock card, which validates and allocates but executes no kernel.
 
-    The `ttnn` wheel, if it is installed, runs those that are too large for the plugin's runtime or beyond it.
+    The `ttnn` wheel, if it is installed, runs those that are too large for the plugin's runtime or beyond it,
+    and all that are for several chips.
     With a system descriptor there is no device at all, and programs are only compiled.
     """
 
@@ -75,16 +80,8 @@ class MockBackend(PjrtBackend):
         """Names the runtime's own descriptor of the chip, unless the user has named another."""
         if target.system_desc or environ.get(MOCK_DESCRIPTOR):
             return {}
-        root = environ.get(RUNTIME_ROOT) or os.path.dirname(target.plugin or "")
-        descriptor = Path(
-            root, _DESCRIPTORS, _MOCK_BOARDS.get(target.board or "") or _MOCK_CARDS[target.arch]
-        )
-        if not descriptor.is_file():
-            raise TargetError(
-                f"{target.label} has no mock {target.arch} card: {descriptor} is missing."
-                f" Name a cluster descriptor in {MOCK_DESCRIPTOR}, or try another --arch."
-            )
-        return {MOCK_DESCRIPTOR: str(descriptor)}
+        name = _MOCK_BOARDS.get(target.board or "") or _MOCK_CARDS[target.arch]
+        return {MOCK_DESCRIPTOR: built_in_cluster(target, environ, name)}
 
     def warms_up(self, target: Target) -> bool:
         return not target.system_desc

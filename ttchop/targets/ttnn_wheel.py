@@ -16,6 +16,7 @@ TTNN_VERSION = "0.76.0"
 # The wheel has no kernel compiler. This release of libtt holds the very one that it was made for.
 LIBTT_VERSION = "0.1.0"
 SETUP_COMMAND, RUNTIME_COMMAND = "ttchop setup sim", "ttchop setup runtime"
+NEEDS_WHEEL = "it was compiled and not run: only the ttnn wheel has a mock of several chips"
 CHIP_FILE = "soc_descriptor.yaml"  # the runtime looks for it beside the simulator
 _CHIPS = {"blackhole": "blackhole_140_arch.yaml", "wormhole": "wormhole_b0_80_arch.yaml"}
 

@@ -31,6 +31,7 @@ from ttchop.records.targets import GRAPH_TIMEOUT, Target
 from ttchop.records.verdict import WHOLE_GRAPH, Program, Test, Verdict, host_bytes
 from ttchop.records.vetted import Vetted, vetted
 from ttchop.targets.sim.cost import estimate
+from ttchop.targets.ttnn_wheel import NEEDS_WHEEL
 from ttchop_cache import key_of
 from ttchop_cache.digests import Key
 
@@ -169,8 +170,9 @@ class VerdictCache:
         self._count(pending, verdict)
         if pending.skip_run_reason and verdict.kind is None:
             size = host_bytes(pending.program, self.target.info.compares_numbers)
+            wanted = None if pending.skip_run_reason == NEEDS_WHEEL else size  # no budget would help
             verdict = replace(
-                verdict, kind="inconclusive", message=pending.skip_run_reason, bytes_wanted=size
+                verdict, kind="inconclusive", message=pending.skip_run_reason, bytes_wanted=wanted
             )
         self.tests[key] = test = Test(pending.program, verdict)
         if log and self._logs and self._is_final(verdict):
@@ -220,6 +222,8 @@ class VerdictCache:
         if any(size < 0 for tensor in program.inputs for size in tensor.shape):
             return "compile", "it was compiled and not run, as an input has a dynamic size"
         info, budget = self.target.info, self._options.host_budget
+        if self.target.describes_machine and info.tenstorrent_code and not self.target.ttnn:
+            return "compile", NEEDS_WHEEL
         size = host_bytes(program, info.compares_numbers)
         if size <= budget or info.uses_cards or (self.target.ttnn and not info.compares_at(depth)):
             return depth, ""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ttchop.ir.translate import UntranslatableError
-from ttchop.ir.translate.attributes import Dense, Record
+from ttchop.ir.translate.attributes import Dense, Record, Word
 from ttchop.ir.translate.graph import HOST_FUNCTION, Call, Value
 from ttchop.ir.translate.ops import OPS, Op
 from ttchop.ir.translate.settings import code_of, core_ranges_of, dtype_of, layout_of, memory_of
@@ -12,6 +12,7 @@ from ttchop.ir.ttnn import TtnnTensor
 
 _SEGMENTS = "operandSegmentSizes"  # says which of the optional operands are there
 _WEIGHT_DTYPE = "ttcore.weight_dtype"  # a request to the compiler, which has made a typecast of it
+_SUM = Record("ttcore.reduce_type", [Word("sum")], {})
 _NUMBERS = ("update_idx", "scale", "zero_point")  # the runtime passes a tensor of one of these as a number
 
 
@@ -91,8 +92,8 @@ def _operand_keywords(call: Call, op: Op) -> list[str]:
     match call.attributes.get(_SEGMENTS):
         case None:
             present = keywords[: max(len(call.operands), len(required))]
-        case list(sizes) if len(sizes) == len(keywords):
-            present = [keyword for keyword, size in zip(keywords, sizes, strict=True) if size]
+        case list(sizes) if len(sizes) == len(keywords) + ("mesh_device" in op.supplied):  # which comes last
+            present = [keyword for keyword, size in zip(keywords, sizes, strict=False) if size]
         case _:
             raise UntranslatableError(f"the attribute {_SEGMENTS} of ttnn.{call.op}")
     if len(present) != len(call.operands):
@@ -115,6 +116,8 @@ def _is_needed(call: Call, name: str, value: Any) -> bool:
     """Returns False for an attribute that another already says."""
     if (call.op, name) == ("avg_pool2d", "dilation") and value != [1, 1]:
         raise UntranslatableError("ttnn.avg_pool2d with a dilation")
+    if name == "reduce_type" and value != _SUM:  # the runtime would add them up all the same
+        raise UntranslatableError(f"ttnn.{call.op} that is no sum")
     if (call.op, name) == ("flash_mla_prefill", "head_dim_v"):
         return "input_tensor_v" not in named_operands(call)
     program = getattr(call.attributes.get("matmul_program_config"), "fields", {})
@@ -122,12 +125,14 @@ def _is_needed(call: Call, name: str, value: Any) -> bool:
 
 
 def _in_ttnn_order(op: str, name: str, value: Any) -> Any:
-    """Returns a padding in the form that `ttnn` takes, and any other value as it is."""
+    """Returns a padding or a place in the form that `ttnn` takes, and any other value as it is."""
     match name, value:
         case "padding", list() if op == "pad":
             return [value[at : at + 2] for at in range(0, len(value), 2)]
         case "padding", [top, left, bottom, right] if "pool2d" in op or op == "conv_transpose2d":
             return [top, bottom, left, right]
+        case "sender_coord" | "receiver_coord", list():
+            return Record("mesh coordinate", value, {})  # a name of the IR has no space
     return value
 
 

@@ -10,7 +10,7 @@ Inputs = Literal["saved", "seeded", "zeros", "allocated"]
 HEAD = '''\
 """A TTNN graph as calls of `ttnn`. It needs ttnn and numpy alone, and exits with 1 if it shows a fault.
 
-It runs on the first card, or on the simulator that TT_METAL_SIMULATOR names. {values}
+{where} {values}
 """
 
 import os
@@ -24,6 +24,12 @@ import ttnn
 CORES = {cores}  # the columns and rows of the {arch} chip that it was compiled for
 '''
 
+ON_ONE_CHIP = "It runs on the first card, or on the simulator that TT_METAL_SIMULATOR names."
+ON_A_MESH = (
+    "It runs on a mesh of {mesh} chips: the machine's own, or those of the mock whose cluster descriptor\n"
+    "TT_METAL_MOCK_CLUSTER_DESC_PATH names. Each chip is given the same values."
+)
+
 ABOUT_INPUTS: dict[Inputs, str] = {
     "saved": f"Its inputs and the\nresults to expect are in {VALUES_FILE}, beside it.",
     "seeded": "Its inputs are seeded\nvalues, and not the model's own, on which the numbers went wrong. "
@@ -32,7 +38,7 @@ ABOUT_INPUTS: dict[Inputs, str] = {
     "allocated": "Its inputs are zeros,\nor only allocated if they are large. Its results are not compared.",
 }
 
-HELPERS = """\
+OPEN_CHIP = """\
 def open_device():
     if os.environ.get("TT_METAL_SIMULATOR"):
         os.environ.setdefault("TT_METAL_SLOW_DISPATCH_MODE", "1")
@@ -41,8 +47,16 @@ def open_device():
         os.environ.setdefault("TT_METAL_CORE_GRID_OVERRIDE_TODEPRECATE", f"{CORES[0] - 1},{CORES[1] - 1}")
     for_traces = int(os.environ.get("TT_RUNTIME_TRACE_REGION_SIZE") or 0)
     return ttnn.open_device(device_id=0, l1_small_size=65536, trace_region_size=for_traces)
+"""
 
+OPEN_MESH = """\
+def open_device():
+    ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D)
+    for_traces = int(os.environ.get("TT_RUNTIME_TRACE_REGION_SIZE") or 0)
+    return ttnn.open_mesh_device(ttnn.MeshShape(*MESH), l1_small_size=65536, trace_region_size=for_traces)
+"""
 
+HELPERS = """\
 def from_array(array, dtype, layout, device=None, memory_config=None):
     integers = {ttnn.int32: np.int32, ttnn.uint32: np.uint32, ttnn.uint16: np.uint16, ttnn.uint8: np.uint8}
     plain = np.array(array, order="C").astype(integers.get(dtype, np.float32))
@@ -51,7 +65,7 @@ def from_array(array, dtype, layout, device=None, memory_config=None):
 
 
 def to_array(tensor):
-    tensor = ttnn.from_device(tensor)
+    tensor = ttnn.from_device(ttnn.get_device_tensors(tensor)[0])  # on a mesh, the first chip's
     if tensor.dtype in (ttnn.bfloat16, ttnn.bfloat8_b, ttnn.bfloat4_b):
         tensor = ttnn.to_dtype(tensor, ttnn.float32)
     return np.array(tensor.to(ttnn.ROW_MAJOR_LAYOUT).to_numpy())

@@ -8,14 +8,26 @@ from ttchop.ir.locations import lowered_lines
 from ttchop.ir.statements import Statement
 from ttchop.ir.translate import UntranslatableError
 from ttchop.ir.translate.attributes import Word, parse_attributes
-from ttchop.ir.ttnn import CALLS, FUSED_SWIGLU, Function, Ttnn, TtnnTensor, UnreadableTtnnError, Values
+from ttchop.ir.ttnn import (
+    CALLS,
+    FUSED_SWIGLU,
+    Function,
+    Layout,
+    Ttnn,
+    TtnnTensor,
+    UnreadableTtnnError,
+    Values,
+)
+from ttchop.records.machines import ONE_CHIP, Mesh
 
 _GENERIC = re.compile(r"\([%\w#, ]*\)(?: <\{(.*?)\}>)?(?: \{(.*?)\})? : \(")
 _CHIP = re.compile(r"arch = <(blackhole|wormhole)\w*>, grid = (\d{1,3})x(\d{1,3})", re.ASCII)
 _TILE = re.compile(r"!ttcore\.tile<(\d+x\d+)")
-_ONE_CHIP = re.compile(r"mesh_shape = #ttnn<mesh_shape 1x1>")
+_MESH = re.compile(r"\bmeshShape = (\d{1,3})x(\d{1,3}),|#ttnn<mesh_shape (\d{1,3})x(\d{1,3})>", re.ASCII)
 _SIGNATURE_LINE = 2  # of the function main, in canonical StableHLO
 HOST_FUNCTION = "host function"  # the `op` of a call that computes constants on the host, outside TTNN
+# The type of a global semaphore, which is passed like a tensor and has no values.
+SEMAPHORE = TtnnTensor((), Layout(0, 0, "ui32", tiled=False, space="l1"), placement="semaphore")
 
 
 class Value(NamedTuple):
@@ -38,13 +50,14 @@ class Call(NamedTuple):
 
 
 class Graph(NamedTuple):
-    """A whole program, and the chip that it was compiled for."""
+    """A whole program, and the chips that it was compiled for."""
 
     arguments: list[Value]
     calls: list[Call]
     results: list[Value]
     arch: str
     cores: tuple[int, int]  # columns and rows
+    mesh: Mesh  # each of its chips makes every call, and the types are those on one chip
 
 
 def read_graph(text: str) -> Graph:
@@ -53,6 +66,14 @@ def read_graph(text: str) -> Graph:
         return _read_graph(text)
     except UnreadableTtnnError as error:
         raise UntranslatableError(str(error)) from None
+
+
+def mesh_in(text: str) -> Mesh:
+    """Returns the mesh that a program runs on. Raises UntranslatableError."""
+    meshes = {(int(a or c), int(b or d)) for a, b, c, d in _MESH.findall(text)} or {ONE_CHIP}
+    if len(meshes) > 1:
+        raise UntranslatableError("a program for several meshes")
+    return meshes.pop()
 
 
 def _read_graph(text: str) -> Graph:
@@ -65,7 +86,8 @@ def _read_graph(text: str) -> Graph:
     arguments = [Value(f"arg{number}", _known(one)) for number, one in enumerate(main.arguments.values())]
     reader = _Reader(ttnn, text)
     results = reader.read(main, arguments, on_weights=False)
-    return Graph(arguments, _with_sources(reader.calls), results, chip[1], (int(chip[3]), int(chip[2])))
+    cores = int(chip[3]), int(chip[2])
+    return Graph(arguments, _with_sources(reader.calls), results, chip[1], cores, mesh_in(text))
 
 
 class _Reader:
@@ -88,8 +110,6 @@ class _Reader:
         owned: set[Value] = set()  # the runtime keeps the arguments and the cached results alive
         for statement in function.statements:
             if statement.op == "ttnn.get_device":
-                if not _ONE_CHIP.search(statement.text):
-                    raise UntranslatableError("a mesh of several chips")
                 known |= dict.fromkeys(statement.results)
                 continue
             if statement.statements:
@@ -120,7 +140,8 @@ class _Reader:
     ) -> list[Value]:
         on_host = statement.op in CALLS and on_weights
         op, attributes = (HOST_FUNCTION, {}) if on_host else _op_and_attributes(statement)
-        results = [Value(f"v{next(self._numbers)}", one) for one in types.values() if one]
+        made = [SEMAPHORE] if op == "create_global_semaphore" else filter(None, types.values())
+        results = [Value(f"v{next(self._numbers)}", one) for one in made]
         line = statement.line
         self.calls.append(
             Call(op, operands, results, attributes, line, self._source_lines.get(line), on_weights)

@@ -53,6 +53,9 @@ _LATENT_PROGRAM = (
     "ttnn.SDPAProgramConfig(compute_with_storage_grid_size=ttnn.CoreCoord(*CORES), q_chunk_size=0,"
     " k_chunk_size=32)"
 )
+_LINKS = "cluster_axis num_links topology"
+_LINE = {"topology": "ttnn.Topology.Linear"}
+_NORM_CONFIGS = f"program_config {_COMPUTE}"
 
 OPS = {
     **{name: Op(name) for name in _UNARY.split()},
@@ -193,6 +196,42 @@ OPS = {
     "concatenate_heads": Op("transformer.concatenate_heads"),
     "nlp_concat_heads": Op("experimental.nlp_concat_heads"),
     "nlp_concat_heads_decode": Op("experimental.nlp_concat_heads_decode", attributes="num_heads"),
+    # Between chips
+    "all_gather": Op("all_gather", attributes=f"all_gather_dim:dim {_LINKS}"),
+    "all_reduce": Op("all_reduce", attributes=f"reduce_type: {_LINKS}"),
+    "reduce_scatter": Op("reduce_scatter", attributes=f"reduce_type: scatter_dim:dim {_LINKS} {_COMPUTE}"),
+    "mesh_partition": Op("mesh_partition", attributes="dim cluster_axis"),
+    "point_to_point": Op("point_to_point", "_ ? output_tensor", "sender_coord receiver_coord", "", _LINE),
+    "assign": Op("assign", of_result=_TYPED),
+    "all_to_all_dispatch": Op("all_to_all_dispatch", "_ _ _", "cluster_axis num_devices:"),
+    "all_to_all_combine": Op(
+        "all_to_all_combine", "_ _ _", "cluster_axis output_shard_dim num_devices: num_experts_per_tok:"
+    ),
+    "moe_expert_token_remap": Op("moe_expert_token_remap", "_ _ _", "reduction_size"),
+    # Norms of rows that are split between chips
+    "create_global_semaphore": Op(
+        "create_global_semaphore",
+        "",
+        "core_range_set:cores initial_value",
+        "",
+        {"mesh_device": "device", "initial_value": "0"},
+    ),
+    "reset_global_semaphore": Op("reset_global_semaphore_value", "_", "value:reset_value", ""),
+    "distributed_rms_norm": Op(
+        "fused_rms_minimal",
+        "_ ? weight residual_input_tensor stats global_semaphore",
+        f"epsilon {_LINKS} {_NORM_CONFIGS}",
+        supplied={"mesh_device": "device", "program_config": "ttnn.LayerNormDefaultProgramConfig()", **_LINE},
+    ),
+    "rms_norm_pre_all_gather": Op(
+        "rms_norm_pre_all_gather", "_ ? residual_input_tensor", f"use_2d_core_grid {_NORM_CONFIGS}", _TYPED
+    ),
+    "layer_norm_pre_all_gather": Op(
+        "layer_norm_pre_all_gather", "_ ? residual_input_tensor recip_tensor", _NORM_CONFIGS, _TYPED
+    ),
+    "layer_norm_post_all_gather": Op(
+        "layer_norm_post_all_gather", "_ _ ? weight bias", f"epsilon {_NORM_CONFIGS}", _TYPED
+    ),
     # Convolutions and pools
     "conv1d": Op("conv1d", _CONV_OPERANDS, f"{_CONV} input_length {_SLICED}", f"device {_TYPED}"),
     "conv2d": Op("conv2d", _CONV_OPERANDS, f"{_CONV2D} {_SLICED}", f"device {_TYPED}"),

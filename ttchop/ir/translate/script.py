@@ -9,6 +9,7 @@ from ttchop.ir.translate.allocated import allocated
 from ttchop.ir.translate.bridges import bridge_for
 from ttchop.ir.translate.calls import Invocation, invocation_of, loading
 from ttchop.ir.translate.graph import Call, Graph, read_graph
+from ttchop.records.machines import ONE_CHIP, mesh_text
 
 _WIDTH, _INDENT = 110, "    "
 _CONFIG = re.compile(r"ttnn\.\w*Config\(")
@@ -33,14 +34,17 @@ def translate(ttnn: str, inputs: frame.Inputs = "saved") -> Script:
         body.add(call)
     body.lines += _wrapped("return [", [value.name for value in graph.results], "]")
 
-    about = frame.ABOUT_INPUTS[inputs]
-    head = frame.HEAD.format(values=about, cores=graph.cores, arch=graph.arch.capitalize()).splitlines()
+    about, arch, on_mesh = frame.ABOUT_INPUTS[inputs], graph.arch.capitalize(), graph.mesh != ONE_CHIP
+    where = frame.ON_A_MESH.format(mesh=mesh_text(graph.mesh)) if on_mesh else frame.ON_ONE_CHIP
+    head = frame.HEAD.format(where=where, values=about, cores=graph.cores, arch=arch).splitlines()
+    head += [f"MESH = {graph.mesh}  # the rows and columns of chips"] if on_mesh else []
     if inputs != "saved":
         head += _wrapped("INPUT_SHAPES = [", [str(one.type.shape) for one in graph.arguments], "]", "")
     head += [f"{name} = {code}" for code, name in body.configs.items()]
     head += ["", "", "def forward(device, inputs):"]
     forward = "\n".join([*head, *body.lines, ""])
-    text = "\n\n".join([forward, *body.bridges.values(), frame.HELPERS, frame.MAIN[inputs], frame.END])
+    helpers = [*body.bridges.values(), frame.OPEN_MESH if on_mesh else frame.OPEN_CHIP, frame.HELPERS]
+    text = "\n\n".join([forward, *helpers, frame.MAIN[inputs], frame.END])
     return Script(text, graph, {len(head) + 1 + at: call for at, call in body.calls.items()})
 
 

@@ -29,6 +29,7 @@ _WORDS = {
     **{f"hifi{number}": f"MathFidelity.HiFi{number}" for number in (2, 3, 4)},
     "lofi": "MathFidelity.LoFi",
     "all cores": "CoreCoord(*CORES)",  # a word of the IR has no space
+    **{name: f"Topology.{name.capitalize()}" for name in ("linear", "ring", "mesh", "torus")},
     "tile": "TILE_LAYOUT",
     "row_major": "ROW_MAJOR_LAYOUT",
     "l1_full": "Op2DSliceConfig.SliceTypeEnum.L1Full",
@@ -65,6 +66,10 @@ _CONFIGS = {
         "SDPAProgramConfig",
         """compute_with_storage_grid_size sub_core_grids q_chunk_size k_chunk_size exp_approx_mode
         max_cores_per_head_batch""",
+    ),
+    "ttnn.layernorm_sharded_multicore_program_config": (
+        "LayerNormShardedMultiCoreProgramConfig",
+        "compute_with_storage_grid_size subblock_w block_h block_w inplace",
     ),
     "ttnn.matmul_multi_core_reuse_program_config": ("MatmulMultiCoreReuseProgramConfig", _BLOCKS),
     "ttnn.matmul_multi_core_reuse_multi_cast_program_config": (
@@ -163,6 +168,10 @@ def _positional(name: str, items: list[Any]) -> str:
             return f"ttnn.CoreCoord({code_of(sizes_in(items)[::-1])[1:-1]})"
         case "" | "ttnn.layout" | "ttnn.tensor_memory_layout" | "ttcore.supportedDataTypes", [Word() as word]:
             return code_of(word)
+        case "ttcore.topology", [Word() as word]:
+            return code_of(word)
+        case "mesh coordinate", [int(row), int(column)]:
+            return f"ttnn.MeshCoordinate({row}, {column})"
         case "ttcore.reduce_type", [Word(text)]:
             return repr(_lookup(_REDUCTIONS, text, "reduction")).replace("'", '"')
         case "" | "ttnn.core_coord", [int(x), int(y)]:

@@ -1,6 +1,7 @@
 """Chooses the runtime that judges each program on the mock: the plugin's own, or the `ttnn` wheel.
 
     This program                                is judged by
+    one for several chips                       the wheel
     one beyond the host budget                  the wheel
     one that the plugin's runtime cannot run    the wheel
     a small one, or one that crowds the chip    the plugin's runtime
@@ -31,6 +32,7 @@ class TwoRuntimes:
     def __init__(self, setup: RunnerSetup, plugin: Runner) -> None:
         self._plugin = plugin
         self._wheel = WheelMock(setup, plugin)
+        self._plugin_only_compiles = setup.target.describes_machine
         # The wheel is no stand-in for the runtime of another release, so that one gets all that it can run.
         self._large = _LARGE if stops.goes_with_wheel(setup.target) else math.inf
 
@@ -45,12 +47,13 @@ class TwoRuntimes:
         if not DEPTHS[job.depth].runs:
             return self._plugin.attempt(job)
         beyond_budget = host_bytes(job.program, compared=False) > (job.host_budget or math.inf)
+        wheel_alone = beyond_budget or self._plugin_only_compiles
         large = sum(map(byte_size, job.program.inputs)) > self._large
-        first = replace(job, depth="compile") if beyond_budget else replace(job, runs_only_if_crowded=large)
+        first = replace(job, depth="compile") if wheel_alone else replace(job, runs_only_if_crowded=large)
         own, by_wheel = self._plugin.attempt(first), None
         if own.verdict.stage == "compiled" and not own.verdict.kind:
             by_wheel = self._wheel.judge(job, own)
-            if beyond_budget or not by_wheel.verdict.kind:
+            if wheel_alone or not by_wheel.verdict.kind:
                 return by_wheel
             own = self._plugin.attempt(job)
         if not _is_left_open(own.verdict):

@@ -41,6 +41,8 @@ def verdict_of(stopped: Stopped, output: str, target: Target) -> tuple[Verdict, 
     """Returns the verdict, and whether it may be stored. It is a failure only if the program is at fault."""
     found = cause_of(stopped, output)
     verdict = found.verdict("compiled")
+    if target.machine:  # no op is tested alone, so this is all the blame
+        verdict = replace(verdict, first_bad_line=stopped.source_line)
     if KINDS[found.kind].lacks_memory:
         return verdict, found.reusable
     # Anything but the runtime's own assertion may come from the way in which the script calls it.

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ttchop.ir.translate.calls import changed_by
 from ttchop.ir.translate.frame import VALUES_FILE
-from ttchop.ir.translate.graph import Call, Value
+from ttchop.ir.translate.graph import SEMAPHORE, Call, Value
 from ttchop.ir.translate.script import Script
 from ttchop.ir.translate.settings import dtype_of
 from ttchop.ir.worker.input_values import Array
@@ -119,8 +119,8 @@ class Runtime:
 
 
 def made_by(call: Call) -> list[Value]:
-    """Returns a call's results, and then the operands that it writes to."""
-    return [*call.results, *changed_by(call)]
+    """Returns the tensors among a call's results, and then the operands that it writes to."""
+    return [value for value in (*call.results, *changed_by(call)) if value.type != SEMAPHORE]
 
 
 def _describe(shape: list[int], dtype: str, tiled: bool, space: str) -> str:
