@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 
 from ttchop.diff.record import Category, Cause, State
 from ttchop.records.machines import mesh_text
-from ttchop.runs.placement import placement
 from ttchop.records.module_paths import ROOT
 from ttchop.records.options import OPTIONS, Options
 from ttchop.records.run import Analysis, Signature
+from ttchop.runs.placement import placement
 
 # The parts of a toolchain that describe the chip and not the software.
 _TARGET_PARTS = ("descriptor", "system_desc", "simulator", "machine")

@@ -2,9 +2,9 @@
 
 import re
 
-from ttchop.diff.record import CollectiveChange, Growth, PeakChange, Traffic
+from ttchop.diff.record import CollectiveChange, Growth, PeakChange
 from ttchop.report.memory import PARTS, common_name
-from ttchop.text import count
+from ttchop.report.sharding import calls_text
 from ttchop_cache import format_size
 
 _MOST_NAMED = 4  # of the modules that grew, and of those that shrank
@@ -40,13 +40,8 @@ def peak_details(change: PeakChange) -> tuple[tuple[str, str], ...]:
 
 def collective_details(change: CollectiveChange) -> tuple[tuple[str, str], ...]:
     """Returns the lines on a collective's source, and on its calls in both runs."""
-
-    def calls(traffic: Traffic) -> str:
-        size = format_size(traffic.total_bytes)
-        return f"{count(traffic.count, 'call')}, on {size} of each chip's tensors" if traffic.count else "none"
-
-    lines = ("at", change.source or ""), ("old", calls(change.old)), ("new", calls(change.new))
-    return tuple(line for line in lines if line[1])
+    old, new = (calls_text(side.count, side.total_bytes) for side in (change.old, change.new))
+    return (*([("at", change.source)] if change.source else []), ("old", old), ("new", new))
 
 
 def _per_chip(change: PeakChange) -> str:

@@ -8,8 +8,9 @@ from ttchop.records.kinds import Kind
 from ttchop.records.memory import of_several
 from ttchop.records.run import Analysis, Finding
 from ttchop.records.verdict import WHOLE_GRAPH, Test
-from ttchop.report.memory import ways_to_fit
+from ttchop.report.fitting import ways_to_fit
 from ttchop.report.owners import Owner, is_padding, owner_of, tracker
+from ttchop.report.resharding import one_chip_step, sharding_hint
 from ttchop.report.runtimes import INSTALL_STEP, needs_wheel
 from ttchop.report.workarounds import ShownWorkaround, shown_workaround, why_none
 from ttchop.workarounds.candidates import candidates, particular_candidates
@@ -197,15 +198,20 @@ def _hint(finding: Finding, analysis: Analysis, owner: Owner) -> Hint:
         if memory.one_op_too_large:
             return _PADDED if is_padding(test) else _LARGE_TENSOR
         meaning = _LARGE_GRAPHS if of_several(memory) else _LARGE_GRAPH
-        return Hint(meaning, ways_to_fit(memory, test.program, analysis.options.compile_options))
+        return Hint(meaning, ways_to_fit(memory, test.program, analysis))
     if test and test.verdict.crowded and (memory := test.verdict.memory):
-        return Hint(_CROWDED, ways_to_fit(memory, test.program, analysis.options.compile_options))
+        return Hint(_CROWDED, ways_to_fit(memory, test.program, analysis))
     if finding.export_differs:
         return _EXPORT_DIFFERS
     if owner == "model":
         return _UNREADABLE_IR
+    if test and (of_sharding := sharding_hint(finding, test.program, analysis)):
+        return Hint(*of_sharding)
     matching = (hint for words, hint in _BY_MESSAGE.items() if re.search(words, finding.message, re.I))
-    return next(matching, _BY_KIND[finding.kind])
+    hint = next(matching, _BY_KIND[finding.kind])
+    if test and analysis.sharding and finding.fails and not finding.info.lacks_memory:
+        return Hint(hint.meaning, f"{hint.step} {one_chip_step(analysis)}")
+    return hint
 
 
 def _isolated_hint(finding: Finding, test: Test | None) -> Hint:

@@ -10,7 +10,7 @@ from ttchop.records.run import Analysis
 from ttchop.records.sharding import Sharding
 from ttchop.records.verdict import Program, Tensor, byte_size
 from ttchop.report.commands import on_machine
-from ttchop.report.sharding import largest_replicated
+from ttchop.report.sharding import largest_replicated, where_specs_go
 from ttchop_cache import format_size
 
 _WEIGHT_DTYPE, _BLOCK_FLOATS = "experimental_weight_dtype", ("bfp_bf8", "bfp_bf4")
@@ -83,7 +83,7 @@ def _split_further(memory: Memory, program: Program, analysis: Analysis, shardin
         return
     need = _peak_with(memory, sum(map(byte_size, weights)) / chips_in(sharding.mesh) / now)
     if need <= memory.usable_bytes and (names := largest_replicated(sharding, _MOST_NAMED)):
-        where = "load_shard_spec" if sharding.source == "specs" else "a model file's load_shard_spec"
+        where = where_specs_go(sharding)
         yield f"Each chip has all of {names}."
         yield f"With every weight split over all chips, in {where}, it would need about {format_size(need)}."
     for name, info in _machines(analysis):
@@ -91,7 +91,12 @@ def _split_further(memory: Memory, program: Program, analysis: Analysis, shardin
             need = _peak_with(memory, _on_a_chip(weights, mesh) / now)
             is_other = (name, mesh) != (analysis.options.machine, sharding.mesh)
             has_more_room = need / info.usable_bytes < memory.peak_bytes / memory.usable_bytes
-            if is_other and has_more_room and need <= _HEADROOM * info.usable_bytes and divides(program, mesh):
+            if (
+                is_other
+                and has_more_room
+                and need <= _HEADROOM * info.usable_bytes
+                and divides(program, mesh)
+            ):
                 command = on_machine(analysis, name, mesh)
                 yield f"On {name}, each chip would need about {format_size(need)}: run {command}."
                 return
@@ -113,7 +118,9 @@ def _weights(program: Program) -> list[Tensor]:
 
 def _on_a_chip(tensors: list[Tensor], mesh: Mesh) -> float:
     """Returns the bytes that one chip of a mesh has of some tensors, by their specs."""
-    return sum(byte_size(one) / math.prod(mesh[axis] for axes in one.spec for axis in axes) for one in tensors)
+    return sum(
+        byte_size(one) / math.prod(mesh[axis] for axes in one.spec for axis in axes) for one in tensors
+    )
 
 
 def _peak_with(memory: Memory, share: float) -> int:

@@ -7,13 +7,13 @@ import msgspec
 from ttchop.outdir.layout import WORKAROUND_FILE, model_folders, repro_folder
 from ttchop.records.depths import weakest
 from ttchop.records.machines import chips_of
-from ttchop.records.sharding import Sharding
-from ttchop.runs.placement import placement
 from ttchop.records.run import Analysis, Finding, ModelRun, Run, Work, WorkaroundSearch
+from ttchop.records.sharding import Sharding
 from ttchop.report import undecided
 from ttchop.report.advice import Advice, advice_on
 from ttchop.report.workarounds import all_verified
 from ttchop.runs.memory import model_memory
+from ttchop.runs.placement import placement
 
 JSON_FORMAT = 1
 

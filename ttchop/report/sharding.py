@@ -24,6 +24,16 @@ def axes(sharding: Sharding) -> list[str]:
     return [f'"{name}"' if name else "None" for name in sharding.axes]
 
 
+def where_specs_go(sharding: Sharding) -> str:
+    """Says where the user can give a model other specs."""
+    return "load_shard_spec" if sharding.source == "specs" else "the load_shard_spec of a model file"
+
+
+def calls_text(calls: int, size: int) -> str:
+    """Sums up some collectives, given the bytes of them all on one chip."""
+    return f"{count(calls, 'call')}, on {format_size(size)} of each chip's tensors" if calls else "none"
+
+
 def collective_cells(one: Collective) -> tuple[str, ...]:
     """Returns the cells of a row, under COLLECTIVE_HEADINGS."""
     return one.op, one.module, one.source or "-", f"{one.count:,}", format_size(one.bytes)
@@ -32,10 +42,9 @@ def collective_cells(one: Collective) -> tuple[str, ...]:
 def collectives_total(analysis: Analysis) -> str:
     """Sums up a sharded model's collectives. They are known only of the graphs that compiled."""
     found = analysis.collectives
-    size = format_size(sum(one.count * one.bytes for one in found))
-    total = f"{count(sum(one.count for one in found), 'call')}, on {size} of each chip's tensors"
+    total = calls_text(sum(one.count for one in found), sum(one.count * one.bytes for one in found))
     if all_collectives_known(analysis):
-        return total if found else "none"
+        return total
     return f"{total}, in the graphs that compiled" if found else "not known, as not all of it compiled"
 
 
@@ -49,6 +58,6 @@ def all_collectives_known(analysis: Analysis) -> bool:
 
 
 def largest_replicated(sharding: Sharding, most: int) -> str:
-    """Names the largest weights that each chip has whole, with their sizes. Those under 1 MiB are left out."""
+    """Names the largest weights that each chip has whole, with their sizes, from 1 MiB up."""
     notable = [one for one in sharding.replicated if one.bytes >= _NOTABLE_BYTES][:most]
     return some([f"{one.name} ({format_size(one.bytes)})" for one in notable], most)

@@ -11,10 +11,10 @@ from ttchop.report.markdown import bullets, cell, code, document, fence, link, p
 from ttchop.report.memory import PARTS, describe, module_rows, sizes
 from ttchop.report.original.unique_modules import failed_ops
 from ttchop.report.sharding import COLLECTIVE_HEADINGS, collective_cells, collectives_total, describe_machine
-from ttchop_cache import format_size
 from ttchop.report.view import View
 from ttchop.runs.memory import model_memory
 from ttchop.text import count, cut, one_line, some
+from ttchop_cache import format_size
 
 _LONGEST_FACT = 1000
 _MOST_MODULES = 20  # in the table of memory

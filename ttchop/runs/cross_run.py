@@ -61,8 +61,7 @@ class CrossRunCoverage:
     def why_built_otherwise(self, finding: Finding, required: Requirement) -> str | None:
         """Names an option, a front end or a target of the checked run that would not show the finding."""
         return (
-            self._why_placed_otherwise(required)
-            or self._why_exported_otherwise(finding)
+            self._why_exported_otherwise(finding)
             or self._why_less_strict(finding, required)
             or self._why_target_falls_short(finding, required)
         )

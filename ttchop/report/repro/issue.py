@@ -7,14 +7,14 @@ from ttchop.outdir.layout import WORKAROUND_FILE
 from ttchop.privacy.withheld import has_mark
 from ttchop.records.case import CASE_FILE, PROGRAM_FILE
 from ttchop.records.machines import mesh_text
-from ttchop.records.sharding import Sharding, spec_text
-from ttchop.report.sharding import axes, describe_machine
 from ttchop.records.run import Analysis, Finding
+from ttchop.records.sharding import Sharding, spec_text
 from ttchop.records.verdict import WHOLE_GRAPH, Tensor, Test
 from ttchop.report import labels, workarounds
 from ttchop.report.advice import Advice, advice_on
 from ttchop.report.markdown import bullets, cell, code, document, fence, plain, table
 from ttchop.report.owners import Owner
+from ttchop.report.sharding import axes, describe_machine
 from ttchop.report.summary import describe_finding
 from ttchop.report.view import View
 from ttchop.text import some
@@ -182,7 +182,9 @@ def _inputs(test: Test, sharding: Sharding | None) -> list[str]:
     mesh = ""
     if sharding:
         head.append("Spec")
-        rows = [[*row, code(spec_text(one.spec, sharding.axes))] for row, one in zip(rows, inputs, strict=False)]
+        rows = [
+            [*row, code(spec_text(one.spec, sharding.axes))] for row, one in zip(rows, inputs, strict=False)
+        ]
         names = " and ".join(map(plain, axes(sharding)))
         mesh = f"The mesh is {mesh_text(sharding.mesh)}. Its axes {names} are `_axis_0` and `_axis_1` in the"
         mesh += " program, whose types are those of the whole tensors."

@@ -1,0 +1,92 @@
+"""Advice on a failure of a sharded graph: how its sharding may cause it, and what else to try."""
+
+import ast
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ttchop.records.machines import MACHINES, Mesh, mesh_text
+from ttchop.records.run import Analysis, Finding
+from ttchop.records.sharding import Sharding
+from ttchop.records.verdict import Program
+from ttchop.report.commands import on_machine, on_one_chip
+from ttchop.report.fitting import divides
+from ttchop.report.sharding import where_specs_go
+
+# The size of a dimension, and the axes of the mesh that split it.
+_Split = tuple[int, list[int]]
+
+_UNEVEN = {
+    "number of output elements .* doesn't match": "A reshape cuts across the chips' parts of a dimension, as"
+    " when attention heads do not divide over the chips.",
+    "sdy.all_slice.* already bound": "The compiler cannot spread a dimension over more chips than it has"
+    " elements, as when there are fewer key-value heads than chips.",
+}
+_PERMUTE = re.compile("CollectivePermuteOp|collective_permute")
+
+
+def sharding_hint(finding: Finding, program: Program, analysis: Analysis) -> tuple[str, str] | None:
+    """Returns what a failure means and what to try, if the compiler's words show a sharding to cause it."""
+    if not (sharding := analysis.sharding):
+        return None
+    where = where_specs_go(sharding)
+    if _PERMUTE.search(finding.message):
+        return (
+            "A tensor has to change its sharding by a collective_permute, which the compiler cannot lower."
+            " That happens where tensors meet that have one dimension split over different axes.",
+            f"In {where}, split that dimension over the same axis in each, or leave one of them replicated.",
+        )
+    meaning = next((text for words, text in _UNEVEN.items() if re.search(words, finding.message)), None)
+    if meaning is None:
+        return None
+    splits = list(_splits(finding, sharding))
+    for size, axes in splits:
+        if size % (ways := _ways(axes, sharding.mesh)):
+            meaning += f" Here a dimension of {size:,} is split {ways} ways."
+            break
+    whole = f"leave the weights that lead to this op replicated, in {where}."
+    if not (other := next(_narrower_meshes(splits, program, analysis), None)):
+        return meaning, f"To keep that dimension whole, {whole}"
+    command = on_machine(analysis, *other)
+    return meaning, f"The mesh {mesh_text(other[1])} splits it fewer ways: run {command}. Or {whole}"
+
+
+def one_chip_step(analysis: Analysis) -> str:
+    """Says how to tell whether a sharded graph's failure has to do with its sharding."""
+    return (
+        "It may have nothing to do with the sharding, and may hide other failures. A build for one chip"
+        f" tests each op alone, and lists all that fail: run {on_one_chip(analysis)}."
+    )
+
+
+def _splits(finding: Finding, sharding: Sharding) -> Iterator[_Split]:
+    """Yields the split dimensions of the operands of a finding's op, as far as its shardings can be read."""
+    names = [name or str(axis) for axis, name in enumerate(sharding.axes)]
+    for operand in finding.shardings:
+        tensor, _, spec = operand.partition(" ")
+        with suppress(ValueError, SyntaxError, TypeError):  # as for "replicated"
+            for size, given in zip(tensor.split("x"), ast.literal_eval(spec), strict=False):
+                if given:
+                    yield int(size), list(map(names.index, [given] if isinstance(given, str) else given))
+
+
+def _narrower_meshes(
+    splits: list[_Split], program: Program, analysis: Analysis
+) -> Iterator[tuple[str, Mesh]]:
+    """Yields each mesh that splits these dimensions evenly and fewer ways, with its machine.
+
+    Those of the build's own machine come first, and then those of smaller ones with the same chip.
+    """
+    own = MACHINES.get(analysis.options.machine or "")
+    if not (own and splits):
+        return
+    for name, info in reversed(MACHINES.items()):
+        for mesh in info.meshes if info.arch == own.arch and 1 < info.chips <= own.chips else ():
+            even = all(size % _ways(axes, mesh) == 0 for size, axes in splits) and divides(program, mesh)
+            if even and any(_ways(axes, mesh) < _ways(axes, program.mesh) for _, axes in splits):
+                yield name, mesh
+
+
+def _ways(axes: list[int], mesh: Mesh) -> int:
+    return math.prod(mesh[axis] for axis in axes)
