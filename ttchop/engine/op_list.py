@@ -15,7 +15,7 @@ from ttchop.engine.results.findings import observations_of, unexplained
 from ttchop.engine.results.notes import notes_of
 from ttchop.engine.results.visit import UNKNOWN_STEP, Visit
 from ttchop.engine.walk.loading import captured_model
-from ttchop.engine.walk.sharded import sharded_visit
+from ttchop.engine.walk.sharded import on_one_chip, sharded_visit
 from ttchop.records.capture import Capture, ModelSettings
 from ttchop.records.kinds import Kind
 from ttchop.records.options import ModelSpec
@@ -23,6 +23,7 @@ from ttchop.records.run import Origin, Work
 from ttchop.records.verdict import Program, Test, toolchain_notes
 from ttchop.records.vetted import Vetted
 from ttchop.targets.backend import backend_of
+from ttchop_cache import Store
 
 
 class ListedOp(Struct, frozen=True):
@@ -93,7 +94,7 @@ def _list_ops(build: ModelBuild) -> OpList:
     if (cached := cache.load()) and not cache.changes(cached):
         return cached.result
     with captured_model(build) as model:
-        visits = _visits(model.capture, model.exports)
+        visits = _visits(model.capture, model.exports, build.session.store)
         if sharding := model.capture.sharding:
             visits = [sharded_visit(one, model.exports, sharding.mesh, build.session.store) for one in visits]
     gaps = (Gap(one.kind, one.origin, one.message) for one in unexplained(observations_of(visits)))
@@ -109,13 +110,15 @@ def _list_ops(build: ModelBuild) -> OpList:
     return listed
 
 
-def _visits(capture: Capture, exports: ExportCache) -> list[Visit]:
+def _visits(capture: Capture, exports: ExportCache, store: Store) -> list[Visit]:
     """Exports the outermost calls, and the calls within any that cannot be exported."""
     visits: dict[int | None, Visit] = {}
     for index, call in enumerate(capture.calls):
         above = visits.get(call.caller)
         if call.caller is None or (above and above.export.error and not capture.sharding):
-            visits[index] = Visit(index, call, exports.export(index, above), [], above)
+            exported = exports.export(index, above)
+            exported = exported if capture.sharding else on_one_chip(exported, store)
+            visits[index] = Visit(index, call, exported, [], above)
     return list(visits.values())
 
 

@@ -47,10 +47,11 @@ def with_shardings(text: str, mesh: Mesh, specs: Sequence[Spec]) -> str:
         return f"{argument[1]} {{{', '.join(filter(None, [own, argument[3]]))}}}"
 
     def constrained(call: re.Match[str]) -> str:
-        dimensions = _DIMENSION.findall(call[2].partition("<@mesh, [")[2].partition("]")[0])
-        axes = (map(int, re.findall(r"mesh_idx_(\d)", dimension)) for dimension in dimensions)
+        groups = _DIMENSION.findall(call[2].partition("<@mesh, [")[2].partition(">")[0])
+        axes = (map(int, re.findall(r"mesh_idx_(\d)", group)) for group in groups)
         spec = tuple(tuple(axis for axis in some if mesh[axis] > 1) for some in axes)
-        return f"sdy.sharding_constraint {call[1]} {_sharding(spec)} : {call[3]}"
+        sharding = _sharding(spec[:-1], spec[-1]) if "unreduced" in call[2] else _sharding(spec)
+        return f"sdy.sharding_constraint {call[1]} {sharding} : {call[3]}"
 
     signature = _ARGUMENT.sub(annotated, signature)
     assert next(remaining, None) is None, "each argument is a tensor"
@@ -76,6 +77,20 @@ def spec_in(sharding: str) -> Spec:
     return spec if any(spec) else ()
 
 
-def _sharding(spec: Spec) -> str:
-    dimensions = (", ".join(f'"{_AXIS.format(axis)}"' for axis in axes) for axes in spec)
-    return f"<@mesh, [{', '.join(f'{{{one}}}' for one in dimensions)}]>"
+def names_axes_by_position(constraint: str) -> bool:
+    """Returns whether the attributes of a constraint hold for any mesh."""
+    names = re.findall(r"\\22(.*?)\\22", constraint)  # within a string, so the quotes are escaped
+    return "<@mesh, [" in constraint and set(names) <= {"mesh_idx_0", "mesh_idx_1"}
+
+
+def is_constraint(program: Program) -> bool:
+    """Returns whether a one-op program is a constraint. It is listed for its origin, and never tested."""
+    return f'"{CONSTRAINT}"' in program.attributes
+
+
+def _sharding(spec: Spec, unreduced: tuple[int, ...] = ()) -> str:
+    def group(axes: tuple[int, ...]) -> str:
+        return "{" + ", ".join(f'"{_AXIS.format(axis)}"' for axis in axes) + "}"
+
+    sums = f", unreduced={group(unreduced)}" if unreduced else ""
+    return f"<@mesh, [{', '.join(map(group, spec))}]{sums}>"

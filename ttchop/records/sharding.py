@@ -14,6 +14,7 @@ from ttchop.records.module_paths import ModulePath
 Spec = tuple[tuple[int, ...], ...]
 Axes = tuple[str | None, str | None]  # the model's own names for the mesh's axes
 Parallel = Literal["tensor", "data"]
+Source = Literal["specs", "plan", "data"]
 
 
 class ShardingRequest(Struct, frozen=True):
@@ -43,7 +44,7 @@ class Sharding(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     mesh: Mesh
     axes: Axes
-    source: Literal["specs", "plan", "data"]  # its own functions, transformers' plan, or --parallel data
+    source: Source  # its own functions, transformers' plan, or --parallel data
     replicated: tuple[Replicated, ...] = ()  # the largest such weights, from the largest down
 
 

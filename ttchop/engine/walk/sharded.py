@@ -7,10 +7,12 @@ from msgspec.structs import replace
 from ttchop.engine.caches.export_cache import ExportCache
 from ttchop.engine.results.visit import TestedGraph, Visit
 from ttchop.errors import ToolError
-from ttchop.ir.shardings import LINES_ADDED, sharded_program
+from ttchop.frontends.messages import Exported
+from ttchop.ir.shardings import LINES_ADDED, is_constraint, sharded_program, without_shardings
 from ttchop.records.export import SplitGraph
 from ttchop.records.machines import Mesh
 from ttchop.records.sharding import NamedSpec
+from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop_cache import Store
 
 
@@ -21,13 +23,35 @@ def sharded_visit(visit: Visit, exports: ExportCache, mesh: Mesh, store: Store) 
     return dataclasses.replace(visit, graphs=graphs, specs=specs)
 
 
-def _sharded(graph: SplitGraph, specs: dict[int, NamedSpec], mesh: Mesh, store: Store) -> SplitGraph:
-    """Returns a graph for a mesh, given the specs of its call's tensors. Its text goes into the store."""
+def on_one_chip(exported: Exported, store: Store) -> Exported:
+    """Returns an export in which each of the model's sharding constraints is an identity, and is no op."""
+    graphs = exported.export.graphs
+    if not any(is_constraint(op.program) for graph in graphs for op in graph.ops):
+        return exported
+
+    def plain(graph: SplitGraph) -> SplitGraph:
+        text = store.put_blob(without_shardings(_text(graph, store).decode()).encode())
+        if text == graph.program.text:
+            return graph
+        ops = tuple(op for op in graph.ops if not is_constraint(op.program))
+        return replace(
+            graph, program=replace(graph.program, text=text, op=WHOLE_GRAPH, attributes=""), ops=ops
+        )
+
+    return replace(exported, export=replace(exported.export, graphs=tuple(map(plain, graphs))))
+
+
+def _text(graph: SplitGraph, store: Store) -> bytes:
     text = store.get_blob(graph.program.text)
     if text is None:
         raise ToolError(f"a program vanished from the store at {store.root}; build again")
+    return text
+
+
+def _sharded(graph: SplitGraph, specs: dict[int, NamedSpec], mesh: Mesh, store: Store) -> SplitGraph:
+    """Returns a graph for a mesh, given the specs of its call's tensors. Its text goes into the store."""
     given = [specs[place].spec if place in specs else () for place in graph.places]
-    program, text = sharded_program(graph.program, text, mesh, given)
+    program, text = sharded_program(graph.program, _text(graph, store), mesh, given)
     store.put_blob(text)
     ops = tuple(replace(op, lines=tuple(line + LINES_ADDED for line in op.lines)) for op in graph.ops)
     return replace(graph, program=program, ops=ops)

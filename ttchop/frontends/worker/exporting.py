@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ttchop.deps.worker.recorder import Recorder
+from ttchop.errors import InputError, ToolError
 from ttchop.frontends import messages
 from ttchop.frontends.messages import DeviceLease, Exported
 from ttchop.frontends.worker.capture.replay import LiveCall
@@ -18,6 +19,7 @@ from ttchop.frontends.worker.code import kernels
 from ttchop.frontends.worker.code.source import Sources
 from ttchop.frontends.worker.file_positions import FilePositions
 from ttchop.frontends.worker.link_tries import trace_linked
+from ttchop.frontends.worker.load.shard_specs import ShardedModel
 from ttchop.frontends.worker.reuse import freshness
 from ttchop.frontends.worker.serving import export_in_subprocess
 from ttchop.frontends.worker.tensors.generators import generator_states
@@ -67,9 +69,9 @@ class CallExporter:
         recorder: Recorder,
         scratch: Path,
         moved_with_to: bool,
-        specs: dict[int, NamedSpec],
+        sharded: ShardedModel,
     ) -> None:
-        self._specs = specs  # by the tensor's id
+        self._sharded = sharded
         self._load = load
         self._moved_with_to = moved_with_to
         self._recorder = recorder
@@ -83,11 +85,7 @@ class CallExporter:
     def __call__(self, call: LiveCall, encoded: bytes) -> object:
         request = unpack(encoded, ExportCall | StateOfCall | HashCall | ListSpecs)
         if isinstance(request, ListSpecs):
-            return {
-                place: self._specs[id(one)]
-                for place, one in enumerate(call.tensors)
-                if id(one) in self._specs
-            }
+            return self._specs(call)
         if isinstance(request, HashCall):
             return freshness.values_digest(call.tensors, call.host_copies)
         if isinstance(request, StateOfCall):
@@ -106,6 +104,19 @@ class CallExporter:
         if reads := made.export.reads:  # the trace changed its own process, and not this one
             reads = replace(reads, state=self._state(reads, call, request.provenance))
         return replace(made, export=replace(made.export, reads=reads))
+
+    def _specs(self, call: LiveCall) -> dict[int, NamedSpec]:
+        """Returns the specs of a call's tensors, by their place."""
+        specs, sharding = self._sharded.specs, self._sharded.sharding
+        if sharding and sharding.source == "data" and call.path != ROOT:
+            raise InputError(
+                "--module does not go with --parallel data, which splits the whole model's inputs"
+            )
+        # With no weights, an input has been replaced by one on the meta device.
+        keys = [id(one if id(one) in specs else call.host_copies.value(one)) for one in call.tensors]
+        if call.path == ROOT and (lost := [specs[key] for key in specs.keys() - keys if specs[key].spec]):
+            raise ToolError(f"{lost[0].name} has a spec, and is not among the tensors that reach the model")
+        return {place: specs[key] for place, key in enumerate(keys) if key in specs}
 
     def _state(self, reads: Reads, call: LiveCall, provenance: str) -> dict[str, str]:
         with self._recorder.paused():

@@ -3,6 +3,7 @@
 import re
 from typing import Any, cast
 
+from ttchop.ir.shardings import CONSTRAINT, names_axes_by_position
 from ttchop.ir.text import UnreadableError
 from ttchop.ir.worker.constants import Resources, as_stablehlo
 from ttchop.ir.worker.functions import MAX_DEPTH, callees, entry_points, functions_by_module
@@ -26,7 +27,6 @@ _SHARDING_HINTS = (
     "sdy.all_to_all",
     "sdy.collective_permute",
     "sdy.reduce_scatter",
-    "tt.sharding_constraint",
     "Sharding",
     "xla.sdy.FuncResultSharding",
     "xla.sdy.PropagationBarrier",
@@ -141,6 +141,8 @@ class _Reader:
                 while value.producer and value.producer.name == "stablehlo.reshape":
                     value = value.producer.operands[0]  # tt-xla reshapes small tensors around the marker
                 value.role = _role(" ".join(f"{name} = {text}" for name, text in op.attributes.items()))
+        if target == CONSTRAINT and not names_axes_by_position(" ".join(op.attributes.values())):
+            return op.operands  # those are the axes of a dump's own mesh
         if target in ("tt.mark_argument", RESULT_MARKER, *_SHARDING_HINTS):
             return op.operands
         if op.name == "func.call":

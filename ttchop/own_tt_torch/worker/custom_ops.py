@@ -17,7 +17,7 @@ WEIGHT_DTYPES = ("bfp_bf4", "bfp_bf8", "bf16")
 _TILE = 32
 _LEFT_OUT = (
     *("all_to_all_combine", "all_to_all_dispatch", "moe_expert_token_remap", "sparse_matmul"),
-    *("sampling", "sharding_constraint", "tt_lang_op"),
+    *("sampling", "tt_lang_op"),
 )
 
 
@@ -82,6 +82,18 @@ def weight_dtype_override(tensor: Tensor, dtype_str: str) -> Tensor:
     return _marked("weight_dtype_override", tensor, {"ttcore.weight_dtype": dtype_str})
 
 
+@_op
+def sharding_constraint(tensor: Tensor, sdy_sharding: str) -> Tensor:
+    by_position = sdy_sharding.replace('"_axis_', '"mesh_idx_')  # the former are torch-xla's names for them
+    names = set(by_position.split('"')[1::2])
+    _require(
+        "<@mesh, [" in by_position and names <= {"mesh_idx_0", "mesh_idx_1"}, "axes of @mesh by position"
+    )
+    attributes: dict[str, Any] = {"xla.sdy.sharding": by_position}
+    return _result("sharding_constraint", [tensor], tensor.clone, **attributes)
+
+
+sharding_constraint.register_autograd(lambda context, gradient: (gradient, None))
 mark_argument_attributes.register_autograd(lambda context, gradient: (gradient, None, None))
 weight_dtype_override.register_autograd(lambda context, gradient: (gradient, None))
 

@@ -3,6 +3,7 @@
 from ttchop.errors import InputError
 from ttchop.frontends.worker.load.arguments import Arguments
 from ttchop.frontends.worker.load.recipe import Recipe
+from ttchop.frontends.worker.load.shard_functions import ShardFunctions
 from ttchop.frontends.worker.load.user_file import import_file, load_function, name_of
 from ttchop.records.options import ModelSpec, flag_of
 
@@ -14,6 +15,8 @@ def functions_recipe(spec: ModelSpec) -> Recipe:
         if getattr(spec.options, name) is not None:
             raise InputError(f"{flag_of(name)} is not for a file with its own functions: give them an --arg")
     arguments = Arguments(spec.options.args)
-    load, get_inputs = arguments.bind_all(load_function(spec.model), load_function(spec.inputs))
+    functions = load_function(spec.model), load_function(spec.inputs)
+    shard_functions = ShardFunctions(import_file(spec.files[0]), arguments)
+    load, get_inputs = arguments.bind_all(*functions)
     arguments.check_all_taken(f"{name_of(load)} and {name_of(get_inputs)}")
-    return Recipe(load, get_inputs, cast_to=spec.options.dtype, sharding_functions=import_file(spec.files[0]))
+    return Recipe(load, get_inputs, cast_to=spec.options.dtype, shard_functions=shard_functions)

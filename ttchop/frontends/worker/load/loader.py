@@ -19,6 +19,7 @@ from ttchop.frontends.worker.load.arguments import Arguments
 from ttchop.frontends.worker.load.experts import check_backend, set_backend
 from ttchop.frontends.worker.load.model_and_inputs import float_type
 from ttchop.frontends.worker.load.recipe import Recipe
+from ttchop.frontends.worker.load.shard_functions import ShardFunctions
 from ttchop.frontends.worker.load.user_file import load_function, user_code
 from ttchop.frontends.worker.load.zoo import LOADER_CLASS, import_loader
 from ttchop.records.options import ModelSpec
@@ -56,6 +57,7 @@ def loader_recipe(spec: ModelSpec) -> Recipe:
         get_inputs = arguments.bind(methods[1], dtype_override=dtype)
     experts = None if arguments.is_offered("experts") else arguments.text("experts")
     check_backend(experts)
+    shard_functions = ShardFunctions(loader, arguments)
     arguments.check_all_taken("this loader")
     models = []
 
@@ -83,7 +85,7 @@ def loader_recipe(spec: ModelSpec) -> Recipe:
         cast_to=options.dtype,
         train=options.backward,
         moved_with_to=True,
-        sharding_functions=loader,
+        shard_functions=shard_functions,
     )
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ttchop.frontends.worker.load.shard_functions import ShardFunctions
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -14,5 +16,5 @@ class Recipe:
     cast_to: str | None = None
     train: bool = False
     moved_with_to: bool = False  # it is made on the CPU, and on a card nothing but `to` moves it
-    sharding_functions: Any = None  # the loader or the Python module that may have load_shard_spec
+    shard_functions: ShardFunctions | None = None  # None if transformers' plan is to shard it
     versions: dict[str, str] = field(default_factory=dict)  # of what it loads, for a diff to name

@@ -9,9 +9,9 @@ import torch_xla
 from torch import nn
 
 from ttchop.frontends.worker.capture.replay import LiveCall
+from ttchop.frontends.worker.tensors.kv_cache import cached_tensors, is_counter
 from ttchop.frontends.worker.tensors.reachable import tensors_in
 from ttchop.frontends.worker.tensors.subclasses import as_plain, is_subclass, is_wrapper, made_like, parts_of
-from ttchop.frontends.worker.trace.kv_cache import cached_tensors, is_counter
 from ttchop.frontends.worker.trace.moving import moved
 from ttchop.frontends.worker.trace.placeholders import Placeholders, fits_xla
 from ttchop.frontends.worker.trace.tracer import Tracer

@@ -12,6 +12,7 @@ from torch_xla import _XLAC
 from ttchop.errors import ToolError
 from ttchop.frontends.worker.code.tree import collecting_code
 from ttchop.frontends.worker.tensors.key_text import dtype_name, tensor_bytes
+from ttchop.ir.shardings import CONSTRAINT, without_shardings
 from ttchop.ir.worker import mlir
 from ttchop.ir.worker.input_values import Packed
 
@@ -28,7 +29,7 @@ class TorchXlaEvaluator:
         self._runs: Counter[str] = Counter()
 
     def __call__(self, program: str, inputs: list[Any]) -> list[Any]:
-        _require_no_tt_op(program)
+        program = _for_the_host(program)
         self._runs[program] += 1
         if self._runs[program] > _RUNS_ON_TORCH_XLA:
             return evaluate_with_jax(program, inputs)
@@ -42,7 +43,7 @@ class TorchXlaEvaluator:
 
 def evaluate_with_jax(program: str, inputs: list[Any]) -> list[Any]:
     """Runs a program on JAX's CPU backend, which compiles it only once."""
-    _require_no_tt_op(program)
+    program = _for_the_host(program)
     with collecting_code(None):
         results = _host().run(_compiled(program), [packed(one).array() for one in inputs], fetch=True)
     flat = (torch.from_numpy(array.reshape(-1).view("uint8")) for array in results)
@@ -52,12 +53,16 @@ def evaluate_with_jax(program: str, inputs: list[Any]) -> list[Any]:
     ]
 
 
-def _require_no_tt_op(program: str) -> None:
-    if found := re.search(r'"call_target_name" = "tt\.(\w+)"', program):
+def _for_the_host(program: str) -> str:
+    """Returns a program without its sharding constraints. Raises ToolError for any other op of tt_torch."""
+    if CONSTRAINT in program:
+        program = without_shardings(mlir.pretty(program))
+    if found := re.search(r'(?:"call_target_name" = "|custom_call @)tt\.(\w+)', program):
         raise ToolError(
             f"ttchop needs a value that follows from torch.ops.tt.{found[1]}, and cannot compute that op on "
             "the host. Keep such values within one graph: read none of them with .item() or the like."
         )
+    return program
 
 
 def packed(tensor: Any) -> Packed:
