@@ -51,6 +51,9 @@ def open_device():
 
 OPEN_MESH = """\
 def open_device():
+    if os.environ.get("TT_METAL_MOCK_CLUSTER_DESC_PATH") and CORES == (8, 8):
+        # Such a machine dispatches from its Ethernet cores. Its mock would keep a row of workers for that.
+        os.environ.setdefault("TT_METAL_SLOW_DISPATCH_MODE", "1")
     ttnn.set_fabric_config(ttnn.FabricConfig.FABRIC_1D)
     for_traces = int(os.environ.get("TT_RUNTIME_TRACE_REGION_SIZE") or 0)
     return ttnn.open_mesh_device(ttnn.MeshShape(*MESH), l1_small_size=65536, trace_region_size=for_traces)

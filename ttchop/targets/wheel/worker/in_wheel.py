@@ -22,7 +22,9 @@ def main() -> None:
             request = json.loads(connection.recv_bytes())
             script = runpy.run_path(request["script"])
             device = device or script["open_device"]()
-            connection.send_bytes(json.dumps(device.arch().name).encode())
+            cores = device.compute_with_storage_grid_size()
+            opened = [device.arch().name, list(device.shape), [cores.x, cores.y]]
+            connection.send_bytes(json.dumps(opened).encode())
             _run(request, script | {"device": device}, connection)
             device.clear_program_cache()  # its programs hold buffers
     except EOFError:

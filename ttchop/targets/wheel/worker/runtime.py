@@ -16,6 +16,7 @@ from ttchop.ir.translate.graph import SEMAPHORE, Call, Value
 from ttchop.ir.translate.script import Script
 from ttchop.ir.translate.settings import dtype_of
 from ttchop.ir.worker.input_values import Array
+from ttchop.records.machines import ONE_CHIP, mesh_text
 from ttchop.targets.wheel.messages import Stopped
 
 
@@ -65,9 +66,11 @@ class Runtime:
             self._connection.send_bytes(json.dumps(request).encode())
         except OSError:
             raise self._death() from None
-        opened = self._receive()
-        if not opened.lower().startswith(script.graph.arch):
-            raise StoppedError(f"it is a {opened.lower()} chip")
+        (arch, mesh, cores), graph = self._receive(), script.graph
+        if not arch.lower().startswith(graph.arch):
+            raise StoppedError(f"it is a {arch.lower()} chip")
+        if graph.mesh != ONE_CHIP and (tuple(mesh), tuple(cores)) != (graph.mesh, graph.cores):
+            raise StoppedError(f"it has {mesh_text(mesh)} chips of {mesh_text(cores)} cores")
 
     def calls(self, script: Script) -> Iterator[tuple[Call, list[Array]]]:
         """Yields each call of the script that was started, with the tensors that it made."""
