@@ -12,6 +12,8 @@ from ttchop.ir.ttnn import TtnnTensor
 
 _SEGMENTS = "operandSegmentSizes"  # says which of the optional operands are there
 _WEIGHT_DTYPE = "ttcore.weight_dtype"  # a request to the compiler, which has made a typecast of it
+# The only attribute of a collective that the host does: numpy code, with {0}, {1}, ... for its operands.
+ON_THE_HOST = "on the host"  # no attribute of the IR has a space
 _SUM = Record("ttcore.reduce_type", [Word("sum")], {})
 _NUMBERS = ("update_idx", "scale", "zero_point")  # the runtime passes a tensor of one of these as a number
 
@@ -27,6 +29,10 @@ def invocation_of(call: Call) -> Invocation:
     """Returns the Python call that does an op. Raises UntranslatableError."""
     if call.op == "constant":
         return _constant(call)
+    if formula := call.attributes.get(ON_THE_HOST):
+        return loading(
+            formula.format(*(f"to_array({one.name})" for one in call.operands)), call.results[0].type
+        )
     if call.op == HOST_FUNCTION:
         raise UntranslatableError(
             "constants from the host (--option enable_const_eval_on_cpu=false has none)"

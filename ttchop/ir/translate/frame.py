@@ -3,6 +3,8 @@
 from typing import Literal
 
 VALUES_FILE = "repro_ttnn.npz"
+# In that file, this and a tensor's name give each chip's part of it, as a start and a stop on each axis.
+PARTS = "parts_of_"
 
 # Where a script's inputs come from. Only saved ones come with results to expect.
 Inputs = Literal["saved", "seeded", "zeros", "allocated"]
@@ -25,6 +27,10 @@ CORES = {cores}  # the columns and rows of the {arch} chip that it was compiled 
 '''
 
 ON_ONE_CHIP = "It runs on the first card, or on the simulator that TT_METAL_SIMULATOR names."
+IN_LOCKSTEP = (
+    "One chip makes each call for every chip of a {mesh} mesh in turn, and the host does the collectives.\n"
+    + ON_ONE_CHIP
+)
 ON_A_MESH = (
     "It runs on a mesh of {mesh} chips: the machine's own, or those of the mock whose cluster descriptor\n"
     "TT_METAL_MOCK_CLUSTER_DESC_PATH names. Each chip is given the same values."
@@ -99,15 +105,25 @@ def fault(want, got, least_pcc, largest_error):
     return None
 
 
+def parts(saved, name):
+    """Returns each chip's part of a saved tensor."""
+    whole = saved[name]
+    return [whole[tuple(slice(*ends) for ends in cut)] for cut in saved.get(f"{PARTS}{{name}}", [[]])]
+
+
+def saved_inputs(saved):
+    return [part for name in saved.files if name.startswith("input_") for part in parts(saved, name)]
+
+
 def main():
     saved = np.load(os.path.join(os.path.dirname(os.path.abspath(__file__)), "{VALUES_FILE}"))
-    inputs = [saved[name] for name in saved.files if name.startswith("input_")]
     device = open_device()
-    results = [to_array(result) for result in forward(device, inputs)]
+    results = [to_array(result) for result in forward(device, saved_inputs(saved))]
     ttnn.close_device(device)
     failed = False
-    for number, got in enumerate(results):
-        found = fault(saved[f"expected_{{number}}"], got, saved["least_pcc"], saved["largest_errors"][number])
+    for number, largest_error in enumerate(saved["largest_errors"]):
+        want = np.array(parts(saved, f"expected_{{number}}"))
+        found = fault(want, np.array([results.pop(0) for _ in want]), saved["least_pcc"], largest_error)
         print(f"result {{number}}: MISMATCH: {{found}}" if found else f"result {{number}}: matches")
         failed |= bool(found)
     return int(failed)

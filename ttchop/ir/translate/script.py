@@ -9,6 +9,7 @@ from ttchop.ir.translate.allocated import allocated
 from ttchop.ir.translate.bridges import bridge_for
 from ttchop.ir.translate.calls import Invocation, invocation_of, loading
 from ttchop.ir.translate.graph import Call, Graph, read_graph
+from ttchop.ir.translate.lockstep import in_lockstep
 from ttchop.records.machines import ONE_CHIP, mesh_text
 
 _WIDTH, _INDENT = 110, "    "
@@ -24,8 +25,16 @@ class Script(NamedTuple):
 
 
 def translate(ttnn: str, inputs: frame.Inputs = "saved") -> Script:
-    """Returns the script for a program's TTNN IR. Raises UntranslatableError."""
+    """Returns the script for a program's TTNN IR. Raises UntranslatableError.
+
+    If the program is for a mesh, a script that is about its numbers runs the chips in lockstep on one.
+    """
     graph, body = read_graph(ttnn), _Body()
+    where = frame.ON_ONE_CHIP
+    if graph.mesh != ONE_CHIP:
+        for_numbers = inputs in ("saved", "seeded")
+        where = (frame.IN_LOCKSTEP if for_numbers else frame.ON_A_MESH).format(mesh=mesh_text(graph.mesh))
+        graph = in_lockstep(graph) if for_numbers else graph
     if inputs == "allocated":
         graph = allocated(graph)
     for number, argument in enumerate(graph.arguments):
@@ -35,7 +44,6 @@ def translate(ttnn: str, inputs: frame.Inputs = "saved") -> Script:
     body.lines += _wrapped("return [", [value.name for value in graph.results], "]")
 
     about, arch, on_mesh = frame.ABOUT_INPUTS[inputs], graph.arch.capitalize(), graph.mesh != ONE_CHIP
-    where = frame.ON_A_MESH.format(mesh=mesh_text(graph.mesh)) if on_mesh else frame.ON_ONE_CHIP
     head = frame.HEAD.format(where=where, values=about, cores=graph.cores, arch=arch).splitlines()
     head += [f"MESH = {graph.mesh}  # the rows and columns of chips"] if on_mesh else []
     if inputs != "saved":

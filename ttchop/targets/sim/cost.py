@@ -3,8 +3,9 @@
 import math
 
 from ttchop.ir.translate import UntranslatableError
-from ttchop.ir.translate.calls import named_operands
+from ttchop.ir.translate.calls import ON_THE_HOST, named_operands
 from ttchop.ir.translate.graph import Call, read_graph
+from ttchop.ir.translate.lockstep import in_lockstep
 from ttchop.ir.translate.ops import OPS
 from ttchop.ir.ttnn import TtnnTensor
 
@@ -12,7 +13,7 @@ _MULTIPLY_ADDS_PER_SECOND = 23e6
 _ELEMENTS_PER_SECOND = 4e6  # read or written
 _SECONDS_PER_CALL = 0.03
 _TILE = 32
-_ON_THE_HOST = (
+_WITHOUT_KERNEL = (
     "deallocate",
     "to_device",
     "from_device",
@@ -28,18 +29,18 @@ _READ_IN_PART = ("embedding", "slice_static", "slice_dynamic", "update_cache", "
 
 
 def estimate(ttnn: str) -> float:
-    """Returns the seconds for a program's TTNN IR, less those for building kernels.
+    """Returns the seconds for a program's TTNN IR, less those for building kernels. Each chip counts.
 
     One that cannot be read is never simulated, and so takes none.
     """
     try:
-        return sum(map(seconds_for, read_graph(ttnn).calls))
+        return sum(map(seconds_for, in_lockstep(read_graph(ttnn)).calls))
     except UntranslatableError:
         return 0
 
 
 def seconds_for(call: Call) -> float:
-    if call.op in _ON_THE_HOST or call.op.startswith("prepare_"):
+    if call.op in _WITHOUT_KERNEL or call.op.startswith("prepare_") or ON_THE_HOST in call.attributes:
         return 0
     tensors = [*call.results, *(call.results if call.op in _READ_IN_PART else call.operands)]
     elements = sum(_padded_size(value.type) for value in tensors)

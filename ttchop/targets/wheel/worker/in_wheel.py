@@ -41,7 +41,7 @@ def _run(request: dict[str, Any], names: dict[str, Any], connection: Connection)
     ]
     if request["values"]:
         with np.load(request["values"]) as saved:
-            names["inputs"] = [saved[name] for name in saved.files if name.startswith("input_")]
+            names["inputs"] = names["saved_inputs"](saved)
     else:
         names["inputs"] = [np.zeros(shape, bool) for shape in request["shapes"]]
     for statement in forward.body:  # type: ignore[attr-defined]

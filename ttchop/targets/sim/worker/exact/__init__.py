@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ttchop.ir.translate.calls import named_operands
+from ttchop.ir.translate.calls import ON_THE_HOST, named_operands
 from ttchop.ir.translate.graph import Call
 from ttchop.ir.translate.settings import dtype_of
 from ttchop.ir.ttnn import TtnnTensor
@@ -16,7 +16,7 @@ from ttchop.targets.sim.worker.exact import attention, elementwise, layers, move
 from ttchop.targets.sim.worker.exact.formula import Formula, Given
 
 # These only store their operand in another form.
-STORE = ("typecast", "to_layout", "to_memory_config", "to_device", "from_device")
+STORE = ("typecast", "to_layout", "to_memory_config", "to_device", "from_device", "assign")
 # A prepared weight is left in its first form, which the convolutions here take.
 PREPARE = (
     *(f"prepare_{op}_{operand}" for op in ("conv2d", "conv_transpose2d") for operand in ("weights", "bias")),
@@ -50,6 +50,9 @@ def evaluate(call: Call, operands: Sequence[Array], on_device: Sequence[Array] =
 
     Some results are padded to whole tiles, with any values. Those are taken from `on_device`, or are zeros.
     """
+    if formula := call.attributes.get(ON_THE_HOST):  # ttchop's own code, from ir/translate/lockstep.py
+        code = formula.format(*(f"operands[{number}]" for number in range(len(operands))))
+        return [as_stored(eval(code, {"np": np, "operands": operands}), call.results[0].type)]
     if call.op not in FORMULAS:
         return None
     by_value = dict(zip(call.operands, operands, strict=True))

@@ -61,6 +61,20 @@ def _row_norm(given: Given) -> Any:
     return activated(_scaled(normal, given), given.get("activation"))
 
 
+def _row_sums(given: Given) -> Array:
+    """Returns a tile for the sum of each row's squares, and for a layer norm another for the row's sum."""
+    x, sums = given.x + given.named.get("residual_input_tensor", 0), np.zeros(given.shape, np.float32)
+    sums[..., 0], sums[..., 32:33] = np.square(x).sum(-1), x.sum(-1, keepdims=True)
+    return sums
+
+
+def _norm_from_sums(given: Given) -> Any:
+    """Normalizes one chip's part of each row, given the tiles of `_row_sums` from every chip."""
+    x, sums = given.operands[:2]
+    squares, mean = (sums[..., first::64].mean(-1, keepdims=True) / x.shape[-1] for first in (0, 32))
+    return _scaled((x - mean) / np.sqrt(squares - np.square(mean) + given["epsilon"]), given)
+
+
 def _group_norm(given: Given) -> Any:
     groups = given["num_groups"]
     grouped = given.x.reshape(len(given.x), -1, groups, given.x.shape[-1] // groups)
@@ -84,6 +98,8 @@ FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(("matmul", "linear"), _matmul),
     **dict.fromkeys(("layer_norm", "rms_norm", "dit_rms_norm_unary_fused"), _row_norm),
     **dict.fromkeys(("batch_norm_inference", "batch_norm_training"), _batch_norm),
+    **dict.fromkeys(("rms_norm_pre_all_gather", "layer_norm_pre_all_gather"), _row_sums),
+    "layer_norm_post_all_gather": _norm_from_sums,
     "cumsum": lambda given: given.x.cumsum(given["dim"]),
     "cumprod": lambda given: given.x.cumprod(given["dim"]),
     "softmax": lambda given: softmax(given.x, given["dimension"]),
