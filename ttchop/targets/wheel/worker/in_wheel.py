@@ -22,7 +22,9 @@ def main() -> None:
             request = json.loads(connection.recv_bytes())
             script = runpy.run_path(request["script"])
             device = device or script["open_device"]()
-            connection.send_bytes(json.dumps(device.arch().name).encode())
+            cores = device.compute_with_storage_grid_size()
+            opened = [device.arch().name, list(device.shape), [cores.x, cores.y]]
+            connection.send_bytes(json.dumps(opened).encode())
             _run(request, script | {"device": device}, connection)
             device.clear_program_cache()  # its programs hold buffers
     except EOFError:
@@ -39,7 +41,7 @@ def _run(request: dict[str, Any], names: dict[str, Any], connection: Connection)
     ]
     if request["values"]:
         with np.load(request["values"]) as saved:
-            names["inputs"] = [saved[name] for name in saved.files if name.startswith("input_")]
+            names["inputs"] = names["saved_inputs"](saved)
     else:
         names["inputs"] = [np.zeros(shape, bool) for shape in request["shapes"]]
     for statement in forward.body:  # type: ignore[attr-defined]
