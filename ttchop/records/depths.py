@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, get_args
 
-# What a pass shows. `export_matched` involves no Tenstorrent code, so it is not ranked against the others.
+# What a pass shows. `export_matched` involves no Tenstorrent kernel, and is not ranked against the others.
 Evidence = Literal["compiled", "fits", "ran", "matched", "export_matched"]
 RankedEvidence = Literal["compiled", "fits", "ran", "matched"]
 EVIDENCE_ORDER: tuple[Evidence, ...] = get_args(RankedEvidence)
@@ -11,8 +11,9 @@ EVIDENCE_ORDER: tuple[Evidence, ...] = get_args(RankedEvidence)
 Stage = Literal["stablehlo", "ttir", "ttnn", "compiled", "ran"]
 STAGE_ORDER: tuple[Stage, ...] = get_args(Stage)
 
-# Which step a comparison of numbers checks: PyTorch -> StableHLO, or StableHLO -> device.
-ComparisonLevel = Literal["export", "device"]
+# Which step a comparison of numbers checks: PyTorch -> StableHLO, and from there to the program that the
+# compiler has partitioned over chips, or to the device.
+ComparisonLevel = Literal["export", "partition", "device"]
 
 Depth = Literal["compile", "fit", "run"]
 

@@ -70,5 +70,5 @@ def evidence_needed(
         return "matched"
     needs = KINDS[kind].needs
     if KINDS[kind].wrong_numbers:
-        return "export_matched" if level == "export" else needs
+        return needs if level == "device" else "export_matched"
     return weakest([needs, DEPTHS[shown_at].evidence]) if needs and shown_at else needs

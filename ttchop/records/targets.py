@@ -15,7 +15,8 @@ class TargetInfo(NamedTuple):
     module: str  # it defines BACKEND (targets/backend.py)
     label: str
     mesh: str = "1 chip"  # a chip count does not name a board, so no board is named
-    tenstorrent_code: bool = True  # False if only the export is checked, against PyTorch
+    tenstorrent_code: bool = True  # False if programs run on XLA's CPU backend, to be held against PyTorch
+    sharded_label: str = ""  # on several chips, if `label` would not be true there
     executes_kernels: bool = False
     compares_numbers: bool = False
     uses_cards: bool = False
@@ -69,6 +70,7 @@ TARGETS = {
         "cpu: no Tenstorrent code ran",
         "no card",
         tenstorrent_code=False,
+        sharded_label="a CPU device for each chip: only Tenstorrent's compiler ran, to partition the model",
         compares_numbers=True,
     ),
 }
@@ -129,6 +131,11 @@ class Target(Struct, frozen=True, kw_only=True):
     def describes_machine(self) -> bool:
         """Whether the plugin is given a descriptor of several chips in their place, and so only compiles."""
         return bool(self.machine) and not self.info.uses_cards
+
+    @property
+    def partitions_for_cpus(self) -> bool:
+        """Whether the plugin partitions each program, which XLA's CPU backend then runs."""
+        return bool(self.machine) and not self.info.tenstorrent_code
 
 
 class Residence(Struct, frozen=True):

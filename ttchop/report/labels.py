@@ -28,7 +28,7 @@ EVIDENCE: dict[Evidence, str] = {
     "fits": "the runtime took every op and placed every buffer; no kernel was built",
     "ran": "it compiled and ran; its numbers were not checked",
     "matched": "it ran, and its numbers matched the reference",
-    "export_matched": "the exported StableHLO matched PyTorch on the CPU; no Tenstorrent code ran",
+    "export_matched": "the exported StableHLO matched PyTorch on the CPU; no Tenstorrent kernel ran",
 }
 KINDS: dict[Kind, str] = {
     "unsupported": "The compiler refused it.",
@@ -49,7 +49,11 @@ STAGES: dict[Stage, str] = {
     "compiled": "a compiled binary",
     "ran": "the end of its run",
 }
-LEVELS: dict[ComparisonLevel, str] = {"export": "PyTorch → StableHLO", "device": "StableHLO → device"}
+LEVELS: dict[ComparisonLevel, str] = {
+    "export": "PyTorch → StableHLO",
+    "partition": "StableHLO → partitioned",
+    "device": "StableHLO → device",
+}
 _ARCHES = {"blackhole": "Blackhole", "wormhole": "Wormhole B0", "cpu": "CPU"}
 
 

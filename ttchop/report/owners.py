@@ -26,6 +26,8 @@ def owner_of(finding: Finding, analysis: Analysis) -> Owner:
     if finding.op is None or finding.export_differs:
         front_end = analysis.front_end_info
         return "tt-xla" if front_end.from_pytorch or front_end.original else "model"
+    if finding.numbers and finding.numbers.level == "partition":
+        return "tt-mlir"
     return "tt-metal" if finding.stage and got_through_compiler(finding.stage) else "tt-mlir"
 
 

@@ -31,6 +31,11 @@ def sharding_hint(finding: Finding, program: Program, analysis: Analysis) -> tup
     if not (sharding := analysis.sharding):
         return None
     where = where_specs_go(sharding)
+    if finding.numbers and finding.numbers.level == "partition":
+        return (
+            "The compiler splits it over the chips wrongly: on CPUs it is right whole, and wrong in parts.",
+            f"In {where}, leave the weights that lead to this op replicated, or split another dimension.",
+        )
     if _PERMUTE.search(finding.message):
         return (
             "A tensor has to change its sharding by a collective_permute, which the compiler cannot lower."

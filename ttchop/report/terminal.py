@@ -198,9 +198,11 @@ def _row(finding: Finding, blocking: set[str]) -> tuple[str, ...]:
 
 def _describe_toolchain(analysis: Analysis) -> str:
     toolchain, target = analysis.toolchain, analysis.target_info
+    tools = f"{toolchain.front_end}, {toolchain.plugin}"
+    if analysis.sharding and target.sharded_label:
+        return f"{tools}, {target.sharded_label}"
     if not target.tenstorrent_code:
         return f"{toolchain.front_end} on {target.label}"
-    tools = f"{toolchain.front_end}, {toolchain.plugin}"
     if analysis.compile_only:
         chip = "a" if toolchain.arch == "unknown" else labels.arch(analysis)
         return f"{tools}, {chip} system descriptor, on which nothing runs"

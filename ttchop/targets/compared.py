@@ -6,7 +6,11 @@ from ttchop.records.depths import Evidence
 from ttchop.records.targets import TargetInfo
 from ttchop.records.verdict import Comparison, Program, Verdict
 
-_STEPS = {"export": "PyTorch -> StableHLO", "device": "StableHLO -> device"}
+_STEPS = {
+    "export": "PyTorch -> StableHLO",
+    "partition": "the partitioner is at fault, as the StableHLO matches PyTorch only before it is partitioned",
+    "device": "StableHLO -> device",
+}
 
 
 class Compared(Struct, frozen=True):

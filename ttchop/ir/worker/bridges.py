@@ -16,19 +16,20 @@ from jaxlib.mlir import ir, passmanager
 from ttchop.ir.shardings import sharding_text, spec_in
 from ttchop.ir.text import UnreadableError, without_markers
 from ttchop.ir.worker import mlir
-from ttchop.ir.worker.sharding_rules import AMENDED, RULES, Call, words_of
+from ttchop.ir.worker.reader import attributes_of
+from ttchop.ir.worker.sharding_rules import AMENDED, KNOWN, RULES, Call, words_of
 from ttchop.records.sharding import Spec
 
 _COMPOSITE = re.compile(r'stablehlo\.composite "([^"]*)" ([^{]*) \{.*decomposition = (@\w+).*\} : \(')
-_NAME = re.compile(r'stablehlo\.(?:composite "|custom_call @)([\w.]+)|"(stablehlo\.\w+)"')
+_CALLS = {"stablehlo.composite": "name", "stablehlo.custom_call": "call_target_name"}
 _DEFINITION = re.compile(r" *(?P<name>%\w+)(?P<count>:\d+)? = (?P<rest>.*)")
 _VALUE = re.compile(r"%\w+(?:#\d+)?")
 _SHARDING = re.compile(r"<@mesh, \[[^\]]*\]")
-_MARK = "ttchop.line"
+_LINE = re.compile(r'"-":(\d+)')
 # As near to tt-mlir's steps as jaxlib's passes go.
 _PROPAGATION = (
-    "builtin.module(inline, func.func(sdy-constant-or-scalar-splitter, sdy-apply-sharding-constraints),"
-    " sdy-user-priority-propagate{conservative-propagation=true})"
+    "func.func(sdy-constant-or-scalar-splitter, sdy-apply-sharding-constraints),"
+    " sdy-user-priority-propagate{conservative-propagation=true}"
 )
 
 
@@ -57,31 +58,25 @@ def bridged(text: str) -> str:
 
 def bridge(text: str) -> tuple[str, list[Unbridged]]:
     """Returns a sharded program with its bridges, and the ops that are left without one."""
-    lines = text.split("\n")
     try:
         module = mlir.parse(_COMPOSITE.sub(_call_unless_it_has_a_rule, without_markers(text)))
     except UnreadableError:  # the compiler will say why
         return text, []
-    words, left = {}, []
-    for op, nested in _ops_in_doubt(module):
-        line = mlir.line_of(str(op.location))
-        name = _name_in(lines[line - 1])
-        if nested:
-            left.append(Unbridged(name, line, split=True))
-        else:
-            op.attributes[_MARK] = ir.StringAttr.get(str(line), mlir.context())
-            words[line] = _give_rule(op, name, lines[line - 1])
-    if not words:
-        return text, left
-    passmanager.PassManager.parse(_PROPAGATION, mlir.context()).run(module.operation)
-    editor = _Editor(lines)
-    for op in (op for op in _body(module).operations if _MARK in op.attributes):
-        line = int(ir.StringAttr(op.attributes[_MARK]).value)
-        name, tensors = _name_in(lines[line - 1]), _tensors(op, line, words[line])
-        if words[line] is None:
-            left.append(Unbridged(name, line, split=any(any(tensor.spec) for tensor in tensors)))
-        elif name not in AMENDED or tensors[0].spec != _needed(tensors)[0][0]:
+    for op, _ in _ops_in_doubt(_main_after("inline", module)):
+        _write_rule(op)
+    editor, left = _Editor(text.split("\n")), []
+    for op, in_main in _ops_in_doubt(_main_after(_PROPAGATION, module)):
+        name, words, line = _name(op), _words(op), int(_LINE.findall(str(op.location))[-1])
+        tensors = _tensors(op, line, words)
+        split = any(any(tensor.spec) for tensor in tensors)
+        if words is None:
+            left.append(Unbridged(name, line, split))
+        elif name in KNOWN or (name in AMENDED and tensors[0].spec == _needed(tensors)[0][0]):
+            continue
+        elif in_main:
             editor.pin(tensors)
+        else:
+            left.append(Unbridged(name, line, split))
     return editor.text(), left
 
 
@@ -89,27 +84,23 @@ def _call_unless_it_has_a_rule(composite: re.Match[str]) -> str:
     return composite[0] if composite[1] in RULES else f"func.call {composite[3]}({composite[2]}) : ("
 
 
-def _name_in(line: str) -> str:
-    found = _NAME.search(line)
-    return (found[1] or found[2]) if found else ""
+def _main_after(passes: str, module: Any) -> Any:
+    """Runs passes on a module, and returns its first function."""
+    passmanager.PassManager.parse(f"builtin.module({passes})", mlir.context()).run(module.operation)
+    return next(op for op in module.body.operations if op.operation.name == "func.func")
 
 
-def _body(module: Any) -> Any:
-    return next(op for op in module.body.operations if op.operation.name == "func.func").regions[0].blocks[0]
+def _name(op: Any) -> str:
+    attribute = _CALLS.get(op.operation.name)
+    return str(ir.StringAttr(op.attributes[attribute]).value if attribute else op.operation.name)
 
 
-def _ops_in_doubt(module: Any) -> Iterator[tuple[Any, bool]]:
-    """Yields the ops that plain Shardy may get wrong, and whether each is within another's region."""
-
-    def within(block: Any, nested: bool) -> Iterator[tuple[Any, bool]]:
-        for op in block.operations:
-            if op.operation.name in ("stablehlo.composite", "stablehlo.custom_call", *RULES):
-                yield op, nested
-            for region in op.regions:
-                for inner in region.blocks:
-                    yield from within(inner, True)
-
-    return within(_body(module), False)
+def _ops_in_doubt(outer: Any, in_main: bool = True) -> Iterator[tuple[Any, bool]]:
+    """Yields the ops that plain Shardy may get wrong, and whether each stands in the text of `main` itself."""
+    for op in (op for region in outer.regions for block in region.blocks for op in block.operations):
+        if op.operation.name in _CALLS or op.operation.name in RULES:
+            yield op, in_main and bool(mlir.line_of(str(op.location)))
+        yield from _ops_in_doubt(op, False)
 
 
 def _results(op: Any) -> list[Any]:
@@ -128,24 +119,29 @@ def _shape(value: Any) -> tuple[int, ...]:
     return tuple(ir.RankedTensorType(value.type).shape) if str(value.type).startswith("tensor") else ()
 
 
-def _give_rule(op: Any, name: str, text: str) -> list[str] | None:
-    """Writes an op's rule on it, for the propagation. Returns the rule's words, or None if it has none."""
-    call = Call(list(map(_shape, op.operands)), list(map(_shape, _results(op))), text)
-    words = words_of(name, call)
-    if words is None or name in AMENDED or _gives_tuple(op):
-        return words
+def _words(op: Any) -> list[str] | None:
+    attributes = ", ".join(f"{key} = {value}" for key, value in attributes_of(op).items())
+    return words_of(
+        _name(op), Call(list(map(_shape, op.operands)), list(map(_shape, _results(op))), attributes)
+    )
+
+
+def _write_rule(op: Any) -> None:
+    """Writes an op's rule on it, for the propagation."""
+    words = _words(op)
+    if words is None or _name(op) in AMENDED or _gives_tuple(op):
+        return
     sizes: dict[object, int] = {}
     factors = []
-    for number, (word, shape) in enumerate(zip(words, call.shapes + call.results, strict=True)):
+    for number, (word, shape) in enumerate(zip(words, map(_shape, [*op.operands, *op.results]), strict=True)):
         keys = [(number, place) if sign in ".?" else sign for place, sign in enumerate(word)]
         for key, size in zip(keys, shape, strict=True):
             sizes.setdefault(key, size)
         factors.append(f"[{', '.join(_factor(list(sizes).index(key)) for key in keys)}]")
-    operands, results = ", ".join(factors[: len(call.shapes)]), ", ".join(factors[len(call.shapes) :])
+    operands, results = ", ".join(factors[: len(op.operands)]), ", ".join(factors[len(op.operands) :])
     declared = ", ".join(f"{_factor(number)}={size}" for number, size in enumerate(sizes.values()))
     rule = f"#sdy.op_sharding_rule<({operands})->({results}) {f'{{{declared}}}' * bool(sizes)}>"
     op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(rule, mlir.context())
-    return words
 
 
 def _factor(number: int) -> str:

@@ -58,7 +58,7 @@ def read_graphs(module: Any) -> dict[str, Graph]:
     return graphs
 
 
-def _attributes(op: Any) -> dict[str, str]:
+def attributes_of(op: Any) -> dict[str, str]:
     """Returns the text of each attribute. The bindings abort on `.attr` if it holds complex numbers."""
     named = (op.attributes[index] for index in range(len(op.attributes)))
     return {one.name: repr(one).removeprefix(f"NamedAttribute({one.name}=")[:-1] for one in named}
@@ -111,7 +111,7 @@ class _Reader:
 
     def _add(self, source: Any, into: list[Op], scope: dict[Any, Value], depth: int) -> None:
         """Appends one of MLIR's ops to `into`, unless it computes nothing itself, and binds its results."""
-        op = Op(source.name, [scope[value] for value in source.operands], [], _attributes(source))
+        op = Op(source.name, [scope[value] for value in source.operands], [], attributes_of(source))
         op.location = str(source.location)
         results = self._resolve(op, source, into, scope, depth)
         if results is None:

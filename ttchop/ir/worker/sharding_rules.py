@@ -9,7 +9,7 @@ dimension:
     .         whole in the op
     ?         left as it is
 
-The word "-" leaves a whole tensor as it is, and may be left out at the end.
+The word "-" leaves a whole tensor as it is, and may be left out at the end. A scalar has no word.
 
 The rules are those of tt-mlir at commit 19c86fca45. It takes the composites that are not listed here apart,
 such as gelu, layer_norm and group_norm, and so needs no rule for them.
@@ -26,7 +26,7 @@ class Call(NamedTuple):
 
     shapes: list[tuple[int, ...]]  # of the operands
     results: list[tuple[int, ...]]
-    text: str  # its line in the program
+    text: str  # its attributes
 
     @property
     def letters(self) -> str:
@@ -50,7 +50,7 @@ def _rms_norm(call: Call) -> str:
     count = re.search(r"normalized_shape = dense<[^>]*> : tensor<(\d+)x", call.text)
     normalized = ascii_uppercase[: int(count[1]) if count else 1]
     word = call.letters[: -len(normalized)] + normalized
-    return f"{word} {f'{normalized} ' * (len(call.shapes) - 1)}-> {word}"
+    return f"{word} {normalized} {normalized} -> {word}"
 
 
 def _attention(call: Call) -> str:
@@ -63,7 +63,7 @@ def _attention(call: Call) -> str:
         return "".join(letter if size > 1 else "." for size, letter in pairs)[::-1] + last[-len(shape) :]
 
     keys = "S" if others[0][-2] == query[-2] else "T"
-    words = map(word, others, (f"{keys}D", f"{keys}D", ".."))
+    words = map(word, filter(None, others), (f"{keys}D", f"{keys}D", ".."))
     return f"{batch}SD {' '.join(words)} -> {batch}SD"
 
 
@@ -86,7 +86,7 @@ def _gather(call: Call) -> str:
 def _scatter(call: Call) -> str:
     word = call.marked("?" * len(call.letters), "scatter_dims_to_operand_dims", ".")
     count = len(call.results)
-    return f"{f'{word} ' * count}{'.' * len(call.shapes[count]) or '-'} ->{f' {word}' * count}"
+    return f"{f'{word} ' * count}{'.' * len(call.shapes[count])} ->{f' {word}' * count}"
 
 
 def _batch_norm_training(call: Call) -> str:
@@ -123,7 +123,7 @@ def _sparse_matmul(call: Call) -> str:
 
 
 RULES: dict[str, str | Callable[[Call], str]] = {
-    "stablehlo.batch_norm_inference": lambda call: f"{call.letters} . . . . -> {call.letters}",
+    "stablehlo.batch_norm_inference": lambda call: f"{call.letters} -> {call.letters}",
     "stablehlo.batch_norm_training": _batch_norm_training,
     "stablehlo.gather": _gather,
     "stablehlo.scatter": _scatter,
@@ -148,6 +148,8 @@ RULES: dict[str, str | Callable[[Call], str]] = {
     "tt.scaled_dot_product_attention": _attention,
     "tt.sparse_matmul": _sparse_matmul,
 }
+# libtt has the rule of these, and jaxlib lacks it.
+KNOWN = ("stablehlo.batch_norm_training",)
 # Plain Shardy has a rule for these, which is Tenstorrent's too unless their first operand must be gathered.
 AMENDED = ("stablehlo.gather", "stablehlo.scatter")
 
@@ -163,7 +165,7 @@ def words_of(name: str, call: Call) -> list[str] | None:
     for side, shapes in zip(sides, (call.shapes, call.results), strict=False):
         given = iter(side.split())
         for shape in shapes:
-            word = next(given, "-")
+            word = next(given, "-") if shape else ""
             words.append("?" * len(shape) if word == "-" else word)
     fits = list(map(len, words)) == list(map(len, call.shapes + call.results))
     return words if rule and fits else None

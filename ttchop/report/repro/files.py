@@ -116,8 +116,8 @@ def _add_ttnn_script(view: View, verdict: Verdict, files: dict[str, bytes]) -> l
     """
     values = view.blobs.data(verdict.values)
     mismatch = bool(verdict.info and verdict.info.wrong_numbers)
-    if mismatch and not values and verdict.numbers and verdict.numbers.level == "export":
-        return []  # it went wrong before the compiler
+    if mismatch and not values and verdict.numbers and verdict.numbers.level != "device":
+        return []  # it went wrong before there was any TTNN
     inputs: Inputs = (
         "saved" if values else "seeded" if mismatch else "allocated" if verdict.wheel else "zeros"
     )

@@ -30,6 +30,7 @@ class RunJob(Struct):
 
     job: Job
     folder: str  # for the IR that the compiler writes
+    on_cpus: bool = False  # the plugin only partitions the program, and CPU devices run that
 
 
 class Doubt(Struct, tag=True):

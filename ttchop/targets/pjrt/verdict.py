@@ -32,7 +32,7 @@ def attempt(worker: Worker, job: Job, target: Target, folder: Path) -> tuple[Res
     Also returns any doubt that the plugin's word on a sharded program counts.
     """
     started = time.monotonic()
-    worker.send(RunJob(job, str(folder)))
+    worker.send(RunJob(job, str(folder), target.partitions_for_cpus))
     ending, doubt, compiled, so_far = _follow(worker, job)
     seconds = {"compile": compiled.seconds} if compiled else {}
     output = plain(worker.new_output()).replace(str(folder), ".")
@@ -147,10 +147,8 @@ def _failed(job: Job, target: Target, ending: _Ending, stage: Stage, output: str
     found = diagnose(output, error, compiled, crashed=death is not None)
 
     # A failure of XLA's CPU backend says nothing of Tenstorrent's stack.
-    on_cpu, cpu_message = (
-        not target.info.tenstorrent_code,
-        f"XLA's CPU backend cannot run it: {found.message}",
-    )
+    on_cpu = not target.info.tenstorrent_code and (compiled or not target.partitions_for_cpus)
+    cpu_message = f"XLA's CPU backend cannot run it: {found.message}"
     if on_cpu and death:
         return Verdict(stage=stage, kind="inconclusive", message=cpu_message, trace=tail(output, 50)), False
     if fault := machine_fault(f"{output}\n{error}"):

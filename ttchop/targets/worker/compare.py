@@ -14,6 +14,7 @@ from ttchop.records.verdict import Comparison
 # Tenstorrent's cores multiply float32 with fewer bits than a CPU, so the device gets more room.
 _BOUNDS: dict[ComparisonLevel, dict[int, float]] = {
     "export": {1: 0.25, 2: 0.05, 4: 1e-3, 8: 1e-6},
+    "partition": {1: 0.25, 2: 0.1, 4: 2e-3, 8: 2e-6},  # the export's error, and sums in another order
     "device": {1: 0.25, 2: 0.1, 4: 0.05, 8: 0.05},
 }
 # Below this spread, as a share of the largest value, correlation measures rounding alone.

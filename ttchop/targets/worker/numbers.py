@@ -10,6 +10,7 @@ from ttchop.ir.worker.input_values import Array, Sample
 from ttchop.ir.worker.reader import read_graphs
 from ttchop.ir.worker.split import Splitter
 from ttchop.records.job import Job
+from ttchop.records.machines import ONE_CHIP
 from ttchop.targets.compared import Compared
 from ttchop.targets.worker.compare import coarsest_float, compare
 from ttchop.targets.worker.saved_values import save_mismatch
@@ -50,7 +51,7 @@ def check_numbers(
     so_far(compared)
     if values and compared.blames_device:
         save_mismatch(values, job, inputs, wanted)
-    if not sample:
+    if not sample or job.program.mesh != ONE_CHIP:  # alone, an op would lack the shardings that reach it
         return compared
     return Compared(compared.levels, _first_bad_line(job, inputs, device, reference))
 

@@ -15,7 +15,9 @@ from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.ir.ttnn import UnreadableTtnnError
 from ttchop.ir.worker import input_values
 from ttchop.ir.worker.bridges import bridge
+from ttchop.ir.worker.input_values import Array, Sample
 from ttchop.records.depths import DEPTHS
+from ttchop.records.job import Job
 from ttchop.records.machines import ONE_CHIP
 from ttchop.records.manifest import Manifest
 from ttchop.records.targets import Target
@@ -32,9 +34,11 @@ from ttchop.targets.pjrt.messages import (
 )
 from ttchop.targets.pjrt.stages import stage_file
 from ttchop.targets.pjrt.worker import client, plugin
+from ttchop.targets.pjrt.worker.on_cpus import check_partitioned
 from ttchop.targets.too_large import verdict_of_account
 from ttchop.targets.worker.numbers import check_numbers
 from ttchop.targets.worker.saved_values import sample_of
+from ttchop.targets.worker.shards import copies
 from ttchop.workers.channel import Channel
 
 _UNCOUNTED = (
@@ -103,21 +107,21 @@ def serve_device(channel: Channel, opening: OpenDevice) -> None:
 
 def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finished:
     """Compiles a job's program, and runs it and compares its numbers as far as the job asks."""
-    job = request.job
+    job, folder = request.job, Path(request.folder)
     options = {**job.compile_options, "export_path": request.folder, "export_model_name": "program"}
-    started = time.perf_counter()
-    sharded = job.program.mesh != ONE_CHIP
+    started, sharded = time.perf_counter(), job.program.mesh != ONE_CHIP
     text, unbridged = bridge(job.text) if sharded and device.is_libtt else (job.text, [])
-    doubt = max(unbridged, key=lambda op: op.split, default=None)
-    if doubt:
+    if doubt := max(unbridged, key=lambda op: op.split, default=None):
         channel.send(Doubt(*doubt))
     executable = _call_plugin(device.compile, text, options, job.program.mesh)
     compiled = Compiled(time.perf_counter() - started)
     if sharded:
-        partitioned = stage_file(Path(request.folder), STAGE).decode(errors="replace")
-        compiled.result_specs = result_specs(partitioned, job.program)
-    ttnn = stage_file(Path(request.folder), "ttnn").decode(errors="replace")
-    info, runs = _target.info, DEPTHS[job.depth].runs
+        compiled.result_specs = result_specs(stage_file(folder, STAGE).decode(errors="replace"), job.program)
+    ttnn = stage_file(folder, "ttnn").decode(errors="replace")
+    info, runs = _target.info, DEPTHS[job.depth].runs and not (doubt and doubt.split)
+    if request.on_cpus:
+        channel.send(compiled)
+        return _run_on_cpus(job, folder, channel) if runs and sharded else Finished(only_compiled=True)
     if info.tenstorrent_code and (account := account_of(ttnn, trace_region(os.environ))):
         compiled.memory = account.memory
         if account.memory.too_large and not (runs and info.uses_cards):  # a card answers for itself
@@ -125,42 +129,62 @@ def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finish
     channel.send(compiled)
     crowded = compiled.memory is not None and compiled.memory.crowded
     runs &= not _target.describes_machine  # the plugin would skip the run, and call that a success
-    runs &= not (doubt and doubt.split)
     if compiled.refusal or not runs or (job.runs_only_if_crowded and not crowded):
         return Finished(only_compiled=True)
 
     if why := why_tables_do_not_fit(ttnn, job.host_budget):
         return Finished(unable=why)
     sample, compares = sample_of(job), job.tolerance is not None and info.compares_numbers
-    if sample:
-        inputs = [packed.array() for packed in sample.inputs]
-    else:
-        try:
-            tensors = job.program.inputs
-            inputs = (
-                input_values.seeded(tensors, compares)
-                if info.compares_numbers
-                else input_values.zeros(tensors)
-            )
-        except (KeyError, TypeError, ValueError):  # a token, a dynamic size, a type that numpy lacks
-            types = ", ".join(map(str, job.program.inputs))
-            return Finished(unable=f"ttchop cannot make values for its arguments: {types}")
+    if (inputs := _inputs(job, sample, compares)) is None:
+        types = ", ".join(map(str, job.program.inputs))
+        return Finished(unable=f"ttchop cannot make values for its arguments: {types}")
     started = time.perf_counter()
-    results = _call_plugin(device.run, executable, inputs, compares)
+    if sharded:
+        parts = _call_plugin(device.run_on_mesh, executable, inputs, job.program, compares)
+        outcomes = copies(parts, compiled.result_specs, job.program.mesh)
+    else:
+        outcomes = iter([_call_plugin(device.run, executable, inputs, compares)])
     ran = time.perf_counter()
     if not compares:
         return Finished(seconds={"run": ran - started})
-    compared = check_numbers(
-        job,
-        inputs,
-        results,
-        sample,
-        device=device if info.tenstorrent_code else None,
-        reference=lambda text, values: client.host().evaluate(text, values),
-        so_far=lambda partial: channel.send(SoFar(partial)),
-        values=Path(request.folder, VALUES_FILE) if ttnn else None,
-    )
+    for results in outcomes:
+        compared = check_numbers(
+            job,
+            inputs,
+            results,
+            sample,
+            device=device if info.tenstorrent_code else None,
+            reference=lambda text, values: client.host().evaluate(text, values),
+            so_far=lambda partial: channel.send(SoFar(partial)),
+            values=folder / VALUES_FILE if ttnn else None,
+        )
+        if not all(level.passed for level in compared.levels):
+            break
     return Finished(seconds={"run": ran - started, "compare": time.perf_counter() - ran}, compared=compared)
+
+
+def _inputs(job: Job, sample: Sample | None, compares: bool) -> list[Array] | None:
+    """Returns values for a job's arguments, or None if there can be none."""
+    if sample:
+        return [packed.array() for packed in sample.inputs]
+    tensors = job.program.inputs
+    try:
+        if _target.info.compares_numbers:
+            return input_values.seeded(tensors, compares)
+        return input_values.zeros(tensors)
+    except (KeyError, TypeError, ValueError):  # a token, a dynamic size, a type that numpy lacks
+        return None
+
+
+def _run_on_cpus(job: Job, folder: Path, channel: Channel) -> Finished:
+    """Checks the numbers of the program that the plugin has partitioned. Only PyTorch's can judge them."""
+    started, sample = time.perf_counter(), sample_of(job)
+    if sample is None or job.tolerance is None:
+        return Finished()
+    compared = _call_plugin(
+        check_partitioned, job, folder, sample, lambda partial: channel.send(SoFar(partial))
+    )
+    return Finished(seconds={"run": time.perf_counter() - started}, compared=compared)
 
 
 def _call_plugin(call: Any, *arguments: object) -> Any:
