@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from tests.engine.test_machines import MLP
 from tests.store.builds import Site, answer, ir_files, warnings_in, work
 from tests.store.helpers import verdicts
 from ttchop.targets.resolve import has_card
@@ -72,3 +73,12 @@ def test_the_nodes_skip_their_kernels_at_depth_fit(local, lab, site):
     result = site.build("--ray", lab.address, "--depth", "fit")
     assert (result["evidence"], result["modules"]) == ("fits", local.result["modules"])
     assert "cannot skip" not in result["err"]
+
+
+def test_a_node_tests_a_sharded_model_on_the_machine_that_was_asked_for(lab, site):
+    (site.path / "model.py").write_text(MLP)
+    for gate in lab.gates.values():
+        gate.open()
+    result = site.build("--ray", lab.address, "--machine", "qb2-blackhole", code=0)
+    assert (work(result), result["memory"]["weights_bytes"]) == ((1, 1), 2 * 64 * 64 + 2 * 64 * 256)
+    assert work(site.build("--machine", "qb2-blackhole", code=0)) == (0, 0)
