@@ -43,14 +43,15 @@ def with_shardings(text: str, mesh: Mesh, specs: Sequence[Spec]) -> str:
     remaining = iter(specs)
 
     def annotated(argument: re.Match[str]) -> str:
-        own = f"sdy.sharding = #sdy.sharding{_sharding(next(remaining) or ((),) * argument[2].count('x'))}"
+        spec = next(remaining) or ((),) * argument[2].count("x")
+        own = f"sdy.sharding = #sdy.sharding{sharding_text(spec)}"
         return f"{argument[1]} {{{', '.join(filter(None, [own, argument[3]]))}}}"
 
     def constrained(call: re.Match[str]) -> str:
         groups = _DIMENSION.findall(call[2].partition("<@mesh, [")[2].partition(">")[0])
         axes = (map(int, re.findall(r"mesh_idx_(\d)", group)) for group in groups)
         spec = tuple(tuple(axis for axis in some if mesh[axis] > 1) for some in axes)
-        sharding = _sharding(spec[:-1], spec[-1]) if "unreduced" in call[2] else _sharding(spec)
+        sharding = sharding_text(spec[:-1], spec[-1]) if "unreduced" in call[2] else sharding_text(spec)
         return f"sdy.sharding_constraint {call[1]} {sharding} : {call[3]}"
 
     signature = _ARGUMENT.sub(annotated, signature)
@@ -88,7 +89,9 @@ def is_constraint(program: Program) -> bool:
     return f'"{CONSTRAINT}"' in program.attributes
 
 
-def _sharding(spec: Spec, unreduced: tuple[int, ...] = ()) -> str:
+def sharding_text(spec: Spec, unreduced: tuple[int, ...] = ()) -> str:
+    """Returns Shardy's sharding for a spec that has an entry for each dimension."""
+
     def group(axes: tuple[int, ...]) -> str:
         return "{" + ", ".join(f'"{_AXIS.format(axis)}"' for axis in axes) + "}"
 
