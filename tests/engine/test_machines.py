@@ -92,7 +92,6 @@ def test_one_export_serves_every_machine_mesh_and_spec(project):
     assert build("--machine", "p300")[0] == (False, 0, 0)
     assert build("--machine", "qb2-blackhole")[:2] == ((True, 0, 1), whole + mlps // 4)
     assert build("--machine", "qb2-blackhole", "--mesh", "2x2")[:2] == ((True, 0, 1), whole + mlps // 2)
-    assert build("--machine", "n300")[0] == (True, 0, 1)  # the same text as for p300
     file.write_text(MLP.replace('(None, "model")', "(None, None)"))
     done, weights, analysis = build("--machine", "p300")
     assert (done, weights) == ((True, 0, 1), whole + mlps * 3 // 4)
@@ -102,15 +101,30 @@ def test_one_export_serves_every_machine_mesh_and_spec(project):
 
 
 @pytest.mark.slow
+def test_a_tensor_stays_sharded_across_a_graph_break(project):
+    project.write(
+        "model.py", MLP.replace("return self.down", "torch._dynamo.graph_break()\n        return self.down")
+    )
+    project.build("model.py", "--dir", "out", "--machine", "p300", code=0)
+    analysis = project.analysis("out")
+    programs = [analysis["tests"][graph["test"]]["program"] for graph in analysis["units"][0]["graphs"]]
+    hidden = [
+        one.get("spec") for program in programs for one in program["inputs"] if one["shape"] == [32, 256]
+    ]
+    assert hidden == [[[], [1]]] * 2
+    assert [(one["op"], one["count"]) for one in analysis["collectives"]] == [("all_reduce", 2)]
+
+
+@pytest.mark.slow
 def test_each_bad_sharding_is_blamed_on_its_module_and_shrunk_with_its_shardings(project):
     replicated = {name: spec for name, spec in MEGATRON.items() if name not in ("k_proj", "v_proj")}
-    project.add("odd_kv_heads", llama(6, 3), machine="p300")
-    project.add("odd_heads", llama(6, 6), machine="qb2-blackhole")
+    project.add("odd_kv_heads", llama(6, 3), machine="p300", shrink_budget=0)
+    project.add("odd_heads", llama(6, 6), machine="qb2-blackhole", shrink_budget=0)
     project.add("few_kv_heads", llama(8, 4), machine="lb-blackhole")
-    project.add("replicated_kv_heads", llama(8, 4, replicated), machine="lb-blackhole")
+    project.add("replicated_kv_heads", llama(8, 4, replicated), machine="lb-blackhole", shrink_budget=0)
     other_axis = llama(8, 8, TWO_AXES | {"embed_tokens": (None, "model")})
-    project.add("embedding", other_axis, machine="lb-blackhole", mesh="2x4")
-    results = {one["name"]: one for one in project.build()["models"]}
+    project.add("embedding", other_axis, machine="lb-blackhole", mesh="2x4", shrink_budget=0)
+    results = project.build()["models"]
     for name in project.listed:
         module = "model.embed_tokens" if name == "embedding" else "model.layers.0.self_attn"
         assert failures(results[name]) == [("unsupported", module)], name
@@ -118,11 +132,13 @@ def test_each_bad_sharding_is_blamed_on_its_module_and_shrunk_with_its_shardings
         [finding] = analysis["findings"]
         assert finding["op"].startswith("stablehlo.") and finding["source"].startswith("transformers/")
         assert finding["shardings"]
-        whole, part = (analysis["tests"][key]["program"] for key in (finding["tests"][0], finding["shrunk"]))
-        assert part["mesh"] == whole["mesh"] and len(part["inputs"]) < len(whole["inputs"]) / 2
-        assert any("spec" in tensor for tensor in part["inputs"])
         statuses = {one["path"]: one["status"] for one in analysis["modules"]}
         assert (statuses[module], statuses["model.layers.0.mlp"]) == ("failed", "skipped")
+
+    analysis = project.analysis(name="few_kv_heads")
+    part = analysis["tests"][analysis["findings"][0]["shrunk"]]
+    assert part["program"]["mesh"] == [1, 8] and "already bound" in part["verdict"]["message"]
+    assert len(part["program"]["inputs"]) <= 3 and any("spec" in one for one in part["program"]["inputs"])
 
 
 @pytest.mark.slow

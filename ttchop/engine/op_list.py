@@ -96,7 +96,7 @@ def _list_ops(build: ModelBuild) -> OpList:
     with captured_model(build) as model:
         visits = _visits(model.capture, model.exports, build.session.store)
         if sharding := model.capture.sharding:
-            visits = [sharded_visit(one, model.exports, sharding.mesh, build.session.store) for one in visits]
+            visits = [sharded_visit(one, model.worker, sharding.mesh, build.session.store) for one in visits]
     gaps = (Gap(one.kind, one.origin, one.message) for one in unexplained(observations_of(visits)))
     listed = OpList(
         model_class=model.capture.nodes[0].class_name,

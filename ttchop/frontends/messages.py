@@ -154,6 +154,13 @@ class MakeSubgraph(Struct, tag=True):
     lines: tuple[int, ...]
 
 
+class SpecsOfResults(Struct, tag=True):
+    """Asks for the Spec that reaches each result of a sharded graph. Its fields are as in MakeSubgraph."""
+
+    text: str
+    whole: Program
+
+
 class Subgraph(Struct, tag=True):
     """A program that is part of a larger graph, with its text."""
 
@@ -167,4 +174,4 @@ class Answer(Struct, tag=True):
     value: bytes
 
 
-Request = MakeExport | CheckExport | HashValues | SpecsOfCall | Quote | MakeSubgraph
+Request = MakeExport | CheckExport | HashValues | SpecsOfCall | SpecsOfResults | Quote | MakeSubgraph

@@ -111,7 +111,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
         "private": "log",
         "words": "notes",
     },
-    export.SplitGraph: {"kept": "program ops backward tensors holders places cache cache_results"},
+    export.SplitGraph: {"kept": "program ops backward tensors holders places handed_on cache cache_results"},
     export.SplitOp: {"kept": "program steps lines"},
     export.ExportOrigin: {"kept": "module site original", "call": "aten"},
     export.Site: {"kept": "line function name node", "path": "file"},

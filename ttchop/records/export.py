@@ -52,6 +52,8 @@ class SplitGraph(Struct, frozen=True, omit_defaults=True):
     tensors: tuple[int | None, ...] | None = None
     holders: tuple[str | None, ...] = ()  # for each argument, the module that has it. See relative_path
     places: tuple[int | None, ...] = ()  # for each argument, its place among the call's tensors, if it is one
+    # Each argument that an earlier graph left on the device: its place, that graph's index, and the result's.
+    handed_on: tuple[tuple[int, int, int], ...] = ()
     cache: tuple[int, ...] = ()  # the numbers of those that are in the KV cache
     # The place and the number of each result that is a new tensor of that cache. Later graphs may take it.
     cache_results: tuple[tuple[int, int], ...] = ()

@@ -63,6 +63,13 @@ class Collective(Struct, frozen=True, kw_only=True):
         return self.op, re.sub(r"(?<![^.])\d+(?![^.])", "*", self.module), self.source, self.bytes
 
 
+def divides(shape: tuple[int, ...], spec: Spec, mesh: Mesh) -> bool:
+    """Returns whether a spec splits a tensor into equal parts."""
+    return all(
+        size % math.prod(mesh[axis] for axis in axes) == 0 for size, axes in zip(shape, spec, strict=False)
+    )
+
+
 def shard_shape(shape: tuple[int, ...], spec: Spec, mesh: Mesh) -> tuple[int, ...]:
     """Returns the shape of one chip's part of a tensor."""
     ways = [math.prod(mesh[axis] for axis in axes) for axes in spec] or [1] * len(shape)

@@ -15,7 +15,7 @@ from ttchop.engine.context.loaded_model import LoadedModel
 from ttchop.engine.context.model_build import ModelBuild
 from ttchop.engine.results.visit import Trace, Visit
 from ttchop.errors import ToolError
-from ttchop.frontends.messages import CheckExport, DeviceLease, Exported, HashValues, MakeExport, SpecsOfCall
+from ttchop.frontends.messages import CheckExport, DeviceLease, Exported, HashValues, MakeExport
 from ttchop.records.capture import Capture
 from ttchop.records.cause import normalize_message
 from ttchop.records.depths import DEPTHS
@@ -24,7 +24,6 @@ from ttchop.records.front_ends import FRONT_ENDS
 from ttchop.records.linking import Linked
 from ttchop.records.manifest import Manifest
 from ttchop.records.packing import pack, unpack_entry
-from ttchop.records.sharding import NamedSpec
 from ttchop.records.vetted import in_both
 from ttchop_cache import key_of
 from ttchop_cache.digests import Key
@@ -50,7 +49,7 @@ class ExportCache:
         self._store = build.session.store
         self._state = build.state
         self._folder = build.spec.folder
-        self._worker = worker
+        self.worker = worker
         self._calls = capture.calls
         self._uses_store = build.session.settings.use_cache and not capture.manifest.blind
         self._reads = ReadsCheck(capture, self._store, self._folder)
@@ -74,11 +73,6 @@ class ExportCache:
                 self._by_trace[key, trace] = found
         return self._chosen[call]
 
-    def specs(self, call: int) -> dict[int, NamedSpec]:
-        """Returns the specs of a call's tensors, by their place. They are no part of its export."""
-        specs: dict[int, NamedSpec] = self._worker.ask(SpecsOfCall(call), dict[int, NamedSpec])
-        return specs
-
     def real_values(self, call: int) -> list[RealValues]:
         """Returns the call's own inputs and weights, for each graph of its export.
 
@@ -86,7 +80,7 @@ class ExportCache:
         """
         key = self._calls[call].key
         graphs = self._chosen[call].export.graphs
-        values = self._worker.ask(HashValues(call), str)
+        values = self.worker.ask(HashValues(call), str)
 
         @cache
         def folder() -> Path:
@@ -113,7 +107,7 @@ class ExportCache:
         return None
 
     def _check(self, call: int, export: Export) -> Exported:
-        checked: Exported = self._worker.ask(CheckExport(call, export), Exported)
+        checked: Exported = self.worker.ask(CheckExport(call, export), Exported)
         return checked
 
     def _new_variant(self, call: int) -> Exported:
@@ -206,7 +200,7 @@ class ExportCache:
             listener.waiting_for(f"the export of {self._calls[call].path}")
             stack.callback(listener.waiting_for, "")
             linking = None if whole else self._links.linking(call)
-            made: Exported = self._worker.ask(MakeExport(call, samples, lease, linking), Exported)
+            made: Exported = self.worker.ask(MakeExport(call, samples, lease, linking), Exported)
         return made
 
     def _save(self, key: Key, made: Exported) -> bool:

@@ -13,6 +13,10 @@ def notes_of(build: ModelBuild, capture: Capture, visits: list[Visit]) -> tuple[
     if names := ", ".join(build.target.variables):
         notes.append(f"The tests got the variables that the model sets, which a replay needs too: {names}.")
     notes += [*capture.notes, *(note for visit in visits for note in visit.export.notes)]
+    if capture.sharding and build.spec.options.module:
+        notes.append(
+            "With --module, every chip has the module's inputs whole. Within the model they may be split."
+        )
     verdicts = [one for visit in visits for tested in visit.graphs for one in tested.verdicts if one]
     whole = [tested.verdict for visit in visits if visit.call.caller is None for tested in visit.graphs]
     notes += [*toolchain_notes(verdicts, list(filter(None, whole))), _miscount_note(verdicts)]

@@ -1,26 +1,45 @@
 """Gives an export's graphs their shardings. The export knows of no mesh, so it serves every machine."""
 
 import dataclasses
+from functools import cache
 
 from msgspec.structs import replace
 
-from ttchop.engine.caches.export_cache import ExportCache
+from ttchop.engine.context.loaded_model import LoadedModel
 from ttchop.engine.results.visit import TestedGraph, Visit
 from ttchop.errors import ToolError
-from ttchop.frontends.messages import Exported
+from ttchop.frontends.messages import Exported, SpecsOfCall, SpecsOfResults
 from ttchop.ir.shardings import LINES_ADDED, is_constraint, sharded_program, without_shardings
 from ttchop.records.export import SplitGraph
 from ttchop.records.machines import Mesh
-from ttchop.records.sharding import NamedSpec
+from ttchop.records.sharding import NamedSpec, Spec
 from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop_cache import Store
 
 
-def sharded_visit(visit: Visit, exports: ExportCache, mesh: Mesh, store: Store) -> Visit:
-    """Returns a visit whose graphs are those of its export on a mesh, with no op to test alone."""
-    specs = exports.specs(visit.index) if visit.export.graphs else {}
-    graphs = [TestedGraph(_sharded(graph, specs, mesh, store), []) for graph in visit.export.graphs]
-    return dataclasses.replace(visit, graphs=graphs, specs=specs)
+def sharded_visit(visit: Visit, worker: LoadedModel, mesh: Mesh, store: Store) -> Visit:
+    """Returns a visit whose graphs are those of its export on a mesh, with no op to test alone.
+
+    What one graph leaves on the chips comes to a later one as it is sharded there.
+    """
+    exported = visit.export.graphs
+    specs: dict[int, NamedSpec] = (
+        worker.ask(SpecsOfCall(visit.index), dict[int, NamedSpec]) if exported else {}
+    )
+    sharded: list[SplitGraph] = []
+
+    @cache
+    def results_of(index: int) -> list[Spec]:
+        request = SpecsOfResults(_text(exported[index], store).decode(), sharded[index].program)
+        found: list[Spec] = worker.ask(request, list[Spec])
+        return found
+
+    for graph in exported:
+        given = [specs[place].spec if place in specs else () for place in graph.places]
+        for argument, earlier, result in graph.handed_on:
+            given[argument] = results_of(earlier)[result]
+        sharded.append(_sharded(graph, given, mesh, store))
+    return dataclasses.replace(visit, graphs=[TestedGraph(graph, []) for graph in sharded], specs=specs)
 
 
 def on_one_chip(exported: Exported, store: Store) -> Exported:
@@ -48,10 +67,9 @@ def _text(graph: SplitGraph, store: Store) -> bytes:
     return text
 
 
-def _sharded(graph: SplitGraph, specs: dict[int, NamedSpec], mesh: Mesh, store: Store) -> SplitGraph:
-    """Returns a graph for a mesh, given the specs of its call's tensors. Its text goes into the store."""
-    given = [specs[place].spec if place in specs else () for place in graph.places]
-    program, text = sharded_program(graph.program, _text(graph, store), mesh, given)
+def _sharded(graph: SplitGraph, specs: list[Spec], mesh: Mesh, store: Store) -> SplitGraph:
+    """Returns a graph for a mesh, given the specs of its arguments. Its text goes into the store."""
+    program, text = sharded_program(graph.program, _text(graph, store), mesh, specs)
     store.put_blob(text)
     ops = tuple(replace(op, lines=tuple(line + LINES_ADDED for line in op.lines)) for op in graph.ops)
     return replace(graph, program=program, ops=ops)

@@ -109,7 +109,7 @@ class Walk:
         exported, depth = self._exports.export(index, above), self._depth
         if sharding := self._capture.sharding:
             visit = Visit(index, self._capture.calls[index], exported, [], above)
-            return sharded_visit(visit, self._exports, sharding.mesh, self._store)
+            return sharded_visit(visit, self._exports.worker, sharding.mesh, self._store)
         exported = on_one_chip(exported, self._store)
         # Without Tenstorrent's code only PyTorch can judge, and it has no result for a lone op.
         split = [

@@ -74,6 +74,8 @@ def serve_requests(
                 answer = model.capture
             elif isinstance(request, messages.MakeSubgraph):
                 answer = Subgraph(*parts_of(request.text, request.whole).of(request.lines))
+            elif isinstance(request, messages.SpecsOfResults):
+                answer = parts_of(request.text, request.whole).result_specs()
             else:
                 answer = model.answer(request)
             channel.send(Answer(pack(answer)))

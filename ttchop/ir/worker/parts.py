@@ -9,6 +9,7 @@ from ttchop.ir.worker.propagation import propagated
 from ttchop.ir.worker.reader import read_graphs
 from ttchop.ir.worker.split import Splitter
 from ttchop.records.machines import ONE_CHIP
+from ttchop.records.sharding import Spec
 from ttchop.records.verdict import Program
 from ttchop_cache.digests import Digest
 
@@ -23,6 +24,9 @@ class Parts:
         graph = self._splitter.graph
         given = [whole.inputs[value.position or 0].spec for value in graph.arguments]
         self._specs = {} if whole.mesh == ONE_CHIP else propagated(graph, whole.mesh, given)
+
+    def result_specs(self) -> list[Spec]:
+        return [self._specs.get(value, ()) for value in self._splitter.graph.results]
 
     def of(self, lines: Container[int]) -> tuple[Program, bytes]:
         """Returns the program of the ops on these lines of the whole, and its text."""

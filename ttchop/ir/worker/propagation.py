@@ -11,9 +11,10 @@ from jaxlib.mlir import passmanager
 from ttchop.ir.shardings import LINES_ADDED, spec_in, with_shardings
 from ttchop.ir.worker import mlir
 from ttchop.ir.worker.graph import Graph, Op, Value
+from ttchop.ir.worker.input_ranges import tensor
 from ttchop.ir.worker.printer import generic_text
 from ttchop.records.machines import Mesh
-from ttchop.records.sharding import Spec
+from ttchop.records.sharding import Spec, divides
 
 _PIPELINE = "builtin.module(sdy-propagation-pipeline)"
 _SHARDING = re.compile(r"<@mesh, \[[^\]]*\]")
@@ -34,7 +35,8 @@ def propagated(graph: Graph, mesh: Mesh, specs: Sequence[Spec]) -> dict[Value, S
             if op and name in made.attributes:
                 shardings = _SHARDING.findall(str(made.attributes[name]))
                 found.update(zip(op.results, map(spec_in, shardings), strict=False))
-    return found
+    # No argument can be split along a part of an axis.
+    return {value: spec for value, spec in found.items() if divides(tensor(value).shape, spec, mesh)}
 
 
 def _without_composites(ops: list[Op]) -> Iterator[Op]:

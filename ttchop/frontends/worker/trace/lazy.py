@@ -127,6 +127,7 @@ class LazyExport:
         if plan.journal:
             self._tracer.around_op = partial(self._in_journal, Path(plan.journal))
         self._graphs: list[SplitGraph] = []
+        self._made_by: dict[int | None, tuple[int, int]] = {}  # a placeholder's graph and result
         self._notes: list[str] = []
         self._cache_results: tuple[int, ...] = ()  # the last graph's results that are new in the KV cache
         self.tensors = CallTensors(call, self._placeholders, self._tracer, plan.moved_with_to)
@@ -373,17 +374,17 @@ class LazyExport:
         # A backward graph computes the activations again, and those ops are tested with the forward graph.
         ops = [op for op in splitter.tested_ops() if origins.origin_of(op).backward or not backward]
         graph = splitter.split(lambda op: origins.store(origins.origin_of(op)), backward, ops)
+        index, arguments = len(self._plan.earlier.graphs) + len(self._graphs), splitter.graph.arguments
         if self._plan.samples:
-            inputs = [traced.argument(value) for value in splitter.graph.arguments]
+            inputs = [traced.argument(value) for value in arguments]
             # Random numbers that an earlier graph drew are not those that PyTorch drew.
             comparable = graph.program.random or not self._tracer.random
             known = zip(whole.results, expected if comparable else (), strict=False)
             by_value = {value: one for value, one in known if one is not None}
             if all(tensor is not None for tensor in inputs):
-                name = str(len(self._plan.earlier.graphs) + len(self._graphs))
                 results = [by_value.get(value) for value in computed]
-                write_sample(Path(self._plan.samples, name), list(map(packed, inputs)), results)
-        numbers, stable = identities.of(splitter.graph.arguments), identities.stable
+                write_sample(Path(self._plan.samples, str(index)), list(map(packed, inputs)), results)
+        numbers, stable = identities.of(arguments), identities.stable
         made = {
             whole.results[place]: number for place, number in traced.numbers.items() if number in kv_cache
         }
@@ -392,13 +393,21 @@ class LazyExport:
                 graph,
                 tensors=tuple(None if one is None else stable(one) for one in numbers),
                 holders=tuple(None if one is None else self.tensors.holders.get(one) for one in numbers),
-                places=tuple(self.tensors.places.get(one.placeholder) for one in splitter.graph.arguments),
+                places=tuple(self.tensors.places.get(one.placeholder) for one in arguments),
+                handed_on=tuple(
+                    (place, *self._made_by[one.placeholder])
+                    for place, one in enumerate(arguments)
+                    if one.placeholder in self._made_by
+                ),
                 cache=tuple(stable(one) for one in numbers if one is not None and one in kv_cache),
                 cache_results=tuple(
                     (place, stable(made[one])) for place, one in enumerate(computed) if one in made
                 ),
             )
         )
+        for place, number in traced.numbers.items():
+            if whole.results[place] in computed:
+                self._made_by[number] = index, computed.index(whole.results[place])
 
 
 EXPORTER = LazyExport
