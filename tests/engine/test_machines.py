@@ -92,10 +92,10 @@ def test_one_export_serves_every_machine_mesh_and_spec(project):
     assert build("--machine", "p300")[0] == (False, 0, 0)
     assert build("--machine", "qb2-blackhole")[:2] == ((True, 0, 1), whole + mlps // 4)
     assert build("--machine", "qb2-blackhole", "--mesh", "2x2")[:2] == ((True, 0, 1), whole + mlps // 2)
-    file.write_text(MLP.replace('(None, "model")', "(None, None)"))
+    file.write_text(MLP.replace("return specs |", "return specs | {model[0].weight: ('model', None)} |"))
     done, weights, analysis = build("--machine", "p300")
-    assert (done, weights) == ((True, 0, 1), whole + mlps * 3 // 4)
-    assert [one["op"] for one in analysis["collectives"]] == ["all_gather"]
+    assert (done, weights) == ((True, 0, 1), (whole + mlps) // 2)
+    assert {one["op"] for one in analysis["collectives"]} == {"all_reduce", "all_gather"}
     (_, exported, _), weights, analysis = build()
     assert (exported, weights, analysis.get("sharding")) == (0, whole + mlps, None)
 
@@ -122,16 +122,17 @@ def test_each_bad_sharding_is_blamed_on_its_module_and_shrunk_with_its_shardings
     project.add("odd_heads", llama(6, 6), machine="qb2-blackhole", shrink_budget=0)
     project.add("few_kv_heads", llama(8, 4), machine="lb-blackhole")
     project.add("replicated_kv_heads", llama(8, 4, replicated), machine="lb-blackhole", shrink_budget=0)
-    other_axis = llama(8, 8, TWO_AXES | {"embed_tokens": (None, "model")})
+    other_axis = llama(8, 8, TWO_AXES | {"embed_tokens": (None, "model"), "input_layernorm": ("batch",)})
     project.add("embedding", other_axis, machine="lb-blackhole", mesh="2x4", shrink_budget=0)
     results = project.build()["models"]
     for name in project.listed:
         module = "model.embed_tokens" if name == "embedding" else "model.layers.0.self_attn"
+        module += ".o_proj" * (name == "odd_heads")  # there the heads are joined again
         assert failures(results[name]) == [("unsupported", module)], name
         analysis = project.analysis(name=name)
         [finding] = analysis["findings"]
         assert finding["op"].startswith("stablehlo.") and finding["source"].startswith("transformers/")
-        assert finding["shardings"]
+        assert {one.split()[0] for one in finding["shardings"]} == {"operand", "result"}
         statuses = {one["path"]: one["status"] for one in analysis["modules"]}
         assert (statuses[module], statuses["model.layers.0.mlp"]) == ("failed", "skipped")
 

@@ -71,6 +71,17 @@ def test_a_part_keeps_the_shardings_that_reach_it(exported, op, specs):
     assert f"stablehlo.{op}" in str(mlir.parse(part_text.decode()))
 
 
+def test_a_split_over_a_part_of_an_axis_is_said_and_is_not_given_to_an_argument(exported):
+    graph, text = exported
+    parts = Parts(text.decode(), sharded_program(graph.program, text, (1, 8), [(), ((), (1,)), ()])[0])
+    [line] = next(one.lines for one in graph.ops if one.program.op == "stablehlo.reshape")
+    assert parts.shardings_at(line + LINES_ADDED, ("batch", "model")) == [
+        'operand 8x64xf32 (None, "model")',
+        'result 8x4x16xf32 (None, "model", "model"), over a part of the axis',
+    ]
+    assert parts.result_specs() == [()]
+
+
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(
     st.sampled_from(sorted({mesh for info in MACHINES.values() for mesh in info.meshes})),

@@ -6,7 +6,7 @@ from ttchop.records.export import Export
 from ttchop.records.linking import Linked, Linking
 from ttchop.records.manifest import Manifest, Search
 from ttchop.records.options import ModelSpec
-from ttchop.records.sharding import ShardingRequest
+from ttchop.records.sharding import Axes, ShardingRequest
 from ttchop.records.targets import Target
 from ttchop.records.verdict import Program
 from ttchop.records.workaround import Equality
@@ -146,19 +146,28 @@ class Quote(Struct, tag=True):
     sources: tuple[str, ...]
 
 
-class MakeSubgraph(Struct, tag=True):
-    """Asks for a program made of some of a graph's ops, given by their lines. The answer is a Subgraph."""
+class AboutGraph(Struct):
+    """A request about one graph, for which the model is not needed."""
 
     text: str  # as it was exported, without shardings
-    whole: Program  # as it was tested. The lines are in this one's text
+    whole: Program  # as it was tested. Lines are those of this one's text
+
+
+class MakeSubgraph(AboutGraph, tag=True):
+    """Asks for a program made of some of a graph's ops, given by their lines. The answer is a Subgraph."""
+
     lines: tuple[int, ...]
 
 
-class SpecsOfResults(Struct, tag=True):
-    """Asks for the Spec that reaches each result of a sharded graph. Its fields are as in MakeSubgraph."""
+class SpecsOfResults(AboutGraph, tag=True):
+    """Asks for the Spec of each of a sharded graph's results."""
 
-    text: str
-    whole: Program
+
+class ShardingsAt(AboutGraph, tag=True):
+    """Asks for the shardings that meet at the op on a line, as a list of texts for Finding.shardings."""
+
+    line: int
+    axes: Axes
 
 
 class Subgraph(Struct, tag=True):
@@ -174,4 +183,6 @@ class Answer(Struct, tag=True):
     value: bytes
 
 
-Request = MakeExport | CheckExport | HashValues | SpecsOfCall | SpecsOfResults | Quote | MakeSubgraph
+Request = (
+    MakeExport | CheckExport | HashValues | SpecsOfCall | Quote | MakeSubgraph | SpecsOfResults | ShardingsAt
+)

@@ -141,7 +141,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     numbers: Comparison | None = None
     lowered_away: bool | None = None  # if it fails only alone: whether the TTNN around it lacks the op
     behind: tuple[str, ...] = ()  # it shows only with the workarounds of these findings
-    shardings: tuple[str, ...] = ()  # on several chips, its op's operands: 64x8xbf16 ("model", None)
+    shardings: tuple[str, ...] = ()  # on several chips, as in: result 64x8xbf16 ("model", None)
     stand_ins: bool = False  # in a copy for others: its program or its call has other numbers
 
     @property

@@ -9,12 +9,12 @@ from ttchop.engine.context.loaded_model import LoadedModel
 from ttchop.engine.context.settings import OutOfTimeError
 from ttchop.engine.results.findings import Observation
 from ttchop.errors import ToolError
-from ttchop.frontends.messages import MakeSubgraph, Subgraph
+from ttchop.frontends.messages import MakeSubgraph, ShardingsAt, Subgraph
 from ttchop.records.cause import normalize_message
 from ttchop.records.machines import ONE_CHIP
 from ttchop.records.run import Finding
-from ttchop.records.sharding import Axes, spec_text
-from ttchop.records.verdict import WHOLE_GRAPH
+from ttchop.records.sharding import Axes
+from ttchop.records.verdict import WHOLE_GRAPH, Program
 from ttchop_cache import Store
 from ttchop_cache.digests import Key
 
@@ -37,13 +37,14 @@ def shrink(
     wanted = failure.verdict.kind, normalize_message(failure.verdict.message)
     depth = failure.verdict.shown_at or verdicts.depth
     deadline = time.monotonic() + seconds
+    graph = _graph_of(failure, store)
     best: Key | None = None
 
     def still_fails(lines: Sequence[int]) -> bool:
         nonlocal best
         if time.monotonic() >= deadline:
             raise OutOfTimeError
-        part = _part(failure, lines, worker, store)
+        part: Subgraph = worker.ask(MakeSubgraph(*graph, tuple(lines)), Subgraph)
         store.put_blob(part.text)
         key = verdicts.ask(part.program, depth)
         verdict = verdicts.verdict(key, log=False)
@@ -63,11 +64,11 @@ def shrink(
 
 
 def shardings_at(failure: Observation, axes: Axes, worker: LoadedModel, store: Store) -> tuple[str, ...]:
-    """Returns the operands of the op that a sharded graph's failure names, each with its spec."""
+    """Returns the tensors of the op that a sharded graph's failure names, each with its spec."""
     if _is_sharded(failure) and failure.verdict and failure.op != WHOLE_GRAPH:
         with suppress(OutOfTimeError, ToolError):  # the finding stands without them
-            operands = _part(failure, [failure.verdict.first_bad_line or 0], worker, store).program.inputs
-            return tuple(f"{tensor} {spec_text(tensor.spec, axes)}" for tensor in operands)
+            request = ShardingsAt(*_graph_of(failure, store), failure.verdict.first_bad_line or 0, axes)
+            return tuple(worker.ask(request, list[str]))
     return ()
 
 
@@ -75,13 +76,11 @@ def _is_sharded(failure: Observation) -> bool:
     return failure.graph is not None and failure.graph.graph.program.mesh != ONE_CHIP
 
 
-def _part(failure: Observation, lines: Sequence[int], worker: LoadedModel, store: Store) -> Subgraph:
-    """Returns the program of some lines of the graph that failed."""
+def _graph_of(failure: Observation, store: Store) -> tuple[str, Program]:
+    """Returns the graph that failed, as AboutGraph has it."""
     assert failure.graph
     exported = failure.visit.export.graphs[failure.visit.graphs.index(failure.graph)]
-    text = (store.get_blob(exported.program.text) or b"").decode()
-    part: Subgraph = worker.ask(MakeSubgraph(text, failure.graph.graph.program, tuple(lines)), Subgraph)
-    return part
+    return (store.get_blob(exported.program.text) or b"").decode(), failure.graph.graph.program
 
 
 def windows(items: list[int], middle: int | None) -> Iterator[list[int]]:

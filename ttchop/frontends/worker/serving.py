@@ -72,15 +72,22 @@ def serve_requests(
             elif model is None:
                 model = load(request)
                 answer = model.capture
-            elif isinstance(request, messages.MakeSubgraph):
-                answer = Subgraph(*parts_of(request.text, request.whole).of(request.lines))
-            elif isinstance(request, messages.SpecsOfResults):
-                answer = parts_of(request.text, request.whole).result_specs()
+            elif isinstance(request, messages.AboutGraph):
+                answer = _about_graph(request)
             else:
                 answer = model.answer(request)
             channel.send(Answer(pack(answer)))
         except Exception as error:
             channel.send(Refusal(describe_error(error), isinstance(error, InputError), read()))
+
+
+def _about_graph(request: messages.AboutGraph) -> object:
+    parts = parts_of(request.text, request.whole)
+    if isinstance(request, messages.MakeSubgraph):
+        return Subgraph(*parts.of(request.lines))
+    if isinstance(request, messages.ShardingsAt):
+        return parts.shardings_at(request.line, request.axes)
+    return parts.result_specs()
 
 
 def export_in_subprocess(

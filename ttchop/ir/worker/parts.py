@@ -5,11 +5,13 @@ from functools import lru_cache
 
 from ttchop.ir.shardings import LINES_ADDED, sharded_program
 from ttchop.ir.worker import mlir
+from ttchop.ir.worker.graph import Graph, Value
+from ttchop.ir.worker.input_ranges import tensor
 from ttchop.ir.worker.propagation import propagated
 from ttchop.ir.worker.reader import read_graphs
 from ttchop.ir.worker.split import Splitter
 from ttchop.records.machines import ONE_CHIP
-from ttchop.records.sharding import Spec
+from ttchop.records.sharding import Axes, Spec, divides, spec_text
 from ttchop.records.verdict import Program
 from ttchop_cache.digests import Digest
 
@@ -25,20 +27,39 @@ class Parts:
         given = [whole.inputs[value.position or 0].spec for value in graph.arguments]
         self._specs = {} if whole.mesh == ONE_CHIP else propagated(graph, whole.mesh, given)
 
-    def result_specs(self) -> list[Spec]:
-        return [self._specs.get(value, ()) for value in self._splitter.graph.results]
-
     def of(self, lines: Container[int]) -> tuple[Program, bytes]:
         """Returns the program of the ops on these lines of the whole, and its text."""
-        splitter, shift = self._splitter, 0 if self._mesh == ONE_CHIP else LINES_ADDED
-        part = splitter.part(op for op in splitter.graph.ops if mlir.line_of(op.location) + shift in lines)
-        program = splitter.program(part)
+        part = self._part(lines)
+        program = self._splitter.program(part)
         text = self._blobs[program.text]
         if self._mesh == ONE_CHIP:
             return program, text
-        return sharded_program(
-            program, text, self._mesh, [self._specs.get(one, ()) for one in part.arguments]
-        )
+        return sharded_program(program, text, self._mesh, self._as_arguments(part.arguments))
+
+    def result_specs(self) -> list[Spec]:
+        """Returns the spec with which each result of the whole comes to a later graph."""
+        return self._as_arguments(self._splitter.graph.results)
+
+    def shardings_at(self, line: int, axes: Axes) -> list[str]:
+        """Describes the operands and the results of the op on a line, each with the spec that reaches it."""
+        part = self._part([line])
+        return [
+            f"{role} {tensor(value)} {spec_text(self._specs.get(value, ()), axes)}"
+            + ", over a part of the axis" * (not self._divides(value))
+            for role, values in (("operand", part.arguments), ("result", part.results))
+            for value in values
+        ]
+
+    def _part(self, lines: Container[int]) -> Graph:
+        splitter, shift = self._splitter, 0 if self._mesh == ONE_CHIP else LINES_ADDED
+        return splitter.part(op for op in splitter.graph.ops if mlir.line_of(op.location) + shift in lines)
+
+    def _as_arguments(self, values: list[Value]) -> list[Spec]:
+        """Returns the specs of some values. No argument can be split over a part of an axis."""
+        return [self._specs.get(value, ()) if self._divides(value) else () for value in values]
+
+    def _divides(self, value: Value) -> bool:
+        return divides(tensor(value).shape, self._specs.get(value, ()), self._mesh)
 
 
 parts_of = lru_cache(maxsize=1)(Parts)  # shrinking asks for many parts of one graph

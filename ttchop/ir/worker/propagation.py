@@ -11,10 +11,9 @@ from jaxlib.mlir import passmanager
 from ttchop.ir.shardings import LINES_ADDED, spec_in, with_shardings
 from ttchop.ir.worker import mlir
 from ttchop.ir.worker.graph import Graph, Op, Value
-from ttchop.ir.worker.input_ranges import tensor
 from ttchop.ir.worker.printer import generic_text
 from ttchop.records.machines import Mesh
-from ttchop.records.sharding import Spec, divides
+from ttchop.records.sharding import Spec
 
 _PIPELINE = "builtin.module(sdy-propagation-pipeline)"
 _SHARDING = re.compile(r"<@mesh, \[[^\]]*\]")
@@ -35,8 +34,7 @@ def propagated(graph: Graph, mesh: Mesh, specs: Sequence[Spec]) -> dict[Value, S
             if op and name in made.attributes:
                 shardings = _SHARDING.findall(str(made.attributes[name]))
                 found.update(zip(op.results, map(spec_in, shardings), strict=False))
-    # No argument can be split along a part of an axis.
-    return {value: spec for value, spec in found.items() if divides(tensor(value).shape, spec, mesh)}
+    return found
 
 
 def _without_composites(ops: list[Op]) -> Iterator[Op]:
