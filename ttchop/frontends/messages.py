@@ -65,6 +65,7 @@ class Compare(Struct, tag=True):
     spec: ModelSpec
     exporter: str  # see Load
     as_on_a_card: bool  # see FrontEndInfo
+    chips: int = 1  # of the machine, which the model's code may ask for
 
 
 class Compared(Struct):

@@ -16,6 +16,6 @@ ABSENT_MODULES = (
 def refusal(name: str) -> ToolError:
     """Returns the error for a use of what is left out. As a ToolError, it never becomes a verdict."""
     return ToolError(
-        f"{name} is not in ttchop's own version of tt_torch, which has what a model needs on one chip. "
+        f"{name} is not in ttchop's own version of tt_torch, which has what most models need. "
         "To use it, run ttchop where tt-xla's tt_torch is installed."
     )

@@ -15,6 +15,7 @@ from ttchop.errors import ToolError
 from ttchop.frontends.choice import front_end_named
 from ttchop.frontends.messages import Compare, Compared
 from ttchop.records.front_ends import FRONT_ENDS
+from ttchop.records.machines import chips_of
 from ttchop.records.options import ModelSpec
 from ttchop.records.packing import escaped
 from ttchop.records.run import Analysis
@@ -94,6 +95,7 @@ def _compare(build: ModelBuild) -> tuple[Equality, Iterable[Digest]]:
         replace(spec, options=spec.options.shaping("export")),
         front_end_named(build.front_end).exporter,
         FRONT_ENDS[build.front_end].as_on_a_card,
+        chips_of(spec.options.machine),
     )
     worker, compared = session.servers.load(
         request, Compared, state, session.time_left, 2 * spec.options.load_timeout

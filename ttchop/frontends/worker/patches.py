@@ -111,6 +111,8 @@ class Xla(Name):
     SET_OPTIONS = "torch_xla:set_custom_compile_options", None, True  # these two are Tenstorrent's
     SET_NATIVE_OPTIONS = "torch_xla:_XLAC._set_custom_compile_options", None, True
     SET_DEVICE_TYPE = "torch_xla.runtime:set_device_type", "pjrt_device"
+    DEVICE_COUNT = "torch_xla.runtime:global_runtime_device_count"
+    USE_SPMD = "torch_xla.runtime:use_spmd"
     GRU = "torch.nn:GRU"
 
 

@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from . import custom_ops as custom_ops
+from . import expert_ops as expert_ops
 from .left_out import left_out
 from .sharding import sharding_constraint_hook as sharding_constraint_hook
 from .sparse_mlp import A2aSparseMLP as A2aSparseMLP

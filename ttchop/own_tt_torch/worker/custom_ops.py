@@ -14,14 +14,11 @@ from . import on_cpu
 from .left_out import left_out
 
 WEIGHT_DTYPES = ("bfp_bf4", "bfp_bf8", "bf16")
-_TILE = 32
-_LEFT_OUT = (
-    *("all_to_all_combine", "all_to_all_dispatch", "moe_expert_token_remap", "sparse_matmul"),
-    *("sampling", "tt_lang_op"),
-)
+TILE = 32
+_LEFT_OUT = ("sampling", "tt_lang_op")
 
 
-def _op(function: Callable[..., Any]) -> Any:
+def register(function: Callable[..., Any]) -> Any:
     """Registers a function as an op. It also serves for tensors without values, so these get its checks."""
     op = torch.library.custom_op(f"tt::{function.__name__}", function, mutates_args=())
     op.register_fake(function)
@@ -42,16 +39,31 @@ def _result(
     """
     first = operands[0]
     shape = first.shape if width is None else (*first.shape[:-1], width)
-    if isinstance(first, FakeTensor) or first.is_meta:
-        return first.new_empty(shape)
     given = [one for one in operands if one is not None]
-    _require(all(one.device == first.device for one in given), "all its tensors on one device")
+    return custom_call(target, given, [(first, shape)], lambda: [compute()], **attributes)[0]
+
+
+def custom_call(
+    target: str,
+    operands: list[Any],
+    results: list[tuple[Any, Any]],
+    compute: Callable[[], list[Any]],
+    /,
+    **attributes: Any,
+) -> list[Any]:
+    """Returns an op's results. `results` has a tensor of its dtype and a shape for each."""
+    first = operands[0]
+    if isinstance(first, FakeTensor) or first.is_meta:
+        return [like.new_empty(shape) for like, shape in results]
+    _require(all(one.device == first.device for one in operands), "all its tensors on one device")
     if not first.is_xla:
-        return compute().contiguous()
+        return [one.contiguous() for one in compute()]
     from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 
+    shapes, dtypes = [shape for _, shape in results], [like.dtype for like, _ in results]
     texts = {name: str(value) for name, value in attributes.items() if value is not None}
-    return stablehlo_custom_call(given, f"tt.{target}", [shape], [first.dtype], frontend_attributes=texts)
+    made = stablehlo_custom_call(operands, f"tt.{target}", shapes, dtypes, frontend_attributes=texts)
+    return [made] if len(results) == 1 else list(made)
 
 
 def _present(**operands: Any) -> dict[str, Any]:
@@ -70,19 +82,19 @@ def _marked(target: str, tensor: Tensor, attributes: dict[str, Any]) -> Any:
     return _result(target, [tensor], tensor.clone, **attributes)
 
 
-@_op
+@register
 def mark_argument_attributes(tensor: Tensor, argument_type: str, name: str | None = None) -> Tensor:
     _require(argument_type in ("input", "parameter", "constant"), "the type input, parameter or constant")
     return _marked("mark_argument", tensor, {"ttcore.argument_type": argument_type, "ttir.name": name})
 
 
-@_op
+@register
 def weight_dtype_override(tensor: Tensor, dtype_str: str) -> Tensor:
     _require(dtype_str in WEIGHT_DTYPES, f"one of the dtypes {', '.join(WEIGHT_DTYPES)}, not {dtype_str!r}")
     return _marked("weight_dtype_override", tensor, {"ttcore.weight_dtype": dtype_str})
 
 
-@_op
+@register
 def sharding_constraint(tensor: Tensor, sdy_sharding: str) -> Tensor:
     by_position = sdy_sharding.replace('"_axis_', '"mesh_idx_')  # the former are torch-xla's names for them
     names = set(by_position.split('"')[1::2])
@@ -106,7 +118,7 @@ def _check_write(cache: Tensor, fill_value: Tensor, batch_offset: int | None) ->
     _require(batch_offset == 0 or (batch_offset is None and len(cache) == 1), "batch_offset=0")
 
 
-@_op
+@register
 def update_cache(
     cache: Tensor, fill_value: Tensor, cache_position: Tensor, batch_offset: int | None = None
 ) -> Tensor:
@@ -120,7 +132,7 @@ def update_cache(
     )
 
 
-@_op
+@register
 def fill_cache(cache: Tensor, fill_value: Tensor, batch_offset: int | None = None) -> Tensor:
     _check_write(cache, fill_value, batch_offset)
     _require(fill_value.shape[2] <= cache.shape[2], "no more tokens than the cache holds")
@@ -132,7 +144,7 @@ def fill_cache(cache: Tensor, fill_value: Tensor, batch_offset: int | None = Non
     )
 
 
-@_op
+@register
 def paged_update_cache(
     cache: Tensor, fill_value: Tensor, update_indices: Tensor, page_table: Tensor, share_cache: bool = False
 ) -> Tensor:
@@ -144,7 +156,7 @@ def paged_update_cache(
     return _result("paged_update_cache", operands, compute, share_cache=share_cache)
 
 
-@_op
+@register
 def paged_fill_cache(
     cache: Tensor, fill_value: Tensor, page_table: Tensor, batch_idx: Tensor | None = None
 ) -> Tensor:
@@ -168,7 +180,7 @@ def _check_heads(query: Tensor, key: Tensor, heads_axis: int) -> None:
 
 def _check_prefill(query: Tensor, key: Tensor, attn_mask: Tensor | None, is_causal: bool) -> None:
     _check_heads(query, key, 1)
-    _require(query.shape[2] % _TILE == 0, f"a multiple of {_TILE} tokens, not {query.shape[2]}")
+    _require(query.shape[2] % TILE == 0, f"a multiple of {TILE} tokens, not {query.shape[2]}")
     _require(all(one is None or len(one) == len(query) for one in (key, attn_mask)), "one batch size")
     _require(attn_mask is None or not is_causal, "is_causal=False with a mask")
 
@@ -191,7 +203,7 @@ def _check_latent(key: Tensor, value: Tensor | None, width: int, has_one_mask: b
         _require(value.shape == (*key.shape[:3], width), "values like the keys, of the size head_dim_v")
 
 
-@_op
+@register
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -214,7 +226,7 @@ def scaled_dot_product_attention(
     )
 
 
-@_op
+@register
 def scaled_dot_product_attention_decode(
     query: Tensor,
     key: Tensor,
@@ -244,7 +256,7 @@ def scaled_dot_product_attention_decode(
     )
 
 
-@_op
+@register
 def paged_scaled_dot_product_attention_decode(
     query: Tensor,
     key: Tensor,
@@ -274,7 +286,7 @@ def paged_scaled_dot_product_attention_decode(
     )
 
 
-@_op
+@register
 def chunked_scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -295,7 +307,7 @@ def chunked_scaled_dot_product_attention(
 # In latent attention, the values are the keys' first `head_dim_v` features unless they are given.
 
 
-@_op
+@register
 def flash_mla_prefill(
     query: Tensor,
     key: Tensor,
@@ -325,7 +337,7 @@ def flash_mla_prefill(
     )
 
 
-@_op
+@register
 def paged_flash_mla_decode(
     query: Tensor,
     key: Tensor,

@@ -1,4 +1,4 @@
-"""Experts that are spread over several chips, which are left out."""
+"""The layers that preceded the backend tt_moe, which are left out."""
 
 from .left_out import left_out
 

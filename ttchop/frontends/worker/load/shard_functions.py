@@ -47,7 +47,7 @@ class ShardFunctions:
         layout = Layout("specs")
         shape, names = _mesh_config(self._call(_MESH, chips))
         if shape:  # to the compiler, a mesh of one axis is one row
-            layout.mesh, layout.names = (shape if len(shape) > 1 else (1, *shape)), names
+            layout.mesh, layout.names = (shape[0] if len(shape) > 1 else 1, shape[-1]), names
         if self._keywords.get("batch_axis") == DATA_AXIS:
             layout.names = DATA_AXIS, "model"
             layout.tensors += split_inputs(loaded)

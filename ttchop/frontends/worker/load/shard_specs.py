@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from ttchop.errors import InputError
+from ttchop.frontends.worker.load.chips import offer_mesh
+from ttchop.frontends.worker.load.experts import spread_experts
 from ttchop.frontends.worker.load.model_and_inputs import ModelAndInputs
 from ttchop.frontends.worker.load.recipe import Recipe
 from ttchop.frontends.worker.load.shard_data import data_layout
@@ -38,6 +40,7 @@ def shard(loaded: ModelAndInputs, recipe: Recipe, request: ShardingRequest | Non
     if not request:
         return ShardedModel(notes=(_UNUSED,) if recipe.shard_functions else ())
     layout = _layout(loaded, recipe, request)
+    layout.tensors += spread_experts(loaded.model, tuple(range(len(layout.names)))).items()
     named = _named_tensors(loaded)
     specs = {id(tensor): _checked(tensor, given, layout, named) for tensor, given in layout.tensors}
 
@@ -53,6 +56,7 @@ def shard(loaded: ModelAndInputs, recipe: Recipe, request: ShardingRequest | Non
     notes = [f"{problem(key, mesh)} It stays whole, as do any like it." for key in whole[:1]]
     notes += [] if any(used.values()) or layout.outputs else [_REPLICATED]
     _constrain_outputs(loaded.model, layout)
+    offer_mesh(mesh, layout.names)
     return ShardedModel(
         Sharding(mesh=mesh, axes=layout.axes, source=layout.source),
         {key: NamedSpec(name, used.get(key, ())) for key, (name, _) in named.items()},

@@ -16,6 +16,7 @@ from ttchop.errors import InputError
 from ttchop.frontends.messages import Compare
 from ttchop.frontends.worker.blame import call_for_model, fault_in, raise_for_model
 from ttchop.frontends.worker.code.source import frames_from
+from ttchop.frontends.worker.load.chips import offer_chips
 from ttchop.frontends.worker.load.choice import load_named
 from ttchop.frontends.worker.load.model_and_inputs import ModelAndInputs
 from ttchop.frontends.worker.load.user_file import user_code
@@ -56,6 +57,7 @@ def compare_last_workaround(request: Compare) -> Equality:
     A rewrite of an op is compared call by call, on the operands that the model gives it.
     """
     *earlier, last = request.spec.workarounds
+    offer_chips(request.chips)
 
     def results(*sources: str) -> list[Any]:
         loaded, _ = load_named(request.spec, request.as_on_a_card and request.spec.options.backward)

@@ -32,6 +32,7 @@ from ttchop.deps.ownership import display, owner, site_relative
 from ttchop.frontends.worker.capture.replay import LiveCall
 from ttchop.frontends.worker.code.source import SourceFile, Sources
 from ttchop.frontends.worker.code.tree import ExecutedCode
+from ttchop.frontends.worker.load.chips import machine_state
 from ttchop.frontends.worker.reuse.imports import IMPORTS
 from ttchop.frontends.worker.reuse.settings import settings_state
 from ttchop.frontends.worker.reuse.walk import OPAQUE, Walk, hidden
@@ -128,7 +129,7 @@ def state_of(reads: Reads, call: LiveCall, sources: Sources, provenance: str) ->
         walk.add_module(module)
     for name in filter(sys.modules.__contains__, reads.names):
         walk.add_globals_of_code(vars(sys.modules[name]))
-    state = walk.run() | settings_state()
+    state = walk.run() | settings_state() | machine_state(walk.reached)
     if reads.functions or reads.manifest.files:
         state[IMPORTED] = IMPORTS.digest(sources)
         state |= _bodies(reads, walk.reached, sources, provenance)
