@@ -128,10 +128,28 @@ def finished(graph: Graph) -> Graph:
     for op in (inner for outer in graph.ops for inner in outer.walk()):
         if op.attributes.get("call_target_name") == f'"{MULTIPLY_MARKER}"':
             op.name, op.attributes = "stablehlo.multiply", {}
-    graph = with_composites(without_dtype_markers(graph))
+    graph = with_composites(without_dtype_markers(_without_tuples(graph)))
     for callee in (callee for op in graph.ops for callee in op.callees.values()):
         callee.ops = constants_first(callee).ops
     return constants_first(graph)
+
+
+def _without_tuples(graph: Graph) -> Graph:
+    """Gives each op of `torch.ops.tt` its several results as such, in place. Shardy takes no tuple."""
+    flat: dict[Value, Op] = {}  # by the tuple
+    kept = []
+    for op in graph.ops:
+        is_tts = op.attributes.get("call_target_name", "").startswith('"tt.')
+        if is_tts and op.results[0].type.startswith("tuple"):
+            flat[op.results[0]] = op
+            op.results = [Value(kind, producer=op) for kind in mlir.tuple_elements(op.results[0].type)]
+        if op.name == "stablehlo.get_tuple_element" and (call := flat.get(op.operands[0])):
+            call.results[int(op.attributes["index"].split()[0])] = op.results[0]
+            op.results[0].producer = call
+        else:
+            kept.append(op)
+    graph.ops = kept
+    return graph
 
 
 def constants_first(graph: Graph) -> Graph:
