@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 # The driver holds this message only if it was built without the simulator.
 _REFUSAL = "Simulation device is not supported"
 _NO_SIMULATOR = re.compile(f"No chips detected in the cluster|{_REFUSAL}")
+_IN_LOCKSTEP = (
+    "One simulated chip computed each chip's part in turn, and the host did the collectives. So no"
+    " collective's kernel was tested, nor any link between chips."
+)
 
 
 class SimulatorBackend(PjrtBackend):
@@ -43,11 +47,12 @@ class SimulatorBackend(PjrtBackend):
         library = _library(options, home, environ)
         chip = os.path.join(os.path.dirname(library), CHIP_FILE)
         target = replace(target, simulator=library)
-        if _refuses_simulators(str(target.plugin), store, environ):
+        if target.machine or _refuses_simulators(str(target.plugin), store, environ):
             wheel = ttnn_wheel.wheel_in(home)
             if wheel.version is None:
+                cannot = f"simulate {target.machine}" if target.machine else "open a simulator"
                 raise TargetError(
-                    f"{target.label} cannot open a simulator, and {home} has no runtime that can. To"
+                    f"{target.label} cannot {cannot}, and {home} has no runtime that can. To"
                     f" install one:\n  {SETUP_COMMAND}"
                 )
             chip = chip if os.path.isfile(chip) else str(wheel.chip_file(target.arch))
@@ -86,11 +91,12 @@ class SimulatorBackend(PjrtBackend):
             return (
                 f"The compiler and the runtime are {target.label}. They ran on {simulator}, built apart.",
             )
-        return (
+        builds = (
             f"The compiler is {target.label}, the runtime is ttnn {target.parts['ttnn']} with SFPI"
             f" {target.parts['sfpi']}, and they ran on {simulator}. The three come from different builds, and"
-            " no card confirmed their numbers.",
+            " no card confirmed their numbers."
         )
+        return (builds, _IN_LOCKSTEP) if target.machine else (builds,)
 
     def known_crash(self, job: "Job", exit_code: int, output: str) -> str | None:
         from ttchop.targets.sim.stops import simulator_error

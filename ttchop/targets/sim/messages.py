@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from ttchop.records.job import Job
+from ttchop.records.sharding import Spec
 from ttchop.records.verdict import CallError, Divergence
 from ttchop.targets.compared import Compared
 
@@ -13,6 +14,7 @@ class Simulate(Struct, tag=True):
     job: Job
     ttnn: str
     folder: str  # for the script and its values
+    result_specs: tuple[Spec, ...] = ()  # on several chips, as the compiler left them
 
 
 class Simulated(Struct, tag=True):

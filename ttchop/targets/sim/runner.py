@@ -10,6 +10,8 @@ from ttchop.ir.translate import UntranslatableError
 from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.records.depths import DEPTHS
 from ttchop.records.job import Job, Result
+from ttchop.records.machines import chips_in
+from ttchop.records.memory import Memory
 from ttchop.records.packing import pack
 from ttchop.records.verdict import Verdict
 from ttchop.targets.compared import verdict_of_run
@@ -54,12 +56,8 @@ class ScriptRunner:
         fits = self._mock.attempt(_for_the_mock(job))
         if fits.verdict.kind or not DEPTHS[job.depth].builds_kernels:
             return fits
-        peak = fits.verdict.memory.peak_bytes if fits.verdict.memory else 0
-        if job.host_budget and peak > job.host_budget:  # the simulator keeps the chip's memory in the host's
-            return _undecided(
-                fits,
-                f"it was not simulated: it takes {peak} B, beyond the host budget of {job.host_budget} B",
-            )
+        if fits.verdict.memory and (why := _why_too_large(job, fits.verdict.memory)):
+            return _undecided(fits, f"it was not simulated: {why}")
         ttnn = fits.blobs[fits.verdict.ttnn].decode() if fits.verdict.ttnn else ""
         seconds = estimate(ttnn)
         if seconds > _SHORT_SECONDS or (self._session and self._session.scripts >= _JOBS_PER_SIMULATOR):
@@ -84,7 +82,7 @@ class ScriptRunner:
         """Runs a program once. `fits` is its result on the mock, which stands if there are no numbers."""
         session = self._session = self._session or _open(self._setup)
         folder = session.new_folder()
-        ending = self._follow(session, Simulate(job, ttnn, str(folder)))
+        ending = self._follow(session, Simulate(job, ttnn, str(folder), fits.verdict.result_specs))
         output = session.output()
         if not isinstance(ending, Simulated):
             self._stop_simulator()
@@ -100,7 +98,7 @@ class ScriptRunner:
                 verdict = self._compared(job, Simulated(ending.compared, {}), fits.verdict)
                 result = replace(fits, verdict=verdict, reusable=False)
             case Stopped():
-                message, reusable = stops.explain(ending, output)
+                message, reusable = stops.explain(ending, output, job.program.mesh)
                 result = _undecided(fits, message, tail(output, 50), reusable)
             case TimeoutError():
                 message = f"the simulator gave no answer in {job.timeout:.0f} s. A kernel may hang"
@@ -116,9 +114,8 @@ class ScriptRunner:
         if ran.compared.blames_device or not verdict.kind:
             verdict = replace(verdict, divergence=ran.divergence)
         seconds = {"compile": fits.seconds.get("compile", 0)} | ran.seconds
-        return replace(
-            verdict, ttir=fits.ttir, ttnn=fits.ttnn, memory=fits.memory, own_ops=fits.own_ops, seconds=seconds
-        )
+        verdict = replace(verdict, ttir=fits.ttir, ttnn=fits.ttnn, memory=fits.memory, own_ops=fits.own_ops)
+        return replace(verdict, result_specs=fits.result_specs, seconds=seconds)
 
     def _follow(self, session: WheelSession, request: Simulate) -> _Ending:
         """Waits for a job's end. Raises MachineFaultError if that says nothing of the program."""
@@ -143,6 +140,18 @@ class ScriptRunner:
         session, self._session = self._session, None
         if session:
             session.stop()
+
+
+def _why_too_large(job: Job, memory: Memory) -> str:
+    """Says why the simulator cannot hold a program that fits its chips, or returns "" if it can."""
+    chips = chips_in(job.program.mesh)
+    peak = memory.peak_bytes * chips  # in lockstep, all are at their peak at once
+    takes = f"its {chips} chips together take {peak} B" if chips > 1 else f"it takes {peak} B"
+    if peak > memory.usable_bytes:
+        return f"{takes}, and the one chip that stands in for them has {memory.usable_bytes} B"
+    if job.host_budget and peak > job.host_budget:  # the simulator keeps the chip's memory in the host's
+        return f"{takes}, beyond the host budget of {job.host_budget} B"
+    return ""
 
 
 def _undecided(fits: Result, message: str, trace: str = "", reusable: bool = True) -> Result:

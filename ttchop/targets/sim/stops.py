@@ -1,8 +1,10 @@
-"""Explains why a program that the plugin's runtime took did not get through the simulator."""
+"""Explains why a program that the mock took did not get through the simulator."""
 
 import re
 import signal
 
+from ttchop.records.kinds import KINDS
+from ttchop.records.machines import ONE_CHIP, Mesh
 from ttchop.targets.runner import MachineFaultError
 from ttchop.targets.wheel.messages import Stopped
 from ttchop.targets.wheel.stops import cause_of, where
@@ -18,12 +20,18 @@ _COMPLAINTS = ("UndefinedBehavior", "UnpredictableValueUsed", "NonContractualBeh
 _OF_THE_MACHINE = ("SystemError", "ConfigurationError")
 
 
-def explain(stopped: Stopped, output: str) -> tuple[str, bool]:
+def explain(stopped: Stopped, output: str, mesh: Mesh = ONE_CHIP) -> tuple[str, bool]:
     """Returns the reason in one line, and whether it may be stored. Raises MachineFaultError."""
     found, at = cause_of(stopped, output), where(stopped)
     if reason := simulator_error(output, at):
         return reason, True
-    return f"the plugin's runtime took it, and the ttnn wheel's does not{at}: {found.message}", found.reusable
+    if mesh == ONE_CHIP:
+        what = "the plugin's runtime took it, and the ttnn wheel's does not"
+    elif KINDS[found.kind].lacks_memory:
+        what = "it fits the machine, but the one chip that simulates all of them runs out of memory"
+    else:
+        what = "the mock of the machine took it, and the chip that simulates it does not"
+    return f"{what}{at}: {found.message}", found.reusable
 
 
 def check_processor(exit_code: int | None) -> None:

@@ -80,6 +80,7 @@ class WheelMock:
             ttnn=before.ttnn,
             memory=before.memory,
             own_ops=before.own_ops,
+            result_specs=before.result_specs,
             seconds=before.seconds | {"run": time.monotonic() - started},
             wheel=key_of(self._parts),
         )

@@ -63,8 +63,12 @@ def compare_levels(
     on_device: bool,
     reference: Reference,
     so_far: Callable[[Compared], None],
+    as_on_chips: Callable[[list[Array]], list[Array]] = list,
 ) -> tuple[Compared, list[Array]]:
-    """Makes the comparisons of `check_numbers`. Also returns the results that were expected."""
+    """Makes the comparisons of `check_numbers`. Also returns the results that were expected.
+
+    If `results` hold each chip's part, `as_on_chips` brings whole ones into that form.
+    """
     assert job.tolerance
     rules = (job.tolerance, job.program.random, coarsest_float(job.text))
     so_far(Compared(no_reference="XLA's CPU backend crashed or hung on it, so there is no reference"))
@@ -81,7 +85,7 @@ def compare_levels(
                 ours if theirs is None else theirs for theirs, ours in zip(pytorch, wanted, strict=True)
             ]
     if on_device:
-        levels.append(compare("device", wanted, results, *rules))
+        levels.append(compare("device", as_on_chips(wanted), results, *rules))
     return Compared(tuple(levels)), wanted
 
 

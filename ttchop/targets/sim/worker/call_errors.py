@@ -1,5 +1,6 @@
 """Holds each call of a running script against exact arithmetic, and finds where a mismatch starts."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -59,11 +60,15 @@ class CallErrors:
 
     @property
     def along_the_graph(self) -> list[CallError]:
-        """The error so far at each call that computes floats from the model's inputs."""
-        return [
+        """The error so far at each call that computes floats from the model's inputs, on its worst chip."""
+        errors = (
             CallError(one.call.line, one.so_far.pcc, one.so_far.max_error, one.so_far.passed)
             for one in self._checked
             if not one.call.on_weights and (one.so_far.max_error is not None or not one.so_far.passed)
+        )
+        return [
+            max(chips, key=lambda one: (not one.passed, one.max_error or 0))
+            for _, chips in itertools.groupby(errors, lambda one: one.line)
         ]
 
     @property

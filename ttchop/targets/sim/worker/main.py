@@ -1,9 +1,11 @@
 """The sim target's worker: like the mock's, and it also runs scripts on the simulator."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from ttchop.ir.translate import UntranslatableError
 from ttchop.ir.translate.frame import VALUES_FILE
@@ -11,6 +13,8 @@ from ttchop.ir.translate.script import translate
 from ttchop.ir.worker import input_values
 from ttchop.ir.worker.input_values import Array
 from ttchop.records.job import Job
+from ttchop.records.machines import Mesh, chips_in
+from ttchop.records.sharding import Spec, shard_of
 from ttchop.records.verdict import Divergence
 from ttchop.targets.compared import Compared
 from ttchop.targets.pjrt.messages import SoFar
@@ -37,15 +41,16 @@ def serve(channel: Channel) -> None:
 def _simulate(request: Simulate, runtime: Runtime, channel: Channel) -> Simulated:
     """Runs a job's script, and compares its numbers as far as the job asks."""
     job, script = request.job, translate(request.ttnn)
-    sample = saved_values.sample_of(job)
+    sample, mesh = saved_values.sample_of(job), job.program.mesh
     inputs = (
         [packed.array() for packed in sample.inputs] if sample else input_values.seeded(job.program.inputs)
     )
-    given = list(map(saved_values.plain, inputs))
+    specs = [tensor.spec for tensor in job.program.inputs]
+    given = [part for parts in _cut(list(map(saved_values.plain, inputs)), specs, mesh) for part in parts]
     if [one.shape for one in given] != [value.type.shape for value in script.graph.arguments]:
         raise UntranslatableError("arguments of other shapes than the StableHLO has")
     values = Path(request.folder, VALUES_FILE)
-    saved_values.save(values, inputs)
+    saved_values.save(values, inputs, job.program)
     runtime.start(script, values.parent, fetch=job.tolerance is not None)
     channel.send(Opened())
 
@@ -54,35 +59,62 @@ def _simulate(request: Simulate, runtime: Runtime, channel: Channel) -> Simulate
         runtime.finish(script)
         return Simulated(Compared(), {"run": time.perf_counter() - started})
 
+    def as_on_chips(wholes: list[Array]) -> list[Array]:
+        return list(map(_together, _cut(wholes, request.result_specs or [()] * len(wholes), mesh)))
+
+    def so_far(compared: Compared) -> None:
+        channel.send(SoFar(compared))
+
     rules = partial(compare, "device", tolerance=job.tolerance, coarsest=coarsest_float(job.text))
     errors = CallErrors(script.graph, given, rules)
     for call, arrays in runtime.calls(script):
         errors.add(call, arrays)
     results, ran = _as_results(runtime.results(script), job), time.perf_counter()
-    compared, wanted = compare_levels(
-        job, inputs, results, sample, True, client.host().evaluate, lambda so_far: channel.send(SoFar(so_far))
-    )
-    channel.send(SoFar(compared))
+    reference = client.host().evaluate
+    compared, wanted = compare_levels(job, inputs, results, sample, True, reference, so_far, as_on_chips)
+    so_far(compared)
     divergence = errors.wrong_call if sample and compared.levels and not job.program.random else None
     if compared.blames_device:
-        saved_values.save_mismatch(values, job, inputs, wanted)
-        divergence = _divergence(job, errors, rules, wanted, results)
+        saved_values.save_mismatch(values, job, inputs, wanted, request.result_specs)
+        divergence = _divergence(job, errors, rules, as_on_chips(wanted), results)
     seconds = {"run": ran - started, "compare": time.perf_counter() - ran}
     return Simulated(compared, seconds, divergence, errors.along_the_graph if sample else [])
 
 
+def _cut(wholes: Sequence[Array], specs: Sequence[Spec], mesh: Mesh) -> list[list[Array]]:
+    """Returns each chip's part of each array. The pair of a complex number, on a last axis, stays whole."""
+    return [
+        [whole[shard_of(whole.shape[: len(spec)], spec, mesh, chip)] for chip in range(chips_in(mesh))]
+        for whole, spec in zip(wholes, specs, strict=True)
+    ]
+
+
+def _together(parts: Sequence[Array]) -> Array:
+    """Returns the parts of one result as one array, with an axis for the chips if there are several."""
+    return np.stack(parts) if len(parts) > 1 else parts[0]
+
+
 def _as_results(arrays: Sequence[Array], job: Job) -> list[Array]:
-    """Returns the device's tensors in the types that the StableHLO returns."""
-    if len(arrays) != len(job.program.outputs):
+    """Returns the device's tensors, with each result's parts together, in the types of the StableHLO."""
+    chips = chips_in(job.program.mesh)
+    if len(arrays) != len(job.program.outputs) * chips:
         raise UntranslatableError("other results than the StableHLO has")
+    results = (_together(arrays[first : first + chips]) for first in range(0, len(arrays), chips))
     dtypes = (input_values.numpy_dtype(tensor.dtype) for tensor in job.program.outputs)
-    return list(map(saved_values.typed, arrays, dtypes))
+    return list(map(saved_values.typed, results, dtypes))
 
 
 def _divergence(
     job: Job, errors: CallErrors, rules: Compare, wanted: list[Array], results: list[Array]
 ) -> Divergence | None:
-    """Returns where the first result that is wrong goes wrong."""
-    position = next(at for at, want in enumerate(wanted) if not rules([want], [results[at]]).passed)
+    """Returns where the first result that is wrong goes wrong, on the first chip where it is."""
+
+    def first_wrong(wanted: Iterable[Array], results: Iterable[Array]) -> int:
+        pairs = enumerate(zip(wanted, results, strict=True))
+        return next((at for at, (want, got) in pairs if not rules([want], [got]).passed), 0)
+
+    chips, position = chips_in(job.program.mesh), first_wrong(wanted, results)
+    chip = first_wrong(wanted[position], results[position]) if chips > 1 else 0
     exact = _as_results(errors.exact_results, job)[position]
-    return errors.divergence(position, exact_is_wrong=not rules([wanted[position]], [exact]).passed)
+    exact_is_wrong = not rules([wanted[position]], [exact]).passed
+    return errors.divergence(position * chips + chip, exact_is_wrong)
