@@ -40,7 +40,8 @@ def per_chip(partitioned: str, program: Program, whole: str, ttir: str) -> str:
     text = _FOR_PARTITIONS.sub("", without_locations(partitioned))
     lines = text.replace("stablehlo.partition_id", "stablehlo.replica_id").split("\n")
     whole_lines, lowered, ttir_lines = whole.split("\n"), lowered_lines(ttir), ttir.split("\n")
-    helpers = [re.sub(r"@(f\d+)\b", r"@whole_\1", whole[whole.index("\n  }") + 4 : whole.rindex("}")])]
+    decompositions = "".join(whole[: whole.rindex("}")].partition("func.func private")[1:])
+    helpers = [re.sub(r"@(f\d+)\b", r"@whole_\1", decompositions)]
     for number, line in enumerate(lines, 1):
         if call := _CUSTOM_CALL.search(line):
             source = sources.get(number, 0)
@@ -83,7 +84,7 @@ def _listed(tensors: Sequence[Tensor]) -> str:
 
 
 def _with_body_as_function(lines: list[str], program: Program) -> list[str]:
-    """Returns the lines with the body of the manual computation as the function `chip`, which `main` calls."""
+    """Returns the lines with the manual computation as the function `chip`, which `main` calls."""
     head = next(number for number, line in enumerate(lines) if "func.func" in line and "@main(" in line)
     start, found = next(
         ((n, m) for n, line in enumerate(lines) if (m := _COMPUTATION.match(line))), (0, None)
@@ -129,8 +130,9 @@ def _stand_in(local: str, whole: str, decomposition: str, mesh: Mesh, axis: int 
     the op's last dimension.
     """
     (operands, results), (wholes, whole_results) = (map(_tensors, one.split("->")) for one in (local, whole))
-    yield f"({', '.join(f'%a{n}: tensor<{one}>' for n, one in enumerate(operands))}) -> ({_listed(results)}) {{"
-    names = []
+    arguments = ", ".join(f"%a{number}: tensor<{one}>" for number, one in enumerate(operands))
+    yield f"({arguments}) -> ({_listed(results)}) {{"
+    names, rank = [], len(operands[0].shape)
     for number, (tensor, wanted) in enumerate(zip(operands, wholes, strict=True)):
         name = f"%a{number}"
         for dimension, (size, whole_size) in enumerate(zip(tensor.shape, wanted.shape, strict=True)):
@@ -152,16 +154,11 @@ def _stand_in(local: str, whole: str, decomposition: str, mesh: Mesh, axis: int 
     yield from _place_along(mesh, axis, results[0].shape[-1]) if axis is not None else ()
     for number, (part, result) in enumerate(zip(results, whole_results, strict=True)):
         starts = ["%zero"] * len(part.shape)
-        if (
-            axis is not None
-            and part.shape[-1] != result.shape[-1]
-            and len(part.shape) == len(operands[0].shape)
-        ):
+        if axis is not None and part.shape[-1] != result.shape[-1] and len(part.shape) == rank:
             starts[-1] = "%start"
-        yield (
-            f"%p{number} = stablehlo.dynamic_slice {', '.join([f'%r#{number}', *starts])},"
-            f" sizes = {list(part.shape)} : (tensor<{result}>{', tensor<ui32>' * len(starts)}) -> tensor<{part}>"
-        )
+        yield f"%p{number} = stablehlo.dynamic_slice {', '.join([f'%r#{number}', *starts])},"
+        yield f"sizes = {list(part.shape)} : (tensor<{result}>{', tensor<ui32>' * len(starts)})"
+        yield f"-> tensor<{part}>"
     yield f"return {', '.join(f'%p{number}' for number in range(len(results)))} : {_listed(results)} }}"
 
 

@@ -9,44 +9,50 @@ from ttchop.targets import cards
 
 
 class CardLock:
-    """A lock on one card, which ends with its process.
+    """A lock on one or more cards, which ends with its process.
 
-    Its file lies beside the runtime's own locks, so containers that share those share this one too.
+    Its files lie beside the runtime's own locks, so containers that share those share these too.
     """
 
-    def __init__(self, card: cards.Card) -> None:
-        self.card = card
-        self._path = cards.ROOT / f"dev/shm/ttchop-{card.address}.lock"
-        self._descriptor: int | None = None
+    def __init__(self, *locked: cards.Card) -> None:
+        self.cards = sorted(locked)
+        self._descriptors: list[int] = []
 
     @property
     def held(self) -> bool:
-        return self._descriptor is not None
+        return bool(self._descriptors)
 
     def take(self) -> bool:
-        """Takes the lock if it is free, without waiting. Returns whether it is held now."""
-        if self._descriptor is None:
-            descriptor = self._open()
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                os.close(descriptor)
-                return False
-            self._descriptor = descriptor
-        return True
+        """Takes the lock if every card is free, without waiting. Returns whether it is held now.
+
+        All builds take cards in one order, and keep none while they wait, so no two can block each other.
+        """
+        if self.held:
+            return True
+        try:
+            for card in self.cards:
+                self._descriptors.append(_open(card))
+                fcntl.flock(self._descriptors[-1], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.release()
+        except ToolError:
+            self.release()
+            raise
+        return self.held
 
     def release(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+        while self._descriptors:
+            os.close(self._descriptors.pop())
 
-    def _open(self) -> int:
-        try:
-            # Linux refuses O_CREAT on another user's file in a shared folder, so making it is a step apart.
-            with contextlib.suppress(FileExistsError):
-                made = os.open(self._path, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
-                os.fchmod(made, 0o444)
-                return made
-            return os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW)
-        except OSError as error:
-            raise ToolError(f"cannot lock {self.card}: {error}") from None
+
+def _open(card: cards.Card) -> int:
+    path = cards.ROOT / f"dev/shm/ttchop-{card.address}.lock"
+    try:
+        # Linux refuses O_CREAT on another user's file in a shared folder, so making it is a step apart.
+        with contextlib.suppress(FileExistsError):
+            made = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
+            os.fchmod(made, 0o444)
+            return made
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    except OSError as error:
+        raise ToolError(f"cannot lock {card}: {error}") from None

@@ -19,7 +19,7 @@ from ttchop.records.job import Job, Result
 from ttchop.records.targets import Machine, Target
 from ttchop.targets import environment, kernel_sources
 from ttchop.targets.backend import backend_of
-from ttchop.targets.cards import Card, usable_cards, visible_cards, with_only
+from ttchop.targets.cards import Card, cards_of_machine, listed, usable_cards, visible_cards, with_only
 from ttchop.targets.libtt import BORROWED_FILES, is_libtt
 from ttchop.targets.runner import CANARY, MachineFaultError, RunnerSetup, ServerSetup
 from ttchop.targets.servers import Servers
@@ -33,7 +33,7 @@ class LocalPool:
     """A Pool with the target's fork servers, and a thread for each job slot."""
 
     def __init__(self, target: Target, machine: Machine, store: Store, runs: bool) -> None:
-        cards = _card_of_each_slot(target, machine, runs)
+        cards = _cards_of_each_slot(target, machine, runs)
         self._target = target
         self._backend = backend_of(target.info)
         self._opened = opened = self._backend.opened_by_plugin(target)
@@ -58,7 +58,7 @@ class LocalPool:
                 )
             self._environ = environment.before_loading(opened, self._kernels)
             self._servers = Servers(self._start_server)
-            slots = [self._slot(folder / f"slot-{number}", card) for number, card in enumerate(cards)]
+            slots = [self._slot(folder / f"slot-{number}", some) for number, some in enumerate(cards)]
             self._scheduler = Scheduler(slots)
             self._threads = ThreadPoolExecutor(len(slots))
             self._folders = stack.pop_all()
@@ -98,11 +98,11 @@ class LocalPool:
         setup = ServerSetup(self._opened, folder, self._kernels, self._environ, self._runs, residence)
         return self._backend.start_server(setup)
 
-    def _slot(self, folder: Path, card: Card | None) -> JobSlot:
+    def _slot(self, folder: Path, cards: list[Card]) -> JobSlot:
         folder.mkdir()
         environ = {"TMPDIR": str(folder)}  # the plugin keeps its system descriptor there, under a fixed name
-        if card:
-            environ[VISIBLE_DEVICES] = card.address  # the runtime misreads any number but 0
+        if cards:  # by address, as the runtime misreads any number but 0
+            environ[VISIBLE_DEVICES] = ",".join(card.address for card in cards)
         setup = RunnerSetup(
             target=self._target,
             servers=self._servers,
@@ -115,7 +115,7 @@ class LocalPool:
             store=self._store,
         )
         runner = self._backend.runner(setup)
-        return CardSlot(runner, environ, card, self._resets) if card else JobSlot(runner, environ)
+        return CardSlot(runner, environ, cards, self._resets) if cards else JobSlot(runner, environ)
 
     def _warm_up(self) -> None:
         """Opens the target once, which builds firmware and samples. The first job will report a failure."""
@@ -160,12 +160,12 @@ def _pass_on(future: Future[Result], ended: Future[Result]) -> None:
         future.set_result(ended.result())
 
 
-def _card_of_each_slot(target: Target, machine: Machine, runs: bool) -> list[Card | None]:
-    """Returns an item for each job slot: its card, or None on a target without cards."""
+def _cards_of_each_slot(target: Target, machine: Machine, runs: bool) -> list[list[Card]]:
+    """Returns the cards of each job slot. For several chips there is one slot, which has all they take."""
     if not target.info.uses_cards:
         if machine.devices:
             raise InputError(f"--devices chooses cards, but the target is {target.name}")
-        return [None] * admission.most_at_once(machine.jobs, only_compiles=not runs)
+        return [[]] * admission.most_at_once(machine.jobs, only_compiles=not runs)
     environ = with_only(machine.devices, os.environ)
     cards = usable_cards(environ, target.arch)
     for card in visible_cards(environ, target.arch):
@@ -173,4 +173,8 @@ def _card_of_each_slot(target: Target, machine: Machine, runs: bool) -> list[Car
             notify(f"Going on without {card}, which does not say what board it is. {reset_advice(card)}")
     if not cards:
         raise MachineFaultError(f"this machine has no {target.arch} card in /dev/tenstorrent")
-    return list(cards[: machine.jobs])
+    if not target.machine:
+        return [[card] for card in cards[: machine.jobs]]
+    if (enough := cards_of_machine(cards, target.machine)) is None:
+        raise TargetError(f"{target.machine} has more chips than there are in {listed(cards)}")
+    return [enough]

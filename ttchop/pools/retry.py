@@ -30,7 +30,7 @@ from ttchop.records.depths import DEPTHS, Depth, got_through_compiler
 from ttchop.records.job import Job, Result
 from ttchop.records.kinds import KINDS, is_failure
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict
-from ttchop.targets.cards import Card
+from ttchop.targets.cards import Card, listed
 from ttchop.targets.diagnose import machine_fault, says_card_is_stuck
 from ttchop.targets.runner import CANARY, CANARY_TOLERANCE, MachineFaultError, NotOpenedError, Runner
 from ttchop_cache.notices import notify
@@ -148,15 +148,17 @@ class JobSlot:
 
 
 class CardSlot(JobSlot):
-    """A job slot on a card, which gives verdicts only while the card is known to work.
+    """A job slot on a card, or on all of a machine's, which gives verdicts only while they are known to work.
 
     The canary runs before the first job and after each job that may have harmed the card.
     """
 
-    def __init__(self, runner: Runner, environ: Mapping[str, str], card: Card, resets: CardResets) -> None:
+    def __init__(
+        self, runner: Runner, environ: Mapping[str, str], cards: list[Card], resets: CardResets
+    ) -> None:
         super().__init__(runner, environ)
-        self.lock = CardLock(card)
-        self._card = card
+        self.lock = CardLock(*cards)
+        self._cards = cards
         self._resets = resets
         self._toolchain_works_at = set(DEPTHS)  # the health check shows that too
         self._healthy_at: set[Depth] = set()
@@ -196,7 +198,7 @@ class CardSlot(JobSlot):
         """Makes sure that the card works at this depth, by a reset if need be, or raises BrokenCardError."""
         if not self._broken and depth not in self._healthy_at and (fault := self._canary_fault(depth)):
             self._runner.stop_worker()
-            problem = f"{self._card} failed its health check{when}: {fault.message}"
+            problem = f"{listed(self._cards)} failed its health check{when}: {fault.message}"
             if outcome := self._reset(depth, fault, problem):
                 self._broken = f"{problem}\n{outcome}"
         if self._broken:
@@ -207,14 +209,19 @@ class CardSlot(JobSlot):
 
     def _reset(self, depth: Depth, fault: _Fault, problem: str) -> str | None:
         """Resets the card if it is stuck and not in use. Returns None if it works again, else why not."""
-        if users := other_users(self._card):
+        card, *others = self._cards
+        if others:
+            return (
+                "None was reset, as ttchop cannot tell which is at fault. A build for one chip checks each."
+            )
+        if users := other_users(card):
             return f"It was not reset, as {users}."
         if not fault.stuck:
             return "It was not reset, as nothing shows that the fault is the card's."
-        if objection := self._resets.objection(self._card, fault.opened):
+        if objection := self._resets.objection(card, fault.opened):
             return objection
         notify(f"{problem}\nResetting it: {self._resets.command}")
-        if failure := self._resets.run(self._card):
+        if failure := self._resets.run(card):
             return f"The reset command failed: {failure}"
         if again := self._canary_fault(depth):
             return f"It fails after a reset too: {again.message}"

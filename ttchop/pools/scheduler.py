@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ttchop.errors import TargetError
 from ttchop.pools.retry import BrokenCardError, JobSlot
+from ttchop.targets.cards import listed
 from ttchop_cache.notices import notify
 
 _POLL_SECONDS = 0.2
@@ -84,7 +85,6 @@ class Scheduler:
         locks = [slot.lock for slot in self._working if slot.lock]
         if locks and not self._notified and not any(lock.held for lock in locks):
             self._notified = True
-            notify(
-                f"Waiting for {' or '.join(str(lock.card) for lock in locks)}: another ttchop is using it."
-            )
+            wanted = " or ".join(listed(lock.cards) for lock in locks)
+            notify(f"Waiting for {wanted}: another ttchop is using it.")
         return None

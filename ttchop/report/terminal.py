@@ -210,7 +210,7 @@ def _describe_toolchain(analysis: Analysis) -> str:
     if toolchain.stands_for:
         text += f"; at this depth it stands for the {toolchain.stands_for} target"
     elif analysis.options.target == "auto" and toolchain.target == WITHOUT_CARD:
-        text += "; no card was found"
+        text += "; too few cards were found" if analysis.sharding else "; no card was found"
     return text
 
 

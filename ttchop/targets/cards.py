@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from ttchop.deps.variables import VISIBLE_DEVICES
 from ttchop.errors import InputError
+from ttchop.records.machines import chips_of
 
 ROOT = Path("/")
 _PCI_VENDOR = "0x1e52"
 ARCH_BY_PCI_ID = {"0x401e": "wormhole", "0xb140": "blackhole"}
 _UNKNOWN = "unknown"
+_CHIPS_OF_CARD = {"n300": 2}  # its second chip is reached only through the first
 
 
 class Card(NamedTuple):
@@ -47,6 +49,20 @@ def usable_cards(environ: Mapping[str, str], arch: str | None) -> list[Card]:
     """
     cards = visible_cards(environ, arch)
     return [card for card in cards if card.board != _UNKNOWN] or cards
+
+
+def cards_of_machine(cards: Sequence[Card], machine: str | None) -> list[Card] | None:
+    """Returns the first cards that have a machine's chips between them, or None if there are too few."""
+    chips = 0
+    for count, card in enumerate(cards, 1):
+        chips += _CHIPS_OF_CARD.get(family_of(card.board), 1)
+        if chips >= chips_of(machine):
+            return list(cards[:count])
+    return None
+
+
+def listed(cards: Sequence[Card]) -> str:
+    return " and ".join(map(str, cards))
 
 
 def with_only(devices: Sequence[str], environ: Mapping[str, str]) -> Mapping[str, str]:

@@ -8,7 +8,7 @@ from ttchop.records.verdict import Comparison, Program, Verdict
 
 _STEPS = {
     "export": "PyTorch -> StableHLO",
-    "partition": "the partitioner is at fault, as the StableHLO matches PyTorch only before it is partitioned",
+    "partition": "the partitioner is at fault, as the StableHLO matches PyTorch until it is partitioned",
     "device": "StableHLO -> device",
 }
 

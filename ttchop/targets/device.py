@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from ttchop.deps.variables import MESH_DESCRIPTOR, RUNTIME_ROOT, VISIBLE_DEVICES
 from ttchop.errors import InputError, TargetError
+from ttchop.records.machines import chips_of
 from ttchop.records.targets import Target
-from ttchop.targets.cards import all_cards, driver_version, family_of, usable_cards
+from ttchop.targets.cards import all_cards, cards_of_machine, driver_version, family_of, listed, usable_cards
 from ttchop.targets.pjrt.backend import PjrtBackend, plugin_target
 from ttchop_cache import Store
 
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 # board that has one such chip.
 _ONE_CHIP_OF = {"p300": "p150", "galaxy-blackhole": "p150", "galaxy-wormhole": "n150"}
 _MESH = "tt_metal/fabric/mesh_graph_descriptors/{}_mesh_graph_descriptor.textproto"
+_NEVER_RUN = (
+    "ttchop's code for several cards has never met a card: it was tested on stand-ins alone. Confirm a"
+    " failure with tt-xla before you report it."
+)
 
 
 class DeviceBackend(PjrtBackend):
@@ -28,11 +33,14 @@ class DeviceBackend(PjrtBackend):
     def resolve(self, name: str, options: "Options", store: Store, environ: Mapping[str, str]) -> Target:
         return on_cards(plugin_target(name, options, store, environ), options, environ, "--target mock")
 
+    def notes(self, target: Target) -> tuple[str, ...]:
+        return (_NEVER_RUN,) if target.machine else ()
+
     def late_variables(self, target: Target, environ: Mapping[str, str]) -> dict[str, str]:
         """Names the runtime's own mesh of one chip, if the board needs that."""
         board = target.parts["board"]
         like = next((like for start, like in _ONE_CHIP_OF.items() if board.startswith(start)), None)
-        if like is None:
+        if like is None or target.machine:
             return {}
         mesh = Path(environ.get(RUNTIME_ROOT, ""), _MESH.format(like)).absolute()
         if not mesh.is_file():
@@ -52,8 +60,13 @@ def on_cards(target: Target, options: "Options", environ: Mapping[str, str], alt
         where = f"that {VISIBLE_DEVICES} and --devices allow" if hidden else "in /dev/tenstorrent"
         raise TargetError(f"there is no {wanted} {where}. {alternative} needs none.")
     if len({(card.arch, family_of(card.board)) for card in cards}) > 1:
-        listed = ", ".join(f"{card} is {card.arch} {card.board}" for card in cards)
-        raise InputError(f"a build needs cards of one kind, but {listed}. Choose with --devices or --arch.")
+        kinds = ", ".join(f"{card} is {card.arch} {card.board}" for card in cards)
+        raise InputError(f"a build needs cards of one kind, but {kinds}. Choose with --devices or --arch.")
+    if cards_of_machine(cards, target.machine) is None:
+        raise TargetError(
+            f"{target.machine} has {chips_of(target.machine)} chips, which is more than this machine has in"
+            f" {listed(cards)}. {alternative} needs no card."
+        )
     parts = {
         "board": family_of(cards[0].board),
         "firmware": ", ".join(sorted({card.firmware for card in cards})),

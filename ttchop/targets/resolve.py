@@ -9,7 +9,7 @@ from ttchop.records.depths import skips_kernels
 from ttchop.records.options import OPTIONS, Options, flag_of
 from ttchop.records.targets import TARGETS, WITH_CARD, WITHOUT_CARD, Target, TargetInfo, target_info
 from ttchop.targets.backend import backend_of
-from ttchop.targets.cards import visible_cards
+from ttchop.targets.cards import cards_of_machine, visible_cards
 from ttchop.targets.machine_choice import with_arch_of_machine
 from ttchop_cache import Store
 
@@ -62,9 +62,10 @@ def _owners_of_given_options(options: Options) -> dict[str, str]:
 
 
 def _automatic(options: Options, owners: dict[str, str], environ: Mapping[str, str]) -> str:
-    """Returns the target that `auto` stands for: that of a given option, else a card if there is one."""
+    """Returns the target that `auto` stands for: that of a given option, else the cards if they suffice."""
     if options.harness:
         return WITH_CARD
     if owners:
         return next(iter(owners.values()))
-    return WITH_CARD if visible_cards(environ, options.arch) else WITHOUT_CARD
+    enough = cards_of_machine(visible_cards(environ, options.arch), options.machine)
+    return WITH_CARD if enough else WITHOUT_CARD

@@ -36,7 +36,10 @@ def count_together(visit: Visit, tests: dict[Key, Test]) -> TestedGraph | None:
             tested.alone = alone
             tested.key = key_of({"test": str(tested.key), "together": repr(memory)})
             tested.verdict = replace(
-                verdict_of_graphs(memory), ttir=alone.ttir, ttnn=alone.ttnn, depth=alone.depth
+                verdict_of_graphs(memory, tested.graph.program.mesh),
+                ttir=alone.ttir,
+                ttnn=alone.ttnn,
+                depth=alone.depth,
             )
             tests[tested.key] = Test(tested.graph.program, tested.verdict)
             return tested

@@ -96,7 +96,7 @@ def _name(op: Any) -> str:
 
 
 def _ops_in_doubt(outer: Any, in_main: bool = True) -> Iterator[tuple[Any, bool]]:
-    """Yields the ops that plain Shardy may get wrong, and whether each stands in the text of `main` itself."""
+    """Yields the ops that plain Shardy may get wrong, and whether each stands in `main` itself."""
     for op in (op for region in outer.regions for block in region.blocks for op in block.operations):
         if op.operation.name in _CALLS or op.operation.name in RULES:
             yield op, in_main and bool(mlir.line_of(str(op.location)))
@@ -225,7 +225,8 @@ class _Editor:
                 self._after[self._last_line(tensor.line)] += ops
 
     def text(self) -> str:
-        end = self._lines.index("  }")  # of main, as other functions use the same names
+        functions = [number for number, line in enumerate(self._lines) if "func.func" in line]
+        end = [*functions, len(self._lines)][1]  # of main, as other functions use the same names
         edited = [self._edited(number, line) for number, line in enumerate(self._lines[:end], 1)]
         return "\n".join(edited + self._lines[end:])
 

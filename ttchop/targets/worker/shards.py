@@ -18,7 +18,7 @@ def cut(whole: Array, spec: Spec, mesh: Mesh) -> list[Array]:
 
 
 def copies(parts: Sequence[Sequence[Array]], specs: Sequence[Spec], mesh: Mesh) -> Iterator[list[Array]]:
-    """Yields a program's results, given each chip's part of each, and again for each way in which they differ.
+    """Yields a program's results from each chip's part of each, once for each copy that differs.
 
     Several chips hold what is not split along every axis, and each of them may be wrong.
     """

@@ -22,6 +22,10 @@ from ttchop.targets.worker.shards import cut
 _WINDOW_OF_PAIRS = re.compile(r':\d+ = "stablehlo\.reduce_window"')
 
 
+class TooFewChipsError(Exception):
+    """The cards that were opened do not make up the mesh."""
+
+
 class _Narrowed(NamedTuple):
     """An executable that takes float32 where its program has float64."""
 
@@ -46,6 +50,8 @@ class Device:
     def compile(self, text: str, options: Mapping[str, str], mesh: Mesh = ONE_CHIP) -> Any:
         settings = xla_client.CompileOptions()
         chips = self._client.devices()[: chips_in(mesh)]
+        if len(chips) < chips_in(mesh):
+            raise TooFewChipsError(f"the mesh has {chips_in(mesh)} chips, and the plugin found {len(chips)}")
         if mesh == ONE_CHIP:
             text = without_shardings(text)
         else:

@@ -96,6 +96,8 @@ def serve_device(channel: Channel, opening: OpenDevice) -> None:
                 channel.send(Finished(error=str(error)))
             except UnreadableTtnnError as error:
                 channel.send(Broken(_UNCOUNTED.format(error)))
+            except client.TooFewChipsError as error:
+                channel.send(Broken(f"{error}. Are the cards linked to each other?"))
             except MemoryError:
                 channel.send(Broken("it asked for more memory than this machine has. Use smaller inputs."))
             except Exception:

@@ -1,4 +1,4 @@
-"""Runs the program that the compiler has partitioned on a CPU device for each chip, and checks its numbers."""
+"""Runs the compiler's partitioned program on a CPU device for each chip, and checks its numbers."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -29,8 +29,8 @@ _MOST_BYTES_TRACED = 1024**3
 def check_partitioned(job: Job, folder: Path, sample: Sample, so_far: Callable[[Compared], None]) -> Compared:
     """Holds a job's whole program against PyTorch, and then each chip's results.
 
-    `folder` has the compiler's IR. Raises RuntimeError if either program cannot be run. A mismatch is given to
-    `so_far` before its op is looked for.
+    `folder` has the compiler's IR. Raises RuntimeError if either program cannot be run. A mismatch is given
+    to `so_far` before its op is looked for.
     """
     inputs, host = [packed.array() for packed in sample.inputs], client.host()
     whole = host.evaluate(job.text, inputs)
@@ -77,12 +77,8 @@ class _Partitioned:
     def first_bad_line(self) -> int | None:
         """Returns the line of the first op whose result the chips do not hold, however it may be split."""
         wholes, parts = values_by_line(self._job.text, "main"), values_by_line(self._text, "chip")
-        last = {
-            source: line
-            for source, made in lowered_lines(self._stage).items()
-            for line in made
-            if line in parts
-        }
+        made_from = lowered_lines(self._stage)
+        last = {source: line for source, made in made_from.items() for line in made if line in parts}
         lines = [line for line in wholes if line in last]
         held = sum(byte_size(wholes[line][1]) for line in lines) * (1 + chips_in(self._mesh))
         if not lines or held > _MOST_BYTES_TRACED:
