@@ -192,7 +192,7 @@ def test_a_decode_step_gives_the_last_logits_of_the_whole_sequence(spec_of):
         ("mixture --arg layers=1.5", "--arg layers must be of the type int"),
         ("swin --arg layers=1", "a swin config names none"),
         ("mixture --arg experts=tt_moe", "over several chips"),
-        ("mixture --arg experts=dense", "must be one of tt_dense, batched_mm"),
+        ("mixture --arg experts=dense", "must be one of tt_dense, tt_moe, batched_mm"),
         ("llama --arg experts=tt_dense", "LlamaForCausalLM has no experts"),
         ("gateless --arg experts=tt_dense", "Use --arg experts=batched_mm"),
         ("awq", "quantized with awq"),

@@ -170,7 +170,7 @@ def test_weight_dtypes_are_chosen_by_pattern_and_can_be_removed(torch, tmp_path)
         ("from tt_torch.sparse_mlp import enable_sparse_mlp as f; f(1)", "sparse_mlp.enable_sparse_mlp"),
         ("from tt_torch import codegen_py as f; f()", "tt_torch.codegen_py"),
         ("import tt_torch.composite_ops", "tt_torch.composite_ops"),
-        ("torch.ops.tt.sparse_matmul()", "torch.ops.tt.sparse_matmul"),
+        ("torch.ops.tt.sampling()", "torch.ops.tt.sampling"),
     ],
 )
 def test_what_is_left_out_is_named_when_it_is_used(torch, code, named):

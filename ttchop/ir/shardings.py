@@ -48,9 +48,7 @@ def with_shardings(text: str, mesh: Mesh, specs: Sequence[Spec]) -> str:
         return f"{argument[1]} {{{', '.join(filter(None, [own, argument[3]]))}}}"
 
     def constrained(call: re.Match[str]) -> str:
-        groups = _DIMENSION.findall(call[2].partition("<@mesh, [")[2].partition(">")[0])
-        axes = (map(int, re.findall(r"mesh_idx_(\d)", group)) for group in groups)
-        spec = tuple(tuple(axis for axis in some if mesh[axis] > 1) for some in axes)
+        spec = tuple(tuple(axis for axis in some if mesh[axis] > 1) for some in constraint_in(call[2]))
         sharding = sharding_text(spec[:-1], spec[-1]) if "unreduced" in call[2] else sharding_text(spec)
         return f"sdy.sharding_constraint {call[1]} {sharding} : {call[3]}"
 
@@ -76,6 +74,12 @@ def spec_in(sharding: str) -> Spec:
     dimensions = _DIMENSION.findall(sharding.partition("[")[2].partition("]")[0])
     spec = tuple(tuple(map(int, re.findall(_AXIS.format(r"(\d)"), one))) for one in dimensions)
     return spec if any(spec) else ()
+
+
+def constraint_in(attributes: str) -> Spec:
+    """Returns the spec of a constraint, given its attributes. Any unreduced axes follow as one more entry."""
+    groups = _DIMENSION.findall(attributes.partition("<@mesh, [")[2].partition(">")[0])
+    return tuple(tuple(map(int, re.findall(r"mesh_idx_(\d)", group))) for group in groups)
 
 
 def names_axes_by_position(constraint: str) -> bool:

@@ -7,12 +7,13 @@ from msgspec.structs import replace
 
 from ttchop.engine.context.loaded_model import LoadedModel
 from ttchop.engine.results.visit import TestedGraph, Visit
-from ttchop.errors import ToolError
+from ttchop.errors import InputError, ToolError
 from ttchop.frontends.messages import Exported, SpecsOfCall, SpecsOfResults
-from ttchop.ir.shardings import LINES_ADDED, is_constraint, sharded_program, without_shardings
+from ttchop.ir.shardings import LINES_ADDED, constraint_in, is_constraint, sharded_program, without_shardings
+from ttchop.records.dividing import meshes_that_do, uneven
 from ttchop.records.export import SplitGraph
 from ttchop.records.machines import Mesh
-from ttchop.records.sharding import NamedSpec, Spec
+from ttchop.records.sharding import NamedSpec, Sharding, Spec
 from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop_cache import Store
 
@@ -40,6 +41,22 @@ def sharded_visit(visit: Visit, worker: LoadedModel, mesh: Mesh, store: Store) -
             given[argument] = results_of(earlier)[result]
         sharded.append(_sharded(graph, given, mesh, store))
     return dataclasses.replace(visit, graphs=[TestedGraph(graph, []) for graph in sharded], specs=specs)
+
+
+def check_constraints(visit: Visit, sharding: Sharding, machine: str) -> None:
+    """Raises InputError if one of the model's constraints is on a dimension that the mesh does not divide."""
+    found = [op for graph in visit.export.graphs for op in graph.ops if is_constraint(op.program)]
+
+    def problem(mesh: Mesh) -> str | None:
+        for op in found:
+            name = f"a tensor with a sharding constraint in {visit.origin(op.steps[0]).module}"
+            spec = constraint_in(op.program.attributes)
+            if said := uneven(name, op.program.outputs[0].shape, spec, mesh, sharding.axes):
+                return said
+        return None
+
+    if said := problem(sharding.mesh):
+        raise InputError(f"{said}\n{meshes_that_do(machine, lambda mesh: not problem(mesh))}")
 
 
 def on_one_chip(exported: Exported, store: Store) -> Exported:

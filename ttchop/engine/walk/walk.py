@@ -27,7 +27,7 @@ from ttchop.engine.context.model_build import ModelBuild
 from ttchop.engine.context.settings import OutOfTimeError
 from ttchop.engine.results.visit import TestedGraph, TestedOp, Visit
 from ttchop.engine.walk.early_findings import EarlyFindings
-from ttchop.engine.walk.sharded import on_one_chip, sharded_visit
+from ttchop.engine.walk.sharded import check_constraints, on_one_chip, sharded_visit
 from ttchop.engine.walk.together import count_together
 from ttchop.errors import InputError
 from ttchop.records.capture import Capture, TreeNode
@@ -109,6 +109,7 @@ class Walk:
         exported, depth = self._exports.export(index, above), self._depth
         if sharding := self._capture.sharding:
             visit = Visit(index, self._capture.calls[index], exported, [], above)
+            check_constraints(visit, sharding, self._options.machine or "")
             return sharded_visit(visit, self._exports.worker, sharding.mesh, self._store)
         exported = on_one_chip(exported, self._store)
         # Without Tenstorrent's code only PyTorch can judge, and it has no result for a lone op.

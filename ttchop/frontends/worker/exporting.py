@@ -121,6 +121,11 @@ class CallExporter:
     def _state(self, reads: Reads, call: LiveCall, provenance: str) -> dict[str, str]:
         with self._recorder.paused():
             state = freshness.state_of(reads, call, self._sources, provenance).labels
+            # A spec finds its tensor by place, and a set of weights has another order in each process.
+            places = {id(one): place for place, one in enumerate(call.tensors)}
+            order = [places.get(id(one), -1) for one in call.module.parameters()]
+            if order != sorted(order):
+                state["the order of the weights"] = digest(repr(order).encode())
             if self._moved_with_to:
                 trained_root = call.path == ROOT and self._load.spec.options.backward
                 state["the way to the device"] = "`to`, with the inputs as given" if trained_root else "`to`"

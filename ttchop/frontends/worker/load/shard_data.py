@@ -1,5 +1,7 @@
 """Data parallelism as tt-xla's runner does it: each chip gets the whole model, and a copy of the batch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from ttchop.frontends.worker.load.model_and_inputs import ModelAndInputs
 from ttchop.frontends.worker.load.shard_layout import Layout
 from ttchop.frontends.worker.tensors.kv_cache import cached_tensors
 from ttchop.frontends.worker.tensors.reachable import Reachable
+from ttchop.records.sharding import Sharding
 
 DATA_AXIS = "data"
 
@@ -36,6 +39,21 @@ def data_layout(loaded: ModelAndInputs, chips: int) -> Layout:
             "Those within a list or an object stay whole."
         )
     return Layout("data", ("model", DATA_AXIS), (1, chips), specs)
+
+
+@contextmanager
+def blaming_repeated_inputs(sharding: Sharding | None) -> Iterator[None]:
+    """Adds to an error of the forward pass what became of the inputs, if they were repeated."""
+    try:
+        yield
+    except InputError as error:
+        if not sharding or sharding.source != "data":
+            raise
+        raise InputError(
+            f"{error}\n--parallel data repeated each tensor among the arguments once for each chip, and gave "
+            "each vector a first dimension to do so. If the model cannot take that, split only some inputs, "
+            "with a load_shard_spec(args, kwargs)."
+        ) from error.__cause__
 
 
 def split_inputs(loaded: ModelAndInputs) -> list[tuple[Any, Any]]:

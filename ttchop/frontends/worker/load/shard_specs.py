@@ -14,10 +14,11 @@ from ttchop.frontends.worker.load.experts import spread_experts
 from ttchop.frontends.worker.load.model_and_inputs import ModelAndInputs
 from ttchop.frontends.worker.load.recipe import Recipe
 from ttchop.frontends.worker.load.shard_data import data_layout
-from ttchop.frontends.worker.load.shard_layout import Layout, by_position, meshes_that_do, on_mesh, uneven
+from ttchop.frontends.worker.load.shard_layout import Layout, by_position
 from ttchop.frontends.worker.load.shard_plan import planned_layout
 from ttchop.frontends.worker.tensors.reachable import tensors_by_place
 from ttchop.frontends.worker.tensors.subclasses import parts_of
+from ttchop.records.dividing import meshes_that_do, on_mesh, uneven
 from ttchop.records.machines import MACHINES, Mesh, mesh_text
 from ttchop.records.sharding import NamedSpec, Sharding, ShardingRequest, Spec
 
