@@ -101,7 +101,7 @@ def test_a_prefill_keeps_its_mesh_and_strategy_and_gets_the_batch_of_all_rows(zo
     [model] = models(zoo, {PREFILL: {"supported_archs": ["galaxy-bh", "n300-llmbox"]}})
     options = model.options
     assert (options.variant, options.machine, options.mesh) == ("1B", "n300-llmbox", "2x4")
-    assert options.args == {"batch_size": "8", "seq_len": "128", "strategy": "fsdp", "shard_inputs": "true"}
+    assert options.args == {"batch_size": "8", "seq_len": "128", "strategy": "fsdp", "batch_axis": "data"}
 
 
 def test_the_overrides_of_the_chosen_chip_replace_single_fields(zoo):

@@ -116,7 +116,7 @@ def _table(test: TestId, fields: Fields, zoo: Path) -> Table:
     if test.batch and test.mesh and test.batch_split == "dp":  # the name has the batch of one row of chips
         sizes["batch_size"] = test.batch * int(test.mesh.partition("x")[0])
     args: Table = {} if test.phase == "decode" else dict(sizes)
-    args |= {"strategy": test.strategy, "shard_inputs": test.batch_split == "dp" or None}
+    args |= {"strategy": test.strategy, "batch_axis": "data" if test.batch_split == "dp" else None}
     args["experts"] = "tt_moe" if fields.inject_custom_moe else None
     compile_options = {
         "optimization_level": fields.optimization_level,
