@@ -1,5 +1,7 @@
 """`--target device`, on stand-in cards."""
 
+from concurrent.futures import wait
+
 import pytest
 
 from tests.gates import wait_for
@@ -7,11 +9,15 @@ from tests.ir.test_memory import function, tensor, ttnn
 from tests.stand_ins.gates.hang_timer import timed_from
 from tests.targets.machine import FIRST, SECOND
 from tests.targets.programs import elementwise, job
+from tests.targets.sharded import sharded
 from tests.workspace import Workspace
 from ttchop.errors import InputError, ToolError
 from ttchop.pools.card_lock import CardLock
 from ttchop.records.job import Tolerance
+from ttchop.records.options import Options
+from ttchop.targets.backend import backend_of
 from ttchop.targets.cards import visible_cards
+from ttchop.targets.resolve import resolve
 from ttchop.workers.channel import Channel
 
 pytestmark = pytest.mark.slow
@@ -326,3 +332,55 @@ def test_ttnn_that_cannot_be_counted_is_a_fault_and_no_verdict(machine, cards_of
         ToolError, match=r"does not know the type tensor<32x32xmxfp4, #new> .* fault of ttchop"
     ):
         cards_of().submit(GOOD).result()
+
+
+SHARDED = sharded(
+    ["4x8/1xf32"],
+    "4x8xf32",
+    "%r = stablehlo.negate %a0 : tensor<4x8xf32>",
+    depth="run",
+    tolerance=Tolerance(0.99, None),
+)
+
+
+@pytest.fixture
+def p300_of(machine, pool_of):
+    for number, address in enumerate([FIRST, SECOND, "0000:81:00.0"]):
+        machine.add_card(number, address, board="p300a")
+    return lambda **fields: pool_of(plugin=str(machine.plugin), machine="p300", **fields)
+
+
+def test_a_machine_takes_as_many_cards_as_it_has_and_none_while_it_waits(machine, p300_of):
+    other = CardLock(visible_cards({})[1])
+    assert other.take()
+    both = CardLock(*visible_cards({})[:2])
+    assert not both.take() and is_free(0)
+    pool = p300_of()
+    future = pool.submit(SHARDED)
+    assert not wait([future], 0.5).done and not machine.journal()
+    other.release()
+    verdict = future.result().verdict
+    assert (verdict.evidence, verdict.result_specs) == ("matched", (((), (1,)),))
+    assert [is_free(number) for number in range(3)] == [False, False, True]
+    assert machine.journal()[:3] == [(event, f"{FIRST},{SECOND}") for event in ("open", "check", "run")]
+
+
+def test_cards_that_make_no_mesh_give_no_verdict(machine, p300_of):
+    machine.switch("unlinked")
+    with pytest.raises(ToolError, match="the mesh has 2 chips, and the plugin found 1"):
+        p300_of().submit(SHARDED).result()
+
+
+def test_too_few_cards_for_a_machine(machine, store):
+    def target(**fields):
+        return resolve(Options(plugin=str(machine.plugin), **fields), store)
+
+    machine.add_card(0, FIRST)
+    machine.add_card(1, SECOND, "0x401e", "n300")
+    assert [target(machine=name).name for name in ("p150", "p300", "n300")] == ["device", "mock", "device"]
+    with pytest.raises(ToolError, match=r"p300 has 2 chips, which is more than this machine has in card 0"):
+        target(machine="p300", target="device")
+    on_cards = target(machine="n300")
+    assert "never met a card" in backend_of(on_cards.info).notes(on_cards)[0]
+    for name in ("device", "mock", "cpu"):  # so they share their verdicts
+        assert target(machine="p150", target=name) == target(arch="blackhole", target=name)

@@ -4,6 +4,7 @@ $STAND_IN_MACHINE holds the machine's dev/ and sys/, a journal of the cards' wor
 """
 
 import os
+import re
 import signal
 import sys
 import time
@@ -73,9 +74,9 @@ def check_mesh():
     """One visible chip opens with no mesh but that of one chip, and a p300's opens only with that."""
     named = os.environ.get("TT_MESH_GRAPH_DESC_PATH")
     boards = MACHINE.glob("sys/class/tenstorrent/*/tt_card_type")
-    if named and Path(named).read_text() != "p150":
+    if named and ("," in card() or Path(named).read_text() != "p150"):
         fatal("Graph specified in MGD could not fit in the discovered physical topology")
-    if not named and any(board.read_text().startswith("p300") for board in boards):
+    if not named and "," not in card() and any(board.read_text().startswith("p300") for board in boards):
         fatal("Custom fabric mesh graph descriptor path must be specified for CUSTOM cluster type")
 
 
@@ -83,16 +84,28 @@ def install():
     import ml_dtypes
 
     from ttchop.ir import memory
+    from ttchop.ir.shardings import without_shardings
     from ttchop.targets.environment import after_loading
     from ttchop.targets.pjrt.worker import client, plugin
 
     class Device(client.Host):
         arch = "Blackhole"
 
-        def compile(self, text, options):
+        def compile(self, text, options, mesh=(1, 1)):
             if on("drops-sigmoid"):
                 text = text.replace("stablehlo.logistic", "stablehlo.convert")
-            return text, super().compile(text, options)
+            if mesh != (1, 1):  # it partitions only what is all elementwise, on one matrix split by columns
+                stage = Path(options["export_path"], "irs/shlo_compiler_1.mlir")
+                stage.parent.mkdir(parents=True)
+                stage.write_text("    return %arg0 : as the results are split like it")
+                text = re.sub(
+                    r"x(\d+)x", lambda size: f"x{int(size[1]) // mesh[1]}x", without_shardings(text)
+                )
+            return text, super().compile(text, options, mesh)
+
+        def run_on_mesh(self, executable, inputs, program, fetch):
+            note("run")
+            return super().run_on_mesh(executable[1], inputs, program, fetch)
 
         def run(self, executable, inputs, fetch):
             text, compiled = executable
@@ -118,7 +131,7 @@ def install():
         if (refusal := MACHINE / f"refuses-{card()}").exists():
             fatal(refusal.read_text())
         note("open")
-        return Device()
+        return Device(1 if on("unlinked") else card().count(",") + 1)
 
     def evaluate(host, text, inputs, real=client.Host.evaluate):
         whole = text.count("stablehlo.") > 1
