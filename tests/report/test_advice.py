@@ -19,8 +19,8 @@ from ttchop.records.verdict import Argument, AtenCall, Comparison, Divergence, T
 from ttchop.records.workaround import Candidate, Cost, Rejection, Workaround
 from ttchop.report import terminal
 from ttchop.report.advice import advice_on
+from ttchop.report.fitting import ways_to_fit
 from ttchop.report.json import run_json
-from ttchop.report.memory import ways_to_fit
 from ttchop.workarounds.candidates import candidates
 from ttchop.workarounds.source import source_of
 from ttchop_cache import digest
@@ -333,7 +333,8 @@ def test_a_card_shows_the_advice_and_opens_the_workaround(visit):
 def test_advice_on_a_large_graph_names_only_what_could_make_it_fit(weights, peak, given, named):
     memory = replace(account(peak, 1)["memory"], weights_bytes=weights * GIB)
     program = replace(tested("cbrt").program, inputs=(Tensor((4,), "f32"), Tensor((9,), "bf16", "parameter")))
-    text = ways_to_fit(memory, program, {"experimental_weight_dtype": given} if given else {})
+    options = Options(compile_options={"experimental_weight_dtype": given} if given else {})
+    text = ways_to_fit(memory, program, failing(options=options))
     assert all(words in text for words in named)
     assert not [way for way in ("bfp_bf8", "bfp_bf4", "smaller batch") if way in text and way not in named]
 

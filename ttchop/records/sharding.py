@@ -16,6 +16,11 @@ Axes = tuple[str | None, str | None]  # the model's own names for the mesh's axe
 Parallel = Literal["tensor", "data"]
 Source = Literal["specs", "plan", "data"]
 
+# A note, by which advice knows that a model can be sharded. Saved runs hold these very words.
+UNUSED_SPECS = (
+    "The model has shard specs, which a build for one chip does not use. To shard it, give --machine."
+)
+
 
 class ShardingRequest(Struct, frozen=True):
     """What the user asks for, as the model's worker is told it. It is in no module key."""

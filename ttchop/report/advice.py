@@ -22,6 +22,7 @@ class Hint(NamedTuple):
 
     meaning: str
     step: str
+    of_sharding: bool = False  # no workaround changes a sharding
 
 
 class Advice(NamedTuple):
@@ -158,6 +159,7 @@ _LARGE_TENSOR = Hint(
 _LARGE_GRAPH = "The weights and activations together are more than the chip's DRAM."
 _CROWDED = "Its tensors nearly fill the chip's DRAM, and no gap between them is large enough for the next."
 _LARGE_GRAPHS = "Each graph fits alone, but the weights of all stay on the chip, and are more than its DRAM."
+_OF_EACH_CHIP = "These are the figures of each chip, once the model is sharded."
 _ON_WEIGHTS_ALONE = (
     "Its operands are all weights or constants. libtt computes such an op on the chip, and Tenstorrent's"
     " plugin does so once on the host, so it may not fail there."
@@ -198,6 +200,7 @@ def _hint(finding: Finding, analysis: Analysis, owner: Owner) -> Hint:
         if memory.one_op_too_large:
             return _PADDED if is_padding(test) else _LARGE_TENSOR
         meaning = _LARGE_GRAPHS if of_several(memory) else _LARGE_GRAPH
+        meaning += f" {_OF_EACH_CHIP}" if analysis.sharding else ""
         return Hint(meaning, ways_to_fit(memory, test.program, analysis))
     if test and test.verdict.crowded and (memory := test.verdict.memory):
         return Hint(_CROWDED, ways_to_fit(memory, test.program, analysis))
@@ -206,7 +209,7 @@ def _hint(finding: Finding, analysis: Analysis, owner: Owner) -> Hint:
     if owner == "model":
         return _UNREADABLE_IR
     if test and (of_sharding := sharding_hint(finding, test.program, analysis)):
-        return Hint(*of_sharding)
+        return Hint(*of_sharding, of_sharding=True)
     matching = (hint for words, hint in _BY_MESSAGE.items() if re.search(words, finding.message, re.I))
     hint = next(matching, _BY_KIND[finding.kind])
     if test and analysis.sharding and finding.fails and not finding.info.lacks_memory:
@@ -263,6 +266,8 @@ def _steps(finding: Finding, analysis: Analysis, hint: Hint) -> list[str]:
     steps = [hint.step, _IN_FLOAT32 if _may_fit_in_bfloat16(finding, analysis) else ""]
     if analysis.workarounds:
         return [*steps, why_none(finding, analysis.workarounds)]
+    if hint.of_sharding:
+        return steps
     if first := next(particular_candidates(finding, analysis), None):
         return [*steps, f"--try-workarounds tests {summary_of(first)}, among others."]
     return [*steps, "--try-workarounds looks for a way round it." if candidates(finding, analysis) else ""]

@@ -35,8 +35,12 @@ def on_one_chip(analysis: Analysis) -> str:
     return _quoted(analysis, command_with(analysis, machine=None, mesh=None, parallel=None, arch=arch))
 
 
+def hub_model(analysis: Analysis) -> str:
+    """Returns the name that the command gives a transformers model, "." for a folder, and else ""."""
+    model = "".join(analysis.command[2:3])
+    return model.removeprefix(HUB_PREFIX) if model.startswith(HUB_PREFIX) else ""
+
+
 def _quoted(analysis: Analysis, command: str) -> str:
     """Returns a command for a sentence. Its paths start from the model's folder, if there is one."""
-    model = "".join(analysis.command[2:3])
-    from_hub = model.startswith(HUB_PREFIX) and model != f"{HUB_PREFIX}."
-    return f"`{command}`" if from_hub else f"`{command}` in the model's folder"
+    return f"`{command}`" if hub_model(analysis) not in ("", ".") else f"`{command}` in the model's folder"

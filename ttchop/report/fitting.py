@@ -7,9 +7,9 @@ from ttchop.ir.ttnn import element_bytes
 from ttchop.records.machines import MACHINES, MachineInfo, Mesh, chips_in
 from ttchop.records.memory import Memory
 from ttchop.records.run import Analysis
-from ttchop.records.sharding import Sharding
+from ttchop.records.sharding import UNUSED_SPECS, Sharding
 from ttchop.records.verdict import Program, Tensor, byte_size
-from ttchop.report.commands import on_machine
+from ttchop.report.commands import hub_model, on_machine
 from ttchop.report.sharding import largest_replicated, where_specs_go
 from ttchop_cache import format_size
 
@@ -22,7 +22,7 @@ def ways_to_fit(memory: Memory, program: Program, analysis: Analysis) -> str:
     """Returns all the ways, as sentences."""
     ways = list(on_these_chips(memory, program, analysis.options.compile_options))
     if not ways:
-        ways.append(f"No dtype makes its weights fit{' these chips' if analysis.sharding else ''}.")
+        ways.append("No dtype makes its weights fit.")
     if analysis.sharding and analysis.sharding.source != "data":
         ways += _split_further(memory, program, analysis, analysis.sharding)
     elif analysis.front_end_info.from_pytorch:
@@ -69,10 +69,13 @@ def _split_at_all(memory: Memory, analysis: Analysis) -> Iterator[str]:
             yield "With --parallel data, each chip has all the weights."
         yield f"With its weights split evenly over {name}, each chip would need about {format_size(need)}."
         command = on_machine(analysis, name, parallel=None)
-        if _can_be_sharded(analysis):
+        if UNUSED_SPECS in analysis.notes:
             yield f"Run {command}."
-        else:
-            yield f"Give it get_mesh_config and load_shard_spec in a model file, and run {command}."
+        elif hub_model(analysis):
+            yield f"Run {command}, which takes transformers' plan for the model if there is one."
+        else:  # with --parallel data, the run does not show whether it has specs
+            lead = "Unless it has one, define" if analysis.sharding else "Define"
+            yield f"{lead} load_shard_spec(model) beside its load_model, and run {command}."
         return
 
 
@@ -90,20 +93,10 @@ def _split_further(memory: Memory, program: Program, analysis: Analysis, shardin
         for mesh in info.meshes:
             need = _peak_with(memory, _on_a_chip(weights, mesh) / now)
             is_other = (name, mesh) != (analysis.options.machine, sharding.mesh)
-            has_more_room = need / info.usable_bytes < memory.peak_bytes / memory.usable_bytes
-            if (
-                is_other
-                and has_more_room
-                and need <= _HEADROOM * info.usable_bytes
-                and divides(program, mesh)
-            ):
+            if is_other and need <= _HEADROOM * info.usable_bytes and divides(program, mesh):
                 command = on_machine(analysis, name, mesh)
                 yield f"On {name}, each chip would need about {format_size(need)}: run {command}."
                 return
-
-
-def _can_be_sharded(analysis: Analysis) -> bool:
-    return False
 
 
 def _machines(analysis: Analysis) -> list[tuple[str, MachineInfo]]:

@@ -45,7 +45,7 @@ def sharding_hint(finding: Finding, program: Program, analysis: Analysis) -> tup
         if size % (ways := _ways(axes, sharding.mesh)):
             meaning += f" Here a dimension of {size:,} is split {ways} ways."
             break
-    whole = f"leave the weights that lead to this op replicated, in {where}."
+    whole = f"replicate the weights on both sides of this op, such as all of an attention's, in {where}."
     if not (other := next(_narrower_meshes(splits, program, analysis), None)):
         return meaning, f"To keep that dimension whole, {whole}"
     command = on_machine(analysis, *other)

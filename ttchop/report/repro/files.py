@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from ttchop.deps.variables import MOCK_DESCRIPTOR
 from ttchop.ir.text import without_markers
 from ttchop.ir.translate import UntranslatableError
 from ttchop.ir.translate.frame import VALUES_FILE, Inputs
@@ -10,6 +11,7 @@ from ttchop.outdir.layout import ISSUE_FILE, WORKAROUND_FILE, repro_folder
 from ttchop.privacy.redact import Redactor
 from ttchop.records.case import CASE_FILE, PROGRAM_FILE, SCRIPT_FILE, Case
 from ttchop.records.depths import got_through_compiler
+from ttchop.records.machines import MACHINES
 from ttchop.records.run import Finding
 from ttchop.records.verdict import Test, Verdict
 from ttchop.report.markdown import cell, fence
@@ -19,6 +21,7 @@ from ttchop.report.repro.issue import issue_text
 from ttchop.report.repro.torch_script import UnscriptableError, torch_script
 from ttchop.report.view import Blobs, View
 from ttchop.report.workarounds import shown_workaround, workaround_file
+from ttchop.runs.placement import placement
 from ttchop_cache.digests import Digest
 
 OPT_FILE = "ttmlir-opt.sh"
@@ -118,6 +121,8 @@ def _add_ttnn_script(view: View, verdict: Verdict, files: dict[str, bytes]) -> l
     mismatch = bool(verdict.info and verdict.info.wrong_numbers)
     if mismatch and not values and verdict.numbers and verdict.numbers.level == "export":
         return []  # it went wrong before the compiler
+    if mismatch and view.analysis.sharding:
+        return ["There is no TTNN script: it would give each chip the same values, and not its part of them."]
     inputs: Inputs = (
         "saved" if values else "seeded" if mismatch else "allocated" if verdict.wheel else "zeros"
     )
@@ -128,6 +133,12 @@ def _add_ttnn_script(view: View, verdict: Verdict, files: dict[str, bytes]) -> l
     files[TTNN_SCRIPT_FILE] = script.text.encode()
     if values:
         files[VALUES_FILE] = values
+    if machine := MACHINES.get(placement(view.analysis).machine or ""):
+        return [
+            f"With `ttnn` alone, on the machine's {machine.chips} chips. Without them, set"
+            f" `{MOCK_DESCRIPTOR}` to tt-metal's cluster descriptor `{machine.cluster}`:",
+            fence(f"python {TTNN_SCRIPT_FILE}", "sh"),
+        ]
     home, arch = '"${TTCHOP_HOME:-$HOME/.local/share/ttchop}"', script.graph.arch
     on_simulator = f"TT_METAL_SIMULATOR={home}/{arch}/libttsim.so \\\n  {home}/runtime/bin/python"
     return [

@@ -168,6 +168,8 @@ def _program(view: View, finding: Finding, test: Test) -> list[str]:
     blocks = []
     if view.test(finding.shrunk):
         blocks.append("This is a short chain, cut from the module's whole graph, that fails in the same way.")
+        if view.analysis.sharding:
+            blocks.append("Its arguments have the shardings that reach them in that graph.")
     text = view.blobs.text(test.program.text)
     if text is not None:
         blocks.append(fence(text, "mlir") if len(text) <= _LONGEST_QUOTE else f"It is in `{PROGRAM_FILE}`.")

@@ -17,9 +17,8 @@ from ttchop.frontends.worker.load.shard_plan import planned_layout
 from ttchop.frontends.worker.tensors.reachable import tensors_by_place
 from ttchop.frontends.worker.tensors.subclasses import parts_of
 from ttchop.records.machines import MACHINES, Mesh, mesh_text
-from ttchop.records.sharding import NamedSpec, Sharding, ShardingRequest, Spec
+from ttchop.records.sharding import UNUSED_SPECS, NamedSpec, Sharding, ShardingRequest, Spec
 
-_UNUSED = "The model has shard specs, which a build for one chip does not use. To shard it, give --machine."
 _REPLICATED = "The model's specs split nothing on this mesh, so each chip has the whole model."
 
 
@@ -36,7 +35,7 @@ class ShardedModel:
 def shard(loaded: ModelAndInputs, recipe: Recipe, request: ShardingRequest | None) -> ShardedModel:
     """Returns how a model is sharded. It may repeat the inputs, and constrain modules' outputs."""
     if not request:
-        return ShardedModel(notes=(_UNUSED,) if recipe.shard_functions else ())
+        return ShardedModel(notes=(UNUSED_SPECS,) if recipe.shard_functions else ())
     layout = _layout(loaded, recipe, request)
     named = _named_tensors(loaded)
     specs = {id(tensor): _checked(tensor, given, layout, named) for tensor, given in layout.tensors}
