@@ -91,7 +91,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     verdict.Tensor: {"kept": "shape dtype role low high spec"},
     verdict.Verdict: {
         "kept": "stage kind evidence bytes_wanted bytes_available numbers levels first_bad_line divergence"
-        " errors seconds depth memory own_ops wheel vetted",
+        " errors seconds depth memory own_ops wheel result_specs unbridged vetted",
         "message": "message",
         "trace": "trace",
         "lowered": "ttir ttnn script",
@@ -111,7 +111,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
         "private": "log",
         "words": "notes",
     },
-    export.SplitGraph: {"kept": "program ops backward tensors holders places cache cache_results"},
+    export.SplitGraph: {"kept": "program ops backward tensors holders places handed_on cache cache_results"},
     export.SplitOp: {"kept": "program steps lines"},
     export.ExportOrigin: {"kept": "module site original", "call": "aten"},
     export.Site: {"kept": "line function name node", "path": "file"},
