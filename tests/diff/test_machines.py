@@ -69,6 +69,14 @@ def test_a_graph_that_stops_elsewhere_clears_no_known_failure(op):
     assert match_known(sharded(), [entry])[0].state == "passes"
 
 
+def test_a_module_that_is_cut_out_clears_only_what_failed_so():
+    options = Options(machine="p300", module="block")
+    entry = KnownFailure(ticket=TICKET, kind="unsupported", op="stablehlo.cbrt", module="block")
+    assert match_known(sharded(options=options), [entry])[0].state == "not_tested"
+    assert diff(refused(), sharded(options=options))["fixed"] == []
+    assert len(diff(refused(options=options), sharded(options=options))["fixed"]) == 1
+
+
 def test_collectives_are_compared_by_op_and_module():
     assert diff(sharded(), sharded(collectives=(replace(REDUCE, source="model.py:99"),)))["collectives"] == []
     gather = replace(REDUCE, op="all_gather", count=1)

@@ -177,6 +177,13 @@ def test_any_other_failure_is_sent_to_one_chip_of_the_same_kind():
     assert commands(advice(failing())) == []
 
 
+def test_one_chip_is_not_given_the_experts_that_need_several():
+    command = ("ttchop", "build", "hf:org/moe", "--arg", "experts=tt_moe", "--machine", "p300")
+    text = advice(refused(command=command))
+    assert commands(text) == ["--arg experts=tt_dense --arch blackhole"]
+    assert "folder" not in text
+
+
 def test_a_reproducer_keeps_the_mesh_and_has_no_script_for_one_chip(tmp_path):
     (folder,) = write(tmp_path, run_of(refused("lb-blackhole", (2, 4)))).glob("repro/*")
     case, text = read_case(folder)

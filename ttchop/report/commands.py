@@ -8,6 +8,8 @@ from ttchop.records.run import Analysis
 from ttchop.records.targets import WITHOUT_CARD
 from ttchop.targets.machine_choice import FOR_ONE_CHIP
 
+_SPREAD_EXPERTS, _DENSE_EXPERTS = "experts=tt_moe", "experts=tt_dense"  # the first needs several chips
+
 
 def command_with(analysis: Analysis, **changes: str | None) -> str:
     """Returns the build's command with other values for some options. None leaves an option out."""
@@ -32,7 +34,8 @@ def on_machine(analysis: Analysis, machine: str, mesh: Mesh | None = None, **cha
 def on_one_chip(analysis: Analysis) -> str:
     """Says how to build a sharded model for one chip of its machine."""
     arch = next((info.arch for name, info in MACHINES.items() if name == analysis.options.machine), None)
-    return _quoted(analysis, command_with(analysis, machine=None, mesh=None, parallel=None, arch=arch))
+    command = command_with(analysis, machine=None, mesh=None, parallel=None, arch=arch)
+    return _quoted(analysis, command.replace(_SPREAD_EXPERTS, _DENSE_EXPERTS))
 
 
 def hub_model(analysis: Analysis) -> str:

@@ -7,7 +7,7 @@ from ttchop.ir.ttnn import element_bytes
 from ttchop.records.machines import MACHINES, MachineInfo, Mesh, chips_in
 from ttchop.records.memory import Memory
 from ttchop.records.run import Analysis
-from ttchop.records.sharding import UNUSED_SPECS, Sharding
+from ttchop.records.sharding import UNUSED_SPECS, Sharding, divides
 from ttchop.records.verdict import Program, Tensor, byte_size
 from ttchop.report.commands import hub_model, on_machine
 from ttchop.report.sharding import largest_replicated, where_specs_go
@@ -50,13 +50,9 @@ def on_these_chips(memory: Memory, program: Program, compile_options: Mapping[st
         yield f"With {option} it would need {format_size(needs[dtype])} or more, and be less accurate."
 
 
-def divides(program: Program, mesh: Mesh) -> bool:
+def suits(program: Program, mesh: Mesh) -> bool:
     """Returns whether the specs of a program's arguments would do on another mesh too."""
-    return all(
-        size % math.prod(mesh[axis] for axis in axes) == 0
-        for tensor in program.inputs
-        for size, axes in zip(tensor.shape, tensor.spec, strict=False)
-    )
+    return all(divides(tensor.shape, tensor.spec, mesh) for tensor in program.inputs)
 
 
 def _split_at_all(memory: Memory, analysis: Analysis) -> Iterator[str]:
@@ -93,7 +89,7 @@ def _split_further(memory: Memory, program: Program, analysis: Analysis, shardin
         for mesh in info.meshes:
             need = _peak_with(memory, _on_a_chip(weights, mesh) / now)
             is_other = (name, mesh) != (analysis.options.machine, sharding.mesh)
-            if is_other and need <= _HEADROOM * info.usable_bytes and divides(program, mesh):
+            if is_other and need <= _HEADROOM * info.usable_bytes and suits(program, mesh):
                 command = on_machine(analysis, name, mesh)
                 yield f"On {name}, each chip would need about {format_size(need)}: run {command}."
                 return

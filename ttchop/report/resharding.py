@@ -11,7 +11,7 @@ from ttchop.records.run import Analysis, Finding
 from ttchop.records.sharding import Sharding
 from ttchop.records.verdict import Program
 from ttchop.report.commands import on_machine, on_one_chip
-from ttchop.report.fitting import divides
+from ttchop.report.fitting import suits
 from ttchop.report.sharding import where_specs_go
 
 # The size of a dimension, and the axes of the mesh that split it.
@@ -83,7 +83,7 @@ def _narrower_meshes(
         return
     for name, info in reversed(MACHINES.items()):
         for mesh in info.meshes if info.arch == own.arch and 1 < info.chips <= own.chips else ():
-            even = all(size % _ways(axes, mesh) == 0 for size, axes in splits) and divides(program, mesh)
+            even = all(size % _ways(axes, mesh) == 0 for size, axes in splits) and suits(program, mesh)
             if even and any(_ways(axes, mesh) < _ways(axes, program.mesh) for _, axes in splits):
                 yield name, mesh
 

@@ -78,6 +78,7 @@ class CrossRunCoverage:
             whole_graph=only_whole or finding.op == WHOLE_GRAPH or (evidence is not None and ops == {None}),
             shown_in=None if shown_in == owner else self._paths.get(shown_in, ROOT),
             backward=finding.backward,
+            cut_out=self._failing.options.module,
         )
 
     def _where_shown(self, finding: Finding, owner: ModulePath) -> tuple[ModulePath, bool]:

@@ -32,6 +32,7 @@ class Requirement(NamedTuple):
     whole_graph: bool = False  # it may show only in a whole graph
     shown_in: ModulePath | None = None  # the module whose export shows it, if that is not its own
     backward: bool = False
+    cut_out: str | None = None  # the --module of the build that showed it
 
     def is_any(self, *ops: str | None) -> bool:
         return any(self.is_op(op) for op in ops if op)
@@ -57,6 +58,8 @@ class ModuleCoverage:
         if owner is None or module is None:
             return "the module was removed"
         if self.analysis.sharding and required.evidence:
+            if self.analysis.options.module != required.cut_out:
+                return "--module changes the shardings that reach it"
             required = required._replace(whole_graph=True)
         if not self.analysis.complete:
             return self.analysis.why_incomplete

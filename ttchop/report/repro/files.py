@@ -121,8 +121,6 @@ def _add_ttnn_script(view: View, verdict: Verdict, files: dict[str, bytes]) -> l
     mismatch = bool(verdict.info and verdict.info.wrong_numbers)
     if mismatch and not values and verdict.numbers and verdict.numbers.level == "export":
         return []  # it went wrong before the compiler
-    if mismatch and view.analysis.sharding:
-        return ["There is no TTNN script: it would give each chip the same values, and not its part of them."]
     inputs: Inputs = (
         "saved" if values else "seeded" if mismatch else "allocated" if verdict.wheel else "zeros"
     )
@@ -133,7 +131,8 @@ def _add_ttnn_script(view: View, verdict: Verdict, files: dict[str, bytes]) -> l
     files[TTNN_SCRIPT_FILE] = script.text.encode()
     if values:
         files[VALUES_FILE] = values
-    if machine := MACHINES.get(placement(view.analysis).machine or ""):
+    machine = MACHINES.get(placement(view.analysis).machine or "")
+    if machine and inputs not in ("saved", "seeded"):  # a script about numbers runs the chips on one
         return [
             f"With `ttnn` alone, on the machine's {machine.chips} chips. Without them, set"
             f" `{MOCK_DESCRIPTOR}` to tt-metal's cluster descriptor `{machine.cluster}`:",
