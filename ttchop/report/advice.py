@@ -112,6 +112,10 @@ _BY_MESSAGE = {
         "The community plugin cannot compute constants on the host, which says nothing about Tenstorrent's.",
         "Leave out --option enable_const_eval_on_cpu=true, or build with Tenstorrent's own plugin.",
     ),
+    r"libtt has no rule for splitting": Hint(
+        "The community plugin cannot shard this op, which says nothing about Tenstorrent's.",
+        "Write the line with PyTorch's own ops, or build with Tenstorrent's own plugin.",
+    ),
     r"mock card crashes on a traced": Hint(
         "It compiles and its memory is counted, but the mock card cannot capture a trace.",
         "Test it on a card, or build without the compile option enable_trace.",

@@ -68,7 +68,7 @@ def _split_at_all(memory: Memory, analysis: Analysis) -> Iterator[str]:
         if UNUSED_SPECS in analysis.notes:
             yield f"Run {command}."
         elif hub_model(analysis):
-            yield f"Run {command}, which takes transformers' plan for the model if there is one."
+            yield f"Run {command}. That takes transformers' plan for the model, if there is one."
         else:  # with --parallel data, the run does not show whether it has specs
             lead = "Unless it has one, define" if analysis.sharding else "Define"
             yield f"{lead} load_shard_spec(model) beside its load_model, and run {command}."

@@ -115,6 +115,7 @@ def _evidence_to_accept(analysis: Analysis, weak: list[Test]) -> Evidence | None
     shown: list[Evidence | None] = [analysis.evidence, *(test.verdict.least_evidence for test in weak)]
     shown += ["fits"] if analysis.unfinished else []
     usable = analysis.tested and analysis.target_info.tenstorrent_code
+    usable = usable and all(test.verdict.least_evidence for test in weak)
     return weakest(list(filter(None, shown))) if usable else None
 
 
