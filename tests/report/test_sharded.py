@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tests.report.records import BLOBS, HOSTILE, blob, failing, model, passing, run_of, write
 from tests.report.sharded import GIB, REDUCE, SHARDINGS, account, refused, sharded, weight
 from tests.runs.samples import ttchop
+from tests.workspace import Workspace
 from ttchop.config.specs import with_options
 from ttchop.errors import InputError
 from ttchop.privacy.gate import redacted
@@ -256,6 +257,16 @@ def test_replay_refuses_a_program_whose_mesh_was_edited(tmp_path):
     program.write_text(program.read_text().replace('"_axis_1"=2', '"_axis_1"=4'))
     done = ttchop("replay", program.parent, "--cache-dir", tmp_path / "store")
     assert (done.code, "no longer has the mesh" in done.err) == (2, True)
+
+
+@pytest.mark.slow
+def test_a_pass_on_another_machine_does_not_show_a_failure_gone(tmp_path):
+    analysis = refused("n300", options=Options(machine="n300", target="mock", depth="compile"))
+    (folder,) = write(tmp_path / "out", run_of(analysis)).glob("repro/*")
+    done = Workspace(tmp_path).ttchop("replay", folder, "--machine", "p300", "--json", code=3)
+    (program,) = done.json()["programs"]
+    assert program["now"] == "compiled"
+    assert program["doubt"] == "it was found on n300, and replayed on p300"
 
 
 @pytest.mark.slow
