@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from tests.diff.test_sorting import diff
 from tests.report.records import failing, passing, run_of
 from tests.report.sharded import REDUCE, account, refused, sharded
-from tests.runs.samples import FALLBACK, TICKET
+from tests.runs.samples import FALLBACK, TICKET, retooled
 from ttchop.diff import compare, html, markdown, terminal
 from ttchop.diff.reports import Links, RunReport
 from ttchop.records.options import KnownFailure, Options
@@ -47,6 +47,7 @@ def test_a_pass_on_the_same_mesh_fixes_a_failure():
         (refused(LB), sharded(LB, (2, 4)), f"it was built for {LB} 2x4, not {LB} 1x8"),
         (refused(LB), sharded(), f"it was built for p300 1x2, not {LB} 1x8"),
         (refused(), sharded(source="data"), "it was sharded by --parallel data, not the model's own specs"),
+        (refused(), retooled(sharded(), target="cpu"), "the cpu target checks only the partitioning"),
         (failing(), sharded(), "it was built for p300 1x2, not one chip"),
         (refused(), refused(at="stem"), "skipped"),
     ],

@@ -136,6 +136,9 @@ def test_each_bad_sharding_is_blamed_on_its_module_and_shrunk_with_its_shardings
         statuses = {one["path"]: one["status"] for one in analysis["modules"]}
         assert (statuses[module], statuses["model.layers.0.mlp"]) == ("failed", "skipped")
 
+    for name, mesh in (("odd_heads", "2x2"), ("few_kv_heads", "2x4"), ("replicated_kv_heads", "2x4")):
+        assert f"--mesh {mesh}`" in results[name]["findings"][0]["advice"]["text"], name
+
     analysis = project.analysis(name="few_kv_heads")
     part = analysis["tests"][analysis["findings"][0]["shrunk"]]
     assert part["program"]["mesh"] == [1, 8] and "already bound" in part["verdict"]["message"]

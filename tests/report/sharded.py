@@ -14,7 +14,7 @@ from ttchop.records.verdict import Tensor
 GIB = 2**30
 OPS = [("abs", "stem"), ("cbrt", "block.suspect")]
 REDUCE = Collective(op="all_reduce", module="block.suspect", source="model.py:14", count=80, bytes=2**21)
-SHARDINGS = ('1x32x6x64xbf16 (None, None, "model", None)', "64xbf16 replicated")
+SHARDINGS = ('operand 1x32x6x64xbf16 (None, None, "model", None)', "result 64xbf16 replicated")
 
 
 def account(weights, machine="p300"):

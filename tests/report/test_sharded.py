@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tests.report.records import BLOBS, HOSTILE, blob, failing, model, passing, run_of, write
 from tests.report.sharded import GIB, REDUCE, SHARDINGS, account, refused, sharded, weight
-from tests.runs.samples import ttchop
+from tests.runs.samples import retooled, ttchop
 from tests.workspace import Workspace
 from ttchop.config.specs import with_options
 from ttchop.errors import InputError
@@ -152,13 +152,13 @@ def test_more_chips_are_not_proposed_for_weights_that_stay_whole():
     ],
 )
 def test_heads_that_do_not_divide_get_a_mesh_on_which_they_do(machine, message, heads, proposed):
-    met = (f'1x{heads}x32x64xbf16 (None, "model", None, None)',)
+    met = (f'result 1x{heads}x2x64xbf16 (None, "model", "model", None), over a part of the axis',)
     text = advice(refused(machine, message=message, shardings=met))
     assert commands(text) == proposed
     assert f"a dimension of {heads} is split" in text
 
 
-@pytest.mark.parametrize("met", [(), (HOSTILE,), ('4xf32 ("other",)',), ("4xf32 7",), ('?xf32 ("model",)',)])
+@pytest.mark.parametrize("met", [(), (HOSTILE,), ('result 4xf32 ("other",)',), ("result 4xf32 (7)",)])
 def test_shardings_that_cannot_be_read_give_no_mesh(met):
     text = advice(refused("lb-blackhole", message=RESHAPE, shardings=met))
     assert commands(text) == []
@@ -176,6 +176,13 @@ def test_any_other_failure_is_sent_to_one_chip_of_the_same_kind():
     assert commands(advice(analysis)) == ["--depth fit --arch wormhole"]
     assert "`ttchop build model.py --depth fit --arch wormhole`" in printed(analysis)  # on one line
     assert commands(advice(failing())) == []
+
+
+def test_the_cpu_target_is_left_for_one_that_tests_ops():
+    analysis = refused(command=("ttchop", "build", "model.py", "--target", "cpu", "--machine", "p300"))
+    assert commands(advice(retooled(analysis, target="cpu"))) == [
+        "--target mock --depth compile --arch blackhole"
+    ]
 
 
 def test_one_chip_is_not_given_the_experts_that_need_several():

@@ -28,7 +28,7 @@ from ttchop.records.options import Options
 from ttchop.records.verdict import WHOLE_GRAPH, Verdict, toolchain_notes
 from ttchop.replay.recorded import RecordedTest, logged_tests, read_case, reproducer_folder
 from ttchop.report.repro.torch_script import UnscriptableError, call_expression
-from ttchop.runs.evidence import why_weak
+from ttchop.runs.evidence import why_not_on_cpu, why_weak
 from ttchop.workers.process import WorkerDiedError, tail
 from ttchop_cache.digests import digest_file
 
@@ -184,7 +184,7 @@ def why_not_covered(recorded: RecordedTest, verdict: Verdict) -> str | None:
         return "no numbers were compared"
     if verdict.evidence in EVIDENCE_ORDER:
         return why_weak(verdict.evidence, needed)
-    return "no Tenstorrent code ran"
+    return "no Tenstorrent code ran" if recorded.program.mesh == ONE_CHIP else why_not_on_cpu(sharded=True)
 
 
 def _replay_call(folder: Path, case: Case) -> Replayed:

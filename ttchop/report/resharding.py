@@ -24,6 +24,7 @@ _UNEVEN = {
     " elements, as when there are fewer key-value heads than chips.",
 }
 _PERMUTE = re.compile("CollectivePermuteOp|collective_permute")
+_SPLIT_TENSOR = re.compile(r" ((?:\d+x)+)\w+ (\(.*\))")  # in Finding.shardings: its shape and its spec
 
 
 def sharding_hint(finding: Finding, program: Program, analysis: Analysis) -> tuple[str, str] | None:
@@ -66,14 +67,19 @@ def one_chip_step(analysis: Analysis) -> str:
 
 
 def _splits(finding: Finding, sharding: Sharding) -> Iterator[_Split]:
-    """Yields the split dimensions of the operands of a finding's op, as far as its shardings can be read."""
+    """Yields the split dimensions of the tensors of a finding's op, as far as its shardings can be read.
+
+    An axis with more chips than a dimension can take goes on into the next. Only the first counts.
+    """
     names = [name or str(axis) for axis, name in enumerate(sharding.axes)]
-    for operand in finding.shardings:
-        tensor, _, spec = operand.partition(" ")
-        with suppress(ValueError, SyntaxError, TypeError):  # as for "replicated"
-            for size, given in zip(tensor.split("x"), ast.literal_eval(spec), strict=False):
-                if given:
-                    yield int(size), list(map(names.index, [given] if isinstance(given, str) else given))
+    for found in filter(None, map(_SPLIT_TENSOR.search, finding.shardings)):
+        taken: set[int] = set()
+        with suppress(ValueError, SyntaxError, TypeError):
+            for size, given in zip(found[1].split("x"), ast.literal_eval(found[2]), strict=False):
+                axes = list(map(names.index, [given] if isinstance(given, str) else given or ()))
+                if not taken.issuperset(axes):
+                    yield int(size), axes
+                taken.update(axes)
 
 
 def _narrower_meshes(

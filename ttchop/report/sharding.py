@@ -40,12 +40,16 @@ def collective_cells(one: Collective) -> tuple[str, ...]:
 
 
 def collectives_total(analysis: Analysis) -> str:
-    """Sums up a sharded model's collectives. They are known only of the graphs that compiled."""
+    """Sums up a sharded model's collectives. They are known only of the graphs that reached TTNN."""
     found = analysis.collectives
     total = calls_text(sum(one.count for one in found), sum(one.count * one.bytes for one in found))
     if all_collectives_known(analysis):
         return total
-    return f"{total}, in the graphs that compiled" if found else "not known, as not all of it compiled"
+    return (
+        f"{total}, in the graphs that reached TTNN"
+        if found
+        else "not known, as not all of it was lowered to TTNN"
+    )
 
 
 def all_collectives_known(analysis: Analysis) -> bool:

@@ -25,7 +25,7 @@ from ttchop.text import columns, count, one_line, printable, some
 _COLOURS = {"FAILED": "1;31", "BROKEN": "1;31", "PASSED": "1;32"}
 _MOST_FINDINGS, _MOST_IN_A_SUITE, _MOST_BLOCKERS = 20, 3, 10
 _MOST_ROWS = 5  # of untested ops, of graph breaks and of collectives
-_MOST_REPLICATED = 3
+_MOST_REPLICATED, _MOST_SHARDINGS = 3, 6
 _MOST_MODULES = 8  # in the table of memory
 _LARGE_MODEL = 2**30  # the peak from which that table is shown for a model without a KV cache
 _LONGEST_MESSAGE = 200
@@ -141,7 +141,8 @@ def _details(model: ModelRun, most: int, folder: Path | None) -> list[str]:
     for row, finding in zip(rows, shown, strict=True):
         advice = advice_on(finding, analysis, model.tickets)
         under = ["The advice above holds here too."] if advice == above else _advice(finding, advice, folder)
-        said = [finding.message, *([f"Shardings: {labels.shardings(finding)}"] if finding.shardings else [])]
+        said = [finding.message, *finding.shardings[:_MOST_SHARDINGS]]
+        said += ["and more tensors in the report"] if finding.shardings[_MOST_SHARDINGS:] else []
         lines += [row, *(f"  {one_line(line, _LONGEST_MESSAGE)}" for line in said)]
         lines += [f"  {line}" for line in under]
         above = advice

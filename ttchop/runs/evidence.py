@@ -70,7 +70,7 @@ class ModuleCoverage:
             return "its export fails" if module is owner else f"the export of {module.path} fails"
         strongest = self.analysis.target_info.strongest_evidence(self.analysis.options.depth)
         if strongest == "export_matched" and required.evidence != "export_matched":
-            return "the cpu target runs no Tenstorrent code"
+            return why_not_on_cpu(bool(self.analysis.sharding))
         if not reaches(strongest, required.evidence):
             return why_weak(strongest, required.evidence)
         return next(self._doubts(path, required, was_there), None) or self._why_not_passed(module, required)
@@ -165,6 +165,11 @@ def _in_the_way(finding: Finding) -> str:
     if not finding.info.decided:
         return f"inconclusive: {finding.message}"
     return "the op still fails alone" if finding.info.only_alone else "another failure hides it"
+
+
+def why_not_on_cpu(sharded: bool) -> str:
+    """Says what a pass on the cpu target lacks."""
+    return f"the cpu target {'checks only the partitioning' if sharded else 'runs no Tenstorrent code'}"
 
 
 def why_weak(evidence: Evidence, needed: Evidence | None) -> str:

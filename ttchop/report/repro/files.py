@@ -58,7 +58,9 @@ def _files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
     test = view.reproduced_test(finding)
     # An op that is harmless in its module is replayed alone, where it fails in its own way.
     verdict = test.verdict if test and test.verdict.kind else None
-    depth = (verdict and verdict.depth) or analysis.options.depth  # what fit found is replayed at fit
+    # What fit found is replayed at fit. The cpu target has one depth.
+    shown_at = verdict.depth if verdict and analysis.target_info.tenstorrent_code else None
+    depth = shown_at or analysis.options.depth
     case = Case(
         kind=verdict.kind if verdict and verdict.kind else finding.kind,
         message=verdict.message if verdict else finding.message,
@@ -78,7 +80,9 @@ def _files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
     files[CASE_FILE] = to_json(case)
 
     steps = []
-    if test and PROGRAM_FILE in files and analysis.target_info.tenstorrent_code:
+    # On several chips the compiler also runs for the cpu target, whose numbers its tools cannot show.
+    by_tt_mlir = analysis.target_info.tenstorrent_code or (analysis.sharding and not finding.numbers)
+    if test and PROGRAM_FILE in files and by_tt_mlir:
         steps += _add_tt_mlir_script(view, test, files)
     if finding.aten and test and analysis.sharding:
         steps.append("There is no PyTorch script: a call alone would lack the shardings that reach it.")
