@@ -11,7 +11,7 @@ from ttchop.records.run import Analysis, Finding
 from ttchop.records.sharding import Sharding
 from ttchop.records.verdict import Program
 from ttchop.report.commands import on_machine, on_one_chip
-from ttchop.report.fitting import divides
+from ttchop.report.fitting import suits
 from ttchop.report.sharding import where_specs_go
 
 # The size of a dimension, and the axes of the mesh that split it.
@@ -24,6 +24,7 @@ _UNEVEN = {
     " elements, as when there are fewer key-value heads than chips.",
 }
 _PERMUTE = re.compile("CollectivePermuteOp|collective_permute")
+_SPLIT_TENSOR = re.compile(r" ((?:\d+x)+)\w+ (\(.*\))")  # in Finding.shardings: its shape and its spec
 
 
 def sharding_hint(finding: Finding, program: Program, analysis: Analysis) -> tuple[str, str] | None:
@@ -31,6 +32,11 @@ def sharding_hint(finding: Finding, program: Program, analysis: Analysis) -> tup
     if not (sharding := analysis.sharding):
         return None
     where = where_specs_go(sharding)
+    if finding.numbers and finding.numbers.level == "partition":
+        return (
+            "The compiler splits it over the chips wrongly: on CPUs it is right whole, and wrong in parts.",
+            f"In {where}, leave the weights that lead to this op replicated, or split another dimension.",
+        )
     if _PERMUTE.search(finding.message):
         return (
             "A tensor has to change its sharding by a collective_permute, which the compiler cannot lower."
@@ -45,7 +51,7 @@ def sharding_hint(finding: Finding, program: Program, analysis: Analysis) -> tup
         if size % (ways := _ways(axes, sharding.mesh)):
             meaning += f" Here a dimension of {size:,} is split {ways} ways."
             break
-    whole = f"leave the weights that lead to this op replicated, in {where}."
+    whole = f"replicate the weights on both sides of this op, such as all of an attention's, in {where}."
     if not (other := next(_narrower_meshes(splits, program, analysis), None)):
         return meaning, f"To keep that dimension whole, {whole}"
     command = on_machine(analysis, *other)
@@ -61,14 +67,19 @@ def one_chip_step(analysis: Analysis) -> str:
 
 
 def _splits(finding: Finding, sharding: Sharding) -> Iterator[_Split]:
-    """Yields the split dimensions of the operands of a finding's op, as far as its shardings can be read."""
+    """Yields the split dimensions of the tensors of a finding's op, as far as its shardings can be read.
+
+    An axis with more chips than a dimension can take goes on into the next. Only the first counts.
+    """
     names = [name or str(axis) for axis, name in enumerate(sharding.axes)]
-    for operand in finding.shardings:
-        tensor, _, spec = operand.partition(" ")
-        with suppress(ValueError, SyntaxError, TypeError):  # as for "replicated"
-            for size, given in zip(tensor.split("x"), ast.literal_eval(spec), strict=False):
-                if given:
-                    yield int(size), list(map(names.index, [given] if isinstance(given, str) else given))
+    for found in filter(None, map(_SPLIT_TENSOR.search, finding.shardings)):
+        taken: set[int] = set()
+        with suppress(ValueError, SyntaxError, TypeError):
+            for size, given in zip(found[1].split("x"), ast.literal_eval(found[2]), strict=False):
+                axes = list(map(names.index, [given] if isinstance(given, str) else given or ()))
+                if not taken.issuperset(axes):
+                    yield int(size), axes
+                taken.update(axes)
 
 
 def _narrower_meshes(
@@ -83,7 +94,7 @@ def _narrower_meshes(
         return
     for name, info in reversed(MACHINES.items()):
         for mesh in info.meshes if info.arch == own.arch and 1 < info.chips <= own.chips else ():
-            even = all(size % _ways(axes, mesh) == 0 for size, axes in splits) and divides(program, mesh)
+            even = all(size % _ways(axes, mesh) == 0 for size, axes in splits) and suits(program, mesh)
             if even and any(_ways(axes, mesh) < _ways(axes, program.mesh) for _, axes in splits):
                 yield name, mesh
 

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from ttchop.deps.variables import MOCK_DESCRIPTOR
 from ttchop.ir.text import without_markers
 from ttchop.ir.translate import UntranslatableError
 from ttchop.ir.translate.frame import VALUES_FILE, Inputs
@@ -10,6 +11,7 @@ from ttchop.outdir.layout import ISSUE_FILE, WORKAROUND_FILE, repro_folder
 from ttchop.privacy.redact import Redactor
 from ttchop.records.case import CASE_FILE, PROGRAM_FILE, SCRIPT_FILE, Case
 from ttchop.records.depths import got_through_compiler
+from ttchop.records.machines import MACHINES
 from ttchop.records.run import Finding
 from ttchop.records.verdict import Test, Verdict
 from ttchop.report.markdown import cell, fence
@@ -19,6 +21,7 @@ from ttchop.report.repro.issue import issue_text
 from ttchop.report.repro.torch_script import UnscriptableError, torch_script
 from ttchop.report.view import Blobs, View
 from ttchop.report.workarounds import shown_workaround, workaround_file
+from ttchop.runs.placement import placement
 from ttchop_cache.digests import Digest
 
 OPT_FILE = "ttmlir-opt.sh"
@@ -55,7 +58,9 @@ def _files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
     test = view.reproduced_test(finding)
     # An op that is harmless in its module is replayed alone, where it fails in its own way.
     verdict = test.verdict if test and test.verdict.kind else None
-    depth = (verdict and verdict.depth) or analysis.options.depth  # what fit found is replayed at fit
+    # What fit found is replayed at fit. The cpu target has one depth.
+    shown_at = verdict.depth if verdict and analysis.target_info.tenstorrent_code else None
+    depth = shown_at or analysis.options.depth
     case = Case(
         kind=verdict.kind if verdict and verdict.kind else finding.kind,
         message=verdict.message if verdict else finding.message,
@@ -75,7 +80,9 @@ def _files(view: View, finding: Finding, version: str) -> dict[str, bytes]:
     files[CASE_FILE] = to_json(case)
 
     steps = []
-    if test and PROGRAM_FILE in files and analysis.target_info.tenstorrent_code:
+    # On several chips the compiler also runs for the cpu target, whose numbers its tools cannot show.
+    by_tt_mlir = analysis.target_info.tenstorrent_code or (analysis.sharding and not finding.numbers)
+    if test and PROGRAM_FILE in files and by_tt_mlir:
         steps += _add_tt_mlir_script(view, test, files)
     if finding.aten and test and analysis.sharding:
         steps.append("There is no PyTorch script: a call alone would lack the shardings that reach it.")
@@ -116,8 +123,8 @@ def _add_ttnn_script(view: View, verdict: Verdict, files: dict[str, bytes]) -> l
     """
     values = view.blobs.data(verdict.values)
     mismatch = bool(verdict.info and verdict.info.wrong_numbers)
-    if mismatch and not values and verdict.numbers and verdict.numbers.level == "export":
-        return []  # it went wrong before the compiler
+    if mismatch and not values and verdict.numbers and verdict.numbers.level != "device":
+        return []  # it went wrong before there was any TTNN
     inputs: Inputs = (
         "saved" if values else "seeded" if mismatch else "allocated" if verdict.wheel else "zeros"
     )
@@ -128,6 +135,13 @@ def _add_ttnn_script(view: View, verdict: Verdict, files: dict[str, bytes]) -> l
     files[TTNN_SCRIPT_FILE] = script.text.encode()
     if values:
         files[VALUES_FILE] = values
+    machine = MACHINES.get(placement(view.analysis).machine or "")
+    if machine and inputs not in ("saved", "seeded"):  # a script about numbers runs the chips on one
+        return [
+            f"With `ttnn` alone, on the machine's {machine.chips} chips. Without them, set"
+            f" `{MOCK_DESCRIPTOR}` to tt-metal's cluster descriptor `{machine.cluster}`:",
+            fence(f"python {TTNN_SCRIPT_FILE}", "sh"),
+        ]
     home, arch = '"${TTCHOP_HOME:-$HOME/.local/share/ttchop}"', script.graph.arch
     on_simulator = f"TT_METAL_SIMULATOR={home}/{arch}/libttsim.so \\\n  {home}/runtime/bin/python"
     return [

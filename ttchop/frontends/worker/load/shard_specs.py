@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from ttchop.errors import InputError
+from ttchop.frontends.worker.load.chips import offer_mesh
+from ttchop.frontends.worker.load.experts import spread_experts
 from ttchop.frontends.worker.load.model_and_inputs import ModelAndInputs
 from ttchop.frontends.worker.load.recipe import Recipe
 from ttchop.frontends.worker.load.shard_data import data_layout
@@ -17,9 +19,8 @@ from ttchop.frontends.worker.load.shard_plan import planned_layout
 from ttchop.frontends.worker.tensors.reachable import tensors_by_place
 from ttchop.frontends.worker.tensors.subclasses import parts_of
 from ttchop.records.machines import MACHINES, Mesh, mesh_text
-from ttchop.records.sharding import NamedSpec, Sharding, ShardingRequest, Spec
+from ttchop.records.sharding import UNUSED_SPECS, NamedSpec, Sharding, ShardingRequest, Spec
 
-_UNUSED = "The model has shard specs, which a build for one chip does not use. To shard it, give --machine."
 _REPLICATED = "The model's specs split nothing on this mesh, so each chip has the whole model."
 
 
@@ -36,8 +37,9 @@ class ShardedModel:
 def shard(loaded: ModelAndInputs, recipe: Recipe, request: ShardingRequest | None) -> ShardedModel:
     """Returns how a model is sharded. It may repeat the inputs, and constrain modules' outputs."""
     if not request:
-        return ShardedModel(notes=(_UNUSED,) if recipe.shard_functions else ())
+        return ShardedModel(notes=(UNUSED_SPECS,) if recipe.shard_functions else ())
     layout = _layout(loaded, recipe, request)
+    layout.tensors += spread_experts(loaded.model, tuple(range(len(layout.names)))).items()
     named = _named_tensors(loaded)
     specs = {id(tensor): _checked(tensor, given, layout, named) for tensor, given in layout.tensors}
 
@@ -53,6 +55,7 @@ def shard(loaded: ModelAndInputs, recipe: Recipe, request: ShardingRequest | Non
     notes = [f"{problem(key, mesh)} It stays whole, as do any like it." for key in whole[:1]]
     notes += [] if any(used.values()) or layout.outputs else [_REPLICATED]
     _constrain_outputs(loaded.model, layout)
+    offer_mesh(mesh, layout.names)
     return ShardedModel(
         Sharding(mesh=mesh, axes=layout.axes, source=layout.source),
         {key: NamedSpec(name, used.get(key, ())) for key, (name, _) in named.items()},
