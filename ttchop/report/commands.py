@@ -8,6 +8,8 @@ from ttchop.records.run import Analysis
 from ttchop.records.targets import WITHOUT_CARD
 from ttchop.targets.machine_choice import FOR_ONE_CHIP
 
+_SPREAD_EXPERTS, _DENSE_EXPERTS = "experts=tt_moe", "experts=tt_dense"  # the first needs several chips
+
 
 def command_with(analysis: Analysis, **changes: str | None) -> str:
     """Returns the build's command with other values for some options. None leaves an option out."""
@@ -30,13 +32,19 @@ def on_machine(analysis: Analysis, machine: str, mesh: Mesh | None = None, **cha
 
 
 def on_one_chip(analysis: Analysis) -> str:
-    """Says how to build a sharded model for one chip of its machine."""
+    """Says how to build a sharded model for one chip of its machine, on a target that tests ops."""
     arch = next((info.arch for name, info in MACHINES.items() if name == analysis.options.machine), None)
-    return _quoted(analysis, command_with(analysis, machine=None, mesh=None, parallel=None, arch=arch))
+    changes = {} if analysis.target_info.tenstorrent_code else {"target": WITHOUT_CARD, "depth": "compile"}
+    command = command_with(analysis, **changes, machine=None, mesh=None, parallel=None, arch=arch)
+    return _quoted(analysis, command.replace(_SPREAD_EXPERTS, _DENSE_EXPERTS))
+
+
+def hub_model(analysis: Analysis) -> str:
+    """Returns the name that the command gives a transformers model, "." for a folder, and else ""."""
+    model = "".join(analysis.command[2:3])
+    return model.removeprefix(HUB_PREFIX) if model.startswith(HUB_PREFIX) else ""
 
 
 def _quoted(analysis: Analysis, command: str) -> str:
     """Returns a command for a sentence. Its paths start from the model's folder, if there is one."""
-    model = "".join(analysis.command[2:3])
-    from_hub = model.startswith(HUB_PREFIX) and model != f"{HUB_PREFIX}."
-    return f"`{command}`" if from_hub else f"`{command}` in the model's folder"
+    return f"`{command}`" if hub_model(analysis) not in ("", ".") else f"`{command}` in the model's folder"

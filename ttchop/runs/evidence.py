@@ -32,6 +32,7 @@ class Requirement(NamedTuple):
     whole_graph: bool = False  # it may show only in a whole graph
     shown_in: ModulePath | None = None  # the module whose export shows it, if that is not its own
     backward: bool = False
+    cut_out: str | None = None  # the --module of the build that showed it
 
     def is_any(self, *ops: str | None) -> bool:
         return any(self.is_op(op) for op in ops if op)
@@ -57,6 +58,8 @@ class ModuleCoverage:
         if owner is None or module is None:
             return "the module was removed"
         if self.analysis.sharding and required.evidence:
+            if self.analysis.options.module != required.cut_out:
+                return "--module changes the shardings that reach it"
             required = required._replace(whole_graph=True)
         if not self.analysis.complete:
             return self.analysis.why_incomplete
@@ -67,7 +70,7 @@ class ModuleCoverage:
             return "its export fails" if module is owner else f"the export of {module.path} fails"
         strongest = self.analysis.target_info.strongest_evidence(self.analysis.options.depth)
         if strongest == "export_matched" and required.evidence != "export_matched":
-            return "the cpu target runs no Tenstorrent code"
+            return why_not_on_cpu(bool(self.analysis.sharding))
         if not reaches(strongest, required.evidence):
             return why_weak(strongest, required.evidence)
         return next(self._doubts(path, required, was_there), None) or self._why_not_passed(module, required)
@@ -162,6 +165,11 @@ def _in_the_way(finding: Finding) -> str:
     if not finding.info.decided:
         return f"inconclusive: {finding.message}"
     return "the op still fails alone" if finding.info.only_alone else "another failure hides it"
+
+
+def why_not_on_cpu(sharded: bool) -> str:
+    """Says what a pass on the cpu target lacks."""
+    return f"the cpu target {'checks only the partitioning' if sharded else 'runs no Tenstorrent code'}"
 
 
 def why_weak(evidence: Evidence, needed: Evidence | None) -> str:
