@@ -242,8 +242,11 @@ def test_what_fails_on_one_chip_too_is_a_failure(test_on):
     assert "stablehlo.custom_call" in verdict.message
 
 
-def reshaped(input, result):
-    return sharded([input], result, f"%r = stablehlo.reshape %a0 : {signature([input], [result])}")
+@pytest.mark.slow
+def test_the_optimiser_takes_the_machine(test_on):
+    """It opens a mock of its own, and aborts unless that has the descriptor's cores."""
+    job = norm("4/1x64xbf16", "64xbf16", compile_options={"optimization_level": "1"})
+    assert test_on(job)[0].evidence == "compiled"
 
 
 @pytest.mark.slow
@@ -260,7 +263,11 @@ def reshaped(input, result):
             FIRST_LINE,
             "CollectivePermuteOp is not implemented",
         ),
-        (reshaped("3/1x64xbf16", "192xbf16"), None, "Could not compute local sharded shape for argument 0"),
+        (
+            sharded(["3/1x64xbf16"], "3x64xbf16", "%r = stablehlo.negate %a0 : tensor<3x64xbf16>"),
+            FIRST_LINE,
+            "Could not compute local sharded shape for argument 0",
+        ),
     ],
 )
 def test_a_bad_sharding_is_a_failure_with_its_line(job, line, words, test_on):

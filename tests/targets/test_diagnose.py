@@ -2,7 +2,7 @@
 
 import pytest
 
-from ttchop.targets.diagnose import diagnose, machine_fault
+from ttchop.targets.diagnose import diagnose, line_of_diagnostic, machine_fault
 
 STAMP = "2026-01-01 00:00:00.000"
 
@@ -94,3 +94,36 @@ def test_faults_of_the_machine():
 def test_the_runtimes_own_time_limit_is_never_stored(wait):
     diagnosis = found([f"TT_THROW: TIMEOUT: device timeout{wait}, potential hang detected"])
     assert (diagnosis.kind, diagnosis.reusable) == ("timeout", False)
+
+
+SHARDED = """module {
+  sdy.mesh @mesh = <["_axis_0"=1, "_axis_1"=2]>
+  func.func @main(%arg0: tensor<4xf32>, %arg1: tensor<4xf32>) -> tensor<4xf32> {
+    %0 = stablehlo.custom_call @tt.mark_argument(%arg1) : (tensor<4xf32>) -> tensor<4xf32>
+    %1 = stablehlo.composite "tenstorrent.gelu" %arg0 {decomposition = @f0} : (tensor<4xf32>) -> tensor<4xf32>
+    %2 = stablehlo.add %1, %0 : tensor<4xf32>
+    return %2 : tensor<4xf32>
+  }
+  func.func private @f0(%arg0: tensor<4xf32>) -> tensor<4xf32> {
+    %0 = stablehlo.tanh %arg0 : tensor<4xf32>
+    return %0 : tensor<4xf32>
+  }
+}"""
+
+
+@pytest.mark.parametrize(
+    ("error", "line"),
+    [
+        ('loc("-":6:10): error: number of output elements', 6),
+        ('loc("-":3:41): error: lowering for CollectivePermuteOp is not implemented yet', 6),
+        ('loc("-":1:1): error: Could not compute local sharded shape for argument 1', 6),
+        ('loc("-":10:10): error: failed to legalize operation', 5),
+        ('loc(callsite("-":10:10 at "-":5:10)): error: failed to legalize operation', 5),
+        ('loc("-":1:1): error: Mesh is not valid', None),
+        ('loc("-":3:3): error: Could not update shapes', None),
+        ('loc("-":99:1): error: beyond the program', None),
+        ("error: nowhere", None),
+    ],
+)
+def test_an_error_is_laid_to_an_op_of_main(error, line):
+    assert line_of_diagnostic(error, SHARDED) == line

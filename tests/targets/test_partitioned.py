@@ -131,7 +131,7 @@ def load_shard_spec(model):
     ],
 )
 def test_a_llama_matches(plan, flags, workspace):
-    (workspace.home / "llama.py").write_text(f"{LLAMA}\n\nPLAN = {plan}\n")
+    (workspace.path / "llama.py").write_text(f"{LLAMA}\n\nPLAN = {plan}\n")
     done = workspace.ttchop("build", "llama.py", "--target", "cpu", "--machine", *flags.split())
     assert "Evidence: export_matched" in done.out and "only Tenstorrent's compiler ran" in done.out
 

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from ttchop.ir.text import without_markers
 from ttchop.records.depths import Stage
 from ttchop.records.kinds import Kind
 from ttchop.records.verdict import Verdict
@@ -14,7 +15,8 @@ _EXCEPTION = re.compile(
     r"(TT_(?:FATAL|THROW|ASSERT)) @ [^\n]*?:\d+: ([^\n]*)(?:\ninfo:\n(.+?)(?=\nbacktrace:|\}?\s*\Z))?", re.S
 )
 _DIAGNOSTIC = re.compile(r"^(?:loc\(.*?\): |\S+:\d+:\d+: )?error: (.*)", re.M)
-_PLACE = re.compile(r'-"?:(\d{1,12}):\d')
+_PLACE = re.compile(r'-"?:(\d{1,12}):(\d{1,12})')
+_FUNCTION = re.compile(r" *func\.func (?:\w+ )?@(\w+)")
 _LAST_WORDS = re.compile(
     r"(LLVM ERROR: .*|Assertion .* failed.*|UNREACHABLE executed.*)|what\(\):\s+(.*)|FATL\| (.*)", re.M
 )
@@ -85,11 +87,30 @@ def has_diagnostic(output: str) -> bool:
     return bool(_DIAGNOSTIC.search(output))
 
 
-def line_of_diagnostic(output: str) -> int | None:
-    """Returns the line of the program that the compiler's first error names, if it names one."""
+def line_of_diagnostic(output: str, program: str) -> int | None:
+    """Returns the line of the op in `main` that the compiler's first error is about, if it shows one.
+
+    An argument stands for the first op that reads it, and an op of a decomposition for its composite.
+    """
     first = _DIAGNOSTIC.search(output)
     place = first and _PLACE.search(output, first.start(), first.start(1))
-    return int(place[1]) if place else None
+    lines = without_markers(program).split("\n")
+    if not first or not place or not 0 < int(place[1]) <= len(lines):
+        return None
+    number = int(place[1])
+    functions = [found for line in lines[:number] if (found := _FUNCTION.match(line))]
+    if functions[1:]:
+        name = f"@{functions[-1][1]}"
+    elif numbered := re.search(r"for argument (\d+)", first[1]):
+        name = f"%arg{numbered[1]}"
+    elif argument := functions and re.match(r"%arg\d+(?=:)", lines[number - 1][int(place[2]) - 1 :]):
+        name = argument[0]
+    else:
+        return number if functions and not _FUNCTION.match(lines[number - 1]) else None
+    uses = re.compile(rf"= .*{name}\b")
+    return next(
+        (n for n, line in enumerate(lines, 1) if not _FUNCTION.match(line) and uses.search(line)), None
+    )
 
 
 def diagnose(output: str, error: str, compiled: bool, crashed: bool = False) -> Diagnosis:

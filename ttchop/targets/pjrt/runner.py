@@ -79,7 +79,7 @@ class PjrtRunner:
             replace(job, program=replace(job.program, mesh=ONE_CHIP), depth="compile"), skip
         )
         if not got_through_compiler(whole.verdict.stage):
-            line = line_of_diagnostic(whole.verdict.trace)
+            line = line_of_diagnostic(whole.verdict.trace, job.text)
             return replace(whole, verdict=replace(whole.verdict, first_bad_line=line))
         return verdict.undecided(result, doubt)
 

@@ -52,7 +52,7 @@ def attempt(worker: Worker, job: Job, target: Target, folder: Path) -> tuple[Res
         verdict, reusable = _failed(job, target, ending, stage, output)
         seconds["run" if compiled else "compile"] = time.monotonic() - started - sum(seconds.values())
         if job.program.mesh != ONE_CHIP and not compiled:  # no op is tested alone, so this is all the blame
-            verdict = replace(verdict, first_bad_line=line_of_diagnostic(output))
+            verdict = replace(verdict, first_bad_line=line_of_diagnostic(output, job.text))
     if compiled:
         ops = ops_in(files["ttnn"].decode(errors="replace"))
         verdict = replace(verdict, memory=compiled.memory, own_ops=libtt.own_ops(target, ops))

@@ -98,9 +98,8 @@ def install():
                 stage = Path(options["export_path"], "irs/shlo_compiler_1.mlir")
                 stage.parent.mkdir(parents=True)
                 stage.write_text("    return %arg0 : as the results are split like it")
-                text = re.sub(
-                    r"x(\d+)x", lambda size: f"x{int(size[1]) // mesh[1]}x", without_shardings(text)
-                )
+                text = re.sub(r"x(\d+)x", lambda size: f"x{int(size[1]) // mesh[1]}x", text)
+                text = without_shardings(text)
             return text, super().compile(text, options, mesh)
 
         def run_on_mesh(self, executable, inputs, program, fetch):
