@@ -206,6 +206,20 @@ def test_a_rule_that_does_not_fit_its_call_is_no_rule():
     assert words_of("tt.scaled_dot_product_attention", Call([(2, 8)], [(2, 8)], "")) is None
 
 
+def test_an_op_in_a_loop_has_no_bridge():
+    table = "tensor<64x64xbf16>"
+    job = sharded(
+        ["64/1x64xbf16", "64xi32", "i1"],
+        "64x64xbf16",
+        f"%r = stablehlo.while(%t = %a0) : {table} cond {{ stablehlo.return %a2 : tensor<i1> }} do {{",
+        '%g = "stablehlo.gather"(%t, %a1) <{dimension_numbers = #stablehlo.gather<offset_dims = [1],'
+        " collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1>, slice_sizes = array<i64:"
+        f" 1, 64>}}> : ({table}, tensor<64xi32>) -> {table} stablehlo.return %g : {table} }}",
+    )
+    text, [left] = bridge(job.text)
+    assert (text, left.name, left.split) == (job.text, "stablehlo.gather", True)
+
+
 def fill(cache):
     return call("fill_cache", {"batch_offset": 0}, [cache, "1x4x32x64xbf16"], "1x4x64x64xbf16")
 

@@ -163,8 +163,10 @@ def _tensors(op: Any, line: int, words: list[str] | None) -> list[_Tensor]:
 
 def _spec_of(value: Any) -> Spec:
     if isinstance(value.owner, ir.Block):
-        number = ir.BlockArgument(value).arg_number
-        return spec_in(str(ir.ArrayAttr(value.owner.owner.attributes["arg_attrs"])[number]))
+        number, outer = ir.BlockArgument(value).arg_number, value.owner.owner
+        if "arg_attrs" in outer.attributes:
+            return spec_in(str(ir.ArrayAttr(outer.attributes["arg_attrs"])[number]))
+        return _spec_of(outer.operands[number]) if outer.operation.name == "stablehlo.while" else ()
     attributes = value.owner.attributes
     for name in ("sdy.sharding", "sharding"):  # of an op, and of a constraint
         if name in attributes:

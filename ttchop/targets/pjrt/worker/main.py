@@ -182,7 +182,7 @@ def _run_on_cpus(job: Job, folder: Path, channel: Channel) -> Finished:
     """Checks the numbers of the program that the plugin has partitioned. Only PyTorch's can judge them."""
     started, sample = time.perf_counter(), sample_of(job)
     if sample is None or job.tolerance is None:
-        return Finished()
+        return Finished(only_compiled=True)
     compared = _call_plugin(
         check_partitioned, job, folder, sample, lambda partial: channel.send(SoFar(partial))
     )
