@@ -132,7 +132,7 @@ def test_each_bad_sharding_is_blamed_on_its_module_and_shrunk_with_its_shardings
         analysis = project.analysis(name=name)
         [finding] = analysis["findings"]
         assert finding["op"].startswith("stablehlo.") and finding["source"].startswith("transformers/")
-        assert {one.split()[0] for one in finding["shardings"]} == {"operand", "result"}
+        assert {one["text"].split()[0] for one in finding["shardings"]} == {"operand", "result"}
         statuses = {one["path"]: one["status"] for one in analysis["modules"]}
         assert (statuses[module], statuses["model.layers.0.mlp"]) == ("failed", "skipped")
 

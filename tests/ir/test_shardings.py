@@ -75,7 +75,7 @@ def test_a_split_over_a_part_of_an_axis_is_said_and_is_not_given_to_an_argument(
     graph, text = exported
     parts = Parts(text.decode(), sharded_program(graph.program, text, (1, 8), [(), ((), (1,)), ()])[0])
     [line] = next(one.lines for one in graph.ops if one.program.op == "stablehlo.reshape")
-    assert parts.shardings_at(line + LINES_ADDED, ("batch", "model")) == [
+    assert [one.text for one in parts.shardings_at(line + LINES_ADDED, ("batch", "model"))] == [
         'operand 8x64xf32 (None, "model")',
         'result 8x4x16xf32 (None, "model", "model"), over a part of the axis',
     ]

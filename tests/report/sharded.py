@@ -8,13 +8,16 @@ from ttchop.records.machines import MACHINES
 from ttchop.records.memory import Memory, MemoryUse
 from ttchop.records.module_paths import ROOT
 from ttchop.records.options import Options
-from ttchop.records.sharding import Collective, Replicated, Sharding
+from ttchop.records.sharding import Collective, OpSharding, Replicated, Sharding
 from ttchop.records.verdict import Tensor
 
 GIB = 2**30
 OPS = [("abs", "stem"), ("cbrt", "block.suspect")]
 REDUCE = Collective(op="all_reduce", module="block.suspect", source="model.py:14", count=80, bytes=2**21)
-SHARDINGS = ('operand 1x32x6x64xbf16 (None, None, "model", None)', "result 64xbf16 replicated")
+SHARDINGS = (
+    OpSharding('operand 1x32x6x64xbf16 (None, None, "model", None)', (1, 32, 6, 64), ((), (), (1,), ())),
+    OpSharding("result 64xbf16 replicated", (64,), ()),
+)
 
 
 def account(weights, machine="p300"):

@@ -16,7 +16,7 @@ from ttchop.config.specs import with_options
 from ttchop.errors import InputError
 from ttchop.privacy.gate import redacted
 from ttchop.records.options import Options
-from ttchop.records.sharding import UNUSED_SPECS
+from ttchop.records.sharding import UNUSED_SPECS, OpSharding
 from ttchop.records.verdict import Program
 from ttchop.replay.recorded import RecordedTest, read_case
 from ttchop.replay.retest import options_for
@@ -68,7 +68,7 @@ def test_the_json():
     ]
     replicated = [{"name": "embed", "bytes": 2 * GIB}]
     assert found["sharding"] == {"axes": ["batch", "model"], "source": "specs", "replicated": replicated}
-    assert run_json(run_of(refused()))["findings"][0]["shardings"] == list(SHARDINGS)
+    assert run_json(run_of(refused()))["findings"][0]["shardings"] == [one.text for one in SHARDINGS]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_every_report_names_the_shardings_and_none_says_one_chip(tmp_path):
     out = write(tmp_path, run)
     texts = [path.read_text() for path in (out / "summary.md", *out.glob("repro/*/issue.md"))]
     for text in [*texts, printed(refused()), junit_xml(run).decode()]:
-        assert SHARDINGS[0] in text
+        assert SHARDINGS[0].text in text
         assert "p300, 2 chips as 1x2" in text
         assert not re.search("1 chip|pass one by one", text)
     modules = json.loads((out / "unique_modules.json").read_text())
@@ -152,15 +152,14 @@ def test_more_chips_are_not_proposed_for_weights_that_stay_whole():
     ],
 )
 def test_heads_that_do_not_divide_get_a_mesh_on_which_they_do(machine, message, heads, proposed):
-    met = (f'result 1x{heads}x2x64xbf16 (None, "model", "model", None), over a part of the axis',)
+    met = (OpSharding("result", (1, heads, 2, 64), ((), (1,), (1,), ())),)
     text = advice(refused(machine, message=message, shardings=met))
     assert commands(text) == proposed
     assert f"a dimension of {heads} is split" in text
 
 
-@pytest.mark.parametrize("met", [(), (HOSTILE,), ('result 4xf32 ("other",)',), ("result 4xf32 (7)",)])
-def test_shardings_that_cannot_be_read_give_no_mesh(met):
-    text = advice(refused("lb-blackhole", message=RESHAPE, shardings=met))
+def test_without_shardings_no_mesh_is_proposed():
+    text = advice(refused("lb-blackhole", message=RESHAPE, shardings=()))
     assert commands(text) == []
     assert "replicate the weights" in text
 

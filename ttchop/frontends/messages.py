@@ -165,7 +165,7 @@ class SpecsOfResults(AboutGraph, tag=True):
 
 
 class ShardingsAt(AboutGraph, tag=True):
-    """Asks for the shardings that meet at the op on a line, as a list of texts for Finding.shardings."""
+    """Asks for the shardings that meet at the op on a line. The answer is a list of OpSharding."""
 
     line: int
     axes: Axes

@@ -40,6 +40,7 @@ _ROWS: dict[type[Struct], dict[str, str]] = {
     },
     run.Toolchain: {"kept": "front_end target arch stands_for", "words": "plugin", "path": "parts"},
     sharding.Sharding: {"kept": "mesh axes source replicated"},
+    sharding.OpSharding: {"kept": "text shape spec"},
     sharding.Replicated: {"kept": "name bytes"},
     sharding.Collective: {"kept": "op module count bytes", "path": "source"},
     run.Provenance: {"kept": "variables", "path": "files functions packages"},

@@ -16,7 +16,7 @@ from ttchop.records.kinds import KINDS, Kind, KindInfo
 from ttchop.records.memory import Memory, MemoryUse
 from ttchop.records.module_paths import ModulePath
 from ttchop.records.options import KnownFailure, Options
-from ttchop.records.sharding import Collective, Sharding
+from ttchop.records.sharding import Collective, OpSharding, Sharding
 from ttchop.records.targets import TargetInfo, target_info
 from ttchop.records.verdict import AtenCall, Comparison, Test, Verdict
 from ttchop.records.vetted import Vetted
@@ -141,7 +141,7 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     numbers: Comparison | None = None
     lowered_away: bool | None = None  # if it fails only alone: whether the TTNN around it lacks the op
     behind: tuple[str, ...] = ()  # it shows only with the workarounds of these findings
-    shardings: tuple[str, ...] = ()  # on several chips, as in: result 64x8xbf16 ("model", None)
+    shardings: tuple[OpSharding, ...] = ()  # on several chips, those that met at its op
     stand_ins: bool = False  # in a copy for others: its program or its call has other numbers
 
     @property

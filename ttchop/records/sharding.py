@@ -53,6 +53,14 @@ class Sharding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     replicated: tuple[Replicated, ...] = ()  # the largest such weights, from the largest down
 
 
+class OpSharding(Struct, frozen=True):
+    """An operand or a result of an op, with the spec that reaches it."""
+
+    text: str  # result 64x8xbf16 ("model", None)
+    shape: tuple[int, ...]
+    spec: Spec  # an axis with more chips than a dimension can take goes on into the next
+
+
 class Collective(Struct, frozen=True, kw_only=True):
     """The like exchanges between chips that one line of a unique module causes."""
 

@@ -30,7 +30,7 @@ def finding_json(finding: Finding, prefix: str = "") -> dict[str, Any]:
         "modules": list(finding.modules),
         "source": finding.source,
         "message": finding.message,
-        "shardings": list(finding.shardings),
+        "shardings": [one.text for one in finding.shardings],
         "stage": finding.stage,
         "backward": finding.backward,
         "repro": folder + repro_folder(finding),

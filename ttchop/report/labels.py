@@ -190,7 +190,7 @@ def facts(finding: Finding, test: Test | None) -> list[Fact]:
 
 def shardings(finding: Finding) -> str:
     """Returns the shardings that met at a finding's op, or "" if they are not known."""
-    return "; ".join(finding.shardings)
+    return "; ".join(one.text for one in finding.shardings)
 
 
 def _ttnn_call(verdict: Verdict) -> str:

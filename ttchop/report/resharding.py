@@ -1,21 +1,18 @@
 """Advice on a failure of a sharded graph: how its sharding may cause it, and what else to try."""
 
-import ast
 import math
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from ttchop.records.machines import MACHINES, Mesh, mesh_text
 from ttchop.records.run import Analysis, Finding
-from ttchop.records.sharding import Sharding
 from ttchop.records.verdict import Program
 from ttchop.report.commands import on_machine, on_one_chip
 from ttchop.report.fitting import suits
 from ttchop.report.sharding import where_specs_go
 
 # The size of a dimension, and the axes of the mesh that split it.
-_Split = tuple[int, list[int]]
+_Split = tuple[int, tuple[int, ...]]
 
 _UNEVEN = {
     "number of output elements .* doesn't match": "A reshape cuts across the chips' parts of a dimension, as"
@@ -24,7 +21,6 @@ _UNEVEN = {
     " elements, as when there are fewer key-value heads than chips.",
 }
 _PERMUTE = re.compile("CollectivePermuteOp|collective_permute")
-_SPLIT_TENSOR = re.compile(r" ((?:\d+x)+)\w+ (\(.*\))")  # in Finding.shardings: its shape and its spec
 
 
 def sharding_hint(finding: Finding, program: Program, analysis: Analysis) -> tuple[str, str] | None:
@@ -46,7 +42,7 @@ def sharding_hint(finding: Finding, program: Program, analysis: Analysis) -> tup
     meaning = next((text for words, text in _UNEVEN.items() if re.search(words, finding.message)), None)
     if meaning is None:
         return None
-    splits = list(_splits(finding, sharding))
+    splits = list(_splits(finding))
     for size, axes in splits:
         if size % (ways := _ways(axes, sharding.mesh)):
             meaning += f" Here a dimension of {size:,} is split {ways} ways."
@@ -66,20 +62,14 @@ def one_chip_step(analysis: Analysis) -> str:
     )
 
 
-def _splits(finding: Finding, sharding: Sharding) -> Iterator[_Split]:
-    """Yields the split dimensions of the tensors of a finding's op, as far as its shardings can be read.
-
-    An axis with more chips than a dimension can take goes on into the next. Only the first counts.
-    """
-    names = [name or str(axis) for axis, name in enumerate(sharding.axes)]
-    for found in filter(None, map(_SPLIT_TENSOR.search, finding.shardings)):
+def _splits(finding: Finding) -> Iterator[_Split]:
+    """Yields the split dimensions of the tensors of a finding's op. An axis counts for the first of its own."""
+    for tensor in finding.shardings:
         taken: set[int] = set()
-        with suppress(ValueError, SyntaxError, TypeError):
-            for size, given in zip(found[1].split("x"), ast.literal_eval(found[2]), strict=False):
-                axes = list(map(names.index, [given] if isinstance(given, str) else given or ()))
-                if not taken.issuperset(axes):
-                    yield int(size), axes
-                taken.update(axes)
+        for size, axes in zip(tensor.shape, tensor.spec, strict=False):
+            if not taken.issuperset(axes):
+                yield size, axes
+            taken.update(axes)
 
 
 def _narrower_meshes(
@@ -99,5 +89,5 @@ def _narrower_meshes(
                 yield name, mesh
 
 
-def _ways(axes: list[int], mesh: Mesh) -> int:
+def _ways(axes: tuple[int, ...], mesh: Mesh) -> int:
     return math.prod(mesh[axis] for axis in axes)

@@ -141,7 +141,7 @@ def _details(model: ModelRun, most: int, folder: Path | None) -> list[str]:
     for row, finding in zip(rows, shown, strict=True):
         advice = advice_on(finding, analysis, model.tickets)
         under = ["The advice above holds here too."] if advice == above else _advice(finding, advice, folder)
-        said = [finding.message, *finding.shardings[:_MOST_SHARDINGS]]
+        said = [finding.message, *(one.text for one in finding.shardings[:_MOST_SHARDINGS])]
         said += ["and more tensors in the report"] if finding.shardings[_MOST_SHARDINGS:] else []
         lines += [row, *(f"  {one_line(line, _LONGEST_MESSAGE)}" for line in said)]
         lines += [f"  {line}" for line in under]

@@ -13,7 +13,7 @@ from ttchop.frontends.messages import MakeSubgraph, ShardingsAt, Subgraph
 from ttchop.records.cause import normalize_message
 from ttchop.records.machines import ONE_CHIP
 from ttchop.records.run import Finding
-from ttchop.records.sharding import Axes
+from ttchop.records.sharding import Axes, OpSharding
 from ttchop.records.verdict import WHOLE_GRAPH, Program
 from ttchop_cache import Store
 from ttchop_cache.digests import Key
@@ -63,12 +63,14 @@ def shrink(
     return best
 
 
-def shardings_at(failure: Observation, axes: Axes, worker: LoadedModel, store: Store) -> tuple[str, ...]:
+def shardings_at(
+    failure: Observation, axes: Axes, worker: LoadedModel, store: Store
+) -> tuple[OpSharding, ...]:
     """Returns the tensors of the op that a sharded graph's failure names, each with its spec."""
     if _is_sharded(failure) and failure.verdict and failure.op != WHOLE_GRAPH:
         with suppress(OutOfTimeError, ToolError):  # the finding stands without them
             request = ShardingsAt(*_graph_of(failure, store), failure.verdict.first_bad_line or 0, axes)
-            return tuple(worker.ask(request, list[str]))
+            return tuple(worker.ask(request, list[OpSharding]))
     return ()
 
 

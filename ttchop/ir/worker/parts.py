@@ -11,7 +11,7 @@ from ttchop.ir.worker.propagation import propagated
 from ttchop.ir.worker.reader import read_graphs
 from ttchop.ir.worker.split import Splitter
 from ttchop.records.machines import ONE_CHIP
-from ttchop.records.sharding import Axes, Spec, divides, spec_text
+from ttchop.records.sharding import Axes, OpSharding, Spec, divides, spec_text
 from ttchop.records.verdict import Program
 from ttchop_cache.digests import Digest
 
@@ -40,15 +40,16 @@ class Parts:
         """Returns the spec with which each result of the whole comes to a later graph."""
         return self._as_arguments(self._splitter.graph.results)
 
-    def shardings_at(self, line: int, axes: Axes) -> list[str]:
-        """Describes the operands and the results of the op on a line, each with the spec that reaches it."""
-        part = self._part([line])
-        return [
-            f"{role} {tensor(value)} {spec_text(self._specs.get(value, ()), axes)}"
-            + ", over a part of the axis" * (not self._divides(value))
-            for role, values in (("operand", part.arguments), ("result", part.results))
-            for value in values
-        ]
+    def shardings_at(self, line: int, axes: Axes) -> list[OpSharding]:
+        """Returns the operands and the results of the op on a line, each with the spec that reaches it."""
+        part, found = self._part([line]), []
+        for role, values in (("operand", part.arguments), ("result", part.results)):
+            for value in values:
+                spec = self._specs.get(value, ())
+                partly = "" if self._divides(value) else ", over a part of the axis"
+                text = f"{role} {tensor(value)} {spec_text(spec, axes)}{partly}"
+                found.append(OpSharding(text, tensor(value).shape, spec))
+        return found
 
     def _part(self, lines: Container[int]) -> Graph:
         splitter, shift = self._splitter, 0 if self._mesh == ONE_CHIP else LINES_ADDED
