@@ -7,7 +7,7 @@ the one that reaches it, and the one that the op needs. The compiler makes colle
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -28,8 +28,9 @@ _SHARDING = re.compile(r"<@mesh, \[[^\]]*\]")
 _LINE = re.compile(r'"-":(\d+)')
 # As near to tt-mlir's steps as jaxlib's passes go.
 _PROPAGATION = (
-    "func.func(sdy-constant-or-scalar-splitter, sdy-apply-sharding-constraints),"
-    " sdy-user-priority-propagate{conservative-propagation=true}"
+    "sdy-constant-or-scalar-splitter",
+    "sdy-apply-sharding-constraints",
+    "sdy-user-priority-propagate{conservative-propagation=true}",
 )
 
 
@@ -62,7 +63,7 @@ def bridge(text: str) -> tuple[str, list[Unbridged]]:
         module = mlir.parse(_COMPOSITE.sub(_call_unless_it_has_a_rule, without_markers(text)))
     except UnreadableError:  # the compiler will say why
         return text, []
-    for op, _ in _ops_in_doubt(_main_after("inline", module)):
+    for op, _ in _ops_in_doubt(_main_after(["inline"], module)):
         _write_rule(op)
     editor, left = _Editor(text.split("\n")), []
     for op, in_main in _ops_in_doubt(_main_after(_PROPAGATION, module)):
@@ -84,9 +85,14 @@ def _call_unless_it_has_a_rule(composite: re.Match[str]) -> str:
     return composite[0] if composite[1] in RULES else f"func.call {composite[3]}({composite[2]}) : ("
 
 
-def _main_after(passes: str, module: Any) -> Any:
+def _main_after(passes: Sequence[str], module: Any) -> Any:
     """Runs passes on a module, and returns its first function."""
-    passmanager.PassManager.parse(f"builtin.module({passes})", mlir.context()).run(module.operation)
+    for name in passes:
+        try:
+            manager = passmanager.PassManager.parse(f"builtin.module({name})", mlir.context())
+        except ValueError:  # in this release of jaxlib it works on functions
+            manager = passmanager.PassManager.parse(f"builtin.module(func.func({name}))", mlir.context())
+        manager.run(module.operation)
     return next(op for op in module.body.operations if op.operation.name == "func.func")
 
 
