@@ -56,6 +56,11 @@ BRIDGED = {
         ((), (1,)),
         {"rms_norm_pre_all_gather": 1, "all_gather": 1},
     ),
+    "norm across chips with a whole weight": (
+        norm("4x64/1xbf16", "64xbf16"),
+        ((), (1,)),
+        {"rms_norm_pre_all_gather": 1, "all_gather": 1},
+    ),
     "norm with a split weight": (
         norm("4x64xbf16", "64/1xbf16"),
         ((), (1,)),

@@ -51,7 +51,7 @@ def test_a_right_partitioning_matches_and_a_wrong_one_is_blamed(pool_of, tmp_pat
     written = np.concatenate([cache[:, :, :40], token, cache[:, :, 41:]], 2)
     for job, inputs, expected in [
         (norm("4/1x64/0xbf16", "64/0xbf16", **FIELDS), [x, weight], normed),
-        (norm("4/0x64/1xbf16", "64/1xbf16", **FIELDS), [x, weight], normed),
+        (norm("4/0x64/1xbf16", "64xbf16", **FIELDS), [x, weight], normed),
         (embedding("64/1x64/0xbf16", **FIELDS), [values(64, 64), rows], values(64, 64)[rows]),
         (cache_write("2x4/0x64/1x32xbf16", **FIELDS), [cache, np.int32([[40]]), token], written),
     ]:

@@ -157,13 +157,17 @@ def _factor(number: int) -> str:
 
 def _tensors(op: Any, line: int, words: list[str] | None) -> list[_Tensor]:
     """Returns the operands and then the results of an op, with the shardings that reach them."""
-    found = []
+    found: list[_Tensor] = []
     for number, value in enumerate([*op.operands, *_results(op)]):
         place, result = line, number - len(op.operands) if number >= len(op.operands) else None
         if result is not None and _gives_tuple(op):
             place, result = mlir.line_of(str(value.owner.location)), 0
-        spec = _spec_of(value) or ((),) * len(_shape(value))
-        found.append(_Tensor(words[number] if words else "", str(value.type), spec, place, result))
+        word, spec = words[number] if words else "", _spec_of(value) or ((),) * len(_shape(value))
+        # tt-xla reshapes a vector around its marker, so a norm's whole weight takes on the input's sharding.
+        # The compiler's distributed norm relies on that.
+        if found and spec == ((),) and word.isupper() and word in found[0].word:
+            spec = (found[0].spec[found[0].word.index(word)],)
+        found.append(_Tensor(word, str(value.type), spec, place, result))
     return found
 
 
