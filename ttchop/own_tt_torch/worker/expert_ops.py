@@ -3,7 +3,7 @@
 Shapes are those of the whole mesh. So on the CPU a dispatch is a copy of the tokens for each chip.
 """
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -125,3 +125,11 @@ def all_to_all_combine(
         num_experts_per_tok=num_experts_per_tok,
         output_shard_dim=output_shard_dim,
     )[0]
+
+
+def _no_gradient(context: Any, *gradients: Any) -> NoReturn:
+    raise refusal("The gradient of tt_moe's ops")
+
+
+for _op in (all_to_all_dispatch, moe_expert_token_remap, sparse_matmul, all_to_all_combine):
+    _op.register_autograd(_no_gradient)
