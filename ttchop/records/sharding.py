@@ -16,6 +16,11 @@ Axes = tuple[str | None, str | None]  # the model's own names for the mesh's axe
 Parallel = Literal["tensor", "data"]
 Source = Literal["specs", "plan", "data"]
 
+# A note, by which advice knows that a model can be sharded. Saved runs hold these very words.
+UNUSED_SPECS = (
+    "The model has shard specs, which a build for one chip does not use. To shard it, give --machine."
+)
+
 
 class ShardingRequest(Struct, frozen=True):
     """What the user asks for, as the model's worker is told it. It is in no module key."""
@@ -46,6 +51,14 @@ class Sharding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     axes: Axes
     source: Source  # its own functions, transformers' plan, or --parallel data
     replicated: tuple[Replicated, ...] = ()  # the largest such weights, from the largest down
+
+
+class OpSharding(Struct, frozen=True):
+    """An operand or a result of an op, with the spec that reaches it."""
+
+    text: str  # result 64x8xbf16 ("model", None)
+    shape: tuple[int, ...]
+    spec: Spec  # an axis with more chips than a dimension can take goes on into the next
 
 
 class Collective(Struct, frozen=True, kw_only=True):

@@ -28,7 +28,7 @@ EVIDENCE: dict[Evidence, str] = {
     "fits": "the runtime took every op and placed every buffer; no kernel was built",
     "ran": "it compiled and ran; its numbers were not checked",
     "matched": "it ran, and its numbers matched the reference",
-    "export_matched": "the exported StableHLO matched PyTorch on the CPU; no Tenstorrent code ran",
+    "export_matched": "the exported StableHLO matched PyTorch on the CPU; no Tenstorrent kernel ran",
 }
 KINDS: dict[Kind, str] = {
     "unsupported": "The compiler refused it.",
@@ -49,7 +49,11 @@ STAGES: dict[Stage, str] = {
     "compiled": "a compiled binary",
     "ran": "the end of its run",
 }
-LEVELS: dict[ComparisonLevel, str] = {"export": "PyTorch → StableHLO", "device": "StableHLO → device"}
+LEVELS: dict[ComparisonLevel, str] = {
+    "export": "PyTorch → StableHLO",
+    "partition": "StableHLO → partitioned",
+    "device": "StableHLO → device",
+}
 _ARCHES = {"blackhole": "Blackhole", "wormhole": "Wormhole B0", "cpu": "CPU"}
 
 
@@ -186,7 +190,7 @@ def facts(finding: Finding, test: Test | None) -> list[Fact]:
 
 def shardings(finding: Finding) -> str:
     """Returns the shardings that met at a finding's op, or "" if they are not known."""
-    return "; ".join(finding.shardings)
+    return "; ".join(one.text for one in finding.shardings)
 
 
 def _ttnn_call(verdict: Verdict) -> str:

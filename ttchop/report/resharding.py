@@ -1,21 +1,18 @@
 """Advice on a failure of a sharded graph: how its sharding may cause it, and what else to try."""
 
-import ast
 import math
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from ttchop.records.machines import MACHINES, Mesh, mesh_text
 from ttchop.records.run import Analysis, Finding
-from ttchop.records.sharding import Sharding
 from ttchop.records.verdict import Program
 from ttchop.report.commands import on_machine, on_one_chip
-from ttchop.report.fitting import divides
+from ttchop.report.fitting import suits
 from ttchop.report.sharding import where_specs_go
 
 # The size of a dimension, and the axes of the mesh that split it.
-_Split = tuple[int, list[int]]
+_Split = tuple[int, tuple[int, ...]]
 
 _UNEVEN = {
     "number of output elements .* doesn't match": "A reshape cuts across the chips' parts of a dimension, as"
@@ -31,6 +28,11 @@ def sharding_hint(finding: Finding, program: Program, analysis: Analysis) -> tup
     if not (sharding := analysis.sharding):
         return None
     where = where_specs_go(sharding)
+    if finding.numbers and finding.numbers.level == "partition":
+        return (
+            "The compiler splits it over the chips wrongly: on CPUs it is right whole, and wrong in parts.",
+            f"In {where}, leave the weights that lead to this op replicated, or split another dimension.",
+        )
     if _PERMUTE.search(finding.message):
         return (
             "A tensor has to change its sharding by a collective_permute, which the compiler cannot lower."
@@ -40,12 +42,12 @@ def sharding_hint(finding: Finding, program: Program, analysis: Analysis) -> tup
     meaning = next((text for words, text in _UNEVEN.items() if re.search(words, finding.message)), None)
     if meaning is None:
         return None
-    splits = list(_splits(finding, sharding))
+    splits = list(_splits(finding))
     for size, axes in splits:
         if size % (ways := _ways(axes, sharding.mesh)):
             meaning += f" Here a dimension of {size:,} is split {ways} ways."
             break
-    whole = f"leave the weights that lead to this op replicated, in {where}."
+    whole = f"replicate the weights on both sides of this op, such as all of an attention's, in {where}."
     if not (other := next(_narrower_meshes(splits, program, analysis), None)):
         return meaning, f"To keep that dimension whole, {whole}"
     command = on_machine(analysis, *other)
@@ -60,15 +62,14 @@ def one_chip_step(analysis: Analysis) -> str:
     )
 
 
-def _splits(finding: Finding, sharding: Sharding) -> Iterator[_Split]:
-    """Yields the split dimensions of the operands of a finding's op, as far as its shardings can be read."""
-    names = [name or str(axis) for axis, name in enumerate(sharding.axes)]
-    for operand in finding.shardings:
-        tensor, _, spec = operand.partition(" ")
-        with suppress(ValueError, SyntaxError, TypeError):  # as for "replicated"
-            for size, given in zip(tensor.split("x"), ast.literal_eval(spec), strict=False):
-                if given:
-                    yield int(size), list(map(names.index, [given] if isinstance(given, str) else given))
+def _splits(finding: Finding) -> Iterator[_Split]:
+    """Yields the split dimensions of the tensors of a finding's op. An axis counts for the first of its own."""
+    for tensor in finding.shardings:
+        taken: set[int] = set()
+        for size, axes in zip(tensor.shape, tensor.spec, strict=False):
+            if not taken.issuperset(axes):
+                yield size, axes
+            taken.update(axes)
 
 
 def _narrower_meshes(
@@ -83,10 +84,10 @@ def _narrower_meshes(
         return
     for name, info in reversed(MACHINES.items()):
         for mesh in info.meshes if info.arch == own.arch and 1 < info.chips <= own.chips else ():
-            even = all(size % _ways(axes, mesh) == 0 for size, axes in splits) and divides(program, mesh)
+            even = all(size % _ways(axes, mesh) == 0 for size, axes in splits) and suits(program, mesh)
             if even and any(_ways(axes, mesh) < _ways(axes, program.mesh) for _, axes in splits):
                 yield name, mesh
 
 
-def _ways(axes: list[int], mesh: Mesh) -> int:
+def _ways(axes: tuple[int, ...], mesh: Mesh) -> int:
     return math.prod(mesh[axis] for axis in axes)

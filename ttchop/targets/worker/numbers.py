@@ -10,6 +10,7 @@ from ttchop.ir.worker.input_values import Array, Sample
 from ttchop.ir.worker.reader import read_graphs
 from ttchop.ir.worker.split import Splitter
 from ttchop.records.job import Job
+from ttchop.records.machines import ONE_CHIP
 from ttchop.targets.compared import Compared
 from ttchop.targets.worker.compare import coarsest_float, compare
 from ttchop.targets.worker.saved_values import save_mismatch
@@ -50,7 +51,7 @@ def check_numbers(
     so_far(compared)
     if values and compared.blames_device:
         save_mismatch(values, job, inputs, wanted)
-    if not sample:
+    if not sample or job.program.mesh != ONE_CHIP:  # alone, an op would lack the shardings that reach it
         return compared
     return Compared(compared.levels, _first_bad_line(job, inputs, device, reference))
 
@@ -63,8 +64,12 @@ def compare_levels(
     on_device: bool,
     reference: Reference,
     so_far: Callable[[Compared], None],
+    as_on_chips: Callable[[list[Array]], list[Array]] = list,
 ) -> tuple[Compared, list[Array]]:
-    """Makes the comparisons of `check_numbers`. Also returns the results that were expected."""
+    """Makes the comparisons of `check_numbers`. Also returns the results that were expected.
+
+    If `results` hold each chip's part, `as_on_chips` brings whole ones into that form.
+    """
     assert job.tolerance
     rules = (job.tolerance, job.program.random, coarsest_float(job.text))
     so_far(Compared(no_reference="XLA's CPU backend crashed or hung on it, so there is no reference"))
@@ -81,7 +86,7 @@ def compare_levels(
                 ours if theirs is None else theirs for theirs, ours in zip(pytorch, wanted, strict=True)
             ]
     if on_device:
-        levels.append(compare("device", wanted, results, *rules))
+        levels.append(compare("device", as_on_chips(wanted), results, *rules))
     return Compared(tuple(levels)), wanted
 
 
