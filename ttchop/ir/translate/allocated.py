@@ -14,6 +14,7 @@ from ttchop.ir.translate.graph import HOST_FUNCTION, Call, Graph, Value
 _LARGE = 1024**2  # bytes. A smaller tensor keeps its zeros, as it may hold indices
 _THROUGH_THE_HOST = ("constant", "full", "zeros", "ones", "arange", "to_device", "from_device")
 _TABLE_ROWS = 32
+_SHORT_INDICES = 2**16 - 32  # the longest axis, in whole tiles, for which topk gives uint16
 
 
 def allocated(graph: Graph) -> Graph:
@@ -33,7 +34,7 @@ def allocated(graph: Graph) -> Graph:
         # An op that takes a weight from the host, as a convolution does, has zeros for as long as it runs.
         needed = [value for value in dict.fromkeys(call.operands) if value in absent]
         calls += [_like(call, _made("zeros", value)) for value in needed]
-        calls += _without_bridge(call)
+        calls += _topk_in_bfloat16(call) if call.op == "topk" else _without_bridge(call)
         calls += [_like(call, _freed(value)) for value in needed]
     calls += [_made("zeros", value) for value in dict.fromkeys(graph.results) if value in absent]
     return graph._replace(arguments=[one for one in graph.arguments if not _is_large(one)], calls=calls)
@@ -46,15 +47,34 @@ def _without_bridge(call: Call) -> Iterator[Call]:
         return
     (indices, table), [result] = call.operands, call.results
     shape = (*table.type.shape[:-2], _TABLE_ROWS, table.type.shape[-1])
-    short = _in_bfloat16(table, f"{result.name}_table", shape)
-    rows = _in_bfloat16(result, f"{result.name}_rows")
+    short = _retyped(table, f"{result.name}_table", shape)
+    rows = _retyped(result, f"{result.name}_rows")
     yield _like(call, _made("empty", short))
     yield call._replace(operands=[indices, short], results=[rows])
     yield from (_like(call, one) for one in (_freed(short), _freed(rows), _made("empty", result)))
 
 
-def _in_bfloat16(value: Value, name: str, shape: tuple[int, ...] | None = None) -> Value:
-    layout = value.type.layout._replace(dtype="bf16")
+def _topk_in_bfloat16(call: Call) -> Iterator[Call]:
+    """Yields a topk. One of float32 gets the casts with which Tenstorrent's compiler makes it bfloat16."""
+    match call.operands, call.results, call.attributes:
+        case [given], [values, indices], {"dim": int(axis)} if given.type.layout.dtype == "f32":
+            short = all(size <= _SHORT_INDICES for size in given.type.shape[axis:][:1])
+            cast = _retyped(given, f"{values.name}_from")
+            made = [
+                _retyped(values, f"{values.name}_narrow"),
+                _retyped(indices, f"{indices.name}_narrow", dtype="ui16" if short else "ui32"),
+            ]
+            yield _like(call, _call("typecast", [given], [cast], {}))
+            yield call._replace(operands=[cast], results=made)
+            for narrow, result in zip(made, call.results, strict=True):
+                yield _like(call, _call("typecast", [narrow], [result], {}))
+            yield from (_like(call, _freed(one)) for one in (cast, *made))
+        case _:
+            yield call
+
+
+def _retyped(value: Value, name: str, shape: tuple[int, ...] | None = None, dtype: str = "bf16") -> Value:
+    layout = value.type.layout._replace(dtype=dtype)
     return Value(name, value.type._replace(shape=shape or value.type.shape, layout=layout))
 
 

@@ -1,5 +1,7 @@
 """Judges a program that did not get to its end on the wheel's mock card."""
 
+import re
+
 from msgspec.structs import replace
 
 from ttchop.records.kinds import KINDS
@@ -16,6 +18,9 @@ from ttchop.workers.process import WorkerDiedError
 # compiler relies on that, so a refusal there may be a fault of neither stack alone.
 _WIDENED = """argmax bitwise_not embedding layer_norm paged_scaled_dot_product_attention_decode rms_norm
     scaled_dot_product_attention_decode scatter sign sort topk"""
+# A mock's links are those of one example, and its fabric is always a line. A machine may have others.
+_FABRIC = re.compile(r"fabric|ethernet|\blinks?\b|forwarding|routing|topology", re.I)
+_IDLE_CHIPS = "write_go_signal_to_unused_sub_grids"  # in the stack of a crash
 
 
 def goes_with_wheel(target: Target) -> bool:
@@ -45,10 +50,19 @@ def verdict_of(stopped: Stopped, output: str, target: Target) -> tuple[Verdict, 
         verdict = replace(verdict, first_bad_line=stopped.source_line)
     if KINDS[found.kind].lacks_memory:
         return verdict, found.reusable
+    if stopped.exit_code and _IDLE_CHIPS in output:
+        why = f"the ttnn wheel's mock crashes{where(stopped)}, as on any call that leaves some chips idle"
+        return _undecided(verdict, why), found.reusable
     # Anything but the runtime's own assertion may come from the way in which the script calls it.
     refused = stopped.exit_code is None and found.message.startswith("TT_")
     widened = stopped.call in _WIDENED.split() or "f16" in stopped.dtypes
-    if refused and goes_with_wheel(target) and not widened:
+    of_the_fabric = _FABRIC.search(found.message)
+    if refused and goes_with_wheel(target) and not (widened or of_the_fabric):
         return replace(verdict, first_bad_line=stopped.source_line), found.reusable
-    message = f"the ttnn wheel stops{where(stopped)}, where the plugin's runtime may not: {found.message}"
-    return replace(verdict, kind="inconclusive", evidence="compiled", message=message), found.reusable
+    other = "a real machine" if of_the_fabric else "the plugin's runtime"
+    message = f"the ttnn wheel stops{where(stopped)}, where {other} may not: {found.message}"
+    return _undecided(verdict, message), found.reusable
+
+
+def _undecided(verdict: Verdict, message: str) -> Verdict:
+    return replace(verdict, kind="inconclusive", evidence="compiled", message=message)
