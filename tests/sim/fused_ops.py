@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tests.sim.ttnn_text import one_call
+from tests.sim.ttnn_text import F32, call, graph, one_call, tensor
 from tests.targets.programs import module
 
 _QUERY, _CACHE, _PAGES = "1x2x4x32xbf16", "2x2x128x32xbf16", "8x2x32x32xbf16"
@@ -48,6 +48,11 @@ def _group_norm():
     return module(operands, image, line) + body.replace("@main", "private @body")
 
 
+_ROWS, _SUMS = tensor("1x1x32x128xbf16"), tensor("1x1x32x64xbf16")
+_LAYER_NORM_OF_SUMS = graph(
+    call("layer_norm_pre_all_gather", ["arg0"], result=_SUMS),
+    call("layer_norm_post_all_gather", ["arg0", 0], "epsilon = 1.0e-5"),
+).replace(F32, _ROWS)
 _SWIGLU = module(
     ["4x64xbf16", "64x192xbf16"],
     "4x96xbf16",
@@ -168,6 +173,7 @@ SAMPLES = {
     ),
     "swiglu": Sample("fused_swiglu", _SWIGLU),
     "group norm": Sample("group_norm", _group_norm(), level=1),
+    "layer norm in two steps": Sample("layer_norm_post_all_gather", _LAYER_NORM_OF_SUMS),
     "quantized": Sample("requantize", _QUANTIZED),
     **{
         op: Sample(op, one_call(op, *rest))
@@ -176,6 +182,7 @@ SAMPLES = {
             ("global_avg_pool2d", ["2x8x8x32xbf16"], "2x1x1x32xbf16"),
             ("gelu_bw", [_TILE, _TILE], _TILE, 'approximate = "tanh"'),
             ("dropout", [_TILE], _TILE, "prob = 0.5 : f32, scale = 2.0 : f32, seed = 1 : ui32"),
+            ("rms_norm_pre_all_gather", ["1x1x32x64xbf16"], _TILE),
             ("empty", [], _TILE, "shape = #ttnn.shape<1x1x32x32>"),
             ("dit_rms_norm_unary_fused", [_TILE, "32xbf16"], _TILE, 'epsilon = 1.0e-5, activation = "silu"'),
             (

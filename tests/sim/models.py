@@ -113,3 +113,49 @@ ARITHMETIC = module(
     """,
     inputs="torch.randn(32, 32), torch.rand(32, 32).argsort(1)",
 )
+
+SHARDED_MLP = """
+import torch
+from torch import nn
+
+def load_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(64, 128, bias=False), nn.ReLU(), nn.Linear(128, 64, bias=False)).bfloat16()
+
+def get_inputs():
+    return torch.randn(32, 64, dtype=torch.bfloat16)
+
+def get_mesh_config(chips):
+    return (1, chips), ("batch", "model")
+
+def load_shard_spec(model):
+    return {model[0].weight: ("model", None), model[2].weight: (None, "model")}
+"""
+
+# Its weights are split along both axes of a 2x2 mesh, and so are the rows of its norms.
+SHARDED_LLAMA = """
+import torch
+import transformers
+
+def load_model():
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=512, hidden_size=256, intermediate_size=512, num_hidden_layers=2)
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=8, num_key_value_heads=4, use_cache=False)
+    return transformers.LlamaForCausalLM(config).bfloat16().eval()
+
+def get_inputs():
+    return torch.randint(0, 512, (1, 32))
+
+def get_mesh_config(chips):
+    return (2, chips // 2), ("batch", "model")
+
+def load_shard_spec(model):
+    def spec(name):
+        if "norm" in name:
+            return ("batch",)
+        if "embed" in name:
+            return (None, "batch")
+        return ("batch", "model") if "o_proj" in name or "down_proj" in name else ("model", "batch")
+
+    return {weight: spec(name) for name, weight in model.named_parameters()}
+"""

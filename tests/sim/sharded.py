@@ -1,6 +1,9 @@
 """Small programs for a mesh, each with the collectives that the compiler makes of it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
 
 from ttchop.ir.shardings import with_shardings
 from ttchop.records.job import Job
@@ -21,7 +24,9 @@ class Sharded(NamedTuple):
     arguments: list  # each one's shape and spec
     result: tuple
     lines: list
+    computes: Callable  # the same with numpy
     ops: frozenset = frozenset()
+    functions: str = ""
 
     def job(self, mesh, depth="fit", **fields):
         inputs = tuple(
@@ -30,8 +35,9 @@ class Sharded(NamedTuple):
         )
         signature = ", ".join(f"%arg{n}: {tensor(one.shape)}" for n, one in enumerate(inputs))
         result = tensor(self.result)
-        head = ["module {", f"func.func @main({signature}) -> {result} {{"]
-        whole = "\n".join([*head, *self.lines, f"return %r : {result}", "}", "}"])
+        head = ["module {", f"  func.func @main({signature}) -> {result} {{"]
+        body = [f"    {line}" for line in (*self.lines, f"return %r : {result}")]
+        whole = "\n".join([*head, *body, "  }", self.functions, "}"])
         text = with_shardings(whole, mesh, [one.spec for one in inputs])
         outputs = (Tensor(self.result, "bf16"),)
         program = Program(digest(text.encode()), WHOLE_GRAPH, inputs, outputs, mesh=mesh)
@@ -52,7 +58,7 @@ def product(sizes, specs, ops=(), then=None):
         f" : ({tensor(left)}, {tensor(right)}) -> {tensor(result)}",
         *([constraint("%r", "%p", then, result)] if then else []),
     ]
-    return Sharded(list(zip((left, right), specs, strict=True)), result, lines, frozenset(ops))
+    return Sharded(list(zip((left, right), specs, strict=True)), result, lines, np.matmul, frozenset(ops))
 
 
 def resharded(before, after, ops):
@@ -64,7 +70,28 @@ def resharded(before, after, ops):
         constraint("%c", "%b", after, shape),
         f"%r = stablehlo.negate %c : {tensor(shape)}",
     ]
-    return Sharded([(shape, before)], shape, lines, frozenset(ops))
+    return Sharded([(shape, before)], shape, lines, lambda x: -2 * x, frozenset(ops))
+
+
+def normed(rows, ops):
+    """An RMS norm of rows that are split. The compiler replaces the composite whole, so any body serves."""
+    shape = (1, rows, 256)
+    types = f"{tensor(shape)}, {tensor([256])}"
+    line = (
+        '%r = stablehlo.composite "tenstorrent.rms_norm" %arg0, %arg1 {composite_attributes = {epsilon ='
+        " 1.0e-05 : f32, normalized_shape = dense<256> : tensor<1xi64>}, decomposition = @body}"
+        f" : ({types}) -> {tensor(shape)}"
+    )
+    body = (
+        f"func.func private @body(%arg0: {tensor(shape)}, %arg1: {tensor([256])}) -> {tensor(shape)} {{\n"
+        f"%0 = stablehlo.negate %arg0 : {tensor(shape)}\nreturn %0 : {tensor(shape)}\n}}"
+    )
+
+    def computes(x, weight):
+        return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + 1e-5) * weight
+
+    arguments = [(shape, ((), (), (1,))), ((256,), ((1,),))]
+    return Sharded(arguments, shape, [line], computes, frozenset(ops), body)
 
 
 SUMMED = product((32, 1024, 256), [COLUMNS, ROWS], ["all_reduce"])
@@ -75,5 +102,7 @@ PROGRAMS = {
     "partitioned": resharded(((), ()), COLUMNS, ["mesh_partition"]),
     "turned": resharded(ROWS, COLUMNS, ["point_to_point"]),
     "on two axes": product((64, 1024, 256), [((), (0,)), ((0,), (1,))], ["all_reduce"]),
+    "fused norm": normed(32, ["distributed_rms_norm", "create_global_semaphore"]),
+    "norm in steps": normed(64, ["rms_norm_pre_all_gather", "all_gather"]),
     "replicated": product((32, 64, 32), [(), ()]),
 }

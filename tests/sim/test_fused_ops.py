@@ -11,6 +11,7 @@ from tests.sim.conftest import needs_simulator
 from tests.sim.fused_ops import SAMPLES
 from tests.sim.wheel_on_mock import ttnn_of
 from ttchop.deps.variables import SIMULATOR
+from ttchop.ir.translate import lockstep
 from ttchop.ir.translate.ops import OPS
 from ttchop.ir.translate.script import translate
 from ttchop.records.job import Tolerance
@@ -26,20 +27,17 @@ from ttchop.targets.worker.compare import compare
 WITHOUT_A_ROW = {"constant", "deallocate", "get_device"}  # the translator has code for each
 LIBTTS_OWN = {"bitwise_right_shift", "fused_swiglu"}
 LEFT_OUT = {
-    "It moves data between chips, or serves an op that does.": """aggregate_tensor all_gather all_reduce
-        all_reduce_async all_to_all_combine all_to_all_dispatch all_to_all_dispatch_metadata
-        allocate_moe_compute_semaphore create_global_semaphore distribute_tensor distributed_layer_norm
-        distributed_rms_norm layer_norm_post_all_gather layer_norm_pre_all_gather mesh_partition moe_compute
-        moe_expert_token_remap moe_gpt point_to_point prepare_moe_compute_w0_w1_weights
-        prepare_moe_compute_w2_weights reduce_scatter reset_global_semaphore rms_norm_pre_all_gather
-        selective_reduce_combine""",
+    "It spreads or collects a tensor that is not sharded beforehand.": "aggregate_tensor distribute_tensor",
+    "It is part of a fused kernel for experts, which ttchop's tt_torch does not call.": """moe_compute moe_gpt
+        all_to_all_dispatch_metadata allocate_moe_compute_semaphore prepare_moe_compute_w0_w1_weights
+        prepare_moe_compute_w2_weights selective_reduce_combine""",
     "Only enable_trace gives it, and the simulator's slow dispatch has no traces.": """begin_trace_capture
         capture_or_execute_trace copy end_trace_capture execute_trace write_tensor""",
     "It runs a kernel that is written or generated for the program.": "d2m_subgraph generic",
     "It calls tt-train's library, and not ttnn.": "adamw sdpa_bw sdpa_fw",
     "It reads or writes a file, for generated code or for debugging.": "dump_tensor load_tensor",
-    "The compiler replaces it with other ops before it ends.": "to_tensor_spec",
-    "No StableHLO is lowered to it.": "alloc assign rotary_embedding_llama topk_router_gpt",
+    "The compiler replaces it with other ops before it ends.": "distributed_layer_norm to_tensor_spec",
+    "No StableHLO is lowered to it.": "all_reduce_async alloc rotary_embedding_llama topk_router_gpt",
 }
 
 
@@ -49,7 +47,13 @@ def test_each_op_of_the_dialect_is_translated_or_left_out_for_a_reason():
 
 
 def test_each_translated_op_has_a_formula_unless_its_values_are_unpredictable():
-    assert sorted([*exact.FORMULAS, *exact.UNPREDICTABLE]) == sorted([*OPS, "constant"])
+    not_on_the_chip = [
+        *lockstep.ALONG_AN_AXIS,
+        lockstep.BETWEEN_TWO,
+        *lockstep.NEEDLESS,
+        *lockstep.NEED_A_MESH,
+    ]
+    assert sorted([*exact.FORMULAS, *exact.UNPREDICTABLE, *not_on_the_chip]) == sorted([*OPS, "constant"])
 
 
 def lowered(sample, pool):

@@ -8,8 +8,9 @@ import shlex
 import pytest
 
 from tests.engine.project import Project, module, work
+from tests.sim import models
 from tests.targets import programs
-from ttchop.deps.variables import SIMULATOR
+from ttchop.deps.variables import MOCK_DESCRIPTOR, SIMULATOR
 from ttchop.errors import InputError, TargetError
 from ttchop.records.options import Options
 from ttchop.targets.resolve import resolve
@@ -29,7 +30,8 @@ def home(wheel_home, wheel_on_mock, tmp_path_factory):
     (own.folder / "lib").symlink_to(real.folder / "lib")
     variables = [f"{name}={value}" for name, value in wheel_on_mock.environ.items() if name.startswith("TT_")]
     command = shlex.join(["env", "-u", SIMULATOR, *variables, str(real.python)])
-    own.python.write_text(f'#!/bin/sh\necho >> {made}/starts\nexec {command} "$@"\n')
+    machines = f'case ${MOCK_DESCRIPTOR} in *P300*) exec {real.python} "$@"; esac'  # they keep their mock
+    own.python.write_text(f'#!/bin/sh\necho >> {made}/starts\n{machines}\nexec {command} "$@"\n')
     own.python.chmod(0o700)
     simulator_in(made, "blackhole").parent.mkdir()
     simulator_in(made, "blackhole").write_text("first")
@@ -75,6 +77,19 @@ def test_a_second_build_starts_no_simulator(built, home):
     project, starts = built[0], (home / "starts").read_text()
     assert work(project.build("model.py", "--target", "sim", "--sim-budget", "5", flags=())) == (True, 0, 0)
     assert (home / "starts").read_text() == starts
+
+
+def test_a_machines_chips_run_in_lockstep_and_so_does_the_script(project, home):
+    project.env["TTCHOP_HOME"] = str(home)
+    project.write("model.py", models.SHARDED_MLP)
+    result = project.build("model.py", "--target", "sim", "--machine", "p300", "--dir", "out", flags=())
+    [finding] = result["findings"]
+    assert finding["kind"] == "mismatch" and "It starts at ttnn." in finding["message"]
+    assert any("no collective's kernel was tested" in note for note in result["notes"])
+    script = project.path / "out" / finding["repro"] / "repro_ttnn.py"
+    assert "_chip1" in script.read_text() and "ttnn.all_reduce" not in script.read_text()
+    project.ttchop("report", "latest", "--dir", "out", "--share-values")
+    assert "result 0: MISMATCH" in project.run(wheel_in(home).python, "-I", script, code=1).out
 
 
 def test_an_op_that_the_translator_lacks_is_inconclusive_by_name(project, home):

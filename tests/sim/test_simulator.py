@@ -96,6 +96,13 @@ def test_a_transformer_matches_pytorch_whole_and_a_second_build_simulates_nothin
     assert work(build(simulating, models.TRANSFORMER, "--sim-budget", "0")) == (True, 0, 0)
 
 
+@pytest.mark.full
+def test_a_sharded_llama_matches_with_its_chips_in_lockstep(simulating):
+    result = build(simulating, models.SHARDED_LLAMA, "--machine", "qb2-blackhole")
+    assert (result["evidence"], result["findings"]) == ("matched", [])
+    assert {"all_reduce", "distributed_rms_norm"} <= {one["op"] for one in result["collectives"]}
+
+
 def test_doctor_adds_two_tensors_on_it(simulating):
     [check] = (
         one for one in simulating.ttchop("doctor", "--json").json()["checks"] if one["name"] == "simulator"

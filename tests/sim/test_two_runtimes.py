@@ -145,6 +145,17 @@ def test_a_failure_of_a_large_program_is_the_plugins_own(pool):
     assert (found.kind, found.wheel) == ("runtime_error", "")
 
 
+@pytest.mark.slow
+def test_a_topk_of_float32_is_placed_as_tenstorrents_compiler_would_cast_it(pool):
+    source = programs.module(
+        ["64x32xf32"],
+        "64x2xf32",
+        "%r, %i = chlo.top_k(%a0, k = 2) : tensor<64x32xf32> -> (tensor<64x2xf32>, tensor<64x2xi32>)",
+    )
+    found = on_the_wheel(pool, job(source, "fit"))
+    assert (found.evidence, bool(found.wheel)) == ("fits", True), found.message
+
+
 @pytest.mark.full
 def test_depth_run_builds_the_wheels_kernels(pool):
     found = verdict(pool, LARGE, "run")
@@ -189,6 +200,7 @@ _LIBTT = Target(name="mock", arch="blackhole", plugin="libtt.so", label="jax-tt-
         (Stopped(_REFUSAL, call="topk"), _LIBTT, "inconclusive"),
         (Stopped(_REFUSAL, call="add", dtypes=("f16",)), _LIBTT, "inconclusive"),
         (Stopped(_REFUSAL, call="conv3d"), replace(_LIBTT, label="jax-tt-plugin 0.1.3"), "inconclusive"),
+        (Stopped(_REFUSAL.replace("shape", "ethernet link"), call="all_gather"), _LIBTT, "inconclusive"),
         (Stopped("TypeError: incompatible arguments", call="conv3d"), _LIBTT, "inconclusive"),
         (Stopped("its process ended", -11, "conv3d"), _LIBTT, "inconclusive"),
         (Stopped(_REFUSAL.replace("no such shape", "Out of Memory"), call="topk"), _LIBTT, "out_of_memory"),

@@ -11,6 +11,7 @@ from ttchop.ir.worker.reader import read_graphs
 from ttchop.ir.worker.split import Splitter
 from ttchop.records.job import Job
 from ttchop.records.machines import ONE_CHIP
+from ttchop.records.sharding import Spec
 from ttchop.targets.compared import Compared
 from ttchop.targets.worker.compare import coarsest_float, compare
 from ttchop.targets.worker.saved_values import save_mismatch
@@ -38,19 +39,20 @@ def check_numbers(
     reference: Reference,
     so_far: Callable[[Compared], None],
     values: Path | None = None,
+    result_specs: Sequence[Spec] = (),
 ) -> Compared:
     """Compares the reference with PyTorch, if `sample` has its results, and `results` with the reference.
 
     `device` computed `results`. Without one they are the reference's own, and only the export is checked.
     Before each step that may crash the process, `so_far` is given what would then stand.
-    After a mismatch, the file `values` gets what a `ttnn` script needs to show it.
+    After a mismatch, the file `values` gets what a `ttnn` script needs to show it, with `result_specs`.
     """
     compared, wanted = compare_levels(job, inputs, results, sample, device is not None, reference, so_far)
     if not device or not compared.levels or compared.levels[-1].passed:
         return compared
     so_far(compared)
     if values and compared.blames_device:
-        save_mismatch(values, job, inputs, wanted)
+        save_mismatch(values, job, inputs, wanted, result_specs)
     if not sample or job.program.mesh != ONE_CHIP:  # alone, an op would lack the shardings that reach it
         return compared
     return Compared(compared.levels, _first_bad_line(job, inputs, device, reference))

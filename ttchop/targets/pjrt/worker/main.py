@@ -157,6 +157,7 @@ def _run_job(request: RunJob, device: client.Device, channel: Channel) -> Finish
             reference=lambda text, values: client.host().evaluate(text, values),
             so_far=lambda partial: channel.send(SoFar(partial)),
             values=folder / VALUES_FILE if ttnn else None,
+            result_specs=compiled.result_specs,
         )
         if not all(level.passed for level in compared.levels):
             break

@@ -13,8 +13,7 @@ from ttchop.ir.translate.script import translate
 from ttchop.ir.worker import input_values
 from ttchop.ir.worker.input_values import Array
 from ttchop.records.job import Job
-from ttchop.records.machines import Mesh, chips_in
-from ttchop.records.sharding import Spec, shard_of
+from ttchop.records.machines import ONE_CHIP, chips_in
 from ttchop.records.verdict import Divergence
 from ttchop.targets.compared import Compared
 from ttchop.targets.pjrt.messages import SoFar
@@ -28,6 +27,7 @@ from ttchop.targets.wheel.worker.runtime import Runtime
 from ttchop.targets.worker import saved_values
 from ttchop.targets.worker.compare import coarsest_float, compare
 from ttchop.targets.worker.numbers import compare_levels
+from ttchop.targets.worker.shards import cut
 from ttchop.workers.channel import Channel
 
 __all__ = ["dependencies", "prepare", "serve"]
@@ -45,8 +45,8 @@ def _simulate(request: Simulate, runtime: Runtime, channel: Channel) -> Simulate
     inputs = (
         [packed.array() for packed in sample.inputs] if sample else input_values.seeded(job.program.inputs)
     )
-    specs = [tensor.spec for tensor in job.program.inputs]
-    given = [part for parts in _cut(list(map(saved_values.plain, inputs)), specs, mesh) for part in parts]
+    arguments = zip(inputs, job.program.inputs, strict=True)
+    given = [saved_values.plain(part) for whole, one in arguments for part in cut(whole, one.spec, mesh)]
     if [one.shape for one in given] != [value.type.shape for value in script.graph.arguments]:
         raise UntranslatableError("arguments of other shapes than the StableHLO has")
     values = Path(request.folder, VALUES_FILE)
@@ -60,7 +60,9 @@ def _simulate(request: Simulate, runtime: Runtime, channel: Channel) -> Simulate
         return Simulated(Compared(), {"run": time.perf_counter() - started})
 
     def as_on_chips(wholes: list[Array]) -> list[Array]:
-        return list(map(_together, _cut(wholes, request.result_specs or [()] * len(wholes), mesh)))
+        if mesh == ONE_CHIP:
+            return wholes
+        return [np.stack(cut(*one, mesh)) for one in zip(wholes, request.result_specs, strict=True)]
 
     def so_far(compared: Compared) -> None:
         channel.send(SoFar(compared))
@@ -81,25 +83,14 @@ def _simulate(request: Simulate, runtime: Runtime, channel: Channel) -> Simulate
     return Simulated(compared, seconds, divergence, errors.along_the_graph if sample else [])
 
 
-def _cut(wholes: Sequence[Array], specs: Sequence[Spec], mesh: Mesh) -> list[list[Array]]:
-    """Returns each chip's part of each array. The pair of a complex number, on a last axis, stays whole."""
-    return [
-        [whole[shard_of(whole.shape[: len(spec)], spec, mesh, chip)] for chip in range(chips_in(mesh))]
-        for whole, spec in zip(wholes, specs, strict=True)
-    ]
-
-
-def _together(parts: Sequence[Array]) -> Array:
-    """Returns the parts of one result as one array, with an axis for the chips if there are several."""
-    return np.stack(parts) if len(parts) > 1 else parts[0]
-
-
 def _as_results(arrays: Sequence[Array], job: Job) -> list[Array]:
-    """Returns the device's tensors, with each result's parts together, in the types of the StableHLO."""
+    """Returns the device's tensors in the StableHLO's types. Several chips add a first axis."""
     chips = chips_in(job.program.mesh)
     if len(arrays) != len(job.program.outputs) * chips:
         raise UntranslatableError("other results than the StableHLO has")
-    results = (_together(arrays[first : first + chips]) for first in range(0, len(arrays), chips))
+    results = (
+        [np.stack(arrays[at : at + chips]) for at in range(0, len(arrays), chips)] if chips > 1 else arrays
+    )
     dtypes = (input_values.numpy_dtype(tensor.dtype) for tensor in job.program.outputs)
     return list(map(saved_values.typed, results, dtypes))
 
