@@ -3,6 +3,7 @@
 import re
 
 from ttchop.diff.record import CollectiveChange, Growth, PeakChange
+from ttchop.records.module_paths import any_layer
 from ttchop.report.memory import PARTS, common_name
 from ttchop.report.sharding import calls_text
 from ttchop_cache import format_size
@@ -52,7 +53,7 @@ def _folded(growths: list[Growth]) -> list[str]:
     """Returns a text for each part of a module, the largest first. Numbered modules share one."""
     groups: dict[tuple[str, str], list[Growth]] = {}
     for one in growths:
-        groups.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "*", one.module), one.part), []).append(one)
+        groups.setdefault((any_layer(one.module), one.part), []).append(one)
     found = []
     for (_, part), group in groups.items():
         sizes = [one.bytes for one in group]

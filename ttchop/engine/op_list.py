@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from ttchop.engine.caches.build_cache import BuildCache
-from ttchop.engine.caches.export_cache import ExportCache
 from ttchop.engine.caches.verdict_cache import VerdictCache
 from ttchop.engine.context.model_build import ModelBuild, check_required, start_build
 from ttchop.engine.context.model_settings import with_settings
@@ -14,16 +13,15 @@ from ttchop.engine.context.state import BuildState
 from ttchop.engine.results.findings import observations_of, unexplained
 from ttchop.engine.results.notes import notes_of
 from ttchop.engine.results.visit import UNKNOWN_STEP, Visit
-from ttchop.engine.walk.loading import captured_model
-from ttchop.engine.walk.sharded import on_one_chip, sharded_visit
-from ttchop.records.capture import Capture, ModelSettings
+from ttchop.engine.walk.chips import new_visit
+from ttchop.engine.walk.loading import CapturedModel, captured_model
+from ttchop.records.capture import ModelSettings
 from ttchop.records.kinds import Kind
 from ttchop.records.options import ModelSpec
 from ttchop.records.run import Origin, Work
 from ttchop.records.verdict import Program, Test, toolchain_notes
 from ttchop.records.vetted import Vetted
 from ttchop.targets.backend import backend_of
-from ttchop_cache import Store
 
 
 class ListedOp(Struct, frozen=True):
@@ -94,13 +92,11 @@ def _list_ops(build: ModelBuild) -> OpList:
     if (cached := cache.load()) and not cache.changes(cached):
         return cached.result
     with captured_model(build) as model:
-        visits = _visits(model.capture, model.exports, build.session.store)
-        if sharding := model.capture.sharding:
-            visits = [sharded_visit(one, model.worker, sharding.mesh, build.session.store) for one in visits]
+        visits = _visits(model)
     gaps = (Gap(one.kind, one.origin, one.message) for one in unexplained(observations_of(visits)))
     listed = OpList(
         model_class=model.capture.nodes[0].class_name,
-        ops=tuple(_sharded_graphs(visits) if sharding else _unique_ops(visits)),
+        ops=tuple(_sharded_graphs(visits) if model.capture.sharding else _unique_ops(visits)),
         gaps=tuple(dict.fromkeys(gaps)),
         notes=notes_of(model.build, model.capture, visits),
         settings=model.capture.settings,
@@ -110,15 +106,13 @@ def _list_ops(build: ModelBuild) -> OpList:
     return listed
 
 
-def _visits(capture: Capture, exports: ExportCache, store: Store) -> list[Visit]:
-    """Exports the outermost calls, and the calls within any that cannot be exported."""
+def _visits(model: CapturedModel) -> list[Visit]:
+    """Exports the outermost calls, and on one chip the calls within any that cannot be exported."""
     visits: dict[int | None, Visit] = {}
-    for index, call in enumerate(capture.calls):
+    for index, call in enumerate(model.capture.calls):
         above = visits.get(call.caller)
-        if call.caller is None or (above and above.export.error and not capture.sharding):
-            exported = exports.export(index, above)
-            exported = exported if capture.sharding else on_one_chip(exported, store)
-            visits[index] = Visit(index, call, exported, [], above)
+        if call.caller is None or (above and above.export.error and not model.capture.sharding):
+            visits[index] = new_visit(model.build, model.capture, model.exports, index, above)
     return list(visits.values())
 
 

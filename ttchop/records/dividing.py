@@ -1,10 +1,9 @@
 """Says whether a tensor divides over a mesh, and on which meshes it would."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from ttchop.records.machines import MACHINES, Mesh, mesh_text
-from ttchop.records.sharding import Axes, Spec, spec_text
+from ttchop.records.sharding import Axes, Spec, spec_text, ways
 
 
 def on_mesh(spec: Spec, mesh: Mesh) -> Spec:
@@ -16,7 +15,7 @@ def on_mesh(spec: Spec, mesh: Mesh) -> Spec:
 def uneven(name: str, shape: Sequence[int], spec: Spec, mesh: Mesh, axes: Axes) -> str | None:
     """Returns why a tensor cannot be split on a mesh, or None if it can."""
     for dimension, (size, some) in enumerate(zip(shape, spec, strict=False)):
-        if size % (parts := math.prod(mesh[axis] for axis in some)):
+        if size % (parts := ways(some, mesh)):
             return (
                 f"{name} has the shape {tuple(shape)} and the spec {spec_text(spec, axes)}, but on the mesh "
                 f"{mesh_text(mesh)} its dimension {dimension} does not divide into {parts} parts."

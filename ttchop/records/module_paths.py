@@ -35,3 +35,8 @@ def absolute_path(relative: str, base: ModulePath) -> ModulePath:
     if not relative:
         return base
     return ModulePath(relative if base == ROOT else f"{base}.{relative}")
+
+
+def any_layer(path: str) -> str:
+    """Returns a path with * for each part that is a number, as in layers.*.mlp."""
+    return ".".join("*" if part.isdigit() else part for part in path.split("."))

@@ -1,13 +1,13 @@
 """How a model is spread over the chips of a machine, and the collectives that follow from that."""
 
 import math
-import re
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
 from ttchop.records.machines import Mesh
-from ttchop.records.module_paths import ModulePath
+from ttchop.records.module_paths import ModulePath, any_layer
 
 # For each dimension of a tensor, the mesh's axes that split it, by position and outermost first. An axis of
 # one chip is left out, and a tensor that every chip has whole has the spec ().
@@ -73,20 +73,24 @@ class Collective(Struct, frozen=True, kw_only=True):
     @property
     def kind(self) -> tuple[str, str, str | None, int]:
         """What makes collectives alike: all but their count and the numbers of their layers."""
-        return self.op, re.sub(r"(?<![^.])\d+(?![^.])", "*", self.module), self.source, self.bytes
+        return self.op, any_layer(self.module), self.source, self.bytes
+
+
+def ways(axes: Iterable[int], mesh: Mesh) -> int:
+    """Returns into how many parts these axes split a dimension."""
+    return math.prod(mesh[axis] for axis in axes)
 
 
 def divides(shape: tuple[int, ...], spec: Spec, mesh: Mesh) -> bool:
     """Returns whether a spec splits a tensor into equal parts."""
-    return all(
-        size % math.prod(mesh[axis] for axis in axes) == 0 for size, axes in zip(shape, spec, strict=False)
-    )
+    return all(size % ways(axes, mesh) == 0 for size, axes in zip(shape, spec, strict=False))
 
 
 def shard_shape(shape: tuple[int, ...], spec: Spec, mesh: Mesh) -> tuple[int, ...]:
     """Returns the shape of one chip's part of a tensor."""
-    ways = [math.prod(mesh[axis] for axis in axes) for axes in spec] or [1] * len(shape)
-    return tuple(size // parts for size, parts in zip(shape, ways, strict=True))
+    return tuple(
+        size // ways(axes, mesh) for size, axes in zip(shape, spec or ((),) * len(shape), strict=True)
+    )
 
 
 def shard_of(shape: tuple[int, ...], spec: Spec, mesh: Mesh, chip: int) -> tuple[slice, ...]:

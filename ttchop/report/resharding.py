@@ -1,11 +1,11 @@
 """Advice on a failure of a sharded graph: how its sharding may cause it, and what else to try."""
 
-import math
 import re
 from collections.abc import Iterator
 
 from ttchop.records.machines import MACHINES, Mesh, mesh_text
 from ttchop.records.run import Analysis, Finding
+from ttchop.records.sharding import ways
 from ttchop.records.verdict import Program
 from ttchop.report.commands import on_machine, on_one_chip
 from ttchop.report.fitting import suits
@@ -44,8 +44,8 @@ def sharding_hint(finding: Finding, program: Program, analysis: Analysis) -> tup
         return None
     splits = list(_splits(finding))
     for size, axes in splits:
-        if size % (ways := _ways(axes, sharding.mesh)):
-            meaning += f" Here a dimension of {size:,} is split {ways} ways."
+        if size % (parts := ways(axes, sharding.mesh)):
+            meaning += f" Here a dimension of {size:,} is split {parts} ways."
             break
     whole = f"replicate the weights on both sides of this op, such as all of an attention's, in {where}."
     if not (other := next(_narrower_meshes(splits, program, analysis), None)):
@@ -63,7 +63,7 @@ def one_chip_step(analysis: Analysis) -> str:
 
 
 def _splits(finding: Finding) -> Iterator[_Split]:
-    """Yields the split dimensions of the tensors of a finding's op. An axis counts for the first of its own."""
+    """Yields the split dimensions of the tensors of a finding's op. Each axis counts only for its first."""
     for tensor in finding.shardings:
         taken: set[int] = set()
         for size, axes in zip(tensor.shape, tensor.spec, strict=False):
@@ -84,10 +84,6 @@ def _narrower_meshes(
         return
     for name, info in reversed(MACHINES.items()):
         for mesh in info.meshes if info.arch == own.arch and 1 < info.chips <= own.chips else ():
-            even = all(size % _ways(axes, mesh) == 0 for size, axes in splits) and suits(program, mesh)
-            if even and any(_ways(axes, mesh) < _ways(axes, program.mesh) for _, axes in splits):
+            even = all(size % ways(axes, mesh) == 0 for size, axes in splits) and suits(program, mesh)
+            if even and any(ways(axes, mesh) < ways(axes, program.mesh) for _, axes in splits):
                 yield name, mesh
-
-
-def _ways(axes: tuple[int, ...], mesh: Mesh) -> int:
-    return math.prod(mesh[axis] for axis in axes)

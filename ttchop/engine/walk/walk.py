@@ -26,8 +26,8 @@ from ttchop.engine.caches.verdict_cache import RealValues, VerdictCache
 from ttchop.engine.context.model_build import ModelBuild
 from ttchop.engine.context.settings import OutOfTimeError
 from ttchop.engine.results.visit import TestedGraph, TestedOp, Visit
+from ttchop.engine.walk.chips import new_visit
 from ttchop.engine.walk.early_findings import EarlyFindings
-from ttchop.engine.walk.sharded import check_constraints, on_one_chip, sharded_visit
 from ttchop.engine.walk.together import count_together
 from ttchop.errors import InputError
 from ttchop.records.capture import Capture, TreeNode
@@ -52,12 +52,12 @@ class Walk:
         verdicts: VerdictCache,
         early: EarlyFindings,
     ) -> None:
+        self._build = build
         self._options = build.spec.options
         self._target = verdicts.target.info
         self._depth = verdicts.depth
         self._early = early
         self._state = build.state
-        self._store = build.session.store
         self._capture = capture
         self._exports = exports
         self._verdicts = verdicts
@@ -106,23 +106,20 @@ class Walk:
         return visits
 
     def _export_and_start_ops(self, index: int, above: Visit | None) -> Visit:
-        exported, depth = self._exports.export(index, above), self._depth
-        if sharding := self._capture.sharding:
-            visit = Visit(index, self._capture.calls[index], exported, [], above)
-            check_constraints(visit, sharding, self._options.machine or "")
-            return sharded_visit(visit, self._exports.worker, sharding.mesh, self._store)
-        exported = on_one_chip(exported, self._store)
+        visit, depth = new_visit(self._build, self._capture, self._exports, index, above), self._depth
+        if self._capture.sharding:
+            return visit
         # Without Tenstorrent's code only PyTorch can judge, and it has no result for a lone op.
-        split = [
-            (graph, graph.ops if self._target.tenstorrent_code else ()) for graph in exported.export.graphs
-        ]
+        split = [(graph, graph.ops if self._target.tenstorrent_code else ()) for graph in visit.export.graphs]
         if not DEPTHS[depth].runs:  # a whole graph takes longest, and at this depth waits for no op
             for graph, _ in split:
                 self._verdicts.ask(graph.program, depth)
         programs = sorted((op.program for _, ops in split for op in ops), key=self._verdicts.cost)
         keys = {program: self._verdicts.ask(program, depth) for program in programs}
-        graphs = [TestedGraph(graph, [TestedOp(op, keys[op.program]) for op in ops]) for graph, ops in split]
-        return Visit(index, self._capture.calls[index], exported, graphs, above)
+        visit.graphs = [
+            TestedGraph(graph, [TestedOp(op, keys[op.program]) for op in ops]) for graph, ops in split
+        ]
+        return visit
 
     def _await_ops_and_start_graphs(self, visit: Visit) -> None:
         for tested in visit.graphs:

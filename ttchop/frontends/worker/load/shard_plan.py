@@ -4,7 +4,6 @@ A plan says which weights are split, and where data is exchanged. The compiler w
 the weights. It needs to be told only where an output is gathered, as when a fused layer's is cut up next.
 """
 
-import re
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -13,6 +12,7 @@ from ttchop.errors import InputError
 from ttchop.frontends.worker.load.model_and_inputs import ModelAndInputs
 from ttchop.frontends.worker.load.shard_layout import Layout
 from ttchop.frontends.worker.tensors.reachable import tensors_by_place
+from ttchop.records.module_paths import any_layer
 
 
 class _Style(NamedTuple):
@@ -76,7 +76,7 @@ def planned_layout(loaded: ModelAndInputs) -> Layout | None:
 
 def _style(plan: dict[str, str], path: str) -> _Style | None:
     """Returns the style that a plan gives a module or a weight, if it names it."""
-    name = plan.get(path) or plan.get(re.sub(r"(?<![^.])\d+(?![^.])", "*", path))
+    name = plan.get(path) or plan.get(any_layer(path))
     if name and name not in _STYLES:
         raise InputError(
             f"transformers' plan gives {path} the style {name!r}, which ttchop does not know. "

@@ -1,15 +1,18 @@
-"""Gives an export's graphs their shardings. The export knows of no mesh, so it serves every machine."""
+"""Fits an export to the chips of a build. The export knows of no mesh, so it serves every machine."""
 
 import dataclasses
 from functools import cache
 
 from msgspec.structs import replace
 
+from ttchop.engine.caches.export_cache import ExportCache
 from ttchop.engine.context.loaded_model import LoadedModel
+from ttchop.engine.context.model_build import ModelBuild
 from ttchop.engine.results.visit import TestedGraph, Visit
 from ttchop.errors import InputError, ToolError
 from ttchop.frontends.messages import Exported, SpecsOfCall, SpecsOfResults
 from ttchop.ir.shardings import LINES_ADDED, constraint_in, is_constraint, sharded_program, without_shardings
+from ttchop.records.capture import Capture
 from ttchop.records.dividing import meshes_that_do, uneven
 from ttchop.records.export import SplitGraph
 from ttchop.records.machines import Mesh
@@ -18,7 +21,19 @@ from ttchop.records.verdict import WHOLE_GRAPH
 from ttchop_cache import Store
 
 
-def sharded_visit(visit: Visit, worker: LoadedModel, mesh: Mesh, store: Store) -> Visit:
+def new_visit(
+    build: ModelBuild, capture: Capture, exports: ExportCache, index: int, above: Visit | None
+) -> Visit:
+    """Exports a call, and returns its visit before any test. Only a sharded one has its graphs yet."""
+    exported, store = exports.export(index, above), build.session.store
+    if not (sharding := capture.sharding):
+        return Visit(index, capture.calls[index], _on_one_chip(exported, store), [], above)
+    visit = Visit(index, capture.calls[index], exported, [], above)
+    _check_constraints(visit, sharding, build.spec.options.machine or "")
+    return _with_sharded_graphs(visit, exports.worker, sharding.mesh, store)
+
+
+def _with_sharded_graphs(visit: Visit, worker: LoadedModel, mesh: Mesh, store: Store) -> Visit:
     """Returns a visit whose graphs are those of its export on a mesh, with no op to test alone.
 
     What one graph leaves on the chips comes to a later one as it is sharded there.
@@ -43,7 +58,7 @@ def sharded_visit(visit: Visit, worker: LoadedModel, mesh: Mesh, store: Store) -
     return dataclasses.replace(visit, graphs=[TestedGraph(graph, []) for graph in sharded], specs=specs)
 
 
-def check_constraints(visit: Visit, sharding: Sharding, machine: str) -> None:
+def _check_constraints(visit: Visit, sharding: Sharding, machine: str) -> None:
     """Raises InputError if one of the model's constraints is on a dimension that the mesh does not divide."""
     found = [op for graph in visit.export.graphs for op in graph.ops if is_constraint(op.program)]
 
@@ -59,7 +74,7 @@ def check_constraints(visit: Visit, sharding: Sharding, machine: str) -> None:
         raise InputError(f"{said}\n{meshes_that_do(machine, lambda mesh: not problem(mesh))}")
 
 
-def on_one_chip(exported: Exported, store: Store) -> Exported:
+def _on_one_chip(exported: Exported, store: Store) -> Exported:
     """Returns an export in which each of the model's sharding constraints is an identity, and is no op."""
     graphs = exported.export.graphs
     if not any(is_constraint(op.program) for graph in graphs for op in graph.ops):
