@@ -293,3 +293,13 @@ def test_a_bad_sharding_is_a_failure_with_its_line(job, line, words, test_on):
     verdict = test_on(job, "qb2-blackhole")[0]
     assert (verdict.kind, verdict.first_bad_line) == ("unsupported", line)
     assert words in verdict.message
+
+
+@pytest.mark.slow
+def test_too_large_is_said_of_one_chip_of_several(test_on):
+    job = sharded(
+        ["262144/1x262144xbf16"], "262144x262144xbf16", "%r = stablehlo.abs %a0 : tensor<262144x262144xbf16>"
+    )
+    message = test_on(job)[0].message
+    assert message.startswith(f"one op is too large for 2 chips, with a tensor of {2**36} B on each: the")
+    assert "GiB of DRAM on each chip, and a chip has 31.87 GiB." in message
