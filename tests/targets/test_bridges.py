@@ -17,7 +17,7 @@ from tests.targets.sharded import (
     signature,
 )
 from ttchop.config.residents import chosen_residence
-from ttchop.ir.worker.bridges import bridge, bridged
+from ttchop.ir.worker.bridges import bridge
 from ttchop.ir.worker.sharding_rules import Call, words_of
 from ttchop.pools.pool import open_pool
 from ttchop.records.options import Options
@@ -190,7 +190,7 @@ def test_on(tmp_path_factory):
 @pytest.mark.parametrize("name", BRIDGED)
 def test_no_line_moves(name):
     text = BRIDGED[name][0].text
-    before, after = text.split("\n"), bridged(text).split("\n")
+    before, after = text.split("\n"), bridge(text)[0].split("\n")
     ops = [re.findall(r"stablehlo\.\w+|func\.func", line) for line in (*before, *after)]
     assert ops[: len(before)] == ops[len(before) :]
     assert bridge(text)[1] == []

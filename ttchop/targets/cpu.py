@@ -38,7 +38,7 @@ class CpuBackend(PjrtBackend):
         if not target.machine:
             return ()
         return (
-            f"{target.label} partitioned the model, and XLA's CPU backend ran that on a device for each chip."
+            f"{target.label} partitions the model, and XLA's CPU backend runs that on a device for each chip."
             " That checks the partitioning. It checks neither the lowering to TTNN nor that the model fits.",
         )
 

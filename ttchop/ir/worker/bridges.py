@@ -7,31 +7,28 @@ the one that reaches it, and the one that the op needs. The compiler makes colle
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
-from jaxlib.mlir import ir, passmanager
-
-from ttchop.ir.shardings import sharding_text, spec_in
-from ttchop.ir.text import UnreadableError, without_markers
+from ttchop.ir.shardings import sharding_text
+from ttchop.ir.text import UnreadableError
 from ttchop.ir.worker import mlir
-from ttchop.ir.worker.reader import attributes_of
-from ttchop.ir.worker.sharding_rules import AMENDED, KNOWN, RULES, Call, words_of
+from ttchop.ir.worker.propagation import (
+    gives_tuple,
+    name_of,
+    ops_in_doubt,
+    propagated,
+    results_of,
+    rule_of,
+    shape_of,
+    spec_of,
+)
+from ttchop.ir.worker.sharding_rules import AMENDED, KNOWN
 from ttchop.records.sharding import Spec
 
-_COMPOSITE = re.compile(r'stablehlo\.composite "([^"]*)" ([^{]*) \{.*decomposition = (@\w+).*\} : \(')
-_CALLS = {"stablehlo.composite": "name", "stablehlo.custom_call": "call_target_name"}
 _DEFINITION = re.compile(r" *(?P<name>%\w+)(?P<count>:\d+)? = (?P<rest>.*)")
 _VALUE = re.compile(r"%\w+(?:#\d+)?")
-_SHARDING = re.compile(r"<@mesh, \[[^\]]*\]")
 _LINE = re.compile(r'"-":(\d+)')
-# As near to tt-mlir's steps as jaxlib's passes go.
-_PROPAGATION = (
-    "sdy-constant-or-scalar-splitter",
-    "sdy-apply-sharding-constraints",
-    "sdy-user-priority-propagate{conservative-propagation=true}",
-)
 
 
 class Unbridged(NamedTuple):
@@ -52,22 +49,15 @@ class _Tensor(NamedTuple):
     result: int | None  # its place among the results on that line; None for an operand
 
 
-def bridged(text: str) -> str:
-    """Returns a sharded program with its bridges. No line moves."""
-    return bridge(text)[0]
-
-
 def bridge(text: str) -> tuple[str, list[Unbridged]]:
     """Returns a sharded program with its bridges, and the ops that are left without one."""
     try:
-        module = mlir.parse(_COMPOSITE.sub(_call_unless_it_has_a_rule, without_markers(text)))
+        main = propagated(text)
     except UnreadableError:  # the compiler will say why
         return text, []
-    for op, _ in _ops_in_doubt(_main_after(["inline"], module)):
-        _write_rule(op)
     editor, left = _Editor(text.split("\n")), []
-    for op, in_main in _ops_in_doubt(_main_after(_PROPAGATION, module)):
-        name, words, line = _name(op), _words(op), int(_LINE.findall(str(op.location))[-1])
+    for op, in_main in ops_in_doubt(main):
+        name, words, line = name_of(op), rule_of(op), int(_LINE.findall(str(op.location))[-1])
         tensors = _tensors(op, line, words)
         split = any(any(tensor.spec) for tensor in tensors)
         if words is None:
@@ -81,107 +71,20 @@ def bridge(text: str) -> tuple[str, list[Unbridged]]:
     return editor.text(), left
 
 
-def _call_unless_it_has_a_rule(composite: re.Match[str]) -> str:
-    return composite[0] if composite[1] in RULES else f"func.call {composite[3]}({composite[2]}) : ("
-
-
-def _main_after(passes: Sequence[str], module: Any) -> Any:
-    """Runs passes on a module, and returns its first function."""
-    for name in passes:
-        try:
-            manager = passmanager.PassManager.parse(f"builtin.module({name})", mlir.context())
-        except ValueError:  # in this release of jaxlib it works on functions
-            manager = passmanager.PassManager.parse(f"builtin.module(func.func({name}))", mlir.context())
-        manager.run(module.operation)
-    return next(op for op in module.body.operations if op.operation.name == "func.func")
-
-
-def _name(op: Any) -> str:
-    attribute = _CALLS.get(op.operation.name)
-    return str(ir.StringAttr(op.attributes[attribute]).value if attribute else op.operation.name)
-
-
-def _ops_in_doubt(outer: Any, in_main: bool = True) -> Iterator[tuple[Any, bool]]:
-    """Yields the ops that plain Shardy may get wrong, and whether each stands in `main` itself."""
-    for op in (op for region in outer.regions for block in region.blocks for op in block.operations):
-        if op.operation.name in _CALLS or op.operation.name in RULES:
-            yield op, in_main and bool(mlir.line_of(str(op.location)))
-        yield from _ops_in_doubt(op, False)
-
-
-def _results(op: Any) -> list[Any]:
-    """Returns an op's results, or for a tuple the elements that are taken out of it, in order."""
-    if not _gives_tuple(op):
-        return list(op.results)
-    parts = {ir.IntegerAttr(use.owner.attributes["index"]).value: use.owner for use in op.results[0].uses}
-    return [parts[index].results[0] for index in sorted(parts)]
-
-
-def _gives_tuple(op: Any) -> bool:
-    return any(str(result.type).startswith("tuple") for result in op.results)
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    return tuple(ir.RankedTensorType(value.type).shape) if str(value.type).startswith("tensor") else ()
-
-
-def _words(op: Any) -> list[str] | None:
-    attributes = ", ".join(f"{key} = {value}" for key, value in attributes_of(op).items())
-    return words_of(
-        _name(op), Call(list(map(_shape, op.operands)), list(map(_shape, _results(op))), attributes)
-    )
-
-
-def _write_rule(op: Any) -> None:
-    """Writes an op's rule on it, for the propagation."""
-    words = _words(op)
-    if words is None or _name(op) in AMENDED or _gives_tuple(op):
-        return
-    sizes: dict[object, int] = {}
-    factors = []
-    for number, (word, shape) in enumerate(zip(words, map(_shape, [*op.operands, *op.results]), strict=True)):
-        keys = [(number, place) if sign in ".?" else sign for place, sign in enumerate(word)]
-        for key, size in zip(keys, shape, strict=True):
-            sizes.setdefault(key, size)
-        factors.append(f"[{', '.join(_factor(list(sizes).index(key)) for key in keys)}]")
-    operands, results = ", ".join(factors[: len(op.operands)]), ", ".join(factors[len(op.operands) :])
-    declared = ", ".join(f"{_factor(number)}={size}" for number, size in enumerate(sizes.values()))
-    rule = f"#sdy.op_sharding_rule<({operands})->({results}) {f'{{{declared}}}' * bool(sizes)}>"
-    op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(rule, mlir.context())
-
-
-def _factor(number: int) -> str:
-    """Returns Shardy's name for a factor: i to z, and then z_1 and so on."""
-    return chr(ord("i") + number) if number < 18 else f"z_{number - 17}"
-
-
 def _tensors(op: Any, line: int, words: list[str] | None) -> list[_Tensor]:
     """Returns the operands and then the results of an op, with the shardings that reach them."""
     found: list[_Tensor] = []
-    for number, value in enumerate([*op.operands, *_results(op)]):
+    for number, value in enumerate([*op.operands, *results_of(op)]):
         place, result = line, number - len(op.operands) if number >= len(op.operands) else None
-        if result is not None and _gives_tuple(op):
+        if result is not None and gives_tuple(op):
             place, result = mlir.line_of(str(value.owner.location)), 0
-        word, spec = words[number] if words else "", _spec_of(value) or ((),) * len(_shape(value))
+        word, spec = words[number] if words else "", spec_of(value) or ((),) * len(shape_of(value))
         # tt-xla reshapes a vector around its marker, so a norm's whole weight takes on the input's sharding.
         # The compiler's distributed norm relies on that.
         if found and spec == ((),) and word.isupper() and word in found[0].word:
             spec = (found[0].spec[found[0].word.index(word)],)
         found.append(_Tensor(word, str(value.type), spec, place, result))
     return found
-
-
-def _spec_of(value: Any) -> Spec:
-    if isinstance(value.owner, ir.Block):
-        number, outer = ir.BlockArgument(value).arg_number, value.owner.owner
-        if "arg_attrs" in outer.attributes:
-            return spec_in(str(ir.ArrayAttr(outer.attributes["arg_attrs"])[number]))
-        return _spec_of(outer.operands[number]) if outer.operation.name == "stablehlo.while" else ()
-    attributes = value.owner.attributes
-    for name in ("sdy.sharding", "sharding"):  # of an op, and of a constraint
-        if name in attributes:
-            return spec_in(_SHARDING.findall(str(attributes[name]))[ir.OpResult(value).result_number])
-    return ()
 
 
 def _needed(tensors: list[_Tensor]) -> tuple[list[Spec], tuple[int, ...]]:
