@@ -3,7 +3,10 @@
 import contextlib
 import json
 import os
+import runpy
 import subprocess
+import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,10 +15,14 @@ from msgspec.structs import replace
 from tests.sim import models, sharded
 from tests.sim.conftest import needs_simulator
 from tests.sim.sharded import COLUMNS, FIRST_LINE, PROGRAMS, ROWS, SUMMED
+from tests.targets import programs
+from tests.targets.programs import job
 from ttchop.config.residents import chosen_residence
 from ttchop.config.store import open_store
 from ttchop.deps.variables import MOCK_DESCRIPTOR
+from ttchop.ir.shardings import with_shardings
 from ttchop.ir.translate import UntranslatableError
+from ttchop.ir.translate.frame import VALUES_FILE
 from ttchop.ir.translate.graph import read_graph
 from ttchop.ir.translate.lockstep import in_lockstep
 from ttchop.ir.translate.script import translate
@@ -26,11 +33,13 @@ from ttchop.records.machines import MACHINES
 from ttchop.records.options import Options
 from ttchop.records.targets import Machine
 from ttchop.targets.resolve import resolve
+from ttchop.targets.runner import CANARY
 from ttchop.targets.sim import runner
 from ttchop.targets.sim.cost import estimate, seconds_for
 from ttchop.targets.sim.worker import exact
 from ttchop.targets.ttnn_wheel import wheel_in
 from ttchop.targets.wheel.session import wheel_environment
+from ttchop.targets.worker import saved_values
 from ttchop.targets.worker.shards import cut
 
 pytestmark = pytest.mark.slow
@@ -53,9 +62,9 @@ def llmbox(wheel_home):
         yield pool
 
 
-def outcome(pool, job):
+def outcome(pool, given):
     """A job's verdict and its TTNN."""
-    result = pool.submit(job).result()
+    result = pool.submit(given).result()
     assert result.verdict.ttnn, result.verdict.message
     return result.verdict, result.blobs[result.verdict.ttnn].decode()
 
@@ -89,6 +98,27 @@ def test_a_collective_that_needs_more_than_the_account_shows_is_out_of_memory(ll
     assert (verdict.kind, verdict.first_bad_line) == ("out_of_memory", FIRST_LINE), verdict.message
 
 
+def test_a_refused_call_fails_at_its_line_once_the_canary_has_passed(llmbox):
+    whole = job(programs.INTEGER_ATTENTION, "fit")
+    text = with_shardings(whole.text, MESH, [()] * 3)
+    verdict, _ = outcome(llmbox, replace(whole, text=text, program=replace(whole.program, mesh=MESH)))
+    assert verdict.kind == "runtime_error", verdict.message
+    assert "custom_call" in text.split("\n")[verdict.first_bad_line - 1]
+
+
+def test_a_mesh_that_does_not_open_is_undecided_and_not_stored(llmbox, monkeypatch):
+    monkeypatch.setitem(
+        MACHINES, "n300-llmbox", MACHINES["n300-llmbox"]._replace(cluster="wormhole_N150.yaml")
+    )
+    result = llmbox.submit(SUMMED.job((1, 8))).result()
+    assert (result.verdict.kind, result.verdict.evidence, result.reusable) == (
+        "inconclusive",
+        "compiled",
+        False,
+    )
+    assert "mock of n300-llmbox as a 1x8 mesh did not open" in result.verdict.message
+
+
 def test_the_account_is_of_one_chips_parts(llmbox):
     memory = compiled(llmbox, SUMMED)[0].memory
     assert [held.dram_bytes for held in memory.arguments] == [32 * 256 * 2, 256 * 256 * 2]
@@ -112,6 +142,26 @@ def test_in_lockstep_each_chip_gets_its_part_of_the_result(llmbox, name):
     np.testing.assert_allclose([known[one] for one in graph.results], wanted, rtol=1e-3, atol=1e-3)
 
 
+def test_a_script_cuts_its_saved_values_as_the_chips_hold_them(llmbox, tmp_path, monkeypatch, capsys):
+    program, random = PROGRAMS["on two axes"], np.random.default_rng(0)
+    verdict, ttnn = compiled(llmbox, program)
+    inputs = [random.normal(size=shape).astype(np.float32) for shape, _ in program.arguments]
+    given, wanted = program.job(MESH, tolerance=Tolerance(0.99, None)), program.computes(*inputs)
+    saved_values.save_mismatch(tmp_path / VALUES_FILE, given, inputs, [wanted], verdict.result_specs)
+    (path := tmp_path / "script.py").write_text(translate(ttnn).text)
+    monkeypatch.setitem(sys.modules, "ttnn", Mock())
+    monkeypatch.setenv("TT_LOGGER_LEVEL", "error")  # as the script would set it for good
+    main = runpy.run_path(str(path))["main"]
+
+    def forward(device, parts):
+        products = [left @ right for left, right in zip(parts[:8], parts[8:], strict=True)]
+        return [(products[chip % 4] + products[4 + chip % 4]) * (chip != broken) for chip in range(8)]
+
+    main.__globals__.update(forward=forward, to_array=np.asarray)
+    for broken, said in ((None, "matches"), (7, "MISMATCH")):
+        assert main() == bool(broken) and f"result 0: {said}" in capsys.readouterr().out
+
+
 def test_the_estimate_counts_each_chip_and_no_collective(llmbox):
     _, ttnn = compiled(llmbox, SUMMED)
     on_one = sum(seconds_for(call) for call in read_graph(ttnn).calls if call.op != "all_reduce")
@@ -119,11 +169,11 @@ def test_the_estimate_counts_each_chip_and_no_collective(llmbox):
 
 
 def test_parts_that_outgrow_the_one_simulated_chip_are_not_simulated(llmbox):
-    job = sharded.product((32768, 128, 16384), [COLUMNS, ROWS]).job(MESH, "compile")
-    memory = outcome(llmbox, job)[0].memory
-    assert not memory.too_large and "8 chips together take" in runner._why_too_large(job, memory)
+    given = sharded.product((32768, 128, 16384), [COLUMNS, ROWS]).job(MESH, "compile")
+    memory = outcome(llmbox, given)[0].memory
+    assert not memory.too_large and "8 chips together take" in runner._why_too_large(given, memory)
     small = replace(memory, peak_bytes=100)
-    assert [bool(runner._why_too_large(replace(job, host_budget=n), small)) for n in (799, 800)] == [1, 0]
+    assert [bool(runner._why_too_large(replace(given, host_budget=n), small)) for n in (799, 800)] == [1, 0]
 
 
 @pytest.mark.parametrize("inputs", ["allocated", "saved"])
@@ -132,6 +182,8 @@ def test_parts_that_outgrow_the_one_simulated_chip_are_not_simulated(llmbox):
     [
         ("reduce_type<sum>", "reduce_type<max>", "ttnn.all_reduce that is no sum"),
         ("cluster_axis =", "sub_device_id = 1, cluster_axis =", "the attribute sub_device_id"),
+        ("cluster_axis =", '"on the host" = "EVIL()", cluster_axis =', 'the attribute "on the host"'),
+        ("meshShape = 2x4,", "meshShape = 999x999,", "a mesh of 999x999"),
         ("meshShape = 2x4,", "meshShape = 2x4, #ttnn<mesh_shape 1x2>", "several meshes"),
     ],
 )
@@ -177,6 +229,7 @@ def test_a_script_alone_opens_the_mesh_with_the_tables_cores_and_dram(llmbox, wh
 @pytest.mark.parametrize("machine", SEVERAL)
 def test_so_does_one_for_every_machine_and_mesh(machine, wheel_home, tmp_path):
     with pool_of(machine, wheel_home) as pool:
+        assert outcome(pool, replace(CANARY, depth="fit"))[0].evidence == "fits"
         for mesh in MACHINES[machine].meshes:
             check_what_a_script_opens(pool, machine, mesh, wheel_home, tmp_path)
 

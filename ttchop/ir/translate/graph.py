@@ -18,7 +18,7 @@ from ttchop.ir.ttnn import (
     UnreadableTtnnError,
     Values,
 )
-from ttchop.records.machines import ONE_CHIP, Mesh
+from ttchop.records.machines import MACHINES, ONE_CHIP, Mesh, mesh_text
 
 _GENERIC = re.compile(r"\([%\w#, ]*\)(?: <\{(.*?)\}>)?(?: \{(.*?)\})? : \(")
 _CHIP = re.compile(r"arch = <(blackhole|wormhole)\w*>, grid = (\d{1,3})x(\d{1,3})", re.ASCII)
@@ -68,14 +68,6 @@ def read_graph(text: str) -> Graph:
         raise UntranslatableError(str(error)) from None
 
 
-def mesh_in(text: str) -> Mesh:
-    """Returns the mesh that a program runs on. Raises UntranslatableError."""
-    meshes = {(int(a or c), int(b or d)) for a, b, c, d in _MESH.findall(text)} or {ONE_CHIP}
-    if len(meshes) > 1:
-        raise UntranslatableError("a program for several meshes")
-    return meshes.pop()
-
-
 def _read_graph(text: str) -> Graph:
     ttnn, chip = Ttnn(text), _CHIP.search(text)
     main = ttnn.function("main")
@@ -87,7 +79,17 @@ def _read_graph(text: str) -> Graph:
     reader = _Reader(ttnn, text)
     results = reader.read(main, arguments, on_weights=False)
     cores = int(chip[3]), int(chip[2])
-    return Graph(arguments, _with_sources(reader.calls), results, chip[1], cores, mesh_in(text))
+    return Graph(arguments, _with_sources(reader.calls), results, chip[1], cores, _mesh_in(text))
+
+
+def _mesh_in(text: str) -> Mesh:
+    meshes = {(int(a or c), int(b or d)) for a, b, c, d in _MESH.findall(text)} or {ONE_CHIP}
+    if len(meshes) > 1:
+        raise UntranslatableError("a program for several meshes")
+    [mesh] = meshes
+    if not any(mesh in machine.meshes for machine in MACHINES.values()):
+        raise UntranslatableError(f"a mesh of {mesh_text(mesh)} chips")
+    return mesh
 
 
 class _Reader:

@@ -48,6 +48,8 @@ class _Chips:
             raise UntranslatableError(f"ttnn.{call.op} for chips in lockstep")
         if call.op in (*ALONG_AN_AXIS, BETWEEN_TWO):
             invocation_of(call)  # the host must not pass over an attribute that nobody knows
+            if len(call.results) != 1:
+                raise UntranslatableError(f"ttnn.{call.op} with {len(call.results)} results")
         if call.op == "deallocate":
             for part in (part for value in call.operands for part in self.parts.get(value, ())):
                 self._holders[part] -= 1
@@ -102,10 +104,10 @@ class _Chips:
     def _group(self, call: Call, chip: int) -> list[int]:
         """Returns the chips that take part in a collective with this one, in their order along its axis."""
         axis, columns = call.attributes.get("cluster_axis"), self._mesh[1]
-        if axis not in (0, 1, None):
-            raise UntranslatableError(f"the cluster_axis of ttnn.{call.op}")
         if axis is None:
             return list(self._all)
+        if not isinstance(axis, int) or axis not in (0, 1):
+            raise UntranslatableError(f"the cluster_axis of ttnn.{call.op}")
         return [one for one in self._all if divmod(one, columns)[1 - axis] == divmod(chip, columns)[1 - axis]]
 
     def _chip_at(self, place: object) -> int:
