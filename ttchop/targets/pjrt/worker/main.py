@@ -96,6 +96,8 @@ def serve_device(channel: Channel, opening: OpenDevice) -> None:
                 channel.send(Finished(error=str(error)))
             except UnreadableTtnnError as error:
                 channel.send(Broken(_UNCOUNTED.format(error)))
+            except client.TooFewChipsError as error:
+                channel.send(Broken(f"{error}. Are the cards linked to each other?"))
             except MemoryError:
                 channel.send(Broken("it asked for more memory than this machine has. Use smaller inputs."))
             except Exception:
@@ -181,7 +183,7 @@ def _run_on_cpus(job: Job, folder: Path, channel: Channel) -> Finished:
     """Checks the numbers of the program that the plugin has partitioned. Only PyTorch's can judge them."""
     started, sample = time.perf_counter(), sample_of(job)
     if sample is None or job.tolerance is None:
-        return Finished()
+        return Finished(only_compiled=True)
     compared = _call_plugin(
         check_partitioned, job, folder, sample, lambda partial: channel.send(SoFar(partial))
     )
