@@ -96,6 +96,7 @@ def test_a_collective_that_needs_more_than_the_account_shows_is_out_of_memory(ll
     verdict, _ = outcome(llmbox, sharded.product((49152, 128, 57344), [COLUMNS, ROWS]).job(MESH))
     assert not verdict.memory.too_large
     assert (verdict.kind, verdict.first_bad_line) == ("out_of_memory", FIRST_LINE), verdict.message
+    assert verdict.message.endswith("at ttnn.all_reduce")
 
 
 def test_a_refused_call_fails_at_its_line_once_the_canary_has_passed(llmbox):

@@ -47,7 +47,8 @@ def verdict_of(stopped: Stopped, output: str, target: Target) -> tuple[Verdict, 
     found = cause_of(stopped, output)
     verdict = found.verdict("compiled")
     if target.machine:  # no op is tested alone, so this is all the blame
-        verdict = replace(verdict, first_bad_line=stopped.source_line)
+        message = f"{verdict.message},{where(stopped)}" if stopped.call else verdict.message
+        verdict = replace(verdict, message=message, first_bad_line=stopped.source_line)
     if KINDS[found.kind].lacks_memory:
         return verdict, found.reusable
     if stopped.exit_code and _IDLE_CHIPS in output:
