@@ -15,6 +15,7 @@ from ttchop.ir.text import UnreadableError
 from ttchop.ir.worker import mlir
 from ttchop.ir.worker.propagation import (
     gives_tuple,
+    main_of,
     name_of,
     ops_in_doubt,
     propagated,
@@ -52,11 +53,11 @@ class _Tensor(NamedTuple):
 def bridge(text: str) -> tuple[str, list[Unbridged]]:
     """Returns a sharded program with its bridges, and the ops that are left without one."""
     try:
-        main = propagated(text)
+        module = propagated(text)
     except UnreadableError:  # the compiler will say why
         return text, []
     editor, left = _Editor(text.split("\n")), []
-    for op, in_main in ops_in_doubt(main):
+    for op, in_main in ops_in_doubt(main_of(module)):
         name, words, line = name_of(op), rule_of(op), int(_LINE.findall(str(op.location))[-1])
         tensors = _tensors(op, line, words)
         split = any(any(tensor.spec) for tensor in tensors)

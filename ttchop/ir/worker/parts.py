@@ -8,7 +8,7 @@ from ttchop.ir.worker import mlir
 from ttchop.ir.worker.graph import Graph, Op, Value
 from ttchop.ir.worker.input_ranges import tensor
 from ttchop.ir.worker.printer import generic_text
-from ttchop.ir.worker.propagation import propagated, spec_of
+from ttchop.ir.worker.propagation import main_of, propagated, spec_of
 from ttchop.ir.worker.reader import read_graphs
 from ttchop.ir.worker.sharding_rules import RULES
 from ttchop.ir.worker.split import Splitter
@@ -74,9 +74,9 @@ def _specs_of_values(graph: Graph, mesh: Mesh, given: list[Spec]) -> dict[Value,
     ops = list(_inlined(graph.ops))
     text = mlir.pretty(generic_text(Graph(graph.arguments, ops, graph.results), mark=False))
     by_line = {line + LINES_ADDED: op for line, op in zip(mlir.op_lines(text), ops, strict=False)}
-    main = propagated(with_shardings(text, mesh, given), conservative=False)
+    module = propagated(with_shardings(text, mesh, given), conservative=False)
     found = dict(zip(graph.arguments, given, strict=True))
-    for made in main.regions[0].blocks[0].operations:
+    for made in main_of(module).regions[0].blocks[0].operations:
         if op := by_line.get(mlir.line_of(str(made.location))):
             found.update(zip(op.results, map(spec_of, made.results), strict=False))
     return found

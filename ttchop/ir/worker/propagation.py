@@ -22,29 +22,34 @@ _PROPAGATE = "sdy-user-priority-propagate{{conservative-propagation={}}}"
 
 
 def propagated(text: str, conservative: bool = True) -> Any:
-    """Returns a program's `main` with a sharding on each op. Raises UnreadableError.
+    """Returns a program's module with a sharding on each op. Raises UnreadableError.
 
     The compiler is conservative: it splits no dimension over a part of an axis.
     """
     module = mlir.parse(_COMPOSITE.sub(_call_unless_it_has_a_rule, without_markers(text)))
-    for op, _ in ops_in_doubt(_main_after(["inline"], module)):
+    _run(["inline"], module)
+    for op, _ in ops_in_doubt(main_of(module)):
         _write_rule(op)
-    return _main_after([*_BEFORE, _PROPAGATE.format(str(conservative).lower())], module)
+    _run([*_BEFORE, _PROPAGATE.format(str(conservative).lower())], module)
+    return module
+
+
+def main_of(module: Any) -> Any:
+    """Returns a module's first function, which is valid only for as long as the module is held."""
+    return next(op for op in module.body.operations if op.operation.name == "func.func")
 
 
 def _call_unless_it_has_a_rule(composite: re.Match[str]) -> str:
     return composite[0] if composite[1] in RULES else f"func.call {composite[3]}({composite[2]}) : ("
 
 
-def _main_after(passes: Sequence[str], module: Any) -> Any:
-    """Runs passes on a module, and returns its first function."""
+def _run(passes: Sequence[str], module: Any) -> None:
     for name in passes:
         try:
             manager = passmanager.PassManager.parse(f"builtin.module({name})", mlir.context())
         except ValueError:  # in this release of jaxlib it works on functions
             manager = passmanager.PassManager.parse(f"builtin.module(func.func({name}))", mlir.context())
         manager.run(module.operation)
-    return next(op for op in module.body.operations if op.operation.name == "func.func")
 
 
 def name_of(op: Any) -> str:
