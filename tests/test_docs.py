@@ -14,6 +14,7 @@ from tests.engine.project import Project
 from ttchop.cli.app import make_app
 from ttchop.config import toml
 from ttchop.deps.installed import package_file
+from ttchop.records.machines import MACHINES, mesh_text
 from ttchop.records.options import OPTIONS, KnownFailure, Options, flag_of
 
 ROOT = Path(__file__).parents[1]
@@ -227,3 +228,12 @@ def test_the_python_examples_run(reader):
     reader.write("example.py", blocks(ROOT / "docs/models.md", "python")[0])
     assert reader.build("example.py", code=0)["passed"]
     assert not reader.run("python", "-c", blocks(ROOT / "docs/python.md", "python")[0]).out
+
+
+def test_the_manual_lists_each_machine_as_the_table_has_it():
+    rows = (
+        f"| `{name}` | {info.chips} {info.arch.capitalize()} | {', '.join(map(mesh_text, info.meshes))} |"
+        f" {mesh_text(info.cores)} | {info.usable_bytes / 2**30:.1f} |"
+        for name, info in MACHINES.items()
+    )
+    assert "\n".join(rows) in (ROOT / "docs/machines.md").read_text()
