@@ -96,6 +96,7 @@ def test_only_its_keys_hold_the_backend_the_plugin_and_the_options(machine, stac
         target = resolve(spec.options, store)
         return [module_parts(spec, target, name, {}, store) for name in ("tt", "torch-xla")]
 
+    assert keys(machine="p300") == keys()
     seen = [keys(), keys(compile_options={"optimization_level": "1"})]
     for path in (machine.plugin, stack / "tt_torch/passes.py"):
         path.write_text("# rebuilt")

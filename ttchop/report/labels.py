@@ -145,7 +145,7 @@ def _explain_verdicts(model: ModelRun, analysis: Analysis) -> str:
     if blocking := model.blocking:
         modules = {path for finding in blocking for path in finding.modules}
         return count(len(blocking), "failure") + (f" in {count(len(modules), 'module')}." if modules else ".")
-    if not analysis.tested and not analysis.evidence:
+    if not (analysis.tested or analysis.evidence or analysis.findings):
         return "Nothing was tested, so nothing passed."
     if not analysis.decided:
         nothing = "Nothing new failed" if any(one.fails for one in analysis.findings) else "Nothing failed"

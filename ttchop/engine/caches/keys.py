@@ -109,6 +109,7 @@ def module_parts(
         parts["takes TTIR"] = str(target.info.takes_ttir)
     if info.opens_target:  # ops are lowered for the device at hand
         parts |= _target_parts(target) | {"compile options": _whole(spec.options.compile_options)}
+        parts.pop("machine", None)  # the export opens its chip, and knows of no mesh
     return parts
 
 
