@@ -15,6 +15,7 @@ from ttchop.engine.caches.keys import build_parts, key_of_test
 from ttchop.engine.walk.shrink import minimise
 from ttchop.frontends.worker.code.source import SourceFile
 from ttchop.records.job import Job, Tolerance
+from ttchop.records.machines import ONE_CHIP
 from ttchop.records.manifest import Manifest
 from ttchop.records.options import ModelSpec, Options
 from ttchop.records.targets import Target
@@ -108,3 +109,10 @@ def test_shrinking_keeps_just_what_the_failure_needs(seed):
     items = list(range(chance.randrange(3, 80)))
     needed = sorted(chance.sample(items, chance.randint(1, 3)))
     assert minimise(items, lambda rest: set(needed) <= set(rest)) == needed
+
+
+def test_a_copy_of_a_default_gives_the_key_of_the_default():
+    copied = replace(CANARY, program=replace(CANARY.program, mesh=(*ONE_CHIP,)))
+    other = replace(CANARY, program=replace(CANARY.program, mesh=(1, 2)))
+    first, second, third = (key_of_test({}, job, None) for job in (CANARY, copied, other))
+    assert first == second != third

@@ -132,4 +132,13 @@ def _target_parts(target: Target) -> dict[str, str]:
 
 def _whole(record: object) -> str:
     """Returns a digest of every field of a record, whatever the order of its dictionaries."""
-    return digest(repr(msgspec.to_builtins(record, order="deterministic")).encode())
+    return digest(repr(_in_full(record)).encode())
+
+
+def _in_full(value: object) -> object:
+    """Returns a value as builtins. msgspec would leave a field out only if it is the very default object."""
+    if isinstance(value, msgspec.Struct):
+        return _in_full(asdict(value))
+    if isinstance(value, dict):
+        return {key: _in_full(value[key]) for key in sorted(value)}
+    return list(map(_in_full, value)) if isinstance(value, tuple | list) else value

@@ -2,6 +2,8 @@
 
 from collections.abc import Container
 
+# A Mesh would import this. What a load imports is in its exports' keys, which must not depend on the machine.
+import numpy.ma  # noqa: F401
 from torch_xla.distributed import spmd
 
 from ttchop.frontends.worker.patches import Xla

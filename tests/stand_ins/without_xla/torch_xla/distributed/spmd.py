@@ -1,0 +1,2 @@
+def get_global_mesh():
+    return None
