@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from ttchop.diff.record import CollectiveChange, Traffic
-from ttchop.records.module_paths import ModulePath
+from ttchop.records.module_paths import ModulePath, any_layer
 from ttchop.records.run import Analysis
 from ttchop.report.sharding import all_collectives_known
 
@@ -23,7 +23,7 @@ def collective_changes(
     found: dict[tuple[str, str], CollectiveChange] = {}
     for side, analysis, paths in (("new", new, {}), ("old", old, pairs)):
         for one in analysis.collectives:
-            name = replace(one, module=paths.get(one.module, one.module)).kind[:2]
+            name = one.op, any_layer(paths.get(one.module, one.module))
             change = found.get(name) or CollectiveChange(one.op, one.module, one.source, Traffic(), Traffic())
             so_far: Traffic = getattr(change, side)
             total = Traffic(so_far.count + one.count, so_far.total_bytes + one.count * one.bytes)

@@ -22,7 +22,7 @@ class CollectiveCall(NamedTuple):
 
 def collectives_in(text: str) -> Iterator[CollectiveCall]:
     """Yields the collectives of `main` and of the functions that it runs."""
-    ttnn, lines = Ttnn(text), text.split("\n")
+    ttnn = Ttnn(text)
 
     def within(name: str) -> Iterator[CollectiveCall]:
         function = ttnn.function(name)
@@ -31,7 +31,7 @@ def collectives_in(text: str) -> Iterator[CollectiveCall]:
             types |= function.results[one.line] | function.region_arguments[one.line]
             for callee in ttnn.callees(one):
                 yield from within(callee)
-            if one.op == _BETWEEN_TWO or (one.op != _LOCAL and _AXIS in lines[one.line - 1]):
+            if one.op == _BETWEEN_TWO or (one.op != _LOCAL and _AXIS in one.text):
                 tensors = filter(None, (types[value] for value in (*one.operands, *one.results)))
                 size = max((tensor.data_bytes for tensor in tensors), default=0)
                 yield CollectiveCall(one.op.removeprefix("ttnn."), one.line, size)

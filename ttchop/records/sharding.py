@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ttchop.records.machines import Mesh
-from ttchop.records.module_paths import ModulePath, any_layer
+from ttchop.records.module_paths import ModulePath
 
 # For each dimension of a tensor, the mesh's axes that split it, by position and outermost first. An axis of
 # one chip is left out, and a tensor that every chip has whole has the spec ().
@@ -69,11 +69,6 @@ class Collective(Struct, frozen=True, kw_only=True):
     source: str | None
     count: int
     bytes: int  # of one call's larger tensor, on one chip
-
-    @property
-    def kind(self) -> tuple[str, str, str | None, int]:
-        """What makes collectives alike: all but their count and the numbers of their layers."""
-        return self.op, any_layer(self.module), self.source, self.bytes
 
 
 def ways(axes: Iterable[int], mesh: Mesh) -> int:

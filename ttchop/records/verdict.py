@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ttchop.records.depths import ComparisonLevel, Depth, Evidence, Stage, got_through_compiler, reaches
 from ttchop.records.kinds import KINDS, Kind, KindInfo, is_failure
@@ -155,6 +156,17 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def falls_short_of(self, required: Evidence | None) -> bool:
         """Returns whether it is no failure, and yet shows less than is required."""
         return not is_failure(self.kind) and not reaches(self.least_evidence, required)
+
+    def with_compilation_of(self, other: "Verdict") -> "Verdict":
+        """Returns it with all that the compiler gave in another test of the same program."""
+        return replace(
+            self,
+            ttir=other.ttir,
+            ttnn=other.ttnn,
+            memory=other.memory,
+            own_ops=other.own_ops,
+            result_specs=other.result_specs,
+        )
 
     def blobs(self) -> list[Digest]:
         return [

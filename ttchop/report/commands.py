@@ -33,7 +33,8 @@ def on_machine(analysis: Analysis, machine: str, mesh: Mesh | None = None, **cha
 
 def on_one_chip(analysis: Analysis) -> str:
     """Says how to build a sharded model for one chip of its machine, on a target that tests ops."""
-    arch = next((info.arch for name, info in MACHINES.items() if name == analysis.options.machine), None)
+    machine = MACHINES.get(analysis.options.machine or "")
+    arch = machine.arch if machine else None
     changes = {} if analysis.target_info.tenstorrent_code else {"target": WITHOUT_CARD, "depth": "compile"}
     command = command_with(analysis, **changes, machine=None, mesh=None, parallel=None, arch=arch)
     return _quoted(analysis, command.replace(_SPREAD_EXPERTS, _DENSE_EXPERTS))

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 from ttchop.ir.ttnn import element_bytes
 from ttchop.records.machines import MACHINES, MachineInfo, Mesh, chips_in
 from ttchop.records.memory import Memory
 from ttchop.records.run import Analysis
-from ttchop.records.sharding import UNUSED_SPECS, Sharding, divides
+from ttchop.records.sharding import UNUSED_SPECS, Sharding, divides, ways
 from ttchop.records.verdict import Program, Tensor, byte_size
 from ttchop.report.commands import hub_model, on_machine
 from ttchop.report.sharding import largest_replicated, where_specs_go
@@ -20,14 +21,14 @@ _MOST_NAMED = 3
 
 def ways_to_fit(memory: Memory, program: Program, analysis: Analysis) -> str:
     """Returns all the ways, as sentences."""
-    ways = list(on_these_chips(memory, program, analysis.options.compile_options))
-    if not ways:
-        ways.append("No dtype makes its weights fit.")
+    said = list(on_these_chips(memory, program, analysis.options.compile_options))
+    if not said:
+        said.append("No dtype makes its weights fit.")
     if analysis.sharding and analysis.sharding.source != "data":
-        ways += _split_further(memory, program, analysis, analysis.sharding)
+        said += _split_further(memory, program, analysis, analysis.sharding)
     elif analysis.front_end_info.from_pytorch:
-        ways += _split_at_all(memory, analysis)
-    return " ".join(ways)
+        said += _split_at_all(memory, analysis)
+    return " ".join(said)
 
 
 def on_these_chips(memory: Memory, program: Program, compile_options: Mapping[str, str]) -> Iterator[str]:
@@ -107,9 +108,7 @@ def _weights(program: Program) -> list[Tensor]:
 
 def _on_a_chip(tensors: list[Tensor], mesh: Mesh) -> float:
     """Returns the bytes that one chip of a mesh has of some tensors, by their specs."""
-    return sum(
-        byte_size(one) / math.prod(mesh[axis] for axes in one.spec for axis in axes) for one in tensors
-    )
+    return sum(byte_size(one) / ways(chain(*one.spec), mesh) for one in tensors)
 
 
 def _peak_with(memory: Memory, share: float) -> int:

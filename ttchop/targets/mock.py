@@ -11,7 +11,7 @@ from ttchop.deps.files import tree_digest
 from ttchop.deps.variables import MOCK_DESCRIPTOR, changed_environ
 from ttchop.errors import InputError, TargetError
 from ttchop.records.depths import DEPTHS
-from ttchop.records.machines import MACHINES, Arch
+from ttchop.records.machines import MACHINES, Arch, one_chip_machine
 from ttchop.records.targets import WITHOUT_CARD, Target
 from ttchop.targets import libtt, system_descriptor, ttnn_wheel
 from ttchop.targets.descriptors import (
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from ttchop.records.options import Options
     from ttchop.targets.runner import Runner, RunnerSetup
 
-_MOCK_CARDS: dict[str, str] = {info.arch: info.cluster for info in MACHINES.values() if info.chips == 1}
 # Boards that have less DRAM than their chip's usual one, by the start of their name.
 _MOCK_BOARDS = {"p100": "blackhole_P100.yaml"}
 # With libtt 0.1.2 and 0.1.3, the mock faults when it prepares a convolution weight of this size.
@@ -80,7 +79,7 @@ class MockBackend(PjrtBackend):
         """Names the runtime's own descriptor of the chip, unless the user has named another."""
         if target.system_desc or environ.get(MOCK_DESCRIPTOR):
             return {}
-        name = _MOCK_BOARDS.get(target.board or "") or _MOCK_CARDS[target.arch]
+        name = _MOCK_BOARDS.get(target.board or "") or MACHINES[one_chip_machine(target.arch)].cluster
         return {MOCK_DESCRIPTOR: built_in_cluster(target, environ, name)}
 
     def warms_up(self, target: Target) -> bool:

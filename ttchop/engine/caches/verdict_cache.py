@@ -32,7 +32,7 @@ from ttchop.records.verdict import WHOLE_GRAPH, Program, Test, Verdict, host_byt
 from ttchop.records.vetted import Vetted, vetted
 from ttchop.targets.sim.cost import estimate
 from ttchop.targets.ttnn_wheel import NEEDS_WHEEL
-from ttchop_cache import key_of
+from ttchop_cache import Store, key_of
 from ttchop_cache.digests import Key
 
 
@@ -266,7 +266,11 @@ class VerdictCache:
                 if DEPTHS[job.depth].builds_kernels:
                     pending.cost = self.cost(job.program)
                     self.sim_budget.admit(pending.cost)
-                job = replace(job, text=self._text(job.program), sample=str(real.write()) if real else None)
+                job = replace(
+                    job,
+                    text=text_of(job.program, self._store).decode(),
+                    sample=str(real.write()) if real else None,
+                )
             except OutOfTimeError:
                 return
             if stored:
@@ -281,12 +285,6 @@ class VerdictCache:
             self._submitted += 1
             self._report_progress()
         pending.future = self._session.verdicts[key] = future
-
-    def _text(self, program: Program) -> str:
-        text = self._store.get_blob(program.text)
-        if text is None:
-            raise ToolError(f"a program vanished from the store at {self._store.root}; build again")
-        return text.decode()
 
     def _save(
         self,
@@ -365,6 +363,14 @@ class VerdictCache:
 
     def _report_progress(self) -> None:
         self._session.listener.counts(len(self._state.log.exports), self._done, self._submitted)
+
+
+def text_of(program: Program, store: Store) -> bytes:
+    """Returns a program's text. Raises ToolError if the store has lost it."""
+    text = store.get_blob(program.text)
+    if text is None:
+        raise ToolError(f"a program vanished from the store at {store.root}; build again")
+    return text
 
 
 def _outcome(verdict: Verdict) -> str:

@@ -1,9 +1,12 @@
 """What a sharding costs: the weights that it leaves replicated, and the collectives that it needs."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from ttchop.engine.results.visit import Visit
-from ttchop.ir.collectives import collectives_in
+from ttchop.ir.collectives import CollectiveCall, collectives_in
+from ttchop.records.module_paths import any_layer
 from ttchop.records.run import Analysis, Origin
 from ttchop.records.sharding import Collective, Replicated, Sharding
 from ttchop.records.verdict import byte_size
@@ -31,18 +34,21 @@ def collectives(analysis: Analysis, store: Store) -> tuple[Collective, ...]:
     if not analysis.sharding:
         return ()
     found: dict[object, Collective] = {}
+    for call, origin in _calls(analysis, store):
+        first = Collective(op=call.op, module=origin.module, source=origin.source, count=0, bytes=call.bytes)
+        alike = call.op, any_layer(origin.module), origin.source, call.bytes
+        so_far = found.get(alike, first)
+        found[alike] = replace(so_far, count=so_far.count + 1)
+    return tuple(sorted(found.values(), key=lambda one: -one.count * one.bytes))
+
+
+def _calls(analysis: Analysis, store: Store) -> Iterator[tuple[CollectiveCall, Origin]]:
+    """Yields each collective of each graph that reached TTNN, with where it came from."""
     for unit in analysis.units:
         for graph in unit.graphs:
             verdict = analysis.verdict(graph.test)
-            ttnn = ((verdict and verdict.ttnn and store.get_blob(verdict.ttnn)) or b"").decode(
-                errors="replace"
-            )
-            origins = ttnn_origins(graph, ttnn)
-            for call in collectives_in(ttnn) if ttnn else ():
-                origin = origins.get(call.line) or Origin(unit.occurrences[0])
-                new = Collective(
-                    op=call.op, module=origin.module, source=origin.source, count=0, bytes=call.bytes
-                )
-                first = found.setdefault(name := new.kind, new)
-                found[name] = replace(first, count=first.count + 1)
-    return tuple(sorted(found.values(), key=lambda one: -one.count * one.bytes))
+            if blob := verdict and verdict.ttnn and store.get_blob(verdict.ttnn):
+                ttnn = blob.decode(errors="replace")
+                origins = ttnn_origins(graph, ttnn)
+                for call in collectives_in(ttnn):
+                    yield call, origins.get(call.line) or Origin(unit.occurrences[0])

@@ -6,10 +6,11 @@ from functools import cache
 from msgspec.structs import replace
 
 from ttchop.engine.caches.export_cache import ExportCache
+from ttchop.engine.caches.verdict_cache import text_of
 from ttchop.engine.context.loaded_model import LoadedModel
 from ttchop.engine.context.model_build import ModelBuild
 from ttchop.engine.results.visit import TestedGraph, Visit
-from ttchop.errors import InputError, ToolError
+from ttchop.errors import InputError
 from ttchop.frontends.messages import Exported, SpecsOfCall, SpecsOfResults
 from ttchop.ir.shardings import LINES_ADDED, constraint_in, is_constraint, sharded_program, without_shardings
 from ttchop.records.capture import Capture
@@ -46,7 +47,7 @@ def _with_sharded_graphs(visit: Visit, worker: LoadedModel, mesh: Mesh, store: S
 
     @cache
     def results_of(index: int) -> list[Spec]:
-        request = SpecsOfResults(_text(exported[index], store).decode(), sharded[index].program)
+        request = SpecsOfResults(text_of(exported[index].program, store).decode(), sharded[index].program)
         found: list[Spec] = worker.ask(request, list[Spec])
         return found
 
@@ -81,7 +82,7 @@ def _on_one_chip(exported: Exported, store: Store) -> Exported:
         return exported
 
     def plain(graph: SplitGraph) -> SplitGraph:
-        text = store.put_blob(without_shardings(_text(graph, store).decode()).encode())
+        text = store.put_blob(without_shardings(text_of(graph.program, store).decode()).encode())
         if text == graph.program.text:
             return graph
         ops = tuple(op for op in graph.ops if not is_constraint(op.program))
@@ -92,16 +93,9 @@ def _on_one_chip(exported: Exported, store: Store) -> Exported:
     return replace(exported, export=replace(exported.export, graphs=tuple(map(plain, graphs))))
 
 
-def _text(graph: SplitGraph, store: Store) -> bytes:
-    text = store.get_blob(graph.program.text)
-    if text is None:
-        raise ToolError(f"a program vanished from the store at {store.root}; build again")
-    return text
-
-
 def _sharded(graph: SplitGraph, specs: list[Spec], mesh: Mesh, store: Store) -> SplitGraph:
     """Returns a graph for a mesh, given the specs of its arguments. Its text goes into the store."""
-    program, text = sharded_program(graph.program, _text(graph, store), mesh, specs)
+    program, text = sharded_program(graph.program, text_of(graph.program, store), mesh, specs)
     store.put_blob(text)
     ops = tuple(replace(op, lines=tuple(line + LINES_ADDED for line in op.lines)) for op in graph.ops)
     return replace(graph, program=program, ops=ops)

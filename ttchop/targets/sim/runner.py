@@ -114,8 +114,7 @@ class ScriptRunner:
         if ran.compared.blames_device or not verdict.kind:
             verdict = replace(verdict, divergence=ran.divergence)
         seconds = {"compile": fits.seconds.get("compile", 0)} | ran.seconds
-        verdict = replace(verdict, ttir=fits.ttir, ttnn=fits.ttnn, memory=fits.memory, own_ops=fits.own_ops)
-        return replace(verdict, result_specs=fits.result_specs, seconds=seconds)
+        return replace(verdict.with_compilation_of(fits), seconds=seconds)
 
     def _follow(self, session: WheelSession, request: Simulate) -> _Ending:
         """Waits for a job's end. Raises MachineFaultError if that says nothing of the program."""

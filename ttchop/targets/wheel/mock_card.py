@@ -75,12 +75,7 @@ class WheelMock:
         if verdict.info and verdict.info.suspects_toolchain and (fault := self._canary_fault(skip)):
             raise TargetError(f"the ttnn wheel does not work, as {fault}. See `ttchop doctor`.")
         verdict = replace(
-            verdict,
-            ttir=before.ttir,
-            ttnn=before.ttnn,
-            memory=before.memory,
-            own_ops=before.own_ops,
-            result_specs=before.result_specs,
+            verdict.with_compilation_of(before),
             seconds=before.seconds | {"run": time.monotonic() - started},
             wheel=key_of(self._parts),
         )

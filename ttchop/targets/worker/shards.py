@@ -6,7 +6,7 @@ import numpy as np
 
 from ttchop.ir.worker.input_values import Array
 from ttchop.records.machines import Mesh, chips_in
-from ttchop.records.sharding import Spec, shard_of
+from ttchop.records.sharding import Spec, shard_of, ways
 
 
 def cut(whole: Array, spec: Spec, mesh: Mesh) -> list[Array]:
@@ -29,8 +29,8 @@ def copies(parts: Sequence[Sequence[Array]], specs: Sequence[Spec], mesh: Mesh) 
 
 def _wholes(parts: Sequence[Array], spec: Spec, mesh: Mesh) -> list[Array]:
     """Returns the distinct arrays that the chips' parts add up to."""
-    ways = [int(np.prod([mesh[axis] for axis in axes])) for axes in spec] or [1] * parts[0].ndim
-    shape = tuple(size * count for size, count in zip(parts[0].shape, ways, strict=True))
+    dimensions = zip(parts[0].shape, spec or ((),) * parts[0].ndim, strict=True)
+    shape = tuple(size * ways(axes, mesh) for size, axes in dimensions)
     unused = [axis for axis in range(len(mesh)) if not any(axis in axes for axes in spec)]
     found: dict[tuple[int, ...], Array] = {}
     for chip, part in enumerate(parts):
