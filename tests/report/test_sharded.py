@@ -148,6 +148,12 @@ def test_more_chips_are_not_proposed_for_weights_that_stay_whole():
         ("lb-blackhole", RESHAPE, 6, ["--machine qb2-blackhole --mesh 2x2"]),
         ("n300-llmbox", RESHAPE, 6, ["--machine n300"]),
         ("p300", RESHAPE, 3, []),
+        (
+            "lb-blackhole",
+            "Could not apply propagated tensor shardings",
+            4,
+            ["--machine lb-blackhole --mesh 2x4"],
+        ),
         ("lb-blackhole", ALL_SLICE, 4, ["--machine lb-blackhole --mesh 2x4"]),
     ],
 )

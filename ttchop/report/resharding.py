@@ -17,8 +17,8 @@ _Split = tuple[int, tuple[int, ...]]
 _UNEVEN = {
     "number of output elements .* doesn't match": "A reshape cuts across the chips' parts of a dimension, as"
     " when attention heads do not divide over the chips.",
-    "sdy.all_slice.* already bound": "The compiler cannot spread a dimension over more chips than it has"
-    " elements, as when there are fewer key-value heads than chips.",
+    "sdy.all_slice.* already bound|Could not apply propagated tensor shardings": "The compiler cannot spread"
+    " a dimension over more chips than it has elements, as when there are fewer key-value heads than chips.",
 }
 _PERMUTE = re.compile("CollectivePermuteOp|collective_permute")
 
